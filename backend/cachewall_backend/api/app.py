@@ -1,0 +1,176 @@
+"""The backend's routes."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from starlette.requests import Request as HttpRequest
+from starlette.types import Receive, Scope, Send
+
+from cachewall_backend.api import prompts
+from cachewall_backend.api.formats import ChatFormat, CompletionFormat, Format
+from cachewall_backend.api.schema import Body, ChatRequest, CompletionRequest, TokenizeRequest, parse
+from cachewall_backend.engine.engine import Engine, queue_full
+from cachewall_backend.engine.request import Output, Request
+from cachewall_backend.memory.prefix import partition_for
+from cachewall_backend.settings import Settings
+from cachewall_wire.body import parse_object, read_body
+from cachewall_wire.disconnect import ClientGoneError, cancel_on_disconnect
+from cachewall_wire.errors import ApiError, invalid, openai_error
+from cachewall_wire.reply import DONE, Reply, event
+
+Handler = Callable[[HttpRequest, Reply], Awaitable[None]]
+Result = TypeVar("Result")
+
+_OPEN_PATHS = ("/healthz", "/readyz")
+
+
+class BackendApp:
+    """An ASGI app. It answers health checks from the start, and the rest once `engine` is set."""
+
+    def __init__(self, settings: Settings, engine: Engine | None = None) -> None:
+        self.engine = engine
+        self._settings = settings
+        self._created = int(time.time())
+        self._tokenizers = ThreadPoolExecutor(2, "tokenize")
+        self._tokenizing = 0
+        self._routes: dict[tuple[str, str], Handler] = {
+            ("POST", "/v1/chat/completions"): partial(self._generate, ChatRequest, ChatFormat),
+            ("POST", "/v1/completions"): partial(self._generate, CompletionRequest, CompletionFormat),
+            ("POST", "/tokenize"): self._tokenize,
+            ("GET", "/v1/models"): self._models,
+            ("GET", "/stats"): self._stats,
+            ("GET", "/healthz"): self._healthz,
+            ("GET", "/readyz"): self._readyz,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http, reply = HttpRequest(scope, receive), Reply(send)
+        with suppress(ClientGoneError):
+            try:
+                self._authenticate(http)
+                handler = self._routes.get((http.method, scope["path"]))
+                if handler is None:
+                    raise ApiError("not_found", "There is no such route.")
+                await handler(http, reply)
+            except ApiError as error:
+                if reply.started:
+                    await reply.events(event(openai_error(error)), last=True)
+                else:
+                    reply.headers.update(error.headers)
+                    await reply.json(openai_error(error), error.status)
+
+    async def _generate(
+        self, schema: type[ChatRequest | CompletionRequest], form: type[Format], http: HttpRequest, reply: Reply
+    ) -> None:
+        engine = self._ready()
+        body: ChatRequest | CompletionRequest = await self._read(http, schema)  # type: ignore[assignment]
+        if body.stream_options and not body.stream:
+            raise invalid("`stream_options` needs `stream: true`.", "stream_options")
+        loop = asyncio.get_running_loop()
+        # Bounded by the request's own max_tokens, so the engine never waits for a slow reader.
+        queue: asyncio.Queue[Output | ApiError] = asyncio.Queue()
+
+        def deliver(item: Output | ApiError) -> None:
+            loop.call_soon_threadsafe(queue.put_nowait, item)
+
+        request = Request(
+            sampling=prompts.sampling_of(body, engine),
+            prompts=await self._off_loop(partial(prompts.prompts_of, body, engine)),
+            n=body.n,
+            partition=partition_for(body.cache_salt, share_unsalted=self._settings.unsalted == "shared"),
+            owner=body.cache_owner,
+            deliver=deliver,
+        )
+        render = form(request, self._settings.name, engine.tokenizer)
+        engine.submit(request)
+        try:
+            async with cancel_on_disconnect(http.receive):
+                if not body.stream:
+                    await reply.json(render.whole([output async for output in _drain(queue, request)]))
+                    return
+                async for output in _drain(queue, request):
+                    await reply.events(event(render.chunk(output)))
+                with_usage = body.stream_options and body.stream_options.include_usage
+                await reply.events((event(render.usage_chunk()) if with_usage else b"") + DONE, last=True)
+        finally:
+            engine.cancel(request)
+
+    async def _tokenize(self, http: HttpRequest, reply: Reply) -> None:
+        engine = self._ready()
+        tokens = await self._off_loop(partial(prompts.tokens_of, await self._read(http, TokenizeRequest), engine))
+        await reply.json({"count": len(tokens), "max_model_len": engine.capacity.max_model_len, "tokens": tokens})
+
+    async def _models(self, http: HttpRequest, reply: Reply) -> None:
+        model = {
+            "id": self._settings.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "cachewall",
+            "max_model_len": self._ready().capacity.max_model_len,
+        }
+        await reply.json({"object": "list", "data": [model]})
+
+    async def _stats(self, http: HttpRequest, reply: Reply) -> None:
+        engine = self._ready()
+        await reply.json(
+            {
+                "kv_tokens": engine.capacity.kv_tokens,
+                "pages": engine.scheduler.pool.counts()._asdict(),
+                "running": len(engine.scheduler.running),
+                "waiting": len(engine.scheduler.waiting),
+                "preemptions": engine.scheduler.preemptions,
+                "ownership_violations": engine.violations,
+            }
+        )
+
+    async def _healthz(self, http: HttpRequest, reply: Reply) -> None:
+        await reply.json({"status": "ok"})
+
+    async def _readyz(self, http: HttpRequest, reply: Reply) -> None:
+        self._ready()
+        await reply.json({"status": "ready"})
+
+    def _ready(self) -> Engine:
+        if self.engine is None:
+            raise ApiError("overloaded", "The model is still loading.", headers={"retry-after": "5"})
+        return self.engine
+
+    def _authenticate(self, http: HttpRequest) -> None:
+        key = self._settings.api_key
+        if key is None or http.scope["path"] in _OPEN_PATHS:
+            return
+        scheme, _, given = http.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), key.encode()):
+            raise ApiError("invalid_credential", "The API key is missing or wrong.")
+
+    async def _read(self, http: HttpRequest, schema: type[Body]) -> Body:
+        fields = parse_object(await read_body(http.headers, http.receive))
+        body = parse(fields, schema)
+        if fields.get("model") not in (None, self._settings.name):
+            raise ApiError("model_not_found", f"This server has only the model {self._settings.name}.", param="model")
+        return body
+
+    async def _off_loop(self, work: Callable[[], Result]) -> Result:
+        if self._tokenizing >= self._ready().capacity.max_sequences:
+            raise queue_full()
+        self._tokenizing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._tokenizers, work)
+        finally:
+            self._tokenizing -= 1
+
+
+async def _drain(queue: asyncio.Queue[Output | ApiError], request: Request) -> AsyncIterator[Output]:
+    unfinished = request.choices
+    while unfinished:
+        item = await queue.get()
+        if isinstance(item, ApiError):
+            raise item
+        unfinished -= item.finish_reason is not None
+        yield item

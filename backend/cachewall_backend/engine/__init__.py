@@ -1,0 +1,1 @@
+"""Scheduling, stepping and sampling."""

@@ -1,0 +1,40 @@
+"""One choice of a request on its way through the engine."""
+
+import random
+
+from cachewall_backend.engine.request import Request
+from cachewall_backend.engine.text import TextStream
+from cachewall_backend.memory.layout import PageRef, Span
+from cachewall_backend.memory.prefix import PrefixChain
+from cachewall_backend.states import SEQUENCE_MOVES, SequenceState, move
+
+
+class Sequence:
+    def __init__(self, request: Request, choice: int) -> None:
+        self.request = request
+        self.choice = choice
+        self.prompt = request.prompts[choice // request.n]
+        self.tokens = list(self.prompt.tokens)
+        self.state = SequenceState.NEW
+        self.block_table: list[PageRef] = []
+        self.computed = 0  # tokens whose keys and values are in the block table
+        self.preempted = False
+        self.chain = PrefixChain(request.partition.root)
+        self.text = TextStream(request.sampling.stop)
+        seed = request.sampling.seed
+        self.random = random.Random(None if seed is None else f"{seed}/{choice % request.n}")
+
+    @property
+    def generated(self) -> list[int]:
+        return self.tokens[len(self.prompt.tokens) :]
+
+    @property
+    def at_limit(self) -> bool:
+        return len(self.tokens) >= len(self.prompt.tokens) + self.prompt.max_tokens
+
+    def become(self, state: SequenceState) -> None:
+        self.state = move(SEQUENCE_MOVES, self.state, state)
+
+    def next_span(self, most_tokens: int) -> Span:
+        end = min(len(self.tokens), self.computed + most_tokens)
+        return Span(self.request.partition.root, self.block_table, self.computed, end)

@@ -1,0 +1,26 @@
+"""The few terms that the books and the store have in common."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+PAGE_TOKENS = 16
+
+
+class PageRef(NamedTuple):
+    """An entry of a block table. Each allocation has a new, higher generation, so an old entry is void."""
+
+    page: int
+    generation: int
+
+
+class Span(NamedTuple):
+    """One sequence's share of a step: it writes positions `start` to `end` and reads 0 to `end`."""
+
+    partition: bytes
+    block_table: Sequence[PageRef]
+    start: int
+    end: int
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

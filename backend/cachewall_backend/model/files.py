@@ -1,0 +1,43 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub, and reading them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from cachewall_backend.errors import StartupError
+
+_WANTED = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+]
+
+
+def locate(model: str) -> Path:
+    """The model's folder. A Hub id is downloaded, with a progress bar, unless it is already cached."""
+    if Path(model).expanduser().is_dir():
+        return Path(model).expanduser()
+    try:
+        return Path(snapshot_download(model, allow_patterns=_WANTED))
+    except Exception as error:  # The Hub client raises its own errors, the system's and its HTTP library's.
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(f"{model} is not a folder, and the Hub did not supply it: {reason}") from error
+
+
+def read_json(folder: Path, name: str, *, required: bool = True) -> dict[str, Any]:
+    path = folder / name
+    if not required and not path.exists():
+        return {}
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return value

@@ -1,0 +1,104 @@
+"""Text to tokens and back, and the model's chat template."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from cachewall_backend.errors import StartupError
+from cachewall_backend.model.files import read_json
+from cachewall_wire.errors import invalid
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        spec = read_json(folder, "tokenizer.json")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        to_bytes = _byte_level if "ByteLevel" in json.dumps(spec.get("decoder")) else _sentencepiece
+        # Each token's own bytes: a character can be split between two, and log probabilities report them.
+        self.token_bytes = [
+            added[token].content.encode() if token in added else to_bytes(self._tokenizer.id_to_token(token) or "")
+            for token in range(vocab_size)
+        ]
+        self._longest_token = max(map(len, self.token_bytes))
+
+        settings = read_json(folder, "tokenizer_config.json", required=False)
+        self._template = _load_template(folder, settings)
+        self._template_tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key in ("bos_token", "eos_token", "pad_token", "unk_token") and value
+        }
+
+    def fewest_tokens(self, text: str) -> int:
+        """A lower bound that costs nothing, for refusing a huge text without tokenizing it."""
+        return len(text) // self._longest_token
+
+    def encode(self, text: str, *, add_special: bool) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
+        return tokens
+
+    def render_chat(self, messages: Sequence[dict[str, str]], *, add_generation_prompt: bool = True) -> str:
+        if self._template is None:
+            raise invalid("This model has no chat template. Use /v1/completions.", "messages")
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=add_generation_prompt, **self._template_tokens
+            )
+        except jinja2.TemplateError as error:
+            raise invalid(f"The model's chat template refused the messages: {error}", "messages") from None
+
+
+def _load_template(folder: Path, settings: dict[str, Any]) -> jinja2.Template | None:
+    file = folder / "chat_template.jinja"
+    source = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    if not source:
+        return None
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateError as error:
+        raise StartupError(f"cannot read the chat template in {folder}: {error}") from error
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+# Byte-level vocabularies spell a visible byte as itself, and the others as code points from 256 on.
+_HIDDEN_BYTES = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+_UNHIDE = {256 + rank: byte for rank, byte in enumerate(_HIDDEN_BYTES)}
+
+
+def _byte_level(piece: str) -> bytes:
+    return piece.translate(_UNHIDE).encode("latin-1", "replace")
+
+
+def _sentencepiece(piece: str) -> bytes:
+    if fallback := _BYTE_FALLBACK.fullmatch(piece):
+        return bytes.fromhex(fallback[1])
+    return piece.replace("\u2581", " ").encode()

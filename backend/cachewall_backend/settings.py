@@ -1,0 +1,24 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `cachewall backend`, which `__main__` describes. None means chosen at start."""
+
+    model: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    kv_tokens: int | None = None
+    max_model_len: int | None = None
+    api_key: str | None = field(default=None, repr=False)
+    unsalted: Literal["private", "shared"] = "private"
+    served_model_name: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    max_running: int = 64
+    max_queue: int = 256
+    chunk_tokens: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model

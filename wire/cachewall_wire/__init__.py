@@ -1,0 +1,1 @@
+"""HTTP plumbing that the gateway and the backend share: errors, bodies, disconnects, listening."""

@@ -1,0 +1,57 @@
+"""The one exception that becomes an error reply."""
+
+from collections.abc import Mapping
+
+STATUS = {
+    "invalid_request": 400,
+    "context_length_exceeded": 400,
+    "invalid_credential": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "too_large": 413,
+    "rate_limit_exceeded": 429,
+    "internal_error": 500,
+    "kv_ownership_violation": 500,
+    "upstream_error": 502,
+    "upstream_unavailable": 503,
+    "overloaded": 503,
+}
+
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """A failure whose message may be shown to the caller. The status follows from the code unless given."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        *,
+        status: int | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.status = status or STATUS[code]
+        self.param = param
+        self.headers = dict(headers or {})
+
+
+def invalid(message: str, param: str | None = None) -> ApiError:
+    return ApiError("invalid_request", message, param=param)
+
+
+def openai_error(error: ApiError) -> dict[str, object]:
+    fallback = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {
+        "error": {
+            "message": error.message,
+            "type": _OPENAI_TYPES.get(error.status, fallback),
+            "param": error.param,
+            "code": error.code,
+        }
+    }

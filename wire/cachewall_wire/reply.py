@@ -1,0 +1,55 @@
+"""Writing one reply, whole or as server-sent events."""
+
+import asyncio
+from collections.abc import Mapping
+
+import msgspec
+from starlette.types import Message, Send
+
+from cachewall_wire.disconnect import ClientGoneError
+
+SEND_TIMEOUT_S = 60.0
+DONE = b"data: [DONE]\n\n"
+
+_JSON = {"content-type": "application/json"}
+_EVENTS = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
+_ALWAYS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+def event(value: object) -> bytes:
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+class Reply:
+    """The status line goes out with the first bytes, so that until then an error can still have its own."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.headers: dict[str, str] = {}
+        self.status: int | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.status is not None
+
+    async def json(self, value: object, status: int = 200) -> None:
+        body = msgspec.json.encode(value)
+        await self._start(status, {**_JSON, "content-length": str(len(body))})
+        await self._emit({"type": "http.response.body", "body": body})
+
+    async def events(self, data: bytes, *, last: bool = False) -> None:
+        if not self.started:
+            await self._start(200, _EVENTS)
+        await self._emit({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        pairs = [(k.encode(), v.encode()) for k, v in {**_ALWAYS, **headers, **self.headers}.items()]
+        await self._emit({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _emit(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(SEND_TIMEOUT_S):
+                await self._send(message)
+        except TimeoutError:
+            raise ClientGoneError from None  # A client that has stopped reading counts as gone.
