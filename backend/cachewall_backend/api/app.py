@@ -69,7 +69,7 @@ class BackendApp:
         self, schema: type[ChatRequest | CompletionRequest], form: type[Format], http: HttpRequest, reply: Reply
     ) -> None:
         engine = self._ready()
-        body: ChatRequest | CompletionRequest = await self._read(http, schema)  # type: ignore[assignment]
+        body = await self._read(http, schema)
         if body.stream_options and not body.stream:
             raise invalid("`stream_options` needs `stream: true`.", "stream_options")
         loop = asyncio.get_running_loop()

@@ -102,8 +102,7 @@ class CompletionFormat(Format):
             "tokens": [self._spell(sample.token) for sample in samples],
             "token_logprobs": [sample.logprob for sample in samples],
             "top_logprobs": [
-                {self._spell(token): value for token, value in (*s.alternatives, (s.token, s.logprob))}
-                for s in samples
+                {self._spell(token): value for token, value in (*s.alternatives, (s.token, s.logprob))} for s in samples
             ],
             "text_offset": offsets,
         }

@@ -71,9 +71,7 @@ class _Group:
         self._keys, self._values = gathered.permute(2, 0, 3, 1, 4)
         self._tokens = rows.stop - rows.start
         self._is_chunk = self._tokens > len(spans)
-        self._query_shape = (
-            (1, self._tokens, -1, head_dim) if self._is_chunk else (len(spans), heads, -1, head_dim)
-        )
+        self._query_shape = (1, self._tokens, -1, head_dim) if self._is_chunk else (len(spans), heads, -1, head_dim)
 
         self._mask: Tensor | None = None
         self._causal = self._is_chunk and spans[0].start == 0
@@ -89,12 +87,7 @@ class _Group:
         queries = queries.view(self._query_shape)
         if self._is_chunk:
             out = scaled_dot_product_attention(
-                queries.transpose(1, 2),
-                self._keys,
-                self._values,
-                self._mask,
-                is_causal=self._causal,
-                enable_gqa=True,
+                queries.transpose(1, 2), self._keys, self._values, self._mask, is_causal=self._causal, enable_gqa=True
             ).transpose(1, 2)
         else:
             # The query heads that share a key head stand in for query positions, so no key is repeated.

@@ -1,0 +1,3 @@
+from cachewall.cli.main import main
+
+main()

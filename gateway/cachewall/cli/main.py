@@ -1,0 +1,94 @@
+"""The commands and their options. Each imports what it needs when it runs, so that all start quickly."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from cachewall.cli.output import UsageError, print_error
+from cachewall.config.problems import ConfigError
+
+app = typer.Typer(
+    help="A multi-tenant gateway for LLM APIs that keeps each tenant's prompt cache apart.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFile = Annotated[Path, typer.Option("--config", "-c", metavar="FILE", help="The gateway's configuration.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+LogLevel = Annotated[Literal["info", "warning", "error"], typer.Option(help="`info` logs every request.")]
+
+_DEFAULT_CONFIG = Path("cachewall.yaml")
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a configuration, two tenants' policies and their keys. Nothing is overwritten."""
+    from cachewall.cli.init import initialize
+
+    written = initialize(folder)
+    for path in written:
+        typer.echo(f"wrote {path}")
+    typer.echo(f"Start it with: cachewall up --dir {folder}" if written else f"{folder} is already set up.")
+
+
+@app.command()
+def up(
+    folder: Annotated[Path, typer.Option("--dir", metavar="DIR", help="Where the configuration is.")] = Path(),
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="The gateway's port.")] = None,
+) -> None:
+    """Run the bundled backend and the gateway on loopback, after `init` if need be."""
+    from cachewall.cli.up import run_up
+
+    raise typer.Exit(run_up(folder, port))
+
+
+@app.command()
+def serve(config: ConfigFile = _DEFAULT_CONFIG, log_level: LogLevel = "info") -> None:
+    """Run the gateway."""
+    from cachewall.cli.serve import run_serve
+
+    run_serve(config, log_level)
+
+
+@app.command()
+def check(config: ConfigFile = _DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+    """Validate the configuration offline, and show each tenant's effective policy and walls."""
+    from cachewall.cli.check import run_check
+
+    raise typer.Exit(run_check(config, as_json=as_json))
+
+
+@app.command()
+def key() -> None:
+    """Print a new API key, and the line for a policy's api_keys."""
+    from cachewall.auth.keys import hash_key, new_key
+
+    secret = new_key()
+    typer.echo(f"{secret}\n{hash_key(secret)}")
+    if sys.stdout.isatty():
+        typer.echo("Give the first line to the tenant, and add the second to its api_keys.", err=True)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
+def backend(context: typer.Context) -> None:
+    """Run the paged-KV inference server."""
+    from cachewall.cli.backend import COMMAND
+
+    os.execv(COMMAND[0], [*COMMAND, *context.args])
+
+
+def main() -> None:
+    try:
+        app(prog_name="cachewall")
+    except ConfigError as error:
+        for problem in error.problems:
+            print_error(str(problem))
+        sys.exit(2)
+    except UsageError as error:
+        print_error(str(error))
+        sys.exit(2)

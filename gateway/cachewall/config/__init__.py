@@ -1,0 +1,1 @@
+"""Files in, frozen typed objects out."""

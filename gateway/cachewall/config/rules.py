@@ -1,0 +1,90 @@
+"""The rules that span keys or files."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from cachewall.config.document import Document
+from cachewall.config.policy import Policy
+from cachewall.config.problems import Problem, quoted, suggest
+from cachewall.config.reader import Keys
+from cachewall.config.settings import Settings
+
+MIN_SECRET_CHARACTERS = 32
+
+Loaded = Sequence[tuple[Document, Policy]]
+
+
+def settings_problems(document: Document, settings: Settings) -> Iterator[Problem]:
+    secrets: dict[Keys, str] = {("previous_secrets", i): s.value for i, s in enumerate(settings.previous_secrets)}
+    for keys, value in ({("secret",): settings.secret.value} | secrets).items():
+        if len(value) < MIN_SECRET_CHARACTERS:
+            yield document.problem(keys, f"has {len(value)} characters and needs {MIN_SECRET_CHARACTERS} or more")
+    for name, model in settings.models.items():
+        yield from _unknown(document, ("models", name, "upstream"), "upstream", model.upstream, settings.upstreams)
+        for i, fallback in enumerate(model.fallbacks):
+            others = [other for other in settings.models if other != name]
+            yield from _unknown(document, ("models", name, "fallbacks", i), "other model", fallback, others)
+    for name, profile in settings.profiles.items():
+        for i, allowed in enumerate(profile.models or ()):
+            yield from _unknown(document, ("profiles", name, "models", i), "model", allowed, settings.models)
+
+
+def policy_problems(loaded: Loaded, settings: Settings) -> Iterator[Problem]:
+    files: dict[str, Document] = {}
+    key_owners: dict[str, Document] = {}
+    for document, policy in loaded:
+        if (first := files.setdefault(policy.tenant, document)) is not document:
+            yield document.problem(("tenant",), f"{policy.tenant!r} already has a policy in {first.path}")
+        for i, key in enumerate(policy.api_keys):
+            if (first := key_owners.setdefault(key, document)) is not document:
+                yield document.problem(("api_keys", i), f"the same key is in {first.path}; one key, one tenant")
+        for i, model in enumerate(policy.models or ()):
+            yield from _unknown(document, ("models", i), "model", model, settings.models)
+        for upstream in policy.credentials:
+            yield from _unknown(document, ("credentials", upstream), "upstream", upstream, settings.upstreams)
+        if (policy.cache.scope == "group") != (policy.cache.group is not None):
+            yield document.problem(("cache", "group"), "`scope: group` and a group's name go together")
+    yield from _untrusted_stopwatches(loaded, settings)
+
+
+def warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
+    if not policies:
+        yield f"{settings.policies} holds no policy, so every request is refused"
+    groups = Counter(policy.cache.group for policy in policies.values())
+    for tenant, policy in policies.items():
+        if not policy.api_keys and not settings.issuers:
+            yield f"{tenant} has no API key, so it cannot call"
+        if policy.cache.partition == "none":
+            yield f"{tenant} has `partition: none`: it may share an upstream's cache with others"
+        if policy.timing == "off":
+            yield f"{tenant} has `timing: off`: it is trusted not to time its neighbours"
+        if policy.cache.group and groups[policy.cache.group] == 1:
+            yield f"{tenant} is the only member of the group {policy.cache.group}"
+
+
+def _untrusted_stopwatches(loaded: Loaded, settings: Settings) -> Iterator[Problem]:
+    """A hold blinds the tenant that is held, so one unheld tenant undoes it for its neighbours."""
+    wary: dict[str, list[str]] = defaultdict(list)
+    for _, policy in loaded:
+        if policy.timing == "always":
+            for upstream in _shared_upstreams(policy, settings):
+                wary[upstream].append(policy.tenant)
+    for document, policy in loaded:
+        if policy.timing == "off":
+            for upstream in sorted(_shared_upstreams(policy, settings) & wary.keys()):
+                neighbour = f"{wary[upstream][0]}, which has `timing: always`"
+                yield document.problem(
+                    ("timing",), f"cannot be off: the upstream {upstream} is shared with {neighbour}"
+                )
+
+
+def _shared_upstreams(policy: Policy, settings: Settings) -> set[str]:
+    """A key of its own does not take a tenant out of a shared cache; only a dedicated account does."""
+    used: Iterable[str] = (model.upstream for name, model in settings.models.items() if policy.allows(name))
+    return set(used) - {name for name, credential in policy.credentials.items() if credential.dedicated}
+
+
+def _unknown(document: Document, keys: Keys, noun: str, name: str, known: Collection[str]) -> Iterator[Problem]:
+    if name not in known:
+        hint = "write a list as [a, b]" if "," in name else suggest(name, known)
+        yield document.problem(keys, f"there is no {noun} {quoted(name)}; {hint}")

@@ -1,0 +1,90 @@
+"""The schema of cachewall.yaml."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cachewall.config.policy import Profile, ReplicaConfig
+from cachewall.config.problems import quoted, suggest
+from cachewall.config.values import FORMAT_VERSION, Address, Count, Listen, Positive, Seconds, Secret, Url, Version
+from cachewall.upstreams.kinds import KINDS, UNSAFE_FIELDS
+from cachewall_wire.body import MAX_BODY_BYTES
+
+
+def _kind(text: str) -> str:
+    if text.lower() not in KINDS:
+        raise ValueError(f"{quoted(text)} is not a kind of upstream; {suggest(text, KINDS)}")
+    return text.lower()
+
+
+def _extra_field(text: str) -> str:
+    if not text.replace("-", "_").isidentifier():
+        raise ValueError(f"{quoted(text)} is not the name of one top-level field")
+    if reason := UNSAFE_FIELDS.get(text) or (text.startswith("return_") and UNSAFE_FIELDS["return_*"]):
+        raise ValueError(f"{text!r} cannot be forwarded: it {reason}")
+    return text
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    connect_seconds: Seconds = 5
+    first_byte_seconds: Seconds = 600
+    idle_seconds: Seconds = 120
+    total_seconds: Seconds = 3600
+
+
+@dataclass(frozen=True)
+class Upstream:
+    kind: Annotated[str, _kind]
+    urls: tuple[ReplicaConfig, ...]
+    discover: Literal["none", "dns"] = "none"
+    api_key: Secret | None = None
+    allow_fields: tuple[Annotated[str, _extra_field], ...] = ()
+    remote_media: bool | None = None
+    probe_tokens_per_day: Count | None = None
+    timeouts: Timeouts = Timeouts()
+
+    def __post_init__(self) -> None:
+        if not self.urls:
+            raise ValueError("urls needs at least one URL")
+
+
+@dataclass(frozen=True)
+class Model:
+    upstream: str
+    name: str | None = None
+    context_tokens: Positive | None = None
+    fallbacks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Issuer:
+    issuer: str
+    audience: tuple[str, ...]
+    tenants: tuple[str, ...]
+    tenant_claim: tuple[str, ...] = ("tenant",)
+    jwks_url: Url | None = None
+
+
+@dataclass(frozen=True)
+class Admin:
+    token: Secret
+    listen: Listen = Address("127.0.0.1", 8081)  # noqa: RUF009 (immutable)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    version: Version = FORMAT_VERSION
+    listen: Listen = Address("127.0.0.1", 8080)  # noqa: RUF009 (immutable)
+    secret: Secret
+    previous_secrets: tuple[Secret, ...] = ()
+    policies: Path
+    state: str = field(default="state", repr=False)
+    admin: Admin | None = None
+    max_body_bytes: Positive = MAX_BODY_BYTES
+    drain_seconds: Count = 300
+    upstreams: Mapping[str, Upstream]
+    models: Mapping[str, Model]
+    issuers: tuple[Issuer, ...] = ()
+    profiles: Mapping[str, Profile] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""One module per wire format: where its text, tools, usage, ids and errors are."""

@@ -1,0 +1,57 @@
+"""OpenAI's legacy completions."""
+
+from typing import Any
+
+import msgspec
+
+from cachewall.dialects.choices import COMMON, ENGINE_SAMPLING, Choice, ChoicesBuilder, ChoicesDialect, WireReply
+from cachewall.dialects.shapes import BOOLEAN, INTEGER, STRING, Shape, Walk, array, data, either
+
+
+def _token_ids(value: list[Any], walk: Walk) -> list[Any]:
+    if set(map(type, value)) != {int}:
+        raise walk.refuse("must be a string, token ids, or an array of one of those")
+    return value
+
+
+def _prompt_array(value: list[Any], walk: Walk) -> Any:
+    batch: dict[type, Shape] = {str: array(STRING), list: array(either({list: _token_ids}))}
+    return batch.get(type(value[0]) if value else int, _token_ids)(value, walk)
+
+
+PROMPTS = either({str: data, list: _prompt_array})
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+    text_offset: list[int] | None = None
+
+
+class _Choice(Choice, kw_only=True):
+    text: str = ""
+    logprobs: _Logprobs | None = None
+
+
+class _Builder(ChoicesBuilder):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+    whole_decoder = chunk_decoder = msgspec.json.Decoder(WireReply[_Choice])
+
+
+class Completions(ChoicesDialect):
+    name = "completions"
+    path = "/completions"
+    required = ("model", "prompt")
+    optional = frozenset(ENGINE_SAMPLING)
+    builder = _Builder
+    shapes = {
+        **COMMON,
+        **ENGINE_SAMPLING,
+        "prompt": PROMPTS,
+        "suffix": STRING,
+        "echo": BOOLEAN,
+        "best_of": INTEGER,
+        "logprobs": INTEGER,
+    }

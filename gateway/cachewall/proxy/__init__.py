@@ -1,0 +1,1 @@
+"""The tenants' port and the request path."""

@@ -1,0 +1,1 @@
+"""What the operator sees. It never holds a prompt, a reply, a credential or a salt."""

@@ -1,0 +1,1 @@
+"""What each kind of upstream supports, and how to reach one."""

@@ -1,0 +1,39 @@
+"""Where a tenant's request for a model goes."""
+
+from dataclasses import dataclass
+
+from cachewall.config.policy import Policy, ReplicaConfig
+from cachewall.config.settings import Settings, Upstream
+from cachewall.config.values import Secret
+from cachewall.upstreams.kinds import KINDS, Kind
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    model: str  # as tenants name it
+    upstream_model: str
+    upstream_name: str
+    upstream: Upstream
+    kind: Kind
+    replicas: tuple[ReplicaConfig, ...]
+    api_key: Secret | None
+
+    @property
+    def remote_media(self) -> bool:
+        allowed = self.upstream.remote_media
+        return not self.kind.self_hosted if allowed is None else allowed
+
+
+def route_for(settings: Settings, policy: Policy, model: str) -> Route:
+    entry = settings.models[model]
+    upstream = settings.upstreams[entry.upstream]
+    own = policy.credentials.get(entry.upstream)
+    return Route(
+        model=model,
+        upstream_model=entry.name or model,
+        upstream_name=entry.upstream,
+        upstream=upstream,
+        kind=KINDS[upstream.kind],
+        replicas=own.urls if own and own.urls else upstream.urls,
+        api_key=own.api_key if own else upstream.api_key,  # The shared key never goes to a tenant's own URL.
+    )

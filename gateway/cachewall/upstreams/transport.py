@@ -1,0 +1,110 @@
+"""HTTP to upstreams: one connection pool, with no cookies, no redirects and a bound on every wait.
+
+A connection goes back to the pool only once its reply has been read to the end. Any other is closed, which
+cancels the request upstream and leaves no reply behind for the next caller.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+
+from cachewall.config.settings import Timeouts
+from cachewall_wire.errors import ApiError
+
+MAX_REPLY_BYTES = 64 * 1024 * 1024
+_KEEP_ALIVE_S = 4  # vLLM and SGLang close an idle connection after 5
+_TRAILER_WAIT_S = 0.02
+_HEADERS = {"accept-encoding": "identity", "content-type": "application/json", "user-agent": "cachewall"}
+
+
+class Response:
+    def __init__(self, raw: aiohttp.ClientResponse, timeouts: Timeouts, sent_at: float) -> None:
+        self.status = raw.status
+        self.headers: Mapping[str, str] = raw.headers
+        self._content = raw.content
+        self._timeouts = timeouts
+        self._end = sent_at + timeouts.total_seconds
+        self._deadline = min(self._end, sent_at + timeouts.first_byte_seconds)
+
+    def made_progress(self) -> None:
+        """Restart the idle clock. The reader decides what counts, since keep-alives can go on for ever."""
+        self._deadline = min(self._end, asyncio.get_running_loop().time() + self._timeouts.idle_seconds)
+
+    async def chunk(self) -> bytes:
+        """The next bytes, or none at the end."""
+        try:
+            if asyncio.get_running_loop().time() > self._deadline:
+                raise TimeoutError
+            async with asyncio.timeout_at(self._deadline):
+                return await self._content.readany()
+        except TimeoutError:
+            raise _timed_out() from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+            raise _broke() from None
+
+    async def body(self, limit_bytes: int = MAX_REPLY_BYTES) -> bytes:
+        body = bytearray()
+        while chunk := await self.chunk():
+            body += chunk
+            if len(body) > limit_bytes:
+                raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+        return bytes(body)
+
+    async def read_trailer(self) -> None:
+        """Give the end of the HTTP message a moment to follow the end of the stream, to keep the connection."""
+        if not self._content.at_eof():
+            self._deadline = asyncio.get_running_loop().time() + _TRAILER_WAIT_S
+            with suppress(ApiError):
+                await self.body(1024)
+
+
+class Transport:
+    def __init__(self) -> None:
+        self._session = aiohttp.ClientSession(
+            # Tenants' concurrency limits bound the connections; a limit here would queue one behind another.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def send(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None, timeouts: Timeouts
+    ) -> AsyncIterator[Response]:
+        sent_at = asyncio.get_running_loop().time()
+        try:
+            async with asyncio.timeout(min(timeouts.first_byte_seconds, timeouts.total_seconds)):
+                raw = await self._session.request(
+                    method,
+                    url,
+                    headers={**_HEADERS, **headers},
+                    data=body,
+                    allow_redirects=False,
+                    timeout=aiohttp.ClientTimeout(total=None, connect=timeouts.connect_seconds),
+                )
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise ApiError("upstream_unavailable", "The upstream cannot be reached.") from None
+        except TimeoutError:
+            raise _timed_out() from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+            raise _broke() from None
+        try:
+            yield Response(raw, timeouts, sent_at)
+        finally:
+            if raw.content.at_eof():
+                raw.release()
+            else:
+                raw.close()
+
+
+def _timed_out() -> ApiError:
+    return ApiError("upstream_error", "The upstream did not answer in time.")
+
+
+def _broke() -> ApiError:
+    return ApiError("upstream_error", "The connection to the upstream broke.")

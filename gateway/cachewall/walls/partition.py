@@ -1,0 +1,33 @@
+"""The partition wall: requests of different partitions never share a cached prefix upstream."""
+
+import secrets
+from typing import NamedTuple
+
+from cachewall.config.policy import Policy
+from cachewall.walls.keyring import Keyring
+from cachewall_wire.errors import invalid
+
+
+class Partition(NamedTuple):
+    tenant: str
+    name: tuple[str, ...]
+
+    def salt(self, keyring: Keyring, upstream: str) -> str:
+        return keyring.derive("salt/1", upstream, *self.name).hex()
+
+    def owner(self, keyring: Keyring, upstream: str) -> str:
+        """One tag for all of a tenant's partitions, since a tenant can mint as many as it likes."""
+        return keyring.derive("owner/1", upstream, self.tenant).hex()
+
+
+def partition_of(policy: Policy, user: str | None) -> Partition:
+    tenant, cache = policy.tenant, policy.cache
+    if cache.scope == "tenant":
+        return Partition(tenant, ("tenant", tenant))
+    if cache.scope == "user":
+        if not user:
+            raise invalid("This tenant's cache is kept per user, so each request must name its user.", "user")
+        return Partition(tenant, ("user", tenant, user))
+    if cache.scope == "group" and cache.group:
+        return Partition(tenant, ("group", cache.group))
+    return Partition(tenant, ("request", tenant, secrets.token_hex(16)))

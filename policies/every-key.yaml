@@ -1,0 +1,31 @@
+# Every key, at the value of the `standard` profile. docs/policies.md explains them.
+version: 1
+tenant: every-key
+profile: standard              # standard, strict, or one from `profiles` in cachewall.yaml
+api_keys: []                   # "sha256:..." lines from `cachewall key`
+# models: [chat]               # default: all
+
+cache:
+  scope: tenant                # who shares a prompt cache: tenant, user, group or request
+  group: null                  # the group's name, with `scope: group`
+  partition: auto              # none: no partition at all
+  signals: hide                # show: true cache counts, while the partition is proven
+
+timing: auto                   # auto, always or off
+canaries: plant                # plant, scan or off
+
+redact:
+  detect: []                   # any of secrets, cards, emails
+  patterns: []                 # RE2 expressions
+  action: replace              # or refuse
+
+limits:
+  requests_per_minute: unlimited
+  tokens_per_minute: unlimited
+  concurrency: 256
+  max_prompt_tokens: unlimited
+
+# credentials:                 # the tenant's own account at an upstream
+#   pool:
+#     api_key: {env: ACME_POOL_KEY}
+#     dedicated: false

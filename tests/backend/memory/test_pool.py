@@ -1,0 +1,63 @@
+import pytest
+
+from cachewall_backend.errors import InvariantError
+from cachewall_backend.memory.pool import PagePool
+from cachewall_backend.memory.prefix import PrefixChain, partition_for
+from cachewall_backend.states import PAGE_MOVES, SEQUENCE_MOVES, PageState, SequenceState, move
+
+
+def cache(pool, *digests):
+    refs = pool.allocate("writer", len(digests))
+    for position, digest in enumerate(digests):
+        pool.publish("writer", position, digest)
+    pool.release("writer", keep_cached=True)
+    return refs
+
+
+def test_eviction_takes_the_tail_of_the_least_recently_used_prefix_and_zeroes_it():
+    zeroed = []
+    pool = PagePool(4, zeroed.extend)
+    first, second = cache(pool, b"a1", b"a2"), cache(pool, b"b1", b"b2")
+    assert pool.acquire_prefix("reader", [b"a1", b"a2", b"a3"]) == first
+    pool.release("reader", keep_cached=True)
+    [fresh] = pool.allocate("new", 1)
+    assert zeroed == [second[1].page] == [fresh.page]
+    assert fresh.generation > second[1].generation
+    assert pool.acquire_prefix("reader", [b"b1", b"b2"]) == second[:1]
+
+
+def test_a_page_in_use_is_never_evicted_and_a_leak_is_noticed():
+    pool = PagePool(2, list)
+    cache(pool, b"1", b"2")
+    for reader in "xy":
+        pool.acquire_prefix(reader, [b"1", b"2"])
+    pool.release("x", keep_cached=False)
+    with pytest.raises(InvariantError, match="0 are available"):
+        pool.allocate("z", 1)
+    with pytest.raises(InvariantError, match="do not add up"):
+        pool.check_idle()
+
+
+def test_a_digest_depends_on_the_salt_and_on_every_earlier_token():
+    def last_digest(salt, first_token=0, share=False):
+        chain = PrefixChain(partition_for(salt, share_unsalted=share).root)
+        return chain.digests([first_token, *range(31)], 2)[1]
+
+    assert last_digest("a") == last_digest("a")
+    assert last_digest(None, share=True) == last_digest("", share=True)
+    others = [
+        last_digest("b"),
+        last_digest("a", 1),
+        last_digest(None),
+        last_digest(None),
+        last_digest(None, share=True),
+    ]
+    assert len({last_digest("a"), *others}) == 6
+
+
+def test_the_tables_allow_no_shortcut():
+    assert SEQUENCE_MOVES[SequenceState.REJECTED] == set()
+    assert [state for state, to in SEQUENCE_MOVES.items() if SequenceState.DECODE in to] == [SequenceState.PREFILL]
+    assert [state for state, to in PAGE_MOVES.items() if PageState.FREE in to] == [PageState.DIRTY]
+    with pytest.raises(InvariantError):
+        move(SEQUENCE_MOVES, SequenceState.REJECTED, SequenceState.DECODE)

@@ -1,0 +1,48 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from tests.support.deployment import Deployment
+from tests.support.standin import StandIn
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+pytest_plugins = ["tests.support.model"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs every outside program, so a skip there hides a test. Only a GPU may be missing."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def upstream(cleanup):
+    return cleanup.enter_context(StandIn())
+
+
+@pytest.fixture
+def deploy(tmp_path_factory, cleanup):
+    """Write a configuration for an upstream, and start a gateway on it."""
+
+    def start(url, **options):
+        return cleanup.enter_context(Deployment(tmp_path_factory.mktemp("gateway"), url, **options).running())
+
+    return start
+
+
+@pytest.fixture
+def gateway(deploy, upstream):
+    return deploy(upstream.url)

@@ -1,0 +1,59 @@
+"""`cachewall up`, from a wheel and outside the checkout."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.servers import CACHEWALL, eventually, process
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as archive:
+        archive.extractall(folder / "site")
+    return folder / "site"
+
+
+def is_gone(child):
+    return not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_plain_install_has_no_torch(wheel):
+    metadata = next(wheel.glob("*.dist-info/METADATA")).read_text().splitlines()
+    [torch] = [line for line in metadata if line.startswith("Requires-Dist: torch")]
+    assert torch.replace("'", '"') == 'Requires-Dist: torch>=2.11; extra == "backend"'
+
+
+def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(wheel, tmp_path):
+    log, env = tmp_path / "log", os.environ | {"PYTHONPATH": str(wheel)}
+    with process([*CACHEWALL, "up", "--port", 0], log, cwd=tmp_path, env=env, start_new_session=True) as up:
+        eventually(lambda: log.read_text().count("\ncurl ") == 2 or up.poll() is not None, timeout=240)
+        lines = [line for line in log.read_text().splitlines() if line.startswith("curl ")]
+        assert len(lines) == 2, log.read_text()
+        for line in lines:
+            reply = json.loads(subprocess.check_output(line, shell=True, timeout=120))
+            assert "Paris" in reply["choices"][0]["message"]["content"]
+        children = psutil.Process(up.pid).children(recursive=True)
+        os.killpg(up.pid, signal.SIGINT)
+        assert up.wait(60) == 0
+    assert children and all(map(is_gone, children))
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_the_backend_does_not_outlive_a_parent_stopped_while_it_loads(tmp_path, how):
+    with process([*CACHEWALL, "up", "--port", 0], tmp_path / "log", cwd=tmp_path) as up:
+        [child] = eventually(psutil.Process(up.pid).children)
+        up.send_signal(how)
+        assert eventually(lambda: is_gone(child), timeout=90)

@@ -1,0 +1,76 @@
+"""The real model: loaded once, with a fresh engine and server for each test that asks."""
+
+import threading
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import httpx
+import openai
+import pytest
+
+from cachewall_wire.server import Server, listen, url_of
+from tests.support.deployment import UPSTREAM_KEY
+from tests.support.servers import on_thread, serving
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Backend(NamedTuple):
+    url: str
+    engine: object
+    sdk: openai.OpenAI
+    http: httpx.Client
+
+    def stats(self):
+        return self.http.get("/stats").json()
+
+    def is_idle(self):
+        stats = self.stats()
+        return stats["running"] == stats["waiting"] == stats["pages"]["held"] == 0
+
+
+@pytest.fixture(scope="session")
+def loaded():
+    from cachewall_backend.engine.loading import load_engine
+    from cachewall_backend.settings import Settings
+
+    return load_engine(Settings(MODEL, kv_tokens=16, device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def new_engine(loaded):
+    from cachewall_backend.engine.engine import Capacity, Engine
+
+    def build(kv_tokens=2048, max_model_len=None, max_running=16, max_queue=64, chunk_tokens=256):
+        capacity = Capacity(kv_tokens, max_model_len or kv_tokens, max_running, max_queue, chunk_tokens)
+        return Engine(loaded.model, loaded.tokenizer, capacity)
+
+    return build
+
+
+@pytest.fixture
+def start_backend(new_engine, cleanup):
+    def start(unsalted="private", **capacity):
+        return cleanup.enter_context(serve_engine(new_engine(**capacity), unsalted))
+
+    return start
+
+
+@contextmanager
+def serve_engine(engine, unsalted="private"):
+    from cachewall_backend.api.app import BackendApp
+    from cachewall_backend.settings import Settings
+
+    app = BackendApp(Settings(MODEL, api_key=UPSTREAM_KEY, unsalted=unsalted, served_model_name="served"), engine)
+    listener = listen("127.0.0.1", 0)
+    url = url_of(listener)
+    worker = threading.Thread(target=engine.run, daemon=True)
+    worker.start()
+    with ExitStack() as stack:
+        stack.enter_context(on_thread(serving(Server(app, drain_s=5), listener)))
+        stack.callback(worker.join, 30)
+        stack.callback(engine.stop)
+        sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key=UPSTREAM_KEY, max_retries=0))
+        auth = {"authorization": f"Bearer {UPSTREAM_KEY}"}
+        http = stack.enter_context(httpx.Client(base_url=url, headers=auth, timeout=120, verify=False))
+        yield Backend(f"{url}/v1", engine, sdk, http)

@@ -1,0 +1,133 @@
+"""A scripted upstream on a real socket, for providers that cannot run here and for faults."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from aiohttp import web
+
+from cachewall_wire.server import listen, url_of
+from tests.support.servers import on_thread
+
+USAGE = {
+    "prompt_tokens": 100,
+    "completion_tokens": 2,
+    "total_tokens": 102,
+    "prompt_tokens_details": {"cached_tokens": 64},
+}
+
+
+class Seen(NamedTuple):
+    path: str
+    headers: dict
+    body: dict
+    raw: bytes
+    peer: tuple
+
+
+def chunk(content=None, finish=None, **more):
+    delta = {} if content is None else {"content": content}
+    return {"id": "up-1", "created": 1, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}], **more}
+
+
+def completion(content="Ready.", **more):
+    choice = {"index": 0, "message": {"role": "assistant", "content": content}, "finish_reason": "stop"}
+    return {"id": "up-1", "created": 1, "model": "served", "choices": [choice], "usage": USAGE, **more}
+
+
+def frame(event):
+    if isinstance(event, bytes):
+        return event
+    return f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+
+
+def events_of(text):
+    data = [line[6:] for line in text.splitlines() if line.startswith("data: ")]
+    return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+
+async def open_stream(request, *events, headers=None):
+    response = web.StreamResponse(headers={"content-type": "text/event-stream", **(headers or {})})
+    await response.prepare(request)
+    for event in events:
+        await response.write(frame(event))
+    return response
+
+
+async def answer(request, body, text="Ready.", usage=USAGE):
+    if not body.get("stream"):
+        return web.json_response(completion(text, usage=usage))
+    return await open_stream(request, chunk(text), chunk(finish="stop"), {"choices": [], "usage": usage}, "[DONE]")
+
+
+class StandIn:
+    """Set `handler` to an `async def (request, body)`. `seen` lists the POSTs, `cancelled` those cut short."""
+
+    def __init__(self, handler=answer, host="127.0.0.1", port=0):
+        self.handler = handler
+        self.pages = {"/v1/models": {"data": []}}  # by path: the answer to a GET
+        self.seen = []
+        self.cancelled = []
+        self._listener = listen(host, port)
+        self.port = self._listener.getsockname()[1]
+        self.root = url_of(self._listener)
+        self.url = self.root + "/v1"
+
+    def __enter__(self):
+        self._thread = on_thread(self._serve())
+        self._thread.__enter__()
+        return self
+
+    def __exit__(self, *_):
+        if self._thread:
+            self._thread.__exit__(None, None, None)
+            self._thread = None
+
+    stop = __exit__
+
+    def replies(self, value, status=200, headers=None):
+        async def handler(request, body):
+            return web.Response(
+                body=value if isinstance(value, bytes) else json.dumps(value), status=status, headers=headers
+            )
+
+        self.handler = handler
+
+    def streams(self, *events, headers=None):
+        self.handler = lambda request, body: open_stream(request, *events, headers=headers)
+
+    def hangs(self, *events):
+        async def handler(request, body):
+            if events:
+                await open_stream(request, *events)
+            await asyncio.sleep(120)
+
+        self.handler = handler
+
+    @asynccontextmanager
+    async def _serve(self):
+        app = web.Application(client_max_size=2**27)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, self._listener, backlog=2048).start()
+        yield
+        await runner.cleanup()
+
+    async def _handle(self, request):
+        if request.method == "GET" and request.path in self.pages:
+            page = self.pages[request.path]
+            if isinstance(page, int):
+                return web.Response(status=page)
+            return web.Response(text=page) if isinstance(page, str) else web.json_response(page)
+        raw = await request.read()
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        peer = request.transport.get_extra_info("peername")
+        seen = Seen(request.path_qs, headers, json.loads(raw or "{}"), raw, peer)
+        self.seen.append(seen)
+        try:
+            return await self.handler(request, seen.body)
+        except asyncio.CancelledError:
+            self.cancelled.append(seen)
+            raise

@@ -1,0 +1,65 @@
+"""Small random models, written by `transformers` as real checkpoints, for what needs many steps or shapes."""
+
+import shutil
+
+import torch
+import transformers
+
+from cachewall_backend.engine.request import Prompt, Request, Sampling
+from cachewall_backend.memory.prefix import partition_for
+from cachewall_backend.model.files import locate
+from tests.support.model import MODEL
+
+
+def write_tiny_model(folder, family="Llama", shard_size="1GB", **settings):
+    shape = {
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,
+    }
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**shape | settings)
+    reference = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    for parameter in reference.parameters():
+        if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
+            parameter.data += torch.randn_like(parameter) * 0.2
+        parameter.data = parameter.data.half().float()
+    reference.save_pretrained(folder, max_shard_size=shard_size)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(locate(MODEL) / name, folder)
+    return reference
+
+
+def reference_tokens(reference, prompt, count):
+    tokens = list(prompt)
+    with torch.inference_mode():
+        for _ in range(count):
+            tokens.append(int(reference(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def submit(engine, prompt, max_tokens, salt="salt", owner="", n=1, **sampling):
+    """A greedy request, and the list that its outputs arrive in."""
+    outputs = []
+    partition = partition_for(salt, share_unsalted=False)
+    settings = Sampling(**{"temperature": 0} | sampling)
+    request = Request([Prompt(list(prompt), max_tokens)], n, settings, partition, owner, outputs.append)
+    engine.submit(request)
+    return request, outputs
+
+
+def run_until_idle(engine):
+    for _ in range(5000):
+        engine.step()
+        if not engine.scheduler.running and not engine.scheduler.waiting:
+            return
+    raise AssertionError("the engine never went idle")
+
+
+def tokens_of(outputs):
+    return [output.sample.token for output in outputs]
