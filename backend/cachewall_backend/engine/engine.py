@@ -95,12 +95,14 @@ class Engine:
             for request in list(self._live):
                 request.deliver(_stopping())
 
-    @torch.inference_mode()
     def step(self) -> None:
         self._take_messages()
         batch = sorted(self.scheduler.plan(), key=lambda work: batch_order(work.span))
         if batch:
-            self._compute(batch)
+            # Otherwise torch asks each packed weight for `__torch_function__`, and its refusal is a C++
+            # exception: a fifth of a decode step on a CPU.
+            with torch.inference_mode(), torch._C.DisableTorchFunction():
+                self._compute(batch)
         if not self.scheduler.running:
             self.scheduler.pool.check_idle()
 

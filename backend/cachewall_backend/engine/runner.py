@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from cachewall_backend.engine.scheduler import Work
-from cachewall_backend.kernels.attention import PagedAttention
 from cachewall_backend.memory.store import Access, KVStore
 from cachewall_backend.model.llama import Llama
 
@@ -16,7 +15,7 @@ def run_step(model: Llama, store: KVStore, batch: Sequence[Work]) -> dict[int, T
 
     Raises `OwnershipError`, before touching a page, if a span disagrees with the stamps.
     """
-    attention = PagedAttention(Access(store, [work.span for work in batch]))
+    access = Access(store, [work.span for work in batch])
     tokens: list[int] = []
     positions: list[int] = []
     last_rows: dict[int, int] = {}
@@ -26,7 +25,7 @@ def run_step(model: Llama, store: KVStore, batch: Sequence[Work]) -> dict[int, T
         if span.end == len(sequence.tokens):
             last_rows[index] = len(tokens) - 1
     inputs = torch.tensor([tokens, positions], device=model.device)
-    hidden = model.forward(inputs[0], inputs[1], attention)
+    hidden = model.forward(inputs[0], inputs[1], access)
     if not last_rows:
         return {}
     if len(last_rows) < len(tokens):

@@ -14,7 +14,7 @@ def sample(logits: Tensor, sequence: Sequence) -> Sample:
     settings = sequence.request.sampling
     scores = _penalize(logits, sequence)
     if settings.temperature < _GREEDY_BELOW:
-        token = int(scores.argmax())
+        token = int(scores.numpy().argmax() if scores.is_cpu else scores.argmax())  # NumPy vectorizes it
     else:
         token = _draw(scores, settings, sequence.random.random())
     if settings.logprobs is None:

@@ -15,7 +15,7 @@ def make_linear(weight: Tensor, dtype: torch.dtype, device: torch.device) -> Lin
     if device.type == "cpu" and _can_pack(weight):
         # fbgemm widens the weights again in registers: the arithmetic stays fp32.
         packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
-        product = torch.ops.quantized.linear_dynamic_fp16.default
+        product = torch.ops.quantized.linear_dynamic_fp16.default.op
         return lambda x: product(x, packed)
     dense = weight.to(device, dtype)
     return lambda x: linear(x, dense)

@@ -1,6 +1,6 @@
 """The KV tensors. They are reached only through an `Access`, which exists only for spans that pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,9 +70,13 @@ class Access:
         return torch.tensor(padded, device=self.store.device).flatten()
 
     def write(self, layer: int, kv: Tensor) -> None:
+        self.write_with(layer, lambda slots: slots.index_copy_(0, self._slots, kv))
+
+    def write_with(self, layer: int, kernel: Callable[[Tensor], object]) -> None:
+        """Hand a layer's slots to a kernel that writes this step's tokens, and may then read its pages."""
         if layer != self._layers_written:
             raise InvariantError(f"layer {layer} was written out of turn")
-        self.store.by_slot[layer].index_copy_(0, self._slots, kv)
+        kernel(self.store.by_slot[layer])
         self._layers_written += 1
         if self._layers_written == self.store.shape.layers:
             for span in self.spans:

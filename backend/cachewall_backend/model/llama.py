@@ -1,31 +1,24 @@
-"""The Llama forward pass over a flat batch of tokens.
+"""The Llama forward pass over a flat batch of tokens."""
 
-On a CPU a decode step spends as long dispatching small operations as some of its matrix products take, so
-the layer is written with as few of them as will do.
-"""
-
-import math
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
 
-from cachewall_backend.kernels.attention import PagedAttention
+from cachewall_backend.kernels import cpu
 from cachewall_backend.kernels.linear import Linear, make_linear
+from cachewall_backend.kernels.step import StepOps, TorchOps
+from cachewall_backend.memory.store import Access
 from cachewall_backend.model.config import ModelConfig
 from cachewall_backend.model.weights import Weights
 
-Norm = Callable[[Tensor], Tensor]
-
 
 class _Layer(NamedTuple):
-    attention_norm: Norm
+    attention_norm: Tensor
     qkv: Linear
     out: Linear
-    mlp_norm: Norm
+    mlp_norm: Tensor
     gate_up: Linear
     down: Linear
 
@@ -46,34 +39,24 @@ class Llama:
             self._head = packed_head.result()
         exponents = torch.arange(0, config.kv.head_dim, 2, device=device).float() / config.kv.head_dim
         self._frequencies = 1.0 / config.rope_theta**exponents
-        self._qkv_widths = [config.query_heads * config.kv.head_dim, config.kv.width]
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: PagedAttention) -> Tensor:
-        """The last hidden state of every token."""
-        x = self._embedding[tokens].to(self.dtype)
-        rotation = self._rotation(positions)
-        narrow = self.dtype != torch.float32
-        for index, layer in enumerate(self._layers):
-            qkv = layer.qkv(layer.attention_norm(x))
-            if narrow:
-                qkv = qkv.float().view(torch.complex64).mul_(rotation).view(torch.float32).to(self.dtype)
-            else:
-                qkv.view(torch.complex64).mul_(rotation)
-            x.add_(layer.out(attention(index, *qkv.split_with_sizes(self._qkv_widths, 1))))
-            gate, up = layer.gate_up(layer.mlp_norm(x)).chunk(2, 1)
-            x.add_(layer.down(silu(gate).mul_(up)))
-        return x
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._norm(hidden)).float()
-
-    def _rotation(self, positions: Tensor) -> Tensor:
-        """RoPE as one complex factor per pair of a fused QKV row; the factor for the values is 1."""
+    def forward(self, tokens: Tensor, positions: Tensor, access: Access) -> Tensor:
+        """The last hidden state of every token, normalized."""
         angles = positions[:, None].float() * self._frequencies
         turns = torch.polar(torch.ones_like(angles), angles)
-        kv_heads = self.config.kv.heads
-        rotated = turns.repeat(1, self.config.query_heads + kv_heads)
-        return torch.cat([rotated, torch.ones_like(turns).repeat(1, kv_heads)], 1)
+        fuse = self.device.type == "cpu" and self.dtype == torch.float32 and len(tokens) <= cpu.MAX_TOKENS
+        kind = cpu.FusedCpuOps if fuse else TorchOps
+        ops: StepOps = kind(access, turns, self.config.query_heads, self.config.norm_eps)
+
+        update = self._embedding[tokens].to(self.dtype)
+        residual = torch.zeros_like(update)
+        for index, layer in enumerate(self._layers):
+            update = layer.out(ops.attend(index, layer.qkv(ops.add_norm(residual, update, layer.attention_norm))))
+            update = layer.down(ops.gate(layer.gate_up(ops.add_norm(residual, update, layer.mlp_norm))))
+        return ops.add_norm(residual, update, self._norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden).float()
 
     def _load_layer(self, weights: Weights, index: int) -> _Layer:
         config, prefix = self.config, f"model.layers.{index}"
@@ -104,12 +87,5 @@ class Llama:
             down=fused(get("mlp.down", hidden, inner)),
         )
 
-    def _load_norm(self, weights: Weights, name: str) -> Norm:
-        size, eps = self.config.hidden_size, self.config.norm_eps
-        weight = weights.get(name, size).to(self.device, self.dtype, copy=True)
-        if self.dtype != torch.float32:
-            return lambda x: rms_norm(x, (size,), weight, eps)
-        # x / sqrt(mean(x²) + eps) = x * sqrt(n) / hypot(|x|, sqrt(n * eps)), in half the operations.
-        scale = weight * math.sqrt(size)
-        floor = torch.tensor(math.sqrt(size * eps), device=self.device)
-        return lambda x: (x * scale).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
+    def _load_norm(self, weights: Weights, name: str) -> Tensor:
+        return weights.get(name, self.config.hidden_size).to(self.device, self.dtype, copy=True)
