@@ -22,6 +22,8 @@ redact:
 limits:
   requests_per_minute: unlimited
   tokens_per_minute: unlimited
+  tokens_per_day: unlimited    # by the calendar, in UTC
+  tokens_per_month: unlimited
   concurrency: 256
   max_prompt_tokens: unlimited
 

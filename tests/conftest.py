@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.deployment import Deployment
+from tests.support.redis import RedisServer
 from tests.support.standin import StandIn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -34,11 +35,11 @@ def upstream(cleanup):
 
 
 @pytest.fixture
-def deploy(tmp_path_factory, cleanup):
+def deploy(write, cleanup):
     """Write a configuration for an upstream, and start a gateway on it."""
 
     def start(url, **options):
-        return cleanup.enter_context(Deployment(tmp_path_factory.mktemp("gateway"), url, **options).running())
+        return cleanup.enter_context(write(url, **options).running())
 
     return start
 
@@ -46,3 +47,20 @@ def deploy(tmp_path_factory, cleanup):
 @pytest.fixture
 def gateway(deploy, upstream):
     return deploy(upstream.url)
+
+
+@pytest.fixture
+def write(tmp_path_factory):
+    """Write a configuration without starting anything."""
+    return lambda url, **options: Deployment(tmp_path_factory.mktemp("gateway"), url, **options)
+
+
+@pytest.fixture
+def redis(tmp_path_factory, cleanup):
+    return cleanup.enter_context(RedisServer(tmp_path_factory.mktemp("redis")))
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def state(request):
+    """The `state` setting, for each store in turn."""
+    return {"state": request.getfixturevalue("redis").url if request.param == "redis" else "state"}

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import socket
 import sys
 import threading
@@ -24,7 +23,7 @@ async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: boo
     """Serve until a signal or a failure, and return the exit status."""
     app = BackendApp(settings)
     server = Server(app, _DRAIN_S)
-    server.stop_on(signal.SIGINT, signal.SIGTERM)
+    server.stop_on_signals()
     if watch_stdin:
         asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _stop_at_eof, server)
     status = 0

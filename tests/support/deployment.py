@@ -1,19 +1,27 @@
 """A folder of configuration as an operator would write it, and a gateway running on it."""
 
-from contextlib import asynccontextmanager, contextmanager
+import asyncio
+import itertools
+import json
+import os
+from contextlib import aclosing, asynccontextmanager, contextmanager
 
 import httpx
 import openai
 import yaml
 
 from cachewall.auth.keys import hash_key
-from cachewall.config.load import load_config
-from cachewall.proxy.service import gateway_server
+from cachewall.config.load import load_config, load_settings
+from cachewall.service.process import Listeners, gateway_service
+from cachewall.state.records import Counts
+from cachewall.state.state import open_store
 from cachewall_wire.server import listen, url_of
-from tests.support.servers import on_thread, serving
+from tests.support.servers import CACHEWALL, cachewall, eventually, on_thread, process, status_of
 
 SECRET = "a-secret-for-tests-0123456789abcdef"
 UPSTREAM_KEY = "upstream-key-9f8e7d6c5b4a"
+ADMIN = {"listen": "127.0.0.1:0", "token": {"file": "admin.token"}}
+ADMIN_TOKEN = "admin-token-5d41402abc4b"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -24,11 +32,14 @@ def key_of(tenant):
 class Deployment:
     def __init__(self, folder, url, *, kind="vllm", model="served", tenants=None, upstream=None, settings=None):
         self.folder = folder
+        self._runs = itertools.count()
         self.path = folder / "cachewall.yaml"
         (folder / "policies").mkdir(parents=True, exist_ok=True)
+        (folder / "admin.token").write_text(ADMIN_TOKEN)
         (folder / "secret").write_text(SECRET)
         (folder / "upstream.key").write_text(UPSTREAM_KEY + "\n")
         self.settings = {
+            "listen": "127.0.0.1:0",
             "secret": {"file": "secret"},
             "upstreams": {"pool": {"kind": kind, "urls": url, "api_key": {"file": "upstream.key"}, **(upstream or {})}},
             "models": {"chat": {"upstream": "pool", "name": model}},
@@ -48,15 +59,56 @@ class Deployment:
 
     @contextmanager
     def running(self):
-        listener = listen("127.0.0.1", 0)
+        """On a thread of this process."""
+        admin = listen("127.0.0.1", 0) if "admin" in self.settings else None
+        listeners = Listeners(listen("127.0.0.1", 0), admin)
 
         @asynccontextmanager
         async def gateway():
-            async with gateway_server(load_config(self.path), listener) as server, serving(server, listener):
-                yield
+            async with (
+                gateway_service(load_config(self.path), listeners) as service,
+                service.server.serving([listeners.tenants]),
+            ):
+                yield service, asyncio.get_running_loop()
 
-        with on_thread(gateway()), Caller(url_of(listener), self) as caller:
+        with on_thread(gateway()) as (service, loop), Caller(url_of(listeners.tenants), self) as caller:
+            caller.gateway, caller.admin_url = service.gateway, admin and url_of(admin)
+            caller.run = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result(240)
             yield caller
+
+    @contextmanager
+    def serving(self, *flags, env=None, ready=True):
+        """As `cachewall serve`."""
+        log = self.folder / f"serve-{next(self._runs)}.log"
+        with process([*CACHEWALL, "serve", "-c", self.path, *flags], log, env=os.environ | (env or {})) as child:
+            line = eventually(lambda: [line for line in log.read_text().splitlines() if '"listening"' in line])[0]
+            with Caller(json.loads(line)["url"], self) as caller:
+                caller.process, caller.log, caller.admin_url = child, log, json.loads(line).get("admin_url")
+                eventually(lambda: status_of(caller.url + ("/readyz" if ready else "/healthz")) == 200)
+                yield caller
+
+    def command(self, *args, status=0):
+        done = cachewall(*args, "-c", self.path)
+        assert done.returncode == status, done.stdout + done.stderr
+        return json.loads(done.stdout) if "--json" in args else done.stdout + done.stderr
+
+    def usage(self):
+        """The ledger, summed over days, by tenant and model."""
+
+        async def read():
+            async with aclosing(open_store(load_settings(self.path))) as store:
+                await store.connect()
+                return await store.usage("2000-01-01", "2999-01-01")
+
+        sums = {}
+        for (_, *key), counts in asyncio.run(read()).items():
+            sums[*key] = counts.plus(sums.get(tuple(key), Counts()))
+        return sums
+
+    def counts(self, requests, tenant="a", model="chat"):
+        """One row of the ledger, once it has that many requests."""
+        eventually(lambda: self.usage().get((tenant, model), Counts()).requests >= requests)
+        return self.usage()[tenant, model]
 
 
 class Caller:
@@ -65,7 +117,7 @@ class Caller:
     def __init__(self, url, deployment):
         self.url = url
         self.deployment = deployment
-        self.http = httpx.Client(base_url=url, timeout=120, verify=False)
+        self.http = httpx.Client(base_url=url, timeout=120, verify=False, limits=httpx.Limits())
         self._sdks = {}
 
     def __enter__(self):
@@ -79,6 +131,9 @@ class Caller:
         if tenant not in self._sdks:
             self._sdks[tenant] = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key_of(tenant), max_retries=0)
         return self._sdks[tenant]
+
+    def admin(self, path):
+        return self.http.get(self.admin_url + path, headers={"authorization": f"Bearer {ADMIN_TOKEN}"})
 
     def auth(self, tenant):
         return {"authorization": f"Bearer {key_of(tenant)}"}

@@ -10,7 +10,7 @@ import pytest
 
 from cachewall_wire.server import Server, listen, url_of
 from tests.support.deployment import UPSTREAM_KEY
-from tests.support.servers import on_thread, serving
+from tests.support.servers import on_thread
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -67,7 +67,7 @@ def serve_engine(engine, unsalted="private"):
     worker = threading.Thread(target=engine.run, daemon=True)
     worker.start()
     with ExitStack() as stack:
-        stack.enter_context(on_thread(serving(Server(app, drain_s=5), listener)))
+        stack.enter_context(on_thread(Server(app, drain_s=5).serving([listener])))
         stack.callback(worker.join, 30)
         stack.callback(engine.stop)
         sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key=UPSTREAM_KEY, max_retries=0))

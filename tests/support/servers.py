@@ -2,14 +2,16 @@
 
 import asyncio
 import concurrent.futures
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 
 import httpx
+import pytest
 import uvloop
 
 CACHEWALL = [sys.executable, "-m", "cachewall"]
@@ -17,6 +19,10 @@ CACHEWALL = [sys.executable, "-m", "cachewall"]
 
 def cachewall(*args, **options):
     return subprocess.run([*CACHEWALL, *map(str, args)], capture_output=True, text=True, timeout=240, **options)
+
+
+def program(name, how):
+    return shutil.which(name) or pytest.skip(f"needs {name}: {how}")
 
 
 def free_port():
@@ -64,16 +70,6 @@ def on_thread(manager):
     finally:
         loop.call_soon_threadsafe(stop.set)
         thread.join(60)
-
-
-@asynccontextmanager
-async def serving(server, listener):
-    task = asyncio.create_task(server.serve([listener]))
-    try:
-        yield
-    finally:
-        server.stop()
-        await task
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -66,7 +67,7 @@ class StandIn:
 
     def __init__(self, handler=answer, host="127.0.0.1", port=0):
         self.handler = handler
-        self.pages = {"/v1/models": {"data": []}}  # by path: the answer to a GET
+        self.pages = {"/v1/models": {"data": []}, "/health": 200, "/readyz": 200}  # by path: the answer to a GET
         self.seen = []
         self.cancelled = []
         self._listener = listen(host, port)
@@ -105,6 +106,23 @@ class StandIn:
 
         self.handler = handler
 
+    def waits(self, *first):
+        """Each reply sends `first`, and goes on once the event that is returned has been set."""
+        gate = threading.Event()
+
+        async def handler(request, body):
+            response = await open_stream(request, *first) if first else None
+            while not gate.is_set():  # noqa: ASYNC110 (it is set from another thread)
+                await asyncio.sleep(0.02)
+            if response is None:
+                return await answer(request, body)
+            for event in (chunk(finish="stop"), {"choices": [], "usage": USAGE}, "[DONE]"):
+                await response.write(frame(event))
+            return response
+
+        self.handler = handler
+        return gate
+
     @asynccontextmanager
     async def _serve(self):
         app = web.Application(client_max_size=2**27)
@@ -124,7 +142,7 @@ class StandIn:
         raw = await request.read()
         headers = {name.lower(): value for name, value in request.headers.items()}
         peer = request.transport.get_extra_info("peername")
-        seen = Seen(request.path_qs, headers, json.loads(raw or "{}"), raw, peer)
+        seen = Seen(request.path_qs, headers, json.loads(raw) if raw[:1] == b"{" else {}, raw, peer)
         self.seen.append(seen)
         try:
             return await self.handler(request, seen.body)

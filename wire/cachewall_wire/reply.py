@@ -32,6 +32,12 @@ class Reply:
     def started(self) -> bool:
         return self.status is not None
 
+    def set_or_clear(self, header: str, value: str) -> None:
+        if value:
+            self.headers[header] = value
+        else:
+            self.headers.pop(header, None)
+
     async def json(self, value: object, status: int = 200) -> None:
         body = msgspec.json.encode(value)
         await self._start(status, {**_JSON, "content-length": str(len(body))})

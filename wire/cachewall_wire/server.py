@@ -4,14 +4,15 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
 
 # Longer than the idle time of common load balancers and of our own client, so that the peer closes first.
 KEEP_ALIVE_S = 75
+_CANCEL_WAIT_S = 5
 
 
 class ListenError(Exception):
@@ -55,11 +56,30 @@ class Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield
 
-    def stop(self) -> None:
-        """The first call lets open requests finish; the second does not wait for them."""
-        self.force_exit = self.should_exit
-        self.should_exit = True
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain are cancelled and awaited, so that each is still recorded."""
+        await super().shutdown(sockets)
+        if tasks := list(self.server_state.tasks):
+            for task in tasks:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(tasks, timeout=_CANCEL_WAIT_S)
 
-    def stop_on(self, *signals: signal.Signals) -> None:
-        for number in signals:
-            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+    @asynccontextmanager
+    async def serving(self, listeners: list[socket.socket]) -> AsyncIterator[asyncio.Task[None]]:
+        task = asyncio.create_task(self.serve(listeners))
+        try:
+            yield task
+        finally:
+            self.should_exit = True
+            await task
+
+    def stop_on_signals(self) -> None:
+        """Open requests may finish, unless a second Ctrl-C comes. Service managers can send SIGTERM twice."""
+
+        def stop(insist: bool) -> None:
+            self.force_exit = self.force_exit or (self.should_exit and insist)
+            self.should_exit = True
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number == signal.SIGINT)

@@ -15,7 +15,7 @@ from cachewall.config.load import Config
 from cachewall.config.policy import ReplicaConfig
 from cachewall.config.settings import Timeouts
 from cachewall.config.values import Secret
-from cachewall.upstreams.transport import Transport
+from cachewall.upstreams.transport import Endpoint, Transport
 from cachewall_wire.errors import ApiError
 from cachewall_wire.server import ListenError, listen
 
@@ -88,18 +88,21 @@ async def wait_until_ready(backend: LocalBackend) -> None:
     async with aclosing(Transport()) as transport:
         while True:
             with suppress(ApiError):
-                async with transport.send("GET", f"{backend.url}/readyz", {}, None, Timeouts()) as response:
+                async with transport.send(Endpoint(backend.url), "GET", "/readyz", {}, None, Timeouts()) as response:
                     await response.body()
                     if response.status == 200:
                         return
             await asyncio.sleep(_POLL_S)
 
 
-def _free_port(preferred: int) -> int:
-    probe: socket.socket
+def listen_near(port: int) -> socket.socket:
+    """On loopback, and on any free port if that one is taken."""
     try:
-        probe = listen(_LOOPBACK, preferred)
+        return listen(_LOOPBACK, port)
     except ListenError:
-        probe = listen(_LOOPBACK, 0)
-    with probe:
+        return listen(_LOOPBACK, 0)
+
+
+def _free_port(preferred: int) -> int:
+    with listen_near(preferred) as probe:
         return int(probe.getsockname()[1])

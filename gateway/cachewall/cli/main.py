@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from cachewall.cli.output import UsageError, print_error
-from cachewall.config.problems import ConfigError
+from cachewall.cli.output import Format, UsageError, usage_errors
+from cachewall.cli.times import window_of
 
 app = typer.Typer(
     help="A multi-tenant gateway for LLM APIs that keeps each tenant's prompt cache apart.",
@@ -20,6 +20,9 @@ app = typer.Typer(
 
 ConfigFile = Annotated[Path, typer.Option("--config", "-c", metavar="FILE", help="The gateway's configuration.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help="In UTC: 2026-12, 2026-12-25, 2026-12-25T14:00 or 2h.")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="As --since; a day or month counts to its end.")]
 LogLevel = Annotated[Literal["info", "warning", "error"], typer.Option(help="`info` logs every request.")]
 
 _DEFAULT_CONFIG = Path("cachewall.yaml")
@@ -48,11 +51,32 @@ def up(
 
 
 @app.command()
-def serve(config: ConfigFile = _DEFAULT_CONFIG, log_level: LogLevel = "info") -> None:
+def serve(
+    config: ConfigFile = _DEFAULT_CONFIG,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes. More than one needs Redis.")] = 1,
+    log_level: LogLevel = "info",
+) -> None:
     """Run the gateway."""
     from cachewall.cli.serve import run_serve
 
-    run_serve(config, log_level)
+    raise typer.Exit(run_serve(config, log_level, workers))
+
+
+@app.command()
+def usage(
+    config: ConfigFile = _DEFAULT_CONFIG,
+    since: Since = None,
+    until: Until = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only this model.")] = None,
+    requests: Annotated[bool, typer.Option("--requests", help="A row for each request, not each day.")] = False,
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+) -> None:
+    """Show the true ledger: tokens and cost per day, tenant and model."""
+    from cachewall.cli.usage import Query, run_usage
+
+    run_usage(config, Query(window_of(since, until), tenant, model), _format(as_json, as_csv), per_request=requests)
 
 
 @app.command()
@@ -82,13 +106,12 @@ def backend(context: typer.Context) -> None:
     os.execv(COMMAND[0], [*COMMAND, *context.args])
 
 
+def _format(as_json: bool, as_csv: bool) -> Format:
+    if as_json and as_csv:
+        raise UsageError("choose one of --json and --csv")
+    return "json" if as_json else "csv" if as_csv else "table"
+
+
 def main() -> None:
-    try:
+    with usage_errors():
         app(prog_name="cachewall")
-    except ConfigError as error:
-        for problem in error.problems:
-            print_error(str(problem))
-        sys.exit(2)
-    except UsageError as error:
-        print_error(str(error))
-        sys.exit(2)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import shlex
 import signal
-import socket
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import uvloop
 
 from cachewall.auth.keys import hash_key
-from cachewall.cli.backend import LocalBackend, local_backend, running, wait_until_ready
+from cachewall.cli.backend import LocalBackend, listen_near, local_backend, running, wait_until_ready
 from cachewall.cli.init import CONFIG_NAME, initialize, key_file
 from cachewall.cli.output import print_error, printable
 from cachewall.cli.serve import open_listener
@@ -20,7 +19,7 @@ from cachewall.config.document import read_text
 from cachewall.config.load import Config, load_config
 from cachewall.config.policy import Policy
 from cachewall.config.values import Address
-from cachewall.proxy.service import gateway_server
+from cachewall.service.process import Listeners, gateway_service
 from cachewall.telemetry.logs import configure_logging
 from cachewall_wire.server import url_of
 
@@ -32,29 +31,33 @@ def run_up(folder: Path, port: int | None) -> int:
         print(f"Wrote a configuration, two tenants and their keys to {folder.resolve()}")
     config = load_config(folder / CONFIG_NAME)
     address = Address("127.0.0.1", config.settings.listen.port if port is None else port)
-    listener = open_listener(address, "choose another with --port")
+    listeners = Listeners(open_listener(address, "choose another with --port"))
+    if admin := config.settings.admin:
+        listeners = listeners._replace(admin=listen_near(admin.listen.port))
     backend = local_backend(config)
-    config = backend.apply(replace(config, settings=replace(config.settings, drain_seconds=_DRAIN_S)))
     configure_logging("warning")
     print(printable(f"Loading {backend.model} (the first run downloads it) ..."), flush=True)
-    return uvloop.run(_run(config, backend, listener))
+    return uvloop.run(_run(config, backend, listeners))
 
 
-async def _run(config: Config, backend: LocalBackend, listener: socket.socket) -> int:
+async def _run(config: Config, backend: LocalBackend, listeners: Listeners) -> int:
+    def adjust(config: Config) -> Config:
+        return backend.apply(replace(config, settings=replace(config.settings, drain_seconds=_DRAIN_S)))
+
     interrupted = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the last, when the terminal closes
         asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
     async with running(backend) as process:
         stopped, died = asyncio.create_task(interrupted.wait()), asyncio.create_task(process.wait())
         ready = asyncio.create_task(wait_until_ready(backend))
         await asyncio.wait([ready, stopped, died], return_when=asyncio.FIRST_COMPLETED)
         if ready.done():
-            async with gateway_server(config, listener) as server:
-                serving = asyncio.create_task(server.serve([listener]))
-                _print_greeting(config, url_of(listener))
+            async with (
+                gateway_service(adjust(config), listeners, adjust=adjust) as service,
+                service.server.serving([listeners.tenants]) as serving,
+            ):
+                _print_greeting(config, url_of(listeners.tenants))
                 await asyncio.wait([serving, stopped, died], return_when=asyncio.FIRST_COMPLETED)
-                server.stop()
-                await serving
         ready.cancel()
         if interrupted.is_set():
             return 0

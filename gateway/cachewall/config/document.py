@@ -6,7 +6,7 @@ what they are.
 
 import codecs
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class Node:
 class Document:
     path: Path
     root: Node
+    secret_files: set[Path] = field(default_factory=set)  # those that reading it has opened
 
     def problem(self, keys: tuple[str | int, ...], message: str) -> Problem:
         """A problem at the deepest part of `keys` that the file has."""
@@ -100,6 +101,8 @@ def read_document(path: Path) -> Document:
 
 def lookalike(text: str) -> str | None:
     """A character that word processors and web pages put in place of a plain one, if `text` has any."""
+    if text.isascii() and "\t" not in text:
+        return None
     return next((name for character, name in _LOOKALIKES.items() if character in text), None)
 
 

@@ -1,7 +1,7 @@
 """Loading cachewall.yaml and the policies that it points to, as one consistent whole."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cachewall.config import rules
@@ -9,7 +9,7 @@ from cachewall.config.document import Document, read_document
 from cachewall.config.policy import BUILT_IN_PROFILES, Policy, Profile
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
 from cachewall.config.reader import Keys, read
-from cachewall.config.settings import Settings
+from cachewall.config.settings import LedgerSettings, Settings
 
 _SUFFIXES = (".yaml", ".yml")
 
@@ -20,12 +20,13 @@ class Config:
     settings: Settings
     policies: Mapping[str, Policy]  # by tenant, each with its profile applied
     warnings: tuple[str, ...]
+    secret_files: frozenset[Path]
 
 
 def load_config(path: Path) -> Config:
     """Raises `ConfigError` with every problem that can be told apart from the others."""
     document = read_document(path)
-    settings = read(document, Settings, {"policies": path.parent / "policies"})
+    settings = _read_settings(document)
     problems = list(rules.settings_problems(document, settings))
     profiles = _resolve_profiles(document, settings)
     files, strays = _policy_files(document, settings.policies)
@@ -40,16 +41,31 @@ def load_config(path: Path) -> Config:
         raise ConfigError(*problems)
     policies = {policy.tenant: policy for _, policy in loaded}
     warnings = [f"{stray} is not read: a policy is a .yaml or .yml file directly in the folder" for stray in strays]
-    return Config(path, settings, policies, (*warnings, *rules.warnings(settings, policies)))
+    secret_files = frozenset(document.secret_files).union(*(each.secret_files for each, _ in loaded))
+    return Config(path, settings, policies, (*warnings, *rules.warnings(settings, policies)), secret_files)
+
+
+def load_settings(path: Path) -> Settings:
+    """cachewall.yaml alone, so that a broken policy does not keep an operator from the state."""
+    return _read_settings(read_document(path))
+
+
+def _read_settings(document: Document) -> Settings:
+    folder = document.path.parent
+    beside = {
+        "policies": folder / "policies",
+        "state": folder / "state",
+        "ledger": LedgerSettings(folder / "state/spool"),
+    }
+    return read(document, Settings, beside)
 
 
 def _read_policy(file: Path, profiles: Mapping[str, Profile]) -> tuple[Document, Policy]:
     document = read_document(file)
-    policy = read(document, Policy)
-    if policy.profile != "standard":
-        name = _profile_name(document, (), policy.profile, profiles)
-        policy = read(document, Policy, vars(profiles[name]))
-    return document, policy
+    named = document.root.value.get("profile") if isinstance(document.root.value, dict) else None
+    name = named.value.strip() if named and isinstance(named.value, str) and not named.is_null else "standard"
+    name = _profile_name(document, (), name, profiles)
+    return document, replace(read(document, Policy, vars(profiles[name])), profile=name)
 
 
 def _resolve_profiles(document: Document, settings: Settings) -> dict[str, Profile]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, ClassVar, Literal
 
 import re2
@@ -9,6 +10,7 @@ import re2
 from cachewall.config.values import FORMAT_VERSION, KeyHash, Limit, Name, Secret, Url, Version
 
 
+@lru_cache(maxsize=4096)
 def _pattern(text: str) -> str:
     options = re2.Options()
     options.log_errors = False
@@ -50,6 +52,8 @@ class Redact:
 class Limits:
     requests_per_minute: Limit = None
     tokens_per_minute: Limit = None
+    tokens_per_day: Limit = None
+    tokens_per_month: Limit = None
     concurrency: Limit = 256
     max_prompt_tokens: Limit = None
 

@@ -35,3 +35,7 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     if not words:
         return "none is defined"
     return "expected one of " + ", ".join(list(words.values())[:20])
+
+
+class SetupError(Exception):
+    """Something outside the files that the operator has to mend."""

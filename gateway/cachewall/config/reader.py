@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin,
 
 from cachewall.config.document import Document, Node, lookalike, read_text
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
-from cachewall.config.values import Secret, boolean
+from cachewall.config.values import Secret, StateLocation, boolean, redis_url
 
 Keys = tuple[str | int, ...]
 Shape = TypeVar("Shape")
@@ -58,6 +58,8 @@ class _Reader:
             return self._secret(node)
         if dataclasses.is_dataclass(hint):
             return self._dataclass(node, hint, keys, base)
+        if hint is StateLocation:
+            return self._state(node)
         if hint is Path:
             return self._path(node)
         return boolean(_text(node)) if hint is bool else _text(node)
@@ -97,6 +99,7 @@ class _Reader:
         else:
             path = self._path(entries["file"])
             source = f"the file {path}"
+            self._document.secret_files.add(path)
             try:
                 value = read_text(path)
             except ValueError as error:
@@ -106,6 +109,13 @@ class _Reader:
         if not value.strip().isprintable():
             raise ValueError(f"{source} must hold one line of text")
         return Secret(value.strip())
+
+    def _state(self, node: Node) -> StateLocation:
+        """A URL with a password in it can come from where secrets do."""
+        text = self._secret(node).value if isinstance(node.value, dict) else _text(node)
+        if "://" in text or text.lower().startswith(("redis:", "rediss:")) or isinstance(node.value, dict):
+            return redis_url(text)
+        return self._path(node)
 
     def _path(self, node: Node) -> Path:
         return self._document.path.parent / os.path.expanduser(_text(node))  # noqa: PTH111 (Path's may raise)

@@ -2,12 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cachewall.config.policy import Profile, ReplicaConfig
 from cachewall.config.problems import quoted, suggest
-from cachewall.config.values import FORMAT_VERSION, Address, Count, Listen, Positive, Seconds, Secret, Url, Version
+from cachewall.config.values import (
+    FORMAT_VERSION,
+    Address,
+    Count,
+    Listen,
+    Positive,
+    Price,
+    Seconds,
+    Secret,
+    StateLocation,
+    Url,
+    Version,
+    whole,
+)
 from cachewall.upstreams.kinds import KINDS, UNSAFE_FIELDS
 from cachewall_wire.body import MAX_BODY_BYTES
 
@@ -44,10 +58,22 @@ class Upstream:
     remote_media: bool | None = None
     probe_tokens_per_day: Count | None = None
     timeouts: Timeouts = Timeouts()
+    retries: Annotated[int, whole(0, 10)] = 2
 
     def __post_init__(self) -> None:
         if not self.urls:
             raise ValueError("urls needs at least one URL")
+
+
+@dataclass(frozen=True)
+class Prices:
+    """For a million tokens."""
+
+    input: Price
+    output: Price = Decimal(0)
+    cache_read: Price | None = None
+    cache_write: Price | None = None
+    cache_write_long: Price | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +82,7 @@ class Model:
     name: str | None = None
     context_tokens: Positive | None = None
     fallbacks: tuple[str, ...] = ()
+    prices: Prices | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +100,13 @@ class Admin:
     listen: Listen = Address("127.0.0.1", 8081)  # noqa: RUF009 (immutable)
 
 
+@dataclass(frozen=True)
+class LedgerSettings:
+    spool: Path
+    keep_requests_days: Annotated[int, whole(0, 3650)] = 7
+    keep_requests: Count = 500_000
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     version: Version = FORMAT_VERSION
@@ -80,7 +114,8 @@ class Settings:
     secret: Secret
     previous_secrets: tuple[Secret, ...] = ()
     policies: Path
-    state: str = field(default="state", repr=False)
+    state: StateLocation
+    ledger: LedgerSettings
     admin: Admin | None = None
     max_body_bytes: Positive = MAX_BODY_BYTES
     drain_seconds: Count = 300

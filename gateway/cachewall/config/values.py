@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
 
@@ -23,6 +24,11 @@ class Secret:
     value: str = field(repr=False)
 
 
+@dataclass(frozen=True)
+class RedisUrl:
+    value: str = field(repr=False)  # it may hold a password
+
+
 class Address(NamedTuple):
     host: str
     port: int
@@ -34,13 +40,13 @@ def number(text: str) -> Decimal:
     return Decimal(text)
 
 
-def whole(least: int) -> Callable[[str], int]:
+def whole(least: int, most: int = 10**15) -> Callable[[str], int]:
     def parse(text: str) -> int:
         value = number(text)
         if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
             raise ValueError(f"{text} could be a fraction or thousands; write the digits alone")
-        if value != value.to_integral_value() or not least <= value <= 10**15:
-            raise ValueError(f"{text} is not a whole number from {least} to 1e15")
+        if value != value.to_integral_value() or not least <= value <= most:
+            raise ValueError(f"{text} is not a whole number from {least} to {most:,}")
         return int(value)
 
     return parse
@@ -54,6 +60,12 @@ def seconds(text: str) -> float:
     if not 0 < (value := number(text)) <= 86400:
         raise ValueError(f"{text} is not above 0 and at most 86400 seconds")
     return float(value)
+
+
+def price(text: str) -> Decimal:
+    if (value := number(text)) > 10**6:
+        raise ValueError(f"{text} is not a price of at most 1e6 for a million tokens")
+    return value
 
 
 def boolean(text: str) -> bool:
@@ -87,6 +99,19 @@ def address(text: str) -> Address:
     return Address(host.strip("[]") or "127.0.0.1", int(port))
 
 
+def redis_url(text: str) -> RedisUrl:
+    try:
+        parts = urlsplit(text)
+        valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not re.fullmatch(r"(/\d*)?", parts.path) or parts.fragment:
+        raise ValueError(
+            "expected a folder, or redis://[USER:PASSWORD@]HOST[:PORT][/DB] with the password percent-encoded"
+        )
+    return RedisUrl(parts.scheme + text[len(parts.scheme) :])
+
+
 def url(text: str) -> str:
     try:
         parts = urlsplit(text)
@@ -104,6 +129,8 @@ Count = Annotated[int, whole(0)]
 Positive = Annotated[int, whole(1)]
 Limit = Annotated[int | None, limit]
 Seconds = Annotated[float, seconds]
+Price = Annotated[Decimal, price]
+StateLocation = Path | RedisUrl
 Version = Annotated[int, version]
 Name = Annotated[str, name]
 KeyHash = Annotated[str, key_hash]

@@ -21,11 +21,12 @@ class Usage(NamedTuple):
     uncached: int = 0
     cache_read: int = 0
     cache_write: int = 0
+    cache_write_long: int = 0  # for the longer of a provider's two lifetimes
     output: int = 0
 
     @property
     def prompt(self) -> int:
-        return self.uncached + self.cache_read + self.cache_write
+        return self.uncached + self.cache_read + self.cache_write + self.cache_write_long
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,7 @@ class ReplyBuilder(ABC):
         self.request = request
         self.envelope = envelope
         self.usage: Usage | None = None
+        self.output_tokens = 0  # an estimate
         self.done = False  # the upstream has marked the end of its stream
 
     @abstractmethod
@@ -77,6 +79,7 @@ class ReplyBuilder(ABC):
 
 class Dialect:
     name: ClassVar[str]
+    operation: ClassVar[str]  # as OpenTelemetry names it
     path: ClassVar[str]  # below an OpenAI-style base URL
     shapes: ClassVar[Mapping[str, Shape]]  # every top-level field that is safe for some kind
     optional: ClassVar[frozenset[str]] = frozenset()  # those of them that only some kinds take
@@ -86,6 +89,14 @@ class Dialect:
     def user(self, request: Json) -> str | None:
         user = request.get("user")
         return user if isinstance(user, str) else None
+
+    def opening(self, request: Json) -> tuple[str, str]:
+        """The system text and the first turn of a valid request, which later turns repeat."""
+        return "", ""
+
+    def output_tokens(self, request: Json) -> int:
+        """The most that a valid request asks for, or 0 if it does not say."""
+        return 0
 
     def complete(self, request: Json) -> None:
         """Add to a rebuilt request what the gateway itself needs of the upstream."""

@@ -8,6 +8,7 @@ from cachewall.dialects.shapes import (
     INTEGER,
     OBJECT,
     STRING,
+    Json,
     array,
     data,
     either,
@@ -15,6 +16,7 @@ from cachewall.dialects.shapes import (
     media_url,
     reference,
     tagged,
+    text_of,
 )
 
 _MEDIA = fields({"url": media_url, "detail": STRING}, ["url"])
@@ -124,7 +126,7 @@ class _Builder(ChoicesBuilder):
 
 
 class Chat(ChoicesDialect):
-    name = "chat"
+    name = operation = "chat"
     path = "/chat/completions"
     required = ("model", "messages")
     optional = frozenset(ENGINE_SAMPLING)
@@ -144,3 +146,8 @@ class Chat(ChoicesDialect):
         "response_format": tagged({"text": {}, "json_object": {}, "json_schema": {"json_schema": _SCHEMA}}),
         "reasoning_effort": STRING,
     }
+
+    def opening(self, request: Json) -> tuple[str, str]:
+        messages = request["messages"]
+        turn = next((message for message in messages if message["role"] not in ("system", "developer")), None)
+        return "" if turn is messages[0] else text_of(messages[0].get("content")), text_of(turn and turn.get("content"))

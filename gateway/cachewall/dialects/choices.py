@@ -89,7 +89,7 @@ class WireUsage(Part):
         details = self.prompt_tokens_details or _PromptDetails()
         read = min(details.cached_tokens or 0, self.prompt_tokens)
         written = min(details.cache_write_tokens or details.created_cache_tokens or 0, self.prompt_tokens - read)
-        return Usage(self.prompt_tokens - read - written, read, written, self.completion_tokens or 0)
+        return Usage(self.prompt_tokens - read - written, read, written, 0, self.completion_tokens or 0)
 
     def shown(self) -> Json:
         output = self.completion_tokens or 0
@@ -140,6 +140,7 @@ class ChoicesBuilder(ReplyBuilder):
         choices = self._read(self.chunk_decoder, upstream.data)
         if not choices:  # Such a chunk carries usage, or an extension whose very presence may tell of a hit.
             return b""
+        self.output_tokens += len(choices)
         for choice in choices:
             if choice.finish_reason:
                 self._open = (self._open or frozenset()) - {choice.index}
@@ -175,6 +176,9 @@ class ChoicesBuilder(ReplyBuilder):
 
 
 class ChoicesDialect(Dialect):
+    def output_tokens(self, request: Json) -> int:
+        return int(request.get("max_completion_tokens") or request.get("max_tokens") or 0)
+
     def complete(self, request: Json) -> None:
         if request.get("stream"):
             request["stream_options"] = {"include_usage": True}

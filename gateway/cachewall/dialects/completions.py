@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from cachewall.dialects.choices import COMMON, ENGINE_SAMPLING, Choice, ChoicesBuilder, ChoicesDialect, WireReply
-from cachewall.dialects.shapes import BOOLEAN, INTEGER, STRING, Shape, Walk, array, data, either
+from cachewall.dialects.shapes import BOOLEAN, INTEGER, STRING, Json, Shape, Walk, array, data, either
 
 
 def _token_ids(value: list[Any], walk: Walk) -> list[Any]:
@@ -42,6 +42,7 @@ class _Builder(ChoicesBuilder):
 
 class Completions(ChoicesDialect):
     name = "completions"
+    operation = "text_completion"
     path = "/completions"
     required = ("model", "prompt")
     optional = frozenset(ENGINE_SAMPLING)
@@ -55,3 +56,7 @@ class Completions(ChoicesDialect):
         "best_of": INTEGER,
         "logprobs": INTEGER,
     }
+
+    def opening(self, request: Json) -> tuple[str, str]:
+        prompt = request["prompt"]
+        return "", prompt if isinstance(prompt, str) else str(prompt[:256])

@@ -28,6 +28,8 @@ class Walk:
     """What the route permits, and what was found on the way."""
 
     remote_media: bool = False
+    media: int = 0
+    media_bytes: int = 0
     dropped: dict[str, None] = field(default_factory=dict)  # an ordered set of dotted names
     path: list[str | int] = field(default_factory=list)
 
@@ -143,4 +145,13 @@ def media_url(value: Any, walk: Walk) -> Any:
     scheme = STRING(value, walk)[:8].lower()
     if not scheme.startswith(("data:", "http://", "https://") if walk.remote_media else "data:"):
         raise walk.refuse("must be a data: URL" + (" or an http(s) URL" if walk.remote_media else " on this model"))
+    walk.media += 1
+    walk.media_bytes += len(value)
     return value
+
+
+def text_of(content: Any) -> str:
+    """The text of a valid message's content, whether it is a string or a list of parts."""
+    if isinstance(content, list):
+        return "".join(text for part in content if isinstance(text := part.get("text"), str))
+    return content if isinstance(content, str) else ""

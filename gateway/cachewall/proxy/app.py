@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,7 +13,7 @@ from cachewall.dialects.base import Dialect
 from cachewall.dialects.chat import Chat
 from cachewall.dialects.completions import Completions
 from cachewall.proxy.exchange import Exchange
-from cachewall.proxy.gateway import Gateway, model_not_found
+from cachewall.proxy.gateway import Gateway
 from cachewall.telemetry.logs import fields, log
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
@@ -26,11 +27,12 @@ class _Endpoint:
 
     gateway: Gateway
     method: str | None
+    path: str | None
     dialect: Dialect
     handler: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.dialect, scope, receive, send)
+        exchange = Exchange(self.gateway.rules, self.dialect, self.path, scope, receive, send)
         try:
             with suppress(ClientGoneError):
                 await self._answer(exchange)
@@ -53,30 +55,41 @@ class _Endpoint:
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
+    def route(method: str, path: str, dialect: Dialect, handler: Handler) -> Route:
+        return Route(path, _Endpoint(gateway, method, path, dialect, handler))
+
     chat = Chat()
-    routes = [
-        Route("/v1" + dialect.path, _Endpoint(gateway, "POST", dialect, Gateway.generate))
-        for dialect in (chat, Completions())
-    ]
+    routes = [route("POST", "/v1" + dialect.path, dialect, Gateway.generate) for dialect in (chat, Completions())]
     routes += [
-        Route("/v1/models", _Endpoint(gateway, "GET", chat, _list_models)),
-        Route("/v1/models/{model:path}", _Endpoint(gateway, "GET", chat, _show_model)),
-        Route("/healthz", JSONResponse({"status": "ok"})),
-        Route("/readyz", JSONResponse({"status": "ready"})),
+        route("GET", "/v1/models", chat, _list_models),
+        route("GET", "/v1/models/{model:path}", chat, _show_model),
     ]
-    return Router(routes, redirect_slashes=False, default=_Endpoint(gateway, None, chat, _no_route))
+    return Router(
+        [*routes, *health_routes(gateway)],
+        redirect_slashes=False,
+        default=_Endpoint(gateway, None, None, chat, _no_route),
+    )
+
+
+def health_routes(gateway: Gateway) -> list[Route]:
+    async def readiness(_: Request) -> JSONResponse:
+        if gateway.state.ready:
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "waiting for the shared state"}, 503)
+
+    return [Route("/healthz", JSONResponse({"status": "ok"})), Route("/readyz", readiness)]
 
 
 async def _list_models(gateway: Gateway, exchange: Exchange) -> None:
     gateway.authenticate(exchange)
-    await exchange.reply.json({"object": "list", "data": [_model(name) for name in gateway.models_of(exchange)]})
+    names = exchange.rules.models_of(exchange.caller.policy)
+    await exchange.reply.json({"object": "list", "data": [_model(name) for name in names]})
 
 
 async def _show_model(gateway: Gateway, exchange: Exchange) -> None:
     gateway.authenticate(exchange)
-    if (name := exchange.scope["path_params"]["model"]) not in gateway.models_of(exchange):
-        raise model_not_found()
-    await exchange.reply.json(_model(name))
+    route = exchange.rules.route(exchange.caller.policy, exchange.scope["path_params"]["model"])
+    await exchange.reply.json(_model(route.model))
 
 
 async def _no_route(gateway: Gateway, exchange: Exchange) -> None:

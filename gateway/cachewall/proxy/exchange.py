@@ -1,38 +1,56 @@
 """The context that travels along the request path."""
 
-import secrets
+import asyncio
 import time
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from cachewall.auth.authenticator import Caller
-from cachewall.dialects.base import Dialect, ReplyBuilder
+from cachewall.dialects.base import Dialect
 from cachewall.dialects.shapes import Json
+from cachewall.proxy.rules import Rules
+from cachewall.telemetry.report import Report
+from cachewall.walls.partition import Partition
+from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
 from cachewall_wire.reply import Reply
 
 
-class Exchange:
-    caller: Caller  # set by authentication; reading it sooner raises
+class Exchange(Report):
+    # Each is set by its phase; reading one sooner raises.
+    caller: Caller
     request: Json  # as the tenant sent it
+    partition: Partition
 
-    def __init__(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
-        self.id = secrets.token_hex(16)
-        self.arrived = time.time()
+    def __init__(
+        self, rules: Rules, dialect: Dialect, path: str | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        super().__init__(scope["method"], path, dialect.operation)
+        self.rules = rules
         self.dialect = dialect
         self.scope = scope
         self.headers = Headers(scope=scope)
+        self.traceparent = self.headers.get("traceparent")
         self.receive = receive
         self.reply = Reply(send)
         self.reply.headers["x-request-id"] = self.id
-        self.tenant: str | None = None
-        self.model: str | None = None
-        self.builder: ReplyBuilder | None = None
-        self.outcome = "ok"  # or `client_gone`, or an error's code
+        self.released_tokens = 0  # an estimate of the output that the tenant has been given
+
+    def release(self, tokens_so_far: int) -> None:
+        """From here on, the request cannot be tried elsewhere."""
+        self.first_byte = self.first_byte or time.time()
+        self.released_tokens = tokens_so_far
+
+    def note(self, error: BaseException) -> None:
+        if isinstance(error, ApiError):
+            self.outcome = error.code
+        else:
+            gone = isinstance(error, ClientGoneError | asyncio.CancelledError)
+            self.outcome = "client_gone" if gone else "internal_error"
 
     async def fail(self, error: ApiError) -> None:
-        self.outcome = error.code
+        self.note(error)
         if self.reply.started:
             await self.reply.events(self.dialect.error_event(error), last=True)
         else:

@@ -11,28 +11,28 @@ from cachewall.dialects.base import Dialect
 from cachewall.dialects.shapes import Shape, Walk, data, fields
 from cachewall.proxy.exchange import Exchange
 from cachewall.upstreams.routes import Route
-from cachewall.walls.keyring import Keyring
-from cachewall.walls.partition import Partition
 from cachewall_wire.errors import invalid
 
 _MAX_HEADER_CHARACTERS = 1024
 
 
 class Outbound(NamedTuple):
+    route: Route
     path: str
     headers: dict[str, str]
     body: bytes
     injected: list[str]  # what the tenant must not see again
+    dropped: str
+    estimated_tokens: int
+    output_tokens: int
 
 
-def build_outbound(exchange: Exchange, route: Route, partition: Partition, keyring: Keyring) -> Outbound:
-    dialect, kind = exchange.dialect, route.kind
+def build_outbound(exchange: Exchange, route: Route) -> Outbound:
+    dialect, kind, partition, keyring = exchange.dialect, route.kind, exchange.partition, exchange.rules.keyring
     if dialect.name not in kind.salt_fields:
         raise invalid(f"The model {route.model} is not served on this route.", "model")
     walk = Walk(remote_media=route.remote_media)
     request = _shape(dialect, kind.fields, route.upstream.allow_fields)(exchange.request, walk)
-    if walk.dropped:
-        exchange.reply.headers["x-cachewall-dropped"] = _header_list(walk.dropped)
     request["model"] = route.upstream_model
     dialect.complete(request)
 
@@ -43,7 +43,12 @@ def build_outbound(exchange: Exchange, route: Route, partition: Partition, keyri
         added[kind.owner_field] = partition.owner(keyring, route.upstream_name)
     key = [route.api_key.value] if route.api_key else []
     headers = {"authorization": f"Bearer {key[0]}"} if key else {}
-    return Outbound(dialect.path, headers, msgspec.json.encode(request | added), [*added.values(), *key])
+    body = msgspec.json.encode(request | added)
+    tokens = (len(body) - walk.media_bytes - sum(map(len, added.values()))) // 4 + 1000 * walk.media
+    output = min(max(0, dialect.output_tokens(request)), 2**31)
+    return Outbound(
+        route, dialect.path, headers, body, [*added.values(), *key], _header_list(walk.dropped), tokens, output
+    )
 
 
 @lru_cache(maxsize=1024)

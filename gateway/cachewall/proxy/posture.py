@@ -30,7 +30,7 @@ def walls_of(policy: Policy, route: Route) -> dict[str, Wall]:
 def unenforced(config: Config) -> Iterator[str]:
     """The settings that are read and validated, and have no effect in this release."""
     yield "the timing, door, canary and redaction walls are not enforced, and no partition is probed"
-    yield "`limits`, `state`, `admin`, `fallbacks`, `discover` and `previous_secrets` are not enforced"
+    yield "`limits.max_prompt_tokens` and `previous_secrets` are not enforced"
     if config.settings.issuers:
         yield "`issuers` is not enforced: JWTs are refused"
     if any(policy.cache.signals == "show" for policy in config.policies.values()):

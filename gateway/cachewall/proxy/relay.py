@@ -6,10 +6,10 @@ from functools import partial
 
 from cachewall.dialects.base import ReplyBuilder, UpstreamSaidError, error_text, garbled
 from cachewall.dialects.sse import EventParser
+from cachewall.proxy.exchange import Exchange
 from cachewall.upstreams.transport import Response
 from cachewall.walls.scrub import scrub
 from cachewall_wire.errors import ApiError
-from cachewall_wire.reply import Reply
 
 # Sends a reply's last bytes. It runs once all is given back, since the client may call again at once.
 Ending = Callable[[], Awaitable[None]]
@@ -19,12 +19,15 @@ _TOO_LONG = re.compile(r"context length|maximum allowed length|prompt is too lon
 _CODES = {404: "not_found", 413: "too_large", 429: "rate_limit_exceeded"}
 
 
-async def relay(response: Response, builder: ReplyBuilder, reply: Reply) -> Ending:
+async def relay(response: Response, builder: ReplyBuilder, exchange: Exchange) -> Ending:
+    reply, attempt = exchange.reply, exchange.attempts[-1]
     if response.status != 200:
         body = await response.body(_MAX_ERROR_BYTES)
         raise UpstreamSaidError(body, response.status, response.headers.get("retry-after"))
     if not builder.request.get("stream"):
-        return partial(reply.json, builder.whole(await response.body()))
+        whole = builder.whole(await response.body())
+        exchange.release(builder.output_tokens)
+        return partial(reply.json, whole)
     if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
         builder.whole(await response.body())  # raises the upstream's error, if that is what it is
         raise garbled()
@@ -37,6 +40,8 @@ async def relay(response: Response, builder: ReplyBuilder, reply: Reply) -> Endi
                     rebuilt.append(builder.feed(event))
         finally:  # What came before an error in the same read is still the tenant's.
             if any(rebuilt):
+                exchange.release(builder.output_tokens)
+                attempt.first_chunk = exchange.first_byte
                 await reply.events(b"".join(rebuilt))
                 response.made_progress()
     await response.read_trailer()

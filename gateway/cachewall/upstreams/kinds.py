@@ -11,6 +11,8 @@ class Kind:
     owner_field: str | None = None
     fields: frozenset[str] = frozenset()  # the optional fields of a dialect that it takes
     self_hosted: bool = False
+    health_path: str | None = None
+    provider: str | None = None  # OpenTelemetry's name, where it has one
 
 
 _SALTED = {"chat": "cache_salt", "completions": "cache_salt"}
@@ -19,9 +21,11 @@ _ENGINE = frozenset(
 )
 
 KINDS: Mapping[str, Kind] = {
-    "cachewall": Kind(salt_fields=_SALTED, owner_field="cache_owner", fields=_ENGINE, self_hosted=True),
-    "vllm": Kind(salt_fields=_SALTED, fields=_ENGINE, self_hosted=True),
-    "sglang": Kind(salt_fields=_SALTED, fields=_ENGINE, self_hosted=True),
+    "cachewall": Kind(
+        salt_fields=_SALTED, owner_field="cache_owner", fields=_ENGINE, self_hosted=True, health_path="/readyz"
+    ),
+    "vllm": Kind(salt_fields=_SALTED, fields=_ENGINE, self_hosted=True, health_path="/health"),
+    "sglang": Kind(salt_fields=_SALTED, fields=_ENGINE, self_hosted=True, health_path="/health"),
     # Known by name, and not served: they speak no dialect.
     **dict.fromkeys(
         [

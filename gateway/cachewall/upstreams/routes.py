@@ -17,6 +17,7 @@ class Route:
     kind: Kind
     replicas: tuple[ReplicaConfig, ...]
     api_key: Secret | None
+    owner: str | None  # the tenant whose own account this is
 
     @property
     def remote_media(self) -> bool:
@@ -24,10 +25,11 @@ class Route:
         return not self.kind.self_hosted if allowed is None else allowed
 
 
-def route_for(settings: Settings, policy: Policy, model: str) -> Route:
+def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
+    """With no policy, on the operator's account."""
     entry = settings.models[model]
     upstream = settings.upstreams[entry.upstream]
-    own = policy.credentials.get(entry.upstream)
+    own = policy.credentials.get(entry.upstream) if policy else None
     return Route(
         model=model,
         upstream_model=entry.name or model,
@@ -36,4 +38,5 @@ def route_for(settings: Settings, policy: Policy, model: str) -> Route:
         kind=KINDS[upstream.kind],
         replicas=own.urls if own and own.urls else upstream.urls,
         api_key=own.api_key if own else upstream.api_key,  # The shared key never goes to a tenant's own URL.
+        owner=policy.tenant if policy and own else None,
     )

@@ -7,6 +7,8 @@ cancels the request upstream and leaves no reply behind for the next caller.
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -17,6 +19,30 @@ MAX_REPLY_BYTES = 64 * 1024 * 1024
 _KEEP_ALIVE_S = 4  # vLLM and SGLang close an idle connection after 5
 _TRAILER_WAIT_S = 0.02
 _HEADERS = {"accept-encoding": "identity", "content-type": "application/json", "user-agent": "cachewall"}
+
+
+class UnreachableError(ApiError):
+    """No connection was made, so the upstream has seen nothing of the request."""
+
+
+class TimedOutError(ApiError):
+    pass
+
+
+class Endpoint(NamedTuple):
+    url: str
+    host: str | None = None  # for the Host header and TLS, where the URL has one of its addresses
+
+    @classmethod
+    def at(cls, url: str, address: str) -> "Endpoint":
+        parts = urlsplit(url)
+        netloc = (f"[{address}]" if ":" in address else address) + (f":{parts.port}" if parts.port else "")
+        return cls(parts._replace(netloc=netloc).geturl(), parts.netloc)
+
+    @property
+    def root(self) -> "Endpoint":
+        """Where an engine has its own routes."""
+        return self._replace(url=self.url.removesuffix("/v1"))
 
 
 class Response:
@@ -74,21 +100,32 @@ class Transport:
 
     @asynccontextmanager
     async def send(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None, timeouts: Timeouts
+        self,
+        endpoint: Endpoint,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeouts: Timeouts,
     ) -> AsyncIterator[Response]:
         sent_at = asyncio.get_running_loop().time()
+        server_name = None
+        if endpoint.host:
+            headers = {**headers, "host": endpoint.host}
+            server_name = urlsplit(f"//{endpoint.host}").hostname if endpoint.url.startswith("https") else None
         try:
             async with asyncio.timeout(min(timeouts.first_byte_seconds, timeouts.total_seconds)):
                 raw = await self._session.request(
                     method,
-                    url,
+                    endpoint.url + path,
+                    server_hostname=server_name,
                     headers={**_HEADERS, **headers},
                     data=body,
                     allow_redirects=False,
                     timeout=aiohttp.ClientTimeout(total=None, connect=timeouts.connect_seconds),
                 )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise ApiError("upstream_unavailable", "The upstream cannot be reached.") from None
+            raise UnreachableError("upstream_unavailable", "The upstream cannot be reached.") from None
         except TimeoutError:
             raise _timed_out() from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
@@ -103,7 +140,7 @@ class Transport:
 
 
 def _timed_out() -> ApiError:
-    return ApiError("upstream_error", "The upstream did not answer in time.")
+    return TimedOutError("upstream_error", "The upstream did not answer in time.")
 
 
 def _broke() -> ApiError:

@@ -1,0 +1,83 @@
+"""Admitting a request within its tenant's limits, and accounting for it however it ends."""
+
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from cachewall.config.settings import Prices
+from cachewall.dialects.base import Usage
+from cachewall.proxy.exchange import Exchange
+from cachewall.proxy.outbound import Outbound
+from cachewall.state.quota import Claim, rate_headers
+from cachewall.state.records import Counts, RequestRecord, day_of
+from cachewall.state.state import State
+from cachewall_wire.errors import ApiError
+
+
+@asynccontextmanager
+async def metered(state: State, exchange: Exchange, outbound: Outbound) -> AsyncIterator[None]:
+    """Leave the block before a reply's last bytes, so that a client that calls again at once finds its slot free."""
+    policy, day = exchange.caller.policy, day_of(exchange.arrived)
+    claim = Claim(exchange.id, policy.tenant, policy.limits, day, outbound.estimated_tokens, outbound.output_tokens)
+    standing, refusal = await state.limiter.admit(claim)
+    exchange.reply.headers.update(rate_headers(claim, standing, taken=refusal is None))
+    if refusal:
+        exchange.limit = refusal.limit
+        wait = {"retry-after": str(max(1, math.ceil(refusal.wait_seconds)))}
+        raise ApiError("rate_limit_exceeded", refusal.message, headers=wait)
+    status: int | None = 200
+    try:
+        yield
+    except BaseException as error:
+        exchange.note(error)
+        status = exchange.reply.status or (error.status if isinstance(error, ApiError) else None)
+        raise
+    finally:
+        await state.settle(claim, _record(exchange, claim, status))
+
+
+def _record(exchange: Exchange, claim: Claim, status: int | None) -> RequestRecord:
+    model = exchange.model or ""
+    counts = _counts(exchange, claim, exchange.rules.settings.models[model].prices)
+    exchange.cost_nanos = counts.cost_nanos
+    replicas = [attempt.replica for attempt in exchange.attempts]
+    times = exchange.arrived, exchange.first_byte, time.time()
+    return RequestRecord(exchange.id, claim.tenant, model, replicas, *times, status, exchange.outcome, counts)
+
+
+def _counts(exchange: Exchange, claim: Claim, prices: Prices | None) -> Counts:
+    """The operator's columns have the truth. The tenant's quota never depends on what was cached, nor on whether
+    the upstream's count happened to arrive before the reply was cut short."""
+    complete = exchange.outcome == "ok"
+    partial = not complete and (exchange.outcome == "client_gone" or exchange.first_byte is not None)
+    true, guess = exchange.usage or Usage(), Usage()
+    if complete and exchange.usage:
+        quota = true.prompt + true.output
+    elif complete or partial:
+        quota = claim.prompt_tokens + exchange.released_tokens
+        guess = Usage(0 if true.prompt else claim.prompt_tokens, output=max(0, exchange.released_tokens - true.output))
+    else:
+        quota = 0
+    estimated = guess.prompt + guess.output
+    return Counts(
+        1,
+        int(not complete and not partial),
+        int(partial),
+        *true,
+        estimated,
+        quota,
+        _cost(true, prices),
+        _cost(guess, prices),
+    )
+
+
+def _cost(usage: Usage, prices: Prices | None) -> int:
+    """In billionths of the currency; prices are for a million tokens."""
+    if prices is None or not any(usage):
+        return 0
+    read = prices.input if prices.cache_read is None else prices.cache_read
+    write = prices.input if prices.cache_write is None else prices.cache_write
+    write_long = write if prices.cache_write_long is None else prices.cache_write_long
+    each = zip(usage, (prices.input, read, write, write_long, prices.output), strict=True)
+    return round(sum(tokens * price for tokens, price in each) * 1000)

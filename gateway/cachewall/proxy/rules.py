@@ -1,0 +1,47 @@
+"""One configuration and what derives from it. A request keeps the one that it arrived under."""
+
+from functools import cached_property
+
+from cachewall.auth.authenticator import Authenticator
+from cachewall.config.load import Config
+from cachewall.config.policy import Policy
+from cachewall.upstreams.routes import Route, route_for
+from cachewall.walls.keyring import Keyring
+from cachewall_wire.errors import ApiError
+
+
+class Rules:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.settings = config.settings
+        self.authenticator = Authenticator(config)
+        self.keyring = Keyring(config.settings.secret.value)
+        self._shared = {model: route_for(self.settings, None, model) for model in self.settings.models}
+
+    @cached_property
+    def all_routes(self) -> list[Route]:
+        """Each model on the operator's account, and on each tenant's own."""
+        own = [
+            self.route(policy, model)
+            for policy in self.config.policies.values()
+            if policy.credentials
+            for model in self.models_of(policy)
+        ]
+        return [*self._shared.values(), *(route for route in own if route.owner)]
+
+    def models_of(self, policy: Policy) -> list[str]:
+        return [name for name in self.settings.models if policy.allows(name)]
+
+    def route(self, policy: Policy, model: str) -> Route:
+        shared = self._shared.get(model)
+        if shared is None or not policy.allows(model):
+            # The same answer for another tenant's model as for one that does not exist.
+            raise ApiError("model_not_found", "There is no such model. GET /v1/models lists yours.", param="model")
+        return route_for(self.settings, policy, model) if shared.upstream_name in policy.credentials else shared
+
+    def fallbacks(self, policy: Policy, route: Route) -> list[Route]:
+        """Only models that the policy allows, and never from the tenant's own account onto another's."""
+        others = [
+            self.route(policy, name) for name in self.settings.models[route.model].fallbacks if policy.allows(name)
+        ]
+        return [other for other in others if other.owner or not route.owner]

@@ -1,0 +1,1 @@
+"""A running gateway: its parts put together, its reloads and its workers."""

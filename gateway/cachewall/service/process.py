@@ -1,0 +1,100 @@
+"""Starting and stopping one gateway process."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import NamedTuple
+
+from cachewall.config.load import Config
+from cachewall.console.app import AdminApp
+from cachewall.proxy.app import create_app
+from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.rules import Rules
+from cachewall.service.reload import Adjust, Reloader
+from cachewall.state.state import State
+from cachewall.telemetry.logs import fields, log
+from cachewall.telemetry.telemetry import Telemetry
+from cachewall.upstreams.fleet import CHECK_EVERY_S
+from cachewall.upstreams.transport import Transport
+from cachewall_wire.server import Server, url_of
+
+
+class Listeners(NamedTuple):
+    tenants: socket.socket
+    admin: socket.socket | None = None
+    private: tuple[socket.socket, ...] = ()  # one for each worker, by which they gather each other's metrics
+
+
+class Service(NamedTuple):
+    gateway: Gateway
+    server: Server
+    reloader: Reloader
+
+
+@asynccontextmanager
+async def gateway_service(
+    config: Config, listeners: Listeners, *, worker: int | None = None, adjust: Adjust = lambda config: config
+) -> AsyncIterator[Service]:
+    """The caller runs the tenants' server. All else outlasts it, so that a drain is recorded and can be watched."""
+    state = State(config.settings)
+    async with AsyncExitStack() as stack:
+        transport = await stack.enter_async_context(aclosing(Transport()))
+        telemetry = Telemetry(scraped=listeners.admin is not None, instance=state.writer, worker=worker)
+        stack.push_async_callback(telemetry.aclose)
+        gateway = Gateway(Rules(config), state, transport, telemetry)
+        await stack.enter_async_context(state.running())
+        server = Server(create_app(gateway), config.settings.drain_seconds)
+        reloader = Reloader(gateway, server, adjust)
+        await gateway.fleet.discover(gateway.rules.all_routes)
+        for pause_s, work in (
+            (0, reloader.watch),
+            (CHECK_EVERY_S, lambda: gateway.fleet.discover(gateway.rules.all_routes)),
+            (CHECK_EVERY_S, lambda: gateway.fleet.check_health(gateway.rules.all_routes)),
+        ):
+            await stack.enter_async_context(_repeating(work, pause_s))
+        _add_gauges(gateway, reloader)
+        where = {"url": url_of(listeners.tenants)}
+        if listeners.admin:
+            where["admin_url"] = url_of(listeners.admin)
+            own = [listener for i, listener in enumerate(listeners.private) if i == worker]
+            siblings = [url_of(listener) for listener in listeners.private if listener not in own]
+            admin = Server(AdminApp(gateway, transport, siblings).router(), drain_s=1)
+            await stack.enter_async_context(admin.serving([listeners.admin, *own]))
+        log.info("listening", extra=fields(**where, tenants=len(config.policies)))
+        yield Service(gateway, server, reloader)
+
+
+@asynccontextmanager
+async def _repeating(work: Callable[[], Awaitable[None]], pause_s: float) -> AsyncIterator[None]:
+    async def repeat() -> None:
+        while True:
+            try:
+                await work()
+            except Exception:
+                log.exception("background work failed unexpectedly")
+                await asyncio.sleep(1)
+            await asyncio.sleep(pause_s)
+
+    task = asyncio.create_task(repeat())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+def _add_gauges(gateway: Gateway, reloader: Reloader) -> None:
+    gauge, state, fleet = gateway.telemetry.gauge, gateway.state, gateway.fleet
+    gauge("state.up", "Whether the state store answers", lambda: [(int(state.failure is None), {})])
+    gauge("config.valid", "Whether the files on disk are the ones in force", lambda: [(int(not reloader.problems), {})])
+    gauge("tenants", "Policies in force", lambda: [(len(gateway.rules.config.policies), {})])
+    gauge(
+        "ledger.dropped_records", "Request records lost to a long outage", lambda: [(state.ledger.dropped_records, {})]
+    )
+    gauge("replica.up", "Whether a replica is healthy", lambda: [(int(r.healthy), {"replica": r.name}) for r in fleet])
+    gauge(
+        "replica.open_requests",
+        "Requests at a replica",
+        lambda: [(r.open_requests, {"replica": r.name}) for r in fleet],
+    )

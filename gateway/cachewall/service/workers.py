@@ -1,0 +1,73 @@
+"""Several worker processes on one port, restarted when they die."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from types import FrameType
+
+from cachewall.telemetry.logs import fields, log
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RESTART_PAUSE_S = 1.0
+_START_S = 5.0
+
+
+def supervise(count: int, work: Callable[[int], int], on_stop: Callable[[], None]) -> int:
+    """Run `work(index)` in each worker, passing signals on. A worker that cannot even start stops them all."""
+    workers: dict[int, BaseProcess] = {}
+    stopping, status, began = False, 0, time.monotonic()
+
+    def forward(number: int, _: FrameType | None = None) -> None:
+        nonlocal stopping
+        stopping = stopping or number != signal.SIGHUP
+        if stopping:
+            on_stop()
+        for process in list(workers.values()):
+            if process.pid and process.is_alive():
+                os.kill(process.pid, number)
+
+    def start(index: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        if not stopping:
+            workers[index] = multiprocessing.get_context("fork").Process(target=_run, args=(work, index, os.getpid()))
+            workers[index].start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+    for number in _SIGNALS:
+        signal.signal(number, forward)
+    for index in range(count):
+        start(index)
+    while workers:
+        ended = wait([process.sentinel for process in workers.values()])
+        for index in [index for index, process in workers.items() if process.sentinel in ended]:
+            process = workers.pop(index)
+            process.join()
+            if process.exitcode == 2 and time.monotonic() - began < _START_S and not stopping:
+                status = 2
+                forward(signal.SIGTERM)
+            if not stopping:
+                log.error("a worker died, and is restarted", extra=fields(worker=index, status=process.exitcode))
+                time.sleep(_RESTART_PAUSE_S)
+                start(index)
+    return status
+
+
+def _run(work: Callable[[int], int], index: int, supervisor: int) -> None:
+    def stop_when_orphaned() -> None:
+        while os.getppid() == supervisor:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    os.setpgid(0, 0)  # Ctrl-C reaches the supervisor alone: a second one would end the drain.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN if number == signal.SIGHUP else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    threading.Thread(target=stop_when_orphaned, daemon=True).start()
+    sys.exit(work(index))

@@ -1,0 +1,122 @@
+"""Metrics, for Prometheus and over OTLP. Counters name the tenant; histograms, which are large, do not."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import CallbackOptions, Histogram, Observation
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider, ObservableCounter, ObservableGauge
+from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricReader, PeriodicExportingMetricReader
+from prometheus_client import CollectorRegistry, generate_latest
+
+from cachewall.dialects.base import Usage
+from cachewall.telemetry.conventions import Attributes, client_attributes, otlp_module, resource
+from cachewall.telemetry.report import Readings, Report
+
+_MAX_SERIES = 500_000  # the SDK's own 2,000 would merge tenants
+_SECONDS = [0.01 * 2**i for i in range(14)]
+_FIRST_TOKEN_SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10]
+_TOKENS = [4**i for i in range(14)]
+
+
+class Metrics:
+    def __init__(self, exporter: str | None, instance: str, worker: int | None) -> None:
+        self._registry = CollectorRegistry()
+        series: dict[type, int] = dict.fromkeys([ObservableCounter, ObservableGauge], _MAX_SERIES)
+        readers: list[MetricReader] = [
+            PrometheusMetricReader(True, scope_info_enabled=False, registry=self._registry, cardinality_limits=series)
+        ]
+        if exporter:
+            sink = (
+                ConsoleMetricExporter
+                if exporter == "console"
+                else otlp_module(exporter, "metric_exporter").OTLPMetricExporter
+            )
+            readers.append(PeriodicExportingMetricReader(sink(), cardinality_limits=series))
+        with _sdk_enabled():
+            self._provider = MeterProvider(readers, resource(instance), AlwaysOffExemplarFilter(), False)
+        self._meter = self._provider.get_meter("cachewall")
+        self._worker: Attributes = {} if worker is None else {"worker": worker}
+
+        self._requests = self._counter("requests", "Requests, by how they ended", "tenant", "model", "outcome")
+        self._limited = self._counter("limited", "Requests that a limit refused", "tenant", "limit")
+        self._tokens = self._counter("tokens", "Tokens, as the upstreams counted them", "tenant", "model", "type")
+        self._cost = self._counter("cost", "Cost at the configured prices", "tenant", "model")
+        self._failures = self._counter("upstream.failures", "Attempts that failed", "replica", "error")
+        self._server_duration = self._histogram("gen_ai.server.request.duration", "s", _SECONDS)
+        self._server_first = self._histogram("gen_ai.server.time_to_first_token", "s", _FIRST_TOKEN_SECONDS)
+        self._client_duration = self._histogram("gen_ai.client.operation.duration", "s", _SECONDS)
+        self._client_first = self._histogram("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS)
+        self._client_tokens = self._histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
+
+    def gauge(self, name: str, description: str, readings: Readings) -> None:
+        self._meter.create_observable_gauge(f"cachewall.{name}", [self._observer(readings)], description=description)
+
+    def record(self, report: Report) -> None:
+        tenant, model = report.tenant or "", report.model or ""
+        self._requests[tenant, model, report.outcome] += 1
+        if report.limit:
+            self._limited[tenant, report.limit] += 1
+        if report.cost_nanos:
+            self._cost[tenant, model] += report.cost_nanos / 1e9
+        for kind, tokens in zip(Usage._fields, report.usage or (), strict=False):
+            if tokens:
+                self._tokens[tenant, model, kind] += tokens
+        if report.attempts:
+            self._record_attempts(report)
+            self._record_served(report)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+    def _record_attempts(self, report: Report) -> None:
+        for attempt in report.attempts:
+            attributes = client_attributes(report, attempt) | self._worker
+            self._client_duration.record(attempt.ended - attempt.started, attributes)
+            if attempt.error:
+                self._failures[attempt.replica, attempt.error] += 1
+            if attempt.first_chunk:
+                self._client_first.record(attempt.first_chunk - attempt.started, attributes)
+            if attempt.usage:
+                self._client_tokens.record(attempt.usage.prompt, attributes | {"gen_ai.token.type": "input"})
+                self._client_tokens.record(attempt.usage.output, attributes | {"gen_ai.token.type": "output"})
+
+    def _record_served(self, report: Report) -> None:
+        attributes = self._worker | {
+            "gen_ai.operation.name": report.operation,
+            "gen_ai.provider.name": report.attempts[-1].provider,
+            "gen_ai.request.model": report.model or "",
+        }
+        if report.streamed and report.first_byte:
+            self._server_first.record(report.first_byte - report.arrived, attributes)
+        failure: Attributes = {} if report.outcome == "ok" else {"error.type": report.outcome}
+        self._server_duration.record(report.ended - report.arrived, attributes | failure)
+
+    def _counter(self, name: str, description: str, *labels: str) -> dict[tuple[str, ...], float]:
+        """A plain dictionary that the SDK reads when it collects, which costs a request far less."""
+        sums: dict[tuple[str, ...], float] = defaultdict(int)
+        observer = self._observer(lambda: ((n, dict(zip(labels, key, strict=True))) for key, n in dict(sums).items()))
+        self._meter.create_observable_counter(f"cachewall.{name}", [observer], description=description)
+        return sums
+
+    def _histogram(self, name: str, unit: str, bounds: Iterable[float]) -> Histogram:
+        return self._meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=list(bounds))
+
+    def _observer(self, readings: Readings) -> Callable[[CallbackOptions], Iterable[Observation]]:
+        return lambda _: [Observation(value, {**labels, **self._worker}) for value, labels in readings()]
+
+
+@contextmanager
+def _sdk_enabled() -> Iterator[None]:
+    """`OTEL_SDK_DISABLED` stops the exporters, and should not empty `/metrics` as well."""
+    disabled = os.environ.pop("OTEL_SDK_DISABLED", None)
+    try:
+        yield
+    finally:
+        if disabled is not None:
+            os.environ["OTEL_SDK_DISABLED"] = disabled

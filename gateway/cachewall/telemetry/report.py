@@ -1,0 +1,49 @@
+"""What may be told of a request. There is no place here for a prompt, a reply, a credential or a salt."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from cachewall.dialects.base import Usage
+
+Readings = Callable[[], Iterable[tuple[float, Mapping[str, str]]]]  # a gauge's values, each with its labels
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One send to one replica."""
+
+    provider: str
+    upstream_model: str
+    replica: str
+    url: str
+    started: float = field(default_factory=time.time)
+    first_chunk: float | None = None
+    ended: float = 0
+    error: str | None = None
+    usage: Usage | None = None
+
+
+class Report:
+    def __init__(self, method: str, http_route: str | None, operation: str) -> None:
+        self.id = secrets.token_hex(16)
+        self.arrived = time.time()
+        self.method = method
+        self.http_route = http_route
+        self.operation = operation
+        self.traceparent: str | None = None
+        self.tenant: str | None = None
+        self.model: str | None = None
+        self.streamed = False
+        self.attempts: list[Attempt] = []
+        self.first_byte: float | None = None  # of the generated reply, as the tenant got it
+        self.ended = 0.0
+        self.status: int | None = None
+        self.outcome = "ok"  # or `client_gone`, or an error's code
+        self.limit: str | None = None  # the one that refused it
+        self.cost_nanos = 0
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.attempts[-1].usage if self.attempts else None

@@ -1,0 +1,91 @@
+"""Where every request's report goes: the log and, if they are wanted, metrics and traces."""
+
+import asyncio
+import logging
+import os
+from typing import TYPE_CHECKING
+
+from cachewall.config.problems import SetupError
+from cachewall.telemetry.logs import fields, log
+from cachewall.telemetry.report import Readings, Report
+
+if TYPE_CHECKING:
+    from cachewall.telemetry.metrics import Metrics
+    from cachewall.telemetry.traces import Traces
+
+
+class Telemetry:
+    """The OpenTelemetry SDK is imported only if something will read its output."""
+
+    def __init__(self, *, scraped: bool, instance: str, worker: int | None = None) -> None:
+        self.metrics: Metrics | None = None
+        self._traces: Traces | None = None
+        metrics_to, traces_to = exporter_of("METRICS"), exporter_of("TRACES")
+        if scraped or metrics_to:
+            from cachewall.telemetry import metrics
+
+            self.metrics = metrics.Metrics(metrics_to, instance, worker)
+        if traces_to:
+            from cachewall.telemetry import traces
+
+            self._traces = traces.Traces(traces_to, instance)
+
+    def gauge(self, name: str, description: str, readings: Readings) -> None:
+        """`readings` is called on another thread."""
+        if self.metrics:
+            self.metrics.gauge(name, description, readings)
+
+    def record(self, report: Report) -> None:
+        trace_id = self._traces.record(report) if self._traces else None
+        if self.metrics:
+            self.metrics.record(report)
+        if log.isEnabledFor(logging.INFO):
+            log.info("request", extra=_line(report, trace_id))
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(asyncio.to_thread(part.close) for part in (self.metrics, self._traces) if part))
+
+
+def exporter_of(signal: str) -> str | None:
+    """`grpc`, `http/protobuf` or `console`. With no variable set, nothing is exported."""
+
+    def variable(name: str) -> str:
+        return os.environ.get(f"OTEL_{name}", "").strip().lower()
+
+    def otlp(name: str) -> str:
+        return variable(f"EXPORTER_OTLP_{signal}_{name}") or variable(f"EXPORTER_OTLP_{name}")
+
+    named = {name.strip() for name in variable(f"{signal}_EXPORTER").split(",")} - {""}
+    chosen = (named or ({"otlp"} if otlp("ENDPOINT") else set())) - {"none", "prometheus"}
+    if variable("SDK_DISABLED") == "true" or not chosen:
+        return None
+    if chosen == {"console"}:
+        return "console"
+    if chosen != {"otlp"}:
+        raise SetupError(f"OTEL_{signal}_EXPORTER must be one of otlp, console and none")
+    if (protocol := otlp("PROTOCOL") or "http/protobuf") not in ("grpc", "http/protobuf"):
+        raise SetupError("OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf")
+    return protocol
+
+
+def _line(report: Report, trace_id: str | None) -> dict[str, object]:
+    line: dict[str, object] = {
+        "request_id": report.id,
+        "route": report.http_route,
+        "tenant": report.tenant,
+        "model": report.model,
+        "status": report.status,
+        "outcome": report.outcome,
+        "seconds": round(report.ended - report.arrived, 4),
+    }
+    if report.attempts:
+        line["replica"] = report.attempts[-1].replica
+    if failed := [f"{attempt.replica}: {attempt.error}" for attempt in report.attempts if attempt.error]:
+        line["failed_attempts"] = failed
+    if report.usage:
+        line["tokens"] = report.usage._asdict()
+    if report.limit:
+        line["limit"] = report.limit
+    if trace_id:
+        line["trace_id"] = trace_id
+    return fields(**line)

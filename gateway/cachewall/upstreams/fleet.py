@@ -1,0 +1,152 @@
+"""The replicas behind each route: found, watched, and put in order for a request."""
+
+import asyncio
+import math
+import socket
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from cachewall.config.policy import ReplicaConfig
+from cachewall.config.settings import Timeouts
+from cachewall.telemetry.logs import fields, log
+from cachewall.upstreams.routes import Route
+from cachewall.upstreams.transport import Endpoint, Transport
+from cachewall_wire.errors import ApiError
+
+CHECK_EVERY_S = 2.0
+
+_CHECK_TIMEOUT_S = 5.0
+_CHECK_TIMEOUTS = Timeouts(first_byte_seconds=_CHECK_TIMEOUT_S, total_seconds=_CHECK_TIMEOUT_S)
+_DOWN_FOR_S = 10.0  # unless a check or a reply says otherwise
+_LOAD_FACTOR = 1.25
+_LOAD_SLACK = 2  # so that light traffic never moves
+_MAX_CONVERSATIONS = 50_000
+
+
+@dataclass(eq=False)
+class Replica:
+    name: str
+    endpoint: Endpoint
+    workers: tuple[str, ...]
+    open_requests: int = 0
+    down_until: float = 0
+
+    @property
+    def healthy(self) -> bool:
+        return time.monotonic() >= self.down_until
+
+    def mark(self, *, healthy: bool) -> None:
+        if healthy != self.healthy:
+            log.warning("a replica is up" if healthy else "a replica is down", extra=fields(replica=self.name))
+        self.down_until = 0 if healthy else time.monotonic() + _DOWN_FOR_S
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+
+
+class Affinity(NamedTuple):
+    """Digests of a request's partition with, in turn, the start of its prompt and the start of its conversation."""
+
+    prefix: bytes
+    conversation: bytes
+
+
+class Fleet:
+    """It outlives reloads, so that a replica keeps its load and its health."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._found: dict[tuple[str, ReplicaConfig, str], list[Replica]] = {}
+        self._last_served: OrderedDict[bytes, str] = OrderedDict()
+
+    def __iter__(self) -> Iterator[Replica]:
+        return (replica for replicas in list(self._found.values()) for replica in replicas)
+
+    def replicas(self, route: Route) -> list[Replica]:
+        return [replica for listed in route.replicas for replica in self._behind(route, listed)]
+
+    def order(self, replicas: list[Replica], affinity: Affinity) -> list[Replica]:
+        """Healthy before unhealthy, within the load bound before beyond it, and then the warmest first.
+
+        Rendezvous hashing gives every process the same order, and moves few prefixes when a replica comes or
+        goes. A conversation that had to move stays where it went, since its history is cached there.
+        """
+        healthy = [replica for replica in replicas if replica.healthy] or replicas
+        mean = (sum(replica.open_requests for replica in healthy) + 1) / len(healthy)
+        bound, last = math.ceil(mean * _LOAD_FACTOR) + _LOAD_SLACK, self._last_served.get(affinity.conversation)
+
+        def rank(replica: Replica) -> tuple[bool, bool, bool, bytes]:
+            weight = blake2b(affinity.prefix + replica.name.encode(), digest_size=8).digest()
+            return not replica.healthy, replica.open_requests >= bound, replica.name != last, weight
+
+        ordered = sorted(replicas, key=rank)
+        self._last_served[affinity.conversation] = ordered[0].name
+        self._last_served.move_to_end(affinity.conversation)
+        if len(self._last_served) > _MAX_CONVERSATIONS:
+            self._last_served.popitem(last=False)
+        return ordered
+
+    async def discover(self, routes: Iterable[Route]) -> None:
+        """Look up the hosts of `discover: dns`, and forget the replicas of routes that are gone."""
+        listed = {_key(route, entry): route for route in routes for entry in route.replicas}
+        self._found = {key: replicas for key, replicas in self._found.items() if key in listed}
+        await asyncio.gather(*(self._resolve(route, key[1]) for key, route in listed.items() if key[2] == "dns"))
+
+    async def check_health(self, routes: Iterable[Route]) -> None:
+        checks = {replica: route for route in routes if route.kind.health_path for replica in self.replicas(route)}
+        await asyncio.gather(*(self._check(replica, route) for replica, route in checks.items()))
+
+    def _behind(self, route: Route, listed: ReplicaConfig) -> list[Replica]:
+        """Until its host is first resolved, a URL stands for itself."""
+        if (key := _key(route, listed)) not in self._found:
+            name = f"{route.upstream_name}/{listed.name or _short(listed.url)}"
+            self._found[key] = [Replica(name, Endpoint(listed.url.rstrip("/")), listed.workers)]
+        return self._found[key]
+
+    async def _resolve(self, route: Route, listed: ReplicaConfig) -> None:
+        """A failed or empty answer keeps the last one."""
+        with suppress(OSError, UnicodeError):
+            async with asyncio.timeout(_CHECK_TIMEOUT_S):
+                addresses = await addresses_of(urlsplit(listed.url).hostname or "")
+            known = {replica.endpoint: replica for replica in self._behind(route, listed)}
+            endpoints = [Endpoint.at(listed.url.rstrip("/"), address) for address in addresses]
+            self._found[_key(route, listed)] = [
+                known.get(endpoint)
+                or Replica(f"{route.upstream_name}/{_short(endpoint.url)}", endpoint, listed.workers)
+                for endpoint in endpoints
+            ] or list(known.values())
+
+    async def _check(self, replica: Replica, route: Route) -> None:
+        try:
+            endpoint, path = replica.endpoint.root, route.kind.health_path or ""
+            async with self._transport.send(endpoint, "GET", path, {}, None, _CHECK_TIMEOUTS) as response:
+                await response.body(65536)
+                replica.mark(healthy=response.status < 500 or response.status == 501)
+        except ApiError:
+            replica.mark(healthy=False)
+
+
+async def addresses_of(host: str) -> list[str]:
+    """IPv4 where there is any, so that a dual-stack pod is one replica."""
+    answers = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    chosen = [answer for answer in answers if answer[0] == socket.AF_INET] or answers
+    return sorted({str(answer[4][0]) for answer in chosen})
+
+
+def _key(route: Route, listed: ReplicaConfig) -> tuple[str, ReplicaConfig, str]:
+    return route.upstream_name, listed, route.upstream.discover
+
+
+def _short(url: str) -> str:
+    return url.partition("://")[2].rstrip("/").removesuffix("/v1")
