@@ -5,13 +5,14 @@ import pytest
 from hypothesis import settings
 
 from tests.support.deployment import Deployment
+from tests.support.provider import Provider
 from tests.support.redis import RedisServer
 from tests.support.standin import StandIn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.model"]
+pytest_plugins = ["tests.support.model", "tests.support.llama"]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -32,6 +33,11 @@ def cleanup():
 @pytest.fixture
 def upstream(cleanup):
     return cleanup.enter_context(StandIn())
+
+
+@pytest.fixture
+def provider(cleanup):
+    return cleanup.enter_context(Provider())
 
 
 @pytest.fixture

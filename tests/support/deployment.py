@@ -6,6 +6,7 @@ import json
 import os
 from contextlib import aclosing, asynccontextmanager, contextmanager
 
+import anthropic
 import httpx
 import openai
 import yaml
@@ -131,6 +132,10 @@ class Caller:
         if tenant not in self._sdks:
             self._sdks[tenant] = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key_of(tenant), max_retries=0)
         return self._sdks[tenant]
+
+    def anthropic(self, tenant):
+        client = anthropic.Anthropic(base_url=self.url, api_key=key_of(tenant), max_retries=0)
+        return self._sdks.setdefault(("anthropic", tenant), client)
 
     def admin(self, path):
         return self.http.get(self.admin_url + path, headers={"authorization": f"Bearer {ADMIN_TOKEN}"})

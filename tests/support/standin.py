@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import ssl
 import threading
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -65,9 +66,18 @@ async def answer(request, body, text="Ready.", usage=USAGE):
 class StandIn:
     """Set `handler` to an `async def (request, body)`. `seen` lists the POSTs, `cancelled` those cut short."""
 
-    def __init__(self, handler=answer, host="127.0.0.1", port=0):
+    def __init__(self, handler=answer, host="127.0.0.1", port=0, certificate=None):
         self.handler = handler
-        self.pages = {"/v1/models": {"data": []}, "/health": 200, "/readyz": 200}  # by path: the answer to a GET
+        self.pages = {
+            "/v1/models": {"data": []},
+            "/health": 200,
+            "/readyz": 200,
+            "/api/version": 200,
+        }  # by path: the answer to a GET
+        self.fetched = []
+        self._tls = certificate and ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        if certificate:
+            certificate.configure_cert(self._tls)
         self.seen = []
         self.cancelled = []
         self._listener = listen(host, port)
@@ -129,12 +139,13 @@ class StandIn:
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await runner.setup()
-        await web.SockSite(runner, self._listener, backlog=2048).start()
+        await web.SockSite(runner, self._listener, backlog=2048, ssl_context=self._tls).start()
         yield
         await runner.cleanup()
 
     async def _handle(self, request):
         if request.method == "GET" and request.path in self.pages:
+            self.fetched.append(request.path)
             page = self.pages[request.path]
             if isinstance(page, int):
                 return web.Response(status=page)

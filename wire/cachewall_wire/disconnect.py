@@ -1,7 +1,7 @@
 """Noticing that a client has left. The server does not cancel a handler by itself."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from starlette.types import Receive
@@ -12,8 +12,10 @@ class ClientGoneError(Exception):
 
 
 @asynccontextmanager
-async def cancel_on_disconnect(receive: Receive) -> AsyncIterator[None]:
-    """Interrupt the block with `ClientGoneError` when the client leaves.
+async def cancel_on_disconnect(
+    receive: Receive, linger: Callable[[], Awaitable[None]] | None = None
+) -> AsyncIterator[None]:
+    """Interrupt the block with `ClientGoneError` when the client leaves, and `linger` has returned.
 
     Enter it after the body has been read. ASGI also reports a disconnect once the reply is complete, so
     await nothing inside the block after the last byte.
@@ -22,6 +24,8 @@ async def cancel_on_disconnect(receive: Receive) -> AsyncIterator[None]:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        if linger:
+            await linger()
         scope.reschedule(0)
 
     try:

@@ -14,6 +14,7 @@ STATUS = {
     "internal_error": 500,
     "kv_ownership_violation": 500,
     "upstream_error": 502,
+    "cross_tenant_leak": 502,
     "upstream_unavailable": 503,
     "overloaded": 503,
 }

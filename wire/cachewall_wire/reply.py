@@ -27,6 +27,7 @@ class Reply:
         self._send = send
         self.headers: dict[str, str] = {}
         self.status: int | None = None
+        self.writes = 0
 
     @property
     def started(self) -> bool:
@@ -44,6 +45,7 @@ class Reply:
         await self._emit({"type": "http.response.body", "body": body})
 
     async def events(self, data: bytes, *, last: bool = False) -> None:
+        self.writes += 1
         if not self.started:
             await self._start(200, _EVENTS)
         await self._emit({"type": "http.response.body", "body": data, "more_body": not last})

@@ -8,7 +8,7 @@ from cachewall.cli.output import print_json, print_table, printable
 from cachewall.config.load import Config, load_config
 from cachewall.config.policy import Policy
 from cachewall.config.problems import ConfigError
-from cachewall.proxy.posture import unenforced, walls_of
+from cachewall.proxy.posture import partitions_of, unenforced, walls_of
 from cachewall.upstreams.routes import route_for
 
 
@@ -46,6 +46,7 @@ def _describe(config: Config, policy: Policy) -> dict[str, Any]:
         route.model: {
             "upstream": route.upstream_name,
             "kind": route.upstream.kind,
+            "partition": {name: wall._asdict() for name, wall in partitions_of(policy, route).items()},
             "walls": {name: wall._asdict() for name, wall in walls_of(policy, route).items()},
         }
         for route in routes
@@ -59,7 +60,8 @@ def _print_tenant(tenant: str, description: dict[str, Any]) -> None:
     print_table([(key, _brief(value)) for key, value in settings.items()], indent="  ")
     for name, model in description["models"].items():
         print(printable(f"  model {name}, on {model['upstream']} ({model['kind']})"))
-        print_table([(key, wall["state"], wall["detail"]) for key, wall in model["walls"].items()], indent="    ")
+        walls = {f"partition: {dialect}": wall for dialect, wall in model["partition"].items()} | model["walls"]
+        print_table([(key, wall["state"], wall["detail"]) for key, wall in walls.items()], indent="    ")
     print()
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import socket
-import time
 from pathlib import Path
 
 import uvloop
@@ -15,8 +14,6 @@ from cachewall.service.process import Listeners, gateway_service
 from cachewall.service.workers import supervise
 from cachewall.telemetry.logs import configure_logging
 from cachewall_wire.server import ListenError, listen
-
-_FRESH_S = 1.0
 
 
 def run_serve(path: Path, log_level: str, workers: int) -> int:
@@ -36,17 +33,12 @@ def run_serve(path: Path, log_level: str, workers: int) -> int:
     if workers == 1:
         uvloop.run(_serve(config, listeners, None))
         return 0
-    loaded_at = time.monotonic()
 
-    def work(index: int) -> int:
-        """A restarted worker reads the files anew, or it would honour keys that have been revoked since."""
+    def work(index: int, config: Config, restarted: bool) -> None:
         with usage_errors():
-            uvloop.run(
-                _serve(config if time.monotonic() - loaded_at < _FRESH_S else load_config(path), listeners, index)
-            )
-        return 0
+            uvloop.run(_serve(config, listeners, index, restarted=restarted))
 
-    return supervise(workers, work, listeners.tenants.close)
+    return supervise(workers, config, work, listeners.tenants.close)
 
 
 def open_listener(address: Address, remedy: str) -> socket.socket:
@@ -56,8 +48,10 @@ def open_listener(address: Address, remedy: str) -> socket.socket:
         raise UsageError(f"{error}; {remedy}") from None
 
 
-async def _serve(config: Config, listeners: Listeners, worker: int | None) -> None:
+async def _serve(config: Config, listeners: Listeners, worker: int | None, *, restarted: bool = False) -> None:
     async with gateway_service(config, listeners, worker=worker) as service:
         service.server.stop_on_signals()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, service.reloader.ask)
+        while restarted and not (service.gateway.state.ready or service.server.should_exit):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)  # Its siblings may be serving through an outage.
         await service.server.serve([listeners.tenants])

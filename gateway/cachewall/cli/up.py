@@ -53,7 +53,7 @@ async def _run(config: Config, backend: LocalBackend, listeners: Listeners) -> i
         await asyncio.wait([ready, stopped, died], return_when=asyncio.FIRST_COMPLETED)
         if ready.done():
             async with (
-                gateway_service(adjust(config), listeners, adjust=adjust) as service,
+                gateway_service(config, listeners, adjust=adjust) as service,
                 service.server.serving([listeners.tenants]) as serving,
             ):
                 _print_greeting(config, url_of(listeners.tenants))

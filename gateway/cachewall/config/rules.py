@@ -1,7 +1,10 @@
 """The rules that span keys or files."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
+from urllib.parse import urlsplit
 
 from cachewall.config.document import Document
 from cachewall.config.policy import Policy
@@ -19,6 +22,9 @@ def settings_problems(document: Document, settings: Settings) -> Iterator[Proble
     for keys, value in ({("secret",): settings.secret.value} | secrets).items():
         if len(value) < MIN_SECRET_CHARACTERS:
             yield document.problem(keys, f"has {len(value)} characters and needs {MIN_SECRET_CHARACTERS} or more")
+    for name, upstream in settings.upstreams.items():
+        if upstream.entra and (lacking := _entra_lacks()):
+            yield document.problem(("upstreams", name, "entra"), f"needs {lacking}")
     for name, model in settings.models.items():
         yield from _unknown(document, ("models", name, "upstream"), "upstream", model.upstream, settings.upstreams)
         for i, fallback in enumerate(model.fallbacks):
@@ -50,16 +56,29 @@ def policy_problems(loaded: Loaded, settings: Settings) -> Iterator[Problem]:
 def warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
     if not policies:
         yield f"{settings.policies} holds no policy, so every request is refused"
+    for issuer in settings.issuers:
+        source = urlsplit(issuer.jwks_url or issuer.issuer)
+        if source.scheme == "http" and source.hostname not in ("127.0.0.1", "::1", "localhost"):
+            yield f"the keys of {issuer.issuer} are fetched without TLS"
     groups = Counter(policy.cache.group for policy in policies.values())
     for tenant, policy in policies.items():
         if not policy.api_keys and not settings.issuers:
             yield f"{tenant} has no API key, so it cannot call"
         if policy.cache.partition == "none":
             yield f"{tenant} has `partition: none`: it may share an upstream's cache with others"
+        if policy.cache.scope == "request":
+            yield f"{tenant} has `scope: request`: its marker changes every turn, which breaks signed thinking blocks"
         if policy.timing == "off":
             yield f"{tenant} has `timing: off`: it is trusted not to time its neighbours"
         if policy.cache.group and groups[policy.cache.group] == 1:
             yield f"{tenant} is the only member of the group {policy.cache.group}"
+
+
+def _entra_lacks() -> str:
+    if not (find_spec("azure") and find_spec("azure.identity")):
+        return "cachewall's extra `azure`: pip install '.[azure]'"
+    names = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
+    return ", ".join(name for name in names if not os.environ.get(name))
 
 
 def _untrusted_stopwatches(loaded: Loaded, settings: Settings) -> Iterator[Problem]:

@@ -1,5 +1,6 @@
 """The schema of cachewall.yaml."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -18,12 +19,14 @@ from cachewall.config.values import (
     Seconds,
     Secret,
     StateLocation,
-    Url,
     Version,
+    url,
     whole,
 )
 from cachewall.upstreams.kinds import KINDS, UNSAFE_FIELDS
 from cachewall_wire.body import MAX_BODY_BYTES
+
+_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
 
 def _kind(text: str) -> str:
@@ -40,6 +43,19 @@ def _extra_field(text: str) -> str:
     return text
 
 
+def _api_version(text: str) -> str:
+    if not re.fullmatch(r"\d{4}-\d\d-\d\d(-preview)?", text):
+        raise ValueError(f"{quoted(text)} is not a version such as 2024-10-21; leave it out for Azure's v1 API")
+    return text
+
+
+def _algorithm(text: str) -> str:
+    known = {name.lower(): name for name in _ALGORITHMS}
+    if text.lower() not in known:
+        raise ValueError(f"{quoted(text)} is not a public-key algorithm; expected one of {', '.join(_ALGORITHMS)}")
+    return known[text.lower()]
+
+
 @dataclass(frozen=True)
 class Timeouts:
     connect_seconds: Seconds = 5
@@ -54,6 +70,8 @@ class Upstream:
     urls: tuple[ReplicaConfig, ...]
     discover: Literal["none", "dns"] = "none"
     api_key: Secret | None = None
+    entra: bool = False
+    api_version: Annotated[str, _api_version] | None = None
     allow_fields: tuple[Annotated[str, _extra_field], ...] = ()
     remote_media: bool | None = None
     probe_tokens_per_day: Count | None = None
@@ -63,6 +81,10 @@ class Upstream:
     def __post_init__(self) -> None:
         if not self.urls:
             raise ValueError("urls needs at least one URL")
+        if self.kind != "azure" and (self.entra or self.api_version):
+            raise ValueError("entra and api_version are for the kind azure")
+        if self.entra and self.api_key:
+            raise ValueError("give api_key or entra, not both")
 
 
 @dataclass(frozen=True)
@@ -91,7 +113,15 @@ class Issuer:
     audience: tuple[str, ...]
     tenants: tuple[str, ...]
     tenant_claim: tuple[str, ...] = ("tenant",)
-    jwks_url: Url | None = None
+    jwks_url: Annotated[str, lambda text: url(text.partition("?")[0]) and text] | None = None
+    algorithms: tuple[Annotated[str, _algorithm], ...] = _ALGORITHMS
+    leeway_seconds: Annotated[int, whole(0, 600)] = 30
+
+    def __post_init__(self) -> None:
+        if not (self.audience and self.tenants and self.tenant_claim and self.algorithms):
+            raise ValueError("audience, tenants, tenant_claim and algorithms cannot be empty")
+        if self.jwks_url is None and not self.issuer.startswith(("https://", "http://")):
+            raise ValueError("an issuer that is not a URL needs jwks_url")
 
 
 @dataclass(frozen=True)
@@ -119,6 +149,7 @@ class Settings:
     admin: Admin | None = None
     max_body_bytes: Positive = MAX_BODY_BYTES
     drain_seconds: Count = 300
+    heartbeat_seconds: Seconds = 15
     upstreams: Mapping[str, Upstream]
     models: Mapping[str, Model]
     issuers: tuple[Issuer, ...] = ()

@@ -10,14 +10,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
-from cachewall.config.settings import Timeouts
 from cachewall.proxy.app import health_routes
 from cachewall.proxy.gateway import Gateway
-from cachewall.upstreams.transport import Endpoint, Transport
+from cachewall.upstreams.transport import QUICK, Endpoint, Transport
 from cachewall_wire.errors import ApiError, openai_error
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
-_SIBLING_TIMEOUTS = Timeouts(first_byte_seconds=5, total_seconds=5)
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -50,7 +48,7 @@ class AdminApp:
         return Response(_merge(pages), media_type=_PROMETHEUS)
 
     async def _metrics_of(self, sibling: str, request: Request) -> bytes:
-        call = "GET", "/metrics?own", {"authorization": request.headers["authorization"]}, None, _SIBLING_TIMEOUTS
+        call = "GET", "/metrics?own", {"authorization": request.headers["authorization"]}, None, QUICK
         with suppress(ApiError):
             async with self._transport.send(Endpoint(sibling), *call) as response:
                 if response.status == 200:

@@ -1,18 +1,23 @@
 """What the request path needs from a dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
 from cachewall.dialects.shapes import Json, Shape
 from cachewall.dialects.sse import Event
+from cachewall.dialects.walk import ReplyWalk, garbled
+from cachewall.walls.canary import Screen
 from cachewall_wire.errors import ApiError, openai_error
 from cachewall_wire.reply import event
 
 Decoded = TypeVar("Decoded")
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 
 class Usage(NamedTuple):
@@ -24,18 +29,35 @@ class Usage(NamedTuple):
     cache_write_long: int = 0  # for the longer of a provider's two lifetimes
     output: int = 0
 
+    @classmethod
+    def within(cls, prompt: int, read: int, written: int, written_long: int, output: int) -> "Usage":
+        """From counts that overlap: the prompt includes reads and writes, and writes include the long ones."""
+        read = min(read, prompt)
+        written = min(written, prompt - read)
+        written_long = min(written_long, written)
+        return cls(prompt - read - written, read, written - written_long, written_long, output)
+
     @property
     def prompt(self) -> int:
-        return self.uncached + self.cache_read + self.cache_write + self.cache_write_long
+        return self.uncached + self.cache_read + self.written
+
+    @property
+    def written(self) -> int:
+        return self.cache_write + self.cache_write_long
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Envelope:
-    """What a reply says of itself, in place of the upstream's id, clock and model name."""
+    """What a reply says of itself in place of the upstream's id, clock and model, and the walls that it passes."""
 
     id: str
     created: int
     model: str
+    screen: Screen
+    seal: Callable[[str, int], str]  # an upstream's id and the time to remember with it
+    dedicated: bool = False
+    show_cache: bool = False
+    assemble: bool = False  # the upstream streams a reply that the tenant gets whole
 
 
 class UpstreamSaidError(Exception):
@@ -52,6 +74,7 @@ class ErrorText(NamedTuple):
     message: str | None = None
     code: str | None = None
     param: str | None = None
+    type: str | None = None
 
 
 class ReplyBuilder(ABC):
@@ -60,35 +83,61 @@ class ReplyBuilder(ABC):
     def __init__(self, request: Json, envelope: Envelope) -> None:
         self.request = request
         self.envelope = envelope
+        self.screen = envelope.screen
         self.usage: Usage | None = None
         self.output_tokens = 0  # an estimate
+        self.generated = False  # a token has come, which a role or an empty block is not
         self.done = False  # the upstream has marked the end of its stream
+
+    @property
+    def only_usage_left(self) -> bool:
+        return False
 
     @abstractmethod
     def whole(self, body: bytes) -> object:
         """The reply to a request that is not streamed."""
 
-    @abstractmethod
     def feed(self, upstream: Event) -> bytes:
         """What to send for one upstream event; often nothing."""
+        raise garbled()
 
-    @abstractmethod
     def finish(self) -> bytes:
         """The last bytes of the stream. Raises if the upstream stopped short."""
+        raise garbled()
+
+    def assembled(self) -> object:
+        """After `finish`, and with `assemble`: what `whole` would have given."""
+        raise garbled()
+
+    def error_events(self, error: ApiError) -> bytes | None:
+        """An ending for a stream that has begun, if the dialect's own error event is not enough."""
+        return None
+
+    def _walk(self) -> ReplyWalk:
+        envelope = self.envelope
+        return ReplyWalk(self.screen, lambda name: envelope.seal(name, 0), dedicated=envelope.dedicated)
+
+    def _count(self, text: str) -> None:
+        self.generated = True
+        self.output_tokens += len(text) // 4 or 1
 
 
 class Dialect:
-    name: ClassVar[str]
+    name: ClassVar[str]  # as the table of kinds has it
     operation: ClassVar[str]  # as OpenTelemetry names it
     path: ClassVar[str]  # below an OpenAI-style base URL
     shapes: ClassVar[Mapping[str, Shape]]  # every top-level field that is safe for some kind
-    optional: ClassVar[frozenset[str]] = frozenset()  # those of them that only some kinds take
+    optional: ClassVar[frozenset[str]] = frozenset()  # keys, at any depth, that only some kinds take
     required: ClassVar[tuple[str, ...]]
     builder: ClassVar[type[ReplyBuilder]]
+    headers: ClassVar[Mapping[str, str | None]] = {}  # those of the tenant's that go upstream, with defaults
+    heartbeat: ClassVar[bytes] = b": keep-alive\n\n"
+    markable: ClassVar[bool] = False
+    streams: ClassVar[bool] = True
+    runs_model: ClassVar[bool] = True  # if not, it touches no cache and spends no token
 
     def user(self, request: Json) -> str | None:
-        user = request.get("user")
-        return user if isinstance(user, str) else None
+        return next((user for key in ("user", "safety_identifier") if isinstance(user := request.get(key), str)), None)
 
     def opening(self, request: Json) -> tuple[str, str]:
         """The system text and the first turn of a valid request, which later turns repeat."""
@@ -97,6 +146,12 @@ class Dialect:
     def output_tokens(self, request: Json) -> int:
         """The most that a valid request asks for, or 0 if it does not say."""
         return 0
+
+    def plant(self, request: Json, line: str) -> None:
+        """Put `line` at the front of a rebuilt request's system text or first message."""
+
+    def mark(self, request: Json, line: str) -> None:
+        """Put it at the front of all else that may come first in the prompt: the tools and the output schema."""
 
     def complete(self, request: Json) -> None:
         """Add to a rebuilt request what the gateway itself needs of the upstream."""
@@ -108,6 +163,10 @@ class Dialect:
         return event(self.error_body(error))
 
 
+def named_event(value: Json) -> bytes:
+    return b"event: " + str(value["type"]).encode() + b"\n" + event(value)
+
+
 def decode(decoder: msgspec.json.Decoder[Decoded], body: bytes) -> Decoded:
     try:
         return decoder.decode(body)
@@ -115,16 +174,32 @@ def decode(decoder: msgspec.json.Decoder[Decoded], body: bytes) -> Decoded:
         raise garbled() from None
 
 
-def garbled() -> ApiError:
-    return ApiError("upstream_error", "The upstream sent a reply that could not be read.")
+def decode_object(body: bytes) -> Json:
+    """Raises the upstream's error, if that is what it is."""
+    value = decode(_OBJECT, body)
+    if "error" in (value.get("type"), value.get("object")) or (value.get("error") and "output" not in value):
+        raise UpstreamSaidError(body)
+    return value
+
+
+def convert(value: object, shape: type[Decoded]) -> Decoded:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError:
+        raise garbled() from None
+
+
+def stopped_short() -> ApiError:
+    return ApiError("upstream_error", "The upstream ended its stream before the reply was complete.")
 
 
 def error_text(body: bytes) -> ErrorText:
-    """The wording of an error, from any of the shapes that upstreams use: nested, flat or in an array."""
+    """The wording of an error, from any of the shapes that upstreams use: nested, flat, in an array or plain."""
     try:
         value: Any = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return ErrorText()
+        text = body.decode(errors="replace").strip()
+        return ErrorText(text if text.isprintable() and not text.startswith(("<", "{", "[")) else None)
     if isinstance(value, list) and value:
         value = value[0]
     if isinstance(value, dict):

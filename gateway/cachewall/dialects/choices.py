@@ -3,14 +3,26 @@
 A reply is decoded into structs that declare the safe fields, so whatever else it holds is never read.
 """
 
+from abc import abstractmethod
+from collections.abc import Collection, Hashable
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from cachewall.dialects.base import Dialect, ReplyBuilder, UpstreamSaidError, Usage, decode, garbled
+from cachewall.dialects.base import (
+    Dialect,
+    Envelope,
+    ReplyBuilder,
+    Tokens,
+    UpstreamSaidError,
+    Usage,
+    decode,
+    stopped_short,
+)
 from cachewall.dialects.shapes import (
     BOOLEAN,
+    HINT,
     INTEGER,
     NUMBER,
     STRING,
@@ -20,12 +32,14 @@ from cachewall.dialects.shapes import (
     data,
     either,
     fields,
-    reference,
+    forbidden,
     values,
 )
 from cachewall.dialects.sse import Event
-from cachewall_wire.errors import ApiError
+from cachewall.dialects.walk import garbled
 from cachewall_wire.reply import DONE, event
+
+ENGINE_STATE: dict[str, Shape] = dict.fromkeys(["session_params", "cached_content", "cachedContent"], forbidden)
 
 COMMON: dict[str, Shape] = {
     "model": STRING,
@@ -40,8 +54,9 @@ COMMON: dict[str, Shape] = {
     "presence_penalty": NUMBER,
     "frequency_penalty": NUMBER,
     "logit_bias": values(NUMBER),
-    "user": STRING,
-    **dict.fromkeys(["previous_response_id", "conversation", "session_params"], reference),
+    "user": HINT,
+    **ENGINE_STATE,
+    **dict.fromkeys(["previous_response_id", "conversation", "data_sources"], forbidden),
 }
 
 ENGINE_SAMPLING: dict[str, Shape] = {
@@ -54,7 +69,7 @@ ENGINE_SAMPLING: dict[str, Shape] = {
     "skip_special_tokens": BOOLEAN,
 }
 
-Tokens = Annotated[int, Meta(ge=0, le=2**40)]
+Index = Annotated[int, Meta(ge=0, lt=65536)]
 
 
 class Part(Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -62,7 +77,7 @@ class Part(Struct, omit_defaults=True, kw_only=True, gc=False):
 
 
 class Choice(Struct, kw_only=True, gc=False):
-    index: Annotated[int, Meta(ge=0, lt=65536)] = 0
+    index: Index = 0
     finish_reason: str | None = None
 
 
@@ -84,23 +99,31 @@ class WireUsage(Part):
     completion_tokens: Tokens | None = None
     prompt_tokens_details: _PromptDetails | None = None
     completion_tokens_details: _OutputDetails | None = None
+    prompt_cache_hit_tokens: Tokens | None = None  # DeepSeek
+    cached_tokens: Tokens | None = None  # Together
 
     def truth(self) -> Usage:
         details = self.prompt_tokens_details or _PromptDetails()
-        read = min(details.cached_tokens or 0, self.prompt_tokens)
-        written = min(details.cache_write_tokens or details.created_cache_tokens or 0, self.prompt_tokens - read)
-        return Usage(self.prompt_tokens - read - written, read, written, 0, self.completion_tokens or 0)
+        read = details.cached_tokens or self.prompt_cache_hit_tokens or self.cached_tokens or 0
+        written = details.cache_write_tokens or details.created_cache_tokens or 0
+        return Usage.within(self.prompt_tokens, read, written, 0, self.completion_tokens or 0)
 
-    def shown(self) -> Json:
+    def shown(self, *, cache: bool) -> Json:
         output = self.completion_tokens or 0
         shown: Json = {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": output,
             "total_tokens": self.prompt_tokens + output,
         }
+        if cache:
+            shown["prompt_tokens_details"] = {"cached_tokens": self.truth().cache_read}
         if self.completion_tokens_details:
             shown["completion_tokens_details"] = self.completion_tokens_details
         return shown
+
+
+class _Groq(Part):
+    usage: WireUsage | None = None
 
 
 ChoiceType = TypeVar("ChoiceType", bound=Choice)
@@ -109,6 +132,7 @@ ChoiceType = TypeVar("ChoiceType", bound=Choice)
 class WireReply(Struct, Generic[ChoiceType], gc=False):
     choices: list[ChoiceType] | None = None
     usage: WireUsage | None = None
+    x_groq: _Groq | None = None
     error: Any = None
     object: Any = None
 
@@ -120,13 +144,36 @@ class ChoicesBuilder(ReplyBuilder):
     whole_decoder: ClassVar[msgspec.json.Decoder[WireReply[Any]]]
     chunk_decoder: ClassVar[msgspec.json.Decoder[WireReply[Any]]]
 
-    _wire_usage: WireUsage | None = None
-    _open: frozenset[int] | None = None  # choices that have begun and not finished
+    def __init__(self, request: Json, envelope: Envelope) -> None:
+        super().__init__(request, envelope)
+        self._wire_usage: WireUsage | None = None
+        self._finished: dict[int, bool] = {}  # each choice that has begun
+        self._chunks: dict[int, list[Any]] = {}  # by choice, for assembly
+
+    @abstractmethod
+    def _screen_whole(self, choice: Any) -> None: ...
+
+    @abstractmethod
+    def _screen_chunk(self, choice: Any) -> list[Hashable] | None:
+        """Screen a chunk's text in place. Returns the channels that it wrote to, or None if it says nothing."""
+
+    @abstractmethod
+    def _chunk_of(self, channel: Any, text: str) -> Choice:
+        """A chunk that carries a channel's held-back text. A channel starts with its choice's index."""
+
+    @abstractmethod
+    def _join(self, chunks: list[Any]) -> Choice: ...
+
+    @property
+    def only_usage_left(self) -> bool:
+        return bool(self._finished) and all(self._finished.values())
 
     def whole(self, body: bytes) -> object:
         choices = self._read(self.whole_decoder, body)
         if not choices:
             raise garbled()
+        for choice in choices:
+            self._screen_whole(choice)
         return self._wrap(self.whole_object, choices, self._wire_usage)
 
     def feed(self, upstream: Event) -> bytes:
@@ -137,30 +184,50 @@ class ChoicesBuilder(ReplyBuilder):
             raise UpstreamSaidError(upstream.data)
         if upstream.name not in (b"", b"message") or not upstream.data.strip():
             return b""
-        choices = self._read(self.chunk_decoder, upstream.data)
-        if not choices:  # Such a chunk carries usage, or an extension whose very presence may tell of a hit.
-            return b""
-        self.output_tokens += len(choices)
-        for choice in choices:
-            if choice.finish_reason:
-                self._open = (self._open or frozenset()) - {choice.index}
-            elif self._open is None or choice.index not in self._open:
-                self._open = (self._open or frozenset()) | {choice.index}
-        return event(self._wrap(self.chunk_object, choices, None))
+        before, kept, after = [], [], []
+        for choice in self._read(self.chunk_decoder, upstream.data) or ():
+            channels, index = self._screen_chunk(choice), choice.index
+            if channels is None and not choice.finish_reason and index in self._finished:
+                continue  # How many empty chunks come may tell of a hit.
+            self._finished[index] = bool(choice.finish_reason) or self._finished.get(index, False)
+            kept.append(choice)
+            if self.screen.holding:  # A client may take a text as whole once another begins, or the choice ends.
+                before += self._tails(index, channels or ())
+                if choice.finish_reason and (tails := self._tails(index, ())):
+                    tails[-1].finish_reason, choice.finish_reason = choice.finish_reason, None
+                    after += tails
+        if before or after:
+            return b"".join(self._emit([choice]) for choice in (*before, *kept, *after))
+        return self._emit(kept) if kept else b""
 
     def finish(self) -> bytes:
-        if self._open is None or (self._open and not self.done):
-            raise ApiError("upstream_error", "The upstream ended its stream before the reply was complete.")
+        if not self._finished or not (self.done or all(self._finished.values())):
+            raise stopped_short()
+        tails = b"".join(self._emit([tail]) for index in self._finished for tail in self._tails(index, ()))
         if self._wire_usage and (self.request.get("stream_options") or {}).get("include_usage"):
-            return event(self._wrap(self.chunk_object, [], self._wire_usage)) + DONE
-        return DONE
+            return tails + event(self._wrap(self.chunk_object, [], self._wire_usage)) + DONE
+        return tails + DONE
+
+    def assembled(self) -> object:
+        choices = [self._join(chunks) for _, chunks in sorted(self._chunks.items())]
+        return self._wrap(self.whole_object, choices, self._wire_usage)
+
+    def _tails(self, index: int, but: Collection[Hashable]) -> list[Choice]:
+        tails = self.screen.flush(lambda channel: channel[0] == index and channel not in but)
+        return [self._chunk_of(channel, text) for channel, text in tails]
+
+    def _emit(self, choices: list[Any]) -> bytes:
+        if self.envelope.assemble:
+            for choice in choices:
+                self._chunks.setdefault(choice.index, []).append(choice)
+        return event(self._wrap(self.chunk_object, choices, None))
 
     def _read(self, decoder: msgspec.json.Decoder[WireReply[Any]], body: bytes) -> list[Any] | None:
         reply = decode(decoder, body)
         if reply.error or reply.object == "error":
             raise UpstreamSaidError(body)
-        if reply.usage:
-            self._wire_usage, self.usage = reply.usage, reply.usage.truth()
+        if usage := reply.usage or (self._wire_usage is None and reply.x_groq and reply.x_groq.usage):
+            self._wire_usage, self.usage = usage, usage.truth()
         return reply.choices
 
     def _wrap(self, kind: str, choices: list[Any], usage: WireUsage | None) -> Json:
@@ -172,7 +239,24 @@ class ChoicesBuilder(ReplyBuilder):
             "model": envelope.model,
             "choices": choices,
         }
-        return reply | {"usage": usage.shown()} if usage else reply
+        return reply | {"usage": usage.shown(cache=envelope.show_cache)} if usage else reply
+
+
+def join_lists(parts: list[Any]) -> Any:
+    """One struct from several whose fields are lists, as logprobs are."""
+    if not (parts := [part for part in parts if part]):
+        return None
+    columns = zip(*map(msgspec.structs.astuple, parts), strict=True)
+    return type(parts[0])(
+        *(
+            [x for one in column for x in one or ()] if any(one is not None for one in column) else None
+            for column in columns
+        )
+    )
+
+
+def last(chunks: list[Any], name: str) -> Any:
+    return next((value for chunk in reversed(chunks) if (value := getattr(chunk, name))), None)
 
 
 class ChoicesDialect(Dialect):

@@ -1,11 +1,22 @@
 """OpenAI's legacy completions."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import msgspec
 
-from cachewall.dialects.choices import COMMON, ENGINE_SAMPLING, Choice, ChoicesBuilder, ChoicesDialect, WireReply
-from cachewall.dialects.shapes import BOOLEAN, INTEGER, STRING, Json, Shape, Walk, array, data, either
+from cachewall.dialects.choices import (
+    COMMON,
+    ENGINE_SAMPLING,
+    Choice,
+    ChoicesBuilder,
+    ChoicesDialect,
+    WireReply,
+    join_lists,
+    last,
+)
+from cachewall.dialects.shapes import BOOLEAN, INTEGER, TEXT, Json, Shape, array, either
+from cachewall.dialects.walk import Walk
 
 
 def _token_ids(value: list[Any], walk: Walk) -> list[Any]:
@@ -15,11 +26,11 @@ def _token_ids(value: list[Any], walk: Walk) -> list[Any]:
 
 
 def _prompt_array(value: list[Any], walk: Walk) -> Any:
-    batch: dict[type, Shape] = {str: array(STRING), list: array(either({list: _token_ids}))}
+    batch: dict[type, Shape] = {str: array(TEXT), list: array(either({list: _token_ids}))}
     return batch.get(type(value[0]) if value else int, _token_ids)(value, walk)
 
 
-PROMPTS = either({str: data, list: _prompt_array})
+PROMPTS = either({str: TEXT, list: _prompt_array})
 
 
 class _Logprobs(msgspec.Struct, gc=False):
@@ -39,6 +50,24 @@ class _Builder(ChoicesBuilder):
     whole_object = chunk_object = "text_completion"
     whole_decoder = chunk_decoder = msgspec.json.Decoder(WireReply[_Choice])
 
+    def _screen_whole(self, choice: _Choice) -> None:
+        self._count(choice.text)
+        choice.text = self.screen.whole(choice.text)
+
+    def _screen_chunk(self, choice: _Choice) -> list[Hashable] | None:
+        if not choice.text:
+            return [(choice.index,)] if choice.logprobs else None
+        self._count(choice.text)
+        choice.text = self.screen.feed((choice.index,), choice.text)
+        return [(choice.index,)]
+
+    def _chunk_of(self, channel: tuple[int], text: str) -> Choice:
+        return _Choice(index=channel[0], text=text)
+
+    def _join(self, chunks: list[_Choice]) -> Choice:
+        text, logprobs = "".join(chunk.text for chunk in chunks), join_lists([chunk.logprobs for chunk in chunks])
+        return _Choice(index=chunks[0].index, finish_reason=last(chunks, "finish_reason"), text=text, logprobs=logprobs)
+
 
 class Completions(ChoicesDialect):
     name = "completions"
@@ -51,7 +80,7 @@ class Completions(ChoicesDialect):
         **COMMON,
         **ENGINE_SAMPLING,
         "prompt": PROMPTS,
-        "suffix": STRING,
+        "suffix": TEXT,
         "echo": BOOLEAN,
         "best_of": INTEGER,
         "logprobs": INTEGER,

@@ -1,18 +1,20 @@
-"""Declaring what a request may hold, and rebuilding one from only that.
+"""Declaring what a message may hold, and rebuilding one from only that.
 
 A shape takes a decoded value and returns a new one. Objects keep the keys that they declare, in the order
-that they came, and note the rest as dropped.
+that they came, and note the rest as dropped. What happens to text, media and ids is up to the `Walk`, so one
+declaration serves a request and the reply that it may quote.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from cachewall_wire.errors import ApiError
+import msgspec
+
+from cachewall.dialects.walk import DROP, Walk
 
 Json = dict[str, Any]
+Shape = Callable[[Any, Walk], Any]
 
-_MAX_DROPPED = 64
 _TYPE_NAMES = {
     str: "a string",
     int: "an integer",
@@ -23,30 +25,7 @@ _TYPE_NAMES = {
 }
 
 
-@dataclass(slots=True)
-class Walk:
-    """What the route permits, and what was found on the way."""
-
-    remote_media: bool = False
-    media: int = 0
-    media_bytes: int = 0
-    dropped: dict[str, None] = field(default_factory=dict)  # an ordered set of dotted names
-    path: list[str | int] = field(default_factory=list)
-
-    def drop(self, key: str) -> None:
-        if len(self.dropped) < _MAX_DROPPED:
-            self.dropped[".".join([*(part for part in self.path if isinstance(part, str)), key[:64]])] = None
-
-    def refuse(self, reason: str, code: str = "invalid_request") -> ApiError:
-        where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)[1:]
-        return ApiError(code, f"`{where}` {reason}.", param=where)
-
-
-Shape = Callable[[Any, Walk], Any]
-
-
 def data(value: Any, walk: Walk) -> Any:
-    """The tenant's own data, such as a tool's schema. It has no fields of ours."""
     return value
 
 
@@ -67,6 +46,60 @@ INTEGER = either({int: data})
 NUMBER = either({int: data, float: data})
 BOOLEAN = either({bool: data})
 OBJECT = either({dict: data})
+SCALAR = either({str: data, int: data, float: data, bool: data})
+
+TEXT = either({str: lambda value, walk: walk.text(value)})  # that a model reads or wrote
+SIGNED = either({str: lambda value, walk: walk.signed(value)})  # text that must not change
+ENCRYPTED = either({str: lambda value, walk: walk.encrypted(value)})  # that only its own account can read
+MEDIA_URL = either({str: lambda value, walk: walk.media(walk.url(value))})
+MEDIA_DATA = either({str: lambda value, walk: walk.media(value)})
+URL = either({str: lambda value, walk: walk.url(value)})  # that the upstream would fetch
+HINT = either({str: lambda value, walk: walk.hint(value)})  # by which an upstream routes, or knows a user
+OWNED = either({str: lambda value, walk: walk.owned(value)})  # a stored response or item
+STORED = either({str: lambda value, walk: walk.stored(value)})  # a file, a container or the like
+LABEL = either({str: lambda value, walk: walk.label(value)})  # the id of an item that is given in full
+
+
+def document(value: Any, walk: Walk) -> Any:
+    """The tenant's own JSON, such as a tool's schema. It has text, and no fields of ours."""
+    if not walk.reads_text:
+        return value
+    if type(value) is str:
+        return walk.text(value)
+    if type(value) is list:
+        return [document(element, walk) for element in value]
+    if type(value) is dict:
+        rebuilt: Json = {}
+        for key, element in value.items():
+            name = walk.text(key)
+            rebuilt[f"{name} {len(rebuilt)}" if name in rebuilt else name] = document(element, walk)
+        return rebuilt
+    if type(value) is int and value >= 10**12 and (digits := walk.text(str(value))) != str(value):
+        return digits  # a card number
+    return value
+
+
+DOCUMENT = either({dict: document})
+
+
+def _arguments(value: str, walk: Walk) -> str:
+    """JSON in a string. It is encoded again only if something in it has to change."""
+    if not walk.reads_text:
+        return value
+    try:
+        decoded = msgspec.json.decode(value)
+        rebuilt = document(decoded, walk)
+    except (msgspec.DecodeError, RecursionError):
+        return walk.text(value)
+    return walk.text(value) if rebuilt == decoded else msgspec.json.encode(rebuilt).decode()
+
+
+ARGUMENTS = either({str: _arguments, dict: document})
+
+
+def forbidden(value: Any, walk: Walk) -> Any:
+    """State inside an upstream that no tenant can be shown to own."""
+    raise walk.refuse("names state inside the upstream, which no tenant may use", "forbidden")
 
 
 def array(item: Shape, *, least: int = 0) -> Shape:
@@ -95,63 +128,74 @@ def values(item: Shape) -> Shape:
 
 
 def fields(shapes: Mapping[str, Shape], required: Collection[str] = ()) -> Shape:
-    """An object. Null is kept as it came, except where a value is required."""
+    """An object. Null is kept as it came, except where a value is required or a reference would stand."""
 
     def rebuild(value: Any, walk: Walk) -> Json:
         if type(value) is not dict:
             raise walk.refuse("must be an object")
         rebuilt: Json = {}
+        withheld, path = walk.withheld, walk.path
         for key, element in value.items():
-            shape = shapes.get(key)
+            shape = None if key in withheld else shapes.get(key)
             if element is None:
-                if shape is not None and shape is not reference:
+                if shape is not None and shape is not forbidden and shape is not STORED:
                     rebuilt[key] = None
             elif shape is None:
                 walk.drop(key)
             else:
-                walk.path.append(key)
-                rebuilt[key] = shape(element, walk)
-                walk.path.pop()
+                path.append(key)
+                element = shape(element, walk)
+                path.pop()
+                if element is DROP:
+                    walk.drop(key)
+                else:
+                    rebuilt[key] = element
         for key in required:
             if rebuilt.get(key) is None:
-                walk.path.append(key)
-                raise walk.refuse("is required")
+                path.append(key)
+                walk.missing()
+                path.pop()
         return rebuilt
 
     return rebuild
 
 
-def tagged(variants: Mapping[str, Mapping[str, Shape]], default: str | None = None) -> Shape:
-    """An object whose `type` says what it holds. Leaving out an unknown one would change the prompt."""
-    shapes = {tag: fields({"type": STRING, **variant}) for tag, variant in variants.items()}
+def tagged(variants: Mapping[str, Mapping[str, Shape]], default: str | None = None, **common: Shape) -> Shape:
+    """An object whose `type` says what it holds. A variant's name also covers its dated forms."""
+    shapes = {
+        tag: fields({"type": STRING, **common, **variant}) for tags, variant in variants.items() for tag in tags.split()
+    }
 
     def rebuild(value: Any, walk: Walk) -> Any:
         tag = OBJECT(value, walk).get("type") or default
-        if not isinstance(tag, str) or tag not in shapes:
-            walk.path.append("type")
-            raise walk.refuse("must be one of " + ", ".join(shapes))
-        return shapes[tag](value, walk)
+        if isinstance(tag, str) and (shape := shapes.get(tag) or shapes.get(tag.rstrip("0123456789_"))):
+            return shape(value, walk)
+        return walk.unknown_type(value, shapes)
 
     return rebuild
 
 
-def reference(value: Any, walk: Walk) -> Any:
-    """The name of something stored upstream, which may be anyone's."""
-    raise walk.refuse("names a stored object, which is not allowed on a shared upstream", "forbidden")
+def nested(plain: str = "", text: str = "", **special: Shape) -> Shape:
+    """Objects and arrays, nested in any way, that use only these keys."""
 
+    def tree(leaf: Shape) -> Shape:
+        def rebuild(value: Any, walk: Walk) -> Any:
+            if type(value) is dict:
+                return objects(value, walk)
+            if type(value) is list:
+                return arrays(value, walk)
+            return leaf(value, walk) if type(value) is str else value
 
-def media_url(value: Any, walk: Walk) -> Any:
-    """A self-hosted engine would fetch a remote URL from inside the operator's network."""
-    scheme = STRING(value, walk)[:8].lower()
-    if not scheme.startswith(("data:", "http://", "https://") if walk.remote_media else "data:"):
-        raise walk.refuse("must be a data: URL" + (" or an http(s) URL" if walk.remote_media else " on this model"))
-    walk.media += 1
-    walk.media_bytes += len(value)
-    return value
+        arrays = array(rebuild)
+        return rebuild
+
+    anything, texts = tree(data), tree(TEXT)
+    objects = fields(dict.fromkeys(plain.split(), anything) | dict.fromkeys(text.split(), texts) | special)
+    return anything
 
 
 def text_of(content: Any) -> str:
     """The text of a valid message's content, whether it is a string or a list of parts."""
     if isinstance(content, list):
-        return "".join(text for part in content if isinstance(text := part.get("text"), str))
+        return "".join(text for part in content if isinstance(part, dict) and isinstance(text := part.get("text"), str))
     return content if isinstance(content, str) else ""

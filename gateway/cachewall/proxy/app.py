@@ -1,8 +1,9 @@
 """The routes of the tenants' port."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
@@ -10,10 +11,11 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cachewall.dialects.base import Dialect
-from cachewall.dialects.chat import Chat
-from cachewall.dialects.completions import Completions
+from cachewall.dialects.responses.request import StoredResponse
+from cachewall.dialects.table import DIALECTS, SIDE_ROUTES
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.models import list_models, show_model
 from cachewall.telemetry.logs import fields, log
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
@@ -21,32 +23,41 @@ from cachewall_wire.errors import ApiError
 Handler = Callable[[Gateway, Exchange], Awaitable[None]]
 
 
-@dataclass(frozen=True)
+class _Entry(NamedTuple):
+    methods: tuple[str, ...]
+    path: str | None
+    dialect: Dialect | None  # None where the caller's headers tell
+    handler: Handler
+
+
 class _Endpoint:
     """Runs a handler, turns any failure into a reply in the caller's dialect, and records every outcome."""
 
-    gateway: Gateway
-    method: str | None
-    path: str | None
-    dialect: Dialect
-    handler: Handler
+    def __init__(self, gateway: Gateway, entry: _Entry) -> None:
+        self._gateway = gateway
+        self._entry = entry
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.gateway.rules, self.dialect, self.path, scope, receive, send)
+        dialect = self._entry.dialect or _dialect_of(scope)
+        exchange = Exchange(self._gateway.rules, dialect, self._entry.path, scope, receive, send)
         try:
             with suppress(ClientGoneError):
                 await self._answer(exchange)
         finally:
-            self.gateway.record(exchange)
+            self._gateway.record(exchange)
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
-            if self.method not in (None, exchange.scope["method"]):
-                allow = {"allow": str(self.method)}
-                raise ApiError("invalid_request", f"This route takes {self.method}.", status=405, headers=allow)
-            await self.handler(self.gateway, exchange)
+            if exchange.method != "POST" and exchange.headers.get("upgrade", "").lower() == "websocket":
+                raise ApiError("invalid_request", "WebSockets are not served; use HTTP.", status=426)
+            if (methods := self._entry.methods) and exchange.method not in methods:
+                allow = ", ".join(methods)
+                raise ApiError("invalid_request", f"This route takes {allow}.", status=405, headers={"allow": allow})
+            await self._entry.handler(self._gateway, exchange)
         except ClientGoneError:
             exchange.outcome = "client_gone"
+        except asyncio.CancelledError:  # by the server, at the end of its drain
+            await exchange.fail(ApiError("upstream_unavailable", "The gateway is shutting down."))
         except ApiError as error:
             await exchange.fail(error)
         except Exception:
@@ -55,46 +66,37 @@ class _Endpoint:
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    def route(method: str, path: str, dialect: Dialect, handler: Handler) -> Route:
-        return Route(path, _Endpoint(gateway, method, path, dialect, handler))
-
-    chat = Chat()
-    routes = [route("POST", "/v1" + dialect.path, dialect, Gateway.generate) for dialect in (chat, Completions())]
-    routes += [
-        route("GET", "/v1/models", chat, _list_models),
-        route("GET", "/v1/models/{model:path}", chat, _show_model),
-    ]
-    return Router(
-        [*routes, *health_routes(gateway)],
-        redirect_slashes=False,
-        default=_Endpoint(gateway, None, None, chat, _no_route),
-    )
+    routes = [Route(entry.path or "", _Endpoint(gateway, entry)) for entry in _entries()]
+    default = _Endpoint(gateway, _Entry((), None, None, _no_route))
+    return Router([*routes, *health_routes(gateway)], redirect_slashes=False, default=default)
 
 
 def health_routes(gateway: Gateway) -> list[Route]:
     async def readiness(_: Request) -> JSONResponse:
-        if gateway.state.ready:
-            return JSONResponse({"status": "ready"})
-        return JSONResponse({"status": "waiting for the shared state"}, 503)
+        status = "draining" if gateway.draining() else "ready" if gateway.state.ready else "waiting for the state"
+        return JSONResponse({"status": status}, 200 if status == "ready" else 503)
 
     return [Route("/healthz", JSONResponse({"status": "ok"})), Route("/readyz", readiness)]
 
 
-async def _list_models(gateway: Gateway, exchange: Exchange) -> None:
-    gateway.authenticate(exchange)
-    names = exchange.rules.models_of(exchange.caller.policy)
-    await exchange.reply.json({"object": "list", "data": [_model(name) for name in names]})
+def _entries() -> Iterator[_Entry]:
+    stored = StoredResponse()
+    for base in ("/v1", "/openai/v1", "/openai", "/openai/deployments/{deployment}"):
+        for dialect in (*DIALECTS.values(), *SIDE_ROUTES):
+            if base == "/v1" or dialect.name != "messages":
+                yield _Entry(("POST",), base + dialect.path, dialect, Gateway.generate)
+        yield _Entry(("GET", "DELETE"), base + "/responses/{id}", stored, Gateway.recall)
+        yield _Entry(("POST",), base + "/responses/{id}/cancel", stored, Gateway.recall)
+        yield _Entry(("GET",), base + "/responses/{id}/input_items", stored, Gateway.recall)
+        yield _Entry(("GET",), base + "/models", None, list_models)
+        yield _Entry(("GET",), base + "/models/{model:path}", None, show_model)
 
 
-async def _show_model(gateway: Gateway, exchange: Exchange) -> None:
-    gateway.authenticate(exchange)
-    route = exchange.rules.route(exchange.caller.policy, exchange.scope["path_params"]["model"])
-    await exchange.reply.json(_model(route.model))
+def _dialect_of(scope: Scope) -> Dialect:
+    return DIALECTS["messages" if any(name == b"anthropic-version" for name, _ in scope["headers"]) else "chat"]
 
 
 async def _no_route(gateway: Gateway, exchange: Exchange) -> None:
-    raise ApiError("not_found", "There is no such route. The base URL ends in /v1.")
-
-
-def _model(name: str) -> dict[str, object]:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "cachewall"}
+    raise ApiError(
+        "not_found", "There is no such route. An OpenAI base URL ends in /v1, and an Anthropic one does not."
+    )

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from cachewall.auth.authenticator import Caller
-from cachewall.dialects.base import Dialect
+from cachewall.dialects.base import Dialect, ReplyBuilder
 from cachewall.dialects.shapes import Json
 from cachewall.proxy.rules import Rules
 from cachewall.telemetry.report import Report
@@ -16,10 +16,13 @@ from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
 from cachewall_wire.reply import Reply
 
+_USAGE_WAIT_S = 0.5
+
 
 class Exchange(Report):
     # Each is set by its phase; reading one sooner raises.
     caller: Caller
+    body: bytes
     request: Json  # as the tenant sent it
     partition: Partition
 
@@ -35,6 +38,9 @@ class Exchange(Report):
         self.receive = receive
         self.reply = Reply(send)
         self.reply.headers["x-request-id"] = self.id
+        if dialect.name == "messages":
+            self.reply.headers["request-id"] = self.id
+        self.builder: ReplyBuilder | None = None
         self.released_tokens = 0  # an estimate of the output that the tenant has been given
 
     def release(self, tokens_so_far: int) -> None:
@@ -42,17 +48,24 @@ class Exchange(Report):
         self.first_byte = self.first_byte or time.time()
         self.released_tokens = tokens_so_far
 
+    async def linger(self) -> None:
+        """Runs when the client has left, before the upstream request is cancelled."""
+        if self.builder and self.builder.only_usage_left:
+            await asyncio.sleep(_USAGE_WAIT_S)
+
     def note(self, error: BaseException) -> None:
         if isinstance(error, ApiError):
             self.outcome = error.code
+        elif isinstance(error, asyncio.CancelledError):
+            self.outcome = "upstream_unavailable"
         else:
-            gone = isinstance(error, ClientGoneError | asyncio.CancelledError)
-            self.outcome = "client_gone" if gone else "internal_error"
+            self.outcome = "client_gone" if isinstance(error, ClientGoneError) else "internal_error"
 
     async def fail(self, error: ApiError) -> None:
         self.note(error)
         if self.reply.started:
-            await self.reply.events(self.dialect.error_event(error), last=True)
+            events = self.builder.error_events(error) if self.builder and self.first_byte else None
+            await self.reply.events(events or self.dialect.error_event(error), last=True)
         else:
             self.reply.headers.update(error.headers)
             await self.reply.json(self.dialect.error_body(error), error.status)

@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from cachewall.config.settings import Prices
+from cachewall.config.settings import Model, Prices
 from cachewall.dialects.base import Usage
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.outbound import Outbound
@@ -25,6 +25,8 @@ async def metered(state: State, exchange: Exchange, outbound: Outbound) -> Async
     if refusal:
         exchange.limit = refusal.limit
         wait = {"retry-after": str(max(1, math.ceil(refusal.wait_seconds)))}
+        if claim.tokens > (policy.limits.tokens_per_minute or claim.tokens):
+            wait["x-should-retry"] = "false"
         raise ApiError("rate_limit_exceeded", refusal.message, headers=wait)
     status: int | None = 200
     try:
@@ -39,36 +41,35 @@ async def metered(state: State, exchange: Exchange, outbound: Outbound) -> Async
 
 def _record(exchange: Exchange, claim: Claim, status: int | None) -> RequestRecord:
     model = exchange.model or ""
-    counts = _counts(exchange, claim, exchange.rules.settings.models[model].prices)
+    counts = _counts(exchange, claim, exchange.rules.settings.models)
     exchange.cost_nanos = counts.cost_nanos
     replicas = [attempt.replica for attempt in exchange.attempts]
     times = exchange.arrived, exchange.first_byte, time.time()
     return RequestRecord(exchange.id, claim.tenant, model, replicas, *times, status, exchange.outcome, counts)
 
 
-def _counts(exchange: Exchange, claim: Claim, prices: Prices | None) -> Counts:
+def _counts(exchange: Exchange, claim: Claim, models: Mapping[str, Model]) -> Counts:
     """The operator's columns have the truth. The tenant's quota never depends on what was cached, nor on whether
     the upstream's count happened to arrive before the reply was cut short."""
-    complete = exchange.outcome == "ok"
+    attempts, complete = exchange.attempts, exchange.outcome == "ok"
     partial = not complete and (exchange.outcome == "client_gone" or exchange.first_byte is not None)
-    true, guess = exchange.usage or Usage(), Usage()
-    if complete and exchange.usage:
-        quota = true.prompt + true.output
-    elif complete or partial:
+    last, timeouts = attempts and attempts[-1].usage, sum(attempt.error == "timeout" for attempt in attempts)
+    guess, quota = Usage(timeouts * claim.prompt_tokens), claim.prompt_tokens * bool(timeouts)
+    if complete and last:
+        quota = last.prompt + last.output
+    elif (complete or partial) and exchange.dialect.runs_model:
         quota = claim.prompt_tokens + exchange.released_tokens
-        guess = Usage(0 if true.prompt else claim.prompt_tokens, output=max(0, exchange.released_tokens - true.output))
-    else:
-        quota = 0
-    estimated = guess.prompt + guess.output
+        output = max(0, exchange.released_tokens - (last.output if last else 0))
+        guess = Usage(guess.uncached or (0 if last else claim.prompt_tokens), output=output)
+    cost = sum(_cost(attempt.usage, models[attempt.model].prices) for attempt in attempts if attempt.usage)
+    outcomes = 1, int(not complete and not partial), int(partial)
     return Counts(
-        1,
-        int(not complete and not partial),
-        int(partial),
-        *true,
-        estimated,
+        *outcomes,
+        *exchange.usage or Usage(),
+        sum(guess),
         quota,
-        _cost(true, prices),
-        _cost(guess, prices),
+        cost,
+        _cost(guess, models[exchange.model or ""].prices),
     )
 
 

@@ -1,37 +1,77 @@
 """Reading an upstream's reply and passing on its rebuilt form."""
 
+import math
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+import time
+from collections.abc import Awaitable, Callable
 
-from cachewall.dialects.base import ReplyBuilder, UpstreamSaidError, error_text, garbled
+from cachewall.dialects.base import Dialect, Envelope, ReplyBuilder, UpstreamSaidError, error_text
+from cachewall.dialects.shapes import Json
 from cachewall.dialects.sse import EventParser
-from cachewall.proxy.exchange import Exchange
-from cachewall.upstreams.transport import Response
+from cachewall.dialects.walk import garbled
+from cachewall.proxy.outbound import Outbound
+from cachewall.telemetry.report import Attempt
+from cachewall.upstreams.transport import MAX_REPLY_BYTES, Response
+from cachewall.walls.canary import Screen
+from cachewall.walls.ownership import Sealer, place_of
 from cachewall.walls.scrub import scrub
 from cachewall_wire.errors import ApiError
 
-# Sends a reply's last bytes. It runs once all is given back, since the client may call again at once.
-Ending = Callable[[], Awaitable[None]]
+Write = Callable[[bytes, ReplyBuilder], Awaitable[None]]
 
 _MAX_ERROR_BYTES = 1024 * 1024
-_TOO_LONG = re.compile(r"context length|maximum allowed length|prompt is too long|context size", re.IGNORECASE)
+_TOO_LONG = re.compile(r"context (length|size|window)|maximum allowed length|prompt is too long", re.IGNORECASE)
 _CODES = {404: "not_found", 413: "too_large", 429: "rate_limit_exceeded"}
+_STREAM_STATUS = {
+    "overloaded_error": 529,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "context_length_exceeded": 400,
+}
+_KEPT_CODES = (
+    "content_filter",
+    "invalid_encrypted_content",
+    "unsupported_parameter",
+    "unsupported_value",
+)  # that clients act on
 
 
-async def relay(response: Response, builder: ReplyBuilder, exchange: Exchange) -> Ending:
-    reply, attempt = exchange.reply, exchange.attempts[-1]
-    if response.status != 200:
-        body = await response.body(_MAX_ERROR_BYTES)
-        raise UpstreamSaidError(body, response.status, response.headers.get("retry-after"))
-    if not builder.request.get("stream"):
-        whole = builder.whole(await response.body())
-        exchange.release(builder.output_tokens)
-        return partial(reply.json, whole)
+class AccountRefusedError(ApiError):
+    pass
+
+
+def builder_for(
+    dialect: Dialect, request: Json, outbound: Outbound, replica: str, request_id: str, arrived: float
+) -> ReplyBuilder:
+    route, walls = outbound.route, outbound.walls
+    sealer = Sealer(walls.keyring, walls.partition.tenant)
+
+    def seal(upstream_id: str, created: int) -> str:
+        return sealer.seal(upstream_id, place_of(replica, own_account=route.owner is not None), route.model, created)
+
+    screen = Screen(walls.keyring, walls.partition, outbound.call.body or b"", scan=walls.scan, history=outbound.refers)
+    envelope = Envelope(
+        request_id, outbound.created or int(arrived), route.model, screen, seal, route.dedicated, walls.show_cache
+    )
+    envelope.assemble = bool(outbound.request.get("stream")) and not request.get("stream")
+    return dialect.builder(request, envelope)
+
+
+async def relay(
+    response: Response, outbound: Outbound, builder: ReplyBuilder, attempt: Attempt, write: Write
+) -> object:
+    """Returns a stream's last bytes, or a whole reply."""
+    if not 200 <= response.status < 300:
+        raise UpstreamSaidError(await response.body(_MAX_ERROR_BYTES), response.status, _retry_after(response))
+    assemble = builder.envelope.assemble
+    if not outbound.request.get("stream"):
+        return builder.whole(await response.body())
     if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-        builder.whole(await response.body())  # raises the upstream's error, if that is what it is
+        whole = builder.whole(await response.body())  # raises the upstream's error, if that is what it is
+        if assemble:
+            return whole
         raise garbled()
-    parser = EventParser()
+    parser, kept_bytes = EventParser(), 0
     while not builder.done and (chunk := await response.chunk()):
         rebuilt = []
         try:
@@ -39,29 +79,43 @@ async def relay(response: Response, builder: ReplyBuilder, exchange: Exchange) -
                 if not builder.done:
                     rebuilt.append(builder.feed(event))
         finally:  # What came before an error in the same read is still the tenant's.
-            if any(rebuilt):
-                exchange.release(builder.output_tokens)
-                attempt.first_chunk = exchange.first_byte
-                await reply.events(b"".join(rebuilt))
+            if events := b"".join(rebuilt):
+                attempt.first_chunk = attempt.first_chunk or time.time()
+                await write(b"" if assemble else events, builder)
                 response.made_progress()
+        if assemble and (kept_bytes := kept_bytes + len(events)) > MAX_REPLY_BYTES:
+            raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+    last = builder.finish()
     await response.read_trailer()
-    return partial(reply.events, builder.finish(), last=True)
+    return builder.assembled() if assemble else last
 
 
-def tenant_error(said: UpstreamSaidError, injected: Iterable[str]) -> ApiError:
-    """The upstream's status and wording, less whatever the gateway added to the request."""
-    status, text = said.status or 502, error_text(said.body)
+def tenant_error(said: UpstreamSaidError, outbound: Outbound, screen: Screen) -> ApiError:
+    """The upstream's status and wording, less whatever the gateway added. Raises at a foreign canary."""
+    text = error_text(said.body)
+    status = said.status or _STREAM_STATUS.get(text.code or "") or _STREAM_STATUS.get(text.type or "", 502)
+
+    def cleaned(words: str) -> str:
+        return scrub(screen.whole(words), outbound.injected)
+
+    screen.whole(said.body.decode(errors="replace"))
     if status in (401, 402, 403, 407):
-        return ApiError("upstream_error", "The upstream refused the gateway's own account.")
-    message = scrub(text.message, injected) if text.message else f"The upstream failed with status {status}."
-    headers = {}
-    if said.retry_after and re.fullmatch(r"[0-9]{1,6}", said.retry_after):
-        headers["retry-after"] = said.retry_after
-    if status == 503:
-        return ApiError("upstream_unavailable", message, headers=headers)
+        return AccountRefusedError("upstream_error", "The upstream refused the gateway's own account.")
+    message = cleaned(text.message) if text.message else f"The upstream failed with status {status}."
+    headers = {"retry-after": said.retry_after} if said.retry_after else {}
+    if status in (503, 529):
+        return ApiError("upstream_unavailable", message, status=status, headers=headers)
     if not 400 <= status < 500:
         return ApiError("upstream_error", message, headers=headers)
-    too_long = text.code == "context_length_exceeded" or (status == 400 and _TOO_LONG.search(message))
-    code = "context_length_exceeded" if too_long else _CODES.get(status, "invalid_request")
-    param = scrub(text.param, injected) if text.param else None
-    return ApiError(code, message, status=status, param=param, headers=headers)
+    if text.code == "context_length_exceeded" or (status == 400 and _TOO_LONG.search(message)):
+        code = "context_length_exceeded"
+    else:
+        code = text.code if text.code and text.code in _KEPT_CODES else _CODES.get(status, "invalid_request")
+    return ApiError(code, message, status=status, param=cleaned(text.param) if text.param else None, headers=headers)
+
+
+def _retry_after(response: Response) -> str | None:
+    for header, per_second in (("retry-after", 1), ("retry-after-ms", 1000)):
+        if re.fullmatch(r"[0-9]{1,8}(\.[0-9]+)?", value := response.headers.get(header, "")):
+            return str(math.ceil(float(value) / per_second))
+    return None

@@ -15,7 +15,7 @@ class Rules:
         self.config = config
         self.settings = config.settings
         self.authenticator = Authenticator(config)
-        self.keyring = Keyring(config.settings.secret.value)
+        self.keyring = Keyring(*(secret.value for secret in (self.settings.secret, *self.settings.previous_secrets)))
         self._shared = {model: route_for(self.settings, None, model) for model in self.settings.models}
 
     @cached_property

@@ -15,6 +15,7 @@ from cachewall.service.reload import Adjust, Reloader
 from cachewall.state.state import State
 from cachewall.telemetry.logs import fields, log
 from cachewall.telemetry.telemetry import Telemetry
+from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.fleet import CHECK_EVERY_S
 from cachewall.upstreams.transport import Transport
 from cachewall_wire.server import Server, url_of
@@ -39,18 +40,20 @@ async def gateway_service(
     """The caller runs the tenants' server. All else outlasts it, so that a drain is recorded and can be watched."""
     state = State(config.settings)
     async with AsyncExitStack() as stack:
-        transport = await stack.enter_async_context(aclosing(Transport()))
+        client = await stack.enter_async_context(aclosing(UpstreamClient(Transport())))
         telemetry = Telemetry(scraped=listeners.admin is not None, instance=state.writer, worker=worker)
         stack.push_async_callback(telemetry.aclose)
-        gateway = Gateway(Rules(config), state, transport, telemetry)
+        gateway = Gateway(Rules(adjust(config)), state, client, telemetry)
         await stack.enter_async_context(state.running())
-        server = Server(create_app(gateway), config.settings.drain_seconds)
-        reloader = Reloader(gateway, server, adjust)
+        server = Server(create_app(gateway), gateway.rules.settings.drain_seconds)
+        gateway.draining = lambda: server.should_exit
+        reloader = Reloader(config, gateway, server, adjust)
         await gateway.fleet.discover(gateway.rules.all_routes)
         for pause_s, work in (
             (0, reloader.watch),
             (CHECK_EVERY_S, lambda: gateway.fleet.discover(gateway.rules.all_routes)),
             (CHECK_EVERY_S, lambda: gateway.fleet.check_health(gateway.rules.all_routes)),
+            (CHECK_EVERY_S, lambda: gateway.key_sets.refresh_stale(gateway.rules.settings.issuers)),
         ):
             await stack.enter_async_context(_repeating(work, pause_s))
         _add_gauges(gateway, reloader)
@@ -59,7 +62,7 @@ async def gateway_service(
             where["admin_url"] = url_of(listeners.admin)
             own = [listener for i, listener in enumerate(listeners.private) if i == worker]
             siblings = [url_of(listener) for listener in listeners.private if listener not in own]
-            admin = Server(AdminApp(gateway, transport, siblings).router(), drain_s=1)
+            admin = Server(AdminApp(gateway, client.transport, siblings).router(), drain_s=1)
             await stack.enter_async_context(admin.serving([listeners.admin, *own]))
         log.info("listening", extra=fields(**where, tenants=len(config.policies)))
         yield Service(gateway, server, reloader)
@@ -87,7 +90,12 @@ async def _repeating(work: Callable[[], Awaitable[None]], pause_s: float) -> Asy
 def _add_gauges(gateway: Gateway, reloader: Reloader) -> None:
     gauge, state, fleet = gateway.telemetry.gauge, gateway.state, gateway.fleet
     gauge("state.up", "Whether the state store answers", lambda: [(int(state.failure is None), {})])
-    gauge("config.valid", "Whether the files on disk are the ones in force", lambda: [(int(not reloader.problems), {})])
+    gauge(
+        "config.valid",
+        "Whether the files on disk are the ones in force",
+        lambda: [(int(not reloader.watcher.problems), {})],
+    )
+    gauge("ledger.waiting_records", "Requests that the store has yet to take", lambda: [(state.ledger.waiting, {})])
     gauge("tenants", "Policies in force", lambda: [(len(gateway.rules.config.policies), {})])
     gauge(
         "ledger.dropped_records", "Request records lost to a long outage", lambda: [(state.ledger.dropped_records, {})]

@@ -1,6 +1,8 @@
 """The embedded store: one SQLite file, used from a thread of its own."""
 
 import asyncio
+import fcntl
+import os
 import secrets
 import sqlite3
 import time
@@ -67,12 +69,26 @@ class EmbeddedStore:
         self._folder = folder
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="state")
         self._connection: sqlite3.Connection | None = None
+        self._claim: int | None = None
 
     async def connect(self) -> None:
         if self._connection is None:
             self._connection = await self._on_thread(self._open)
 
+    def claim(self) -> bool:
+        """Whether this is the only gateway that serves from the folder."""
+        self._claim = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # a file system without locks
+        return True
+
     async def aclose(self) -> None:
+        if self._claim is not None:
+            os.close(self._claim)
         if self._connection:
             await self._on_thread(self._connection.close)
         self._thread.shutdown()

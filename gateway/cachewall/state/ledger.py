@@ -5,6 +5,7 @@ the store or from a spool file adds nothing twice. A sequence number shows when 
 """
 
 import asyncio
+import os
 import time
 from collections import deque
 from contextlib import suppress
@@ -15,10 +16,12 @@ import msgspec
 
 from cachewall.state.records import Account, Batch, Counts, RequestRecord, Retention, day_of
 from cachewall.state.store import FORMAT_VERSION, Store
+from cachewall.telemetry.logs import fields, log
 
 _MAX_WAITING_RECORDS = 100_000
 _BATCH_ROWS = 1000
 _REMEMBER_S = 7 * 86400  # how far back totals can be sent again
+_ADOPT_WITHIN_S = 27 * 86400  # Redis remembers for 35 days what each writer has added
 _NOTHING = Counts()
 
 
@@ -34,11 +37,12 @@ class Ledger:
         self._totals: dict[Account, Counts] = {}
         self._unsent: dict[Account, None] = {}
         self._records: deque[RequestRecord] = deque()
-        self._spooled = False
+        self._added = 0
+        self._spooled = 0  # what `_added` was at the last spool
 
     @property
-    def waiting(self) -> bool:
-        return bool(self._unsent or self._records)
+    def waiting(self) -> int:
+        return len(self._records) or len(self._unsent)
 
     def add(self, day: str, record: RequestRecord) -> Counts:
         """Returns this process's new total for the record's tenant and model on that day."""
@@ -49,6 +53,7 @@ class Ledger:
             self._records.append(record)
         else:
             self.dropped_records += 1
+        self._added += 1
         self.written.set()
         return total
 
@@ -57,16 +62,16 @@ class Ledger:
         for _ in range(max(len(self._records), len(self._unsent)) // _BATCH_ROWS + 1):
             await self._write_batch()
         if self._spooled:
-            self._spooled = False
+            self._spooled = 0
             with suppress(OSError):
                 self._spool.unlink()
 
     async def spool(self) -> None:
         """Put what is waiting on disk, for this process or the next. Raises `OSError`."""
-        if self.waiting:
-            batch = Batch(self._writer, 0, list(self._totals.items()), list(self._records))
+        if self.waiting and self._spooled != self._added:
+            added, batch = self._added, Batch(self._writer, 0, list(self._totals.items()), list(self._records))
             await asyncio.to_thread(_save, self._spool, batch)
-            self._spooled = True
+            self._spooled = added
 
     async def adopt_spools(self) -> None:
         """Write what other processes left. One that still runs has it all in memory, and spools it again."""
@@ -105,15 +110,21 @@ class Ledger:
 
 def _save(path: Path, batch: Batch) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.with_suffix(".part").write_bytes(msgspec.json.encode(batch))
+    with path.with_suffix(".part").open("wb") as file:
+        file.write(msgspec.json.encode(batch))
+        file.flush()
+        os.fsync(file.fileno())
     path.with_suffix(".part").replace(path)
 
 
 def _take(path: Path, taker: str) -> tuple[Batch, Path] | None:
     """Renaming first means that a newer file from a live owner is not the one deleted afterwards."""
-    try:
+    with suppress(OSError):
         claimed = path.rename(path.with_name(f"{path.name.partition('.')[0]}.{taker}.json"))
-        batch = msgspec.json.decode(claimed.read_bytes(), type=Batch)
-    except (OSError, msgspec.DecodeError):
-        return None
-    return (batch, claimed) if batch.version == FORMAT_VERSION else None
+        with suppress(msgspec.DecodeError):
+            batch = msgspec.json.decode(claimed.read_bytes(), type=Batch)
+            if batch.version == FORMAT_VERSION and time.time() - claimed.stat().st_mtime < _ADOPT_WITHIN_S:
+                return batch, claimed
+        kept = claimed.rename(claimed.with_suffix(".rejected"))
+        log.error("a spool file is damaged, too old or too new, and is not counted", extra=fields(file=kept))
+    return None

@@ -18,6 +18,8 @@ class SharedLimits(Protocol):
 
     async def settle(self, claim: Claim, tokens: int, writer: str, model: str, writer_total: int) -> None: ...
 
+    async def spent(self, period: str) -> dict[str, int]: ...
+
     async def keep_slots(self, held: list[Claim], freed: list[Claim]) -> None: ...
 
 
@@ -60,6 +62,13 @@ class Limiter:
                 await self._shared.settle(claim, tokens, self._writer, model, writer_total)
             except StoreDownError:
                 self._orphans.append(claim)
+
+    async def refresh_budgets(self, day: str) -> None:
+        """Know what other processes have spent, should the shared store go away."""
+        if self._shared:
+            today, this_month = await self._shared.spent(day), await self._shared.spent(day[:7])
+            for tenant, tokens in this_month.items():
+                self._tallies[tenant].learn(day, today.get(tenant, 0), tokens)
 
     async def renew_slots(self) -> None:
         """Also enters those that were taken during an outage, and frees those that ended in one."""

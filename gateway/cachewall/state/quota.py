@@ -112,7 +112,12 @@ class Tally:
     def adopt(self, shared: Standing) -> None:
         """Start from what all processes have used, should the shared store now go away."""
         self.requests, self.tokens = shared.requests, shared.tokens
-        self.tokens_today, self.tokens_this_month = shared.tokens_today, shared.tokens_this_month
+        self.learn(self.day, shared.tokens_today, shared.tokens_this_month)
+
+    def learn(self, day: str, today: int, this_month: int) -> None:
+        self._turn_to(day)
+        self.tokens_today = max(self.tokens_today, today)
+        self.tokens_this_month = max(self.tokens_this_month, this_month)
 
     def take(self, claim: Claim) -> None:
         self.requests += 1

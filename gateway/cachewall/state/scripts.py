@@ -126,13 +126,6 @@ if ARGV[2] == '0' then redis.call('DEL', key) else redis.call('SET', key, holder
 return 1
 """
 
-READ_META = f"""
-local key = '{PREFIX}meta'
-redis.call('HSETNX', key, 'version', ARGV[1])
-redis.call('HSETNX', key, 'epoch', ARGV[2])
-return redis.call('HGETALL', key)
-"""
-
 WRITE_DOCUMENTS = f"""
 local key, deleted = '{PREFIX}documents:' .. ARGV[1], tonumber(ARGV[2])
 for i = 3 + deleted, #ARGV, 2 do redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end

@@ -118,13 +118,21 @@ class SharedStore:
         arguments = claim.tenant, claim.slot, claim.day, writer, model, writer_total, msgspec.json.encode(numbers)
         await self._run(scripts.SETTLE, *arguments, seconds=_REQUEST_PATH_TIMEOUT_S)
 
+    async def spent(self, period: str) -> dict[str, int]:
+        return {
+            tenant.decode(): int(n) for tenant, n in (await self._call("HGETALL", f"{PREFIX}spent:{period}")).items()
+        }
+
     async def keep_slots(self, held: Collection[Claim], freed: Collection[Claim]) -> None:
         lists = (msgspec.json.encode([(claim.tenant, claim.slot) for claim in claims]) for claims in (held, freed))
         await self._run(scripts.KEEP_SLOTS, SLOT_SECONDS, *lists)
 
     async def _read_meta(self, *, probing: bool = False) -> dict[str, str]:
-        flat = await self._run(scripts.READ_META, FORMAT_VERSION, secrets.token_hex(8), probing=probing)
-        meta = {key.decode(): value.decode() for key, value in zip(flat[::2], flat[1::2], strict=True)}
+        """It writes only to a new store, so that a user who may only read can read the ledger."""
+        while b"epoch" not in (stored := await self._call("HGETALL", f"{PREFIX}meta", probing=probing)):
+            for name, value in (("version", FORMAT_VERSION), ("epoch", secrets.token_hex(8))):
+                await self._call("HSETNX", f"{PREFIX}meta", name, value, probing=probing)
+        meta = {key.decode(): value.decode() for key, value in stored.items()}
         try:
             check_version(meta["version"])
         except StoreFormatError as error:
@@ -132,11 +140,11 @@ class SharedStore:
             raise
         return meta
 
-    async def _run(self, script: str, *args: object, seconds: float = _TIMEOUT_S, probing: bool = False) -> Any:
+    async def _run(self, script: str, *args: object, seconds: float = _TIMEOUT_S) -> Any:
         try:
-            return await self._call("EVALSHA", _digest(script), 0, *args, seconds=seconds, probing=probing)
+            return await self._call("EVALSHA", _digest(script), 0, *args, seconds=seconds)
         except NoScriptError:
-            return await self._call("EVAL", script, 0, *args, seconds=seconds, probing=probing)
+            return await self._call("EVAL", script, 0, *args, seconds=seconds)
 
     async def _call(self, *command: object, seconds: float = _TIMEOUT_S, probing: bool = False) -> Any:
         if self._failure and not probing:

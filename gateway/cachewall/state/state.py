@@ -1,7 +1,6 @@
 """One process's hold on the store, and the background work that keeps the two in step."""
 
 import asyncio
-import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -40,7 +39,8 @@ class State:
         self.limiter = Limiter(shared, self.writer)
         self.shelves = Shelves(self.store)
         self._lease_until = 0.0
-        self._synced_at = self._chores_at = self._spooled_at = -float("inf")
+        self._synced_at = self._chores_at = self._flushed_at = -float("inf")
+        self._can_spool = True
 
     @property
     def holds_lease(self) -> bool:
@@ -60,9 +60,9 @@ class State:
             except StoreDownError as error:
                 if not self.is_shared:
                     raise
-                await self._failed(error)
+                self._failed(error)
             stopping = asyncio.Event()
-            task = asyncio.create_task(self._keep_up(stopping))
+            task = asyncio.gather(self._keep_up(stopping), self._keep_spooling(stopping))
             try:
                 yield
             finally:
@@ -79,7 +79,7 @@ class State:
             try:
                 await self._step()
             except StoreError as error:
-                await self._failed(error)
+                self._failed(error)
             except Exception:
                 log.exception("keeping the state failed unexpectedly")
             with suppress(TimeoutError):
@@ -91,11 +91,13 @@ class State:
         chores = self.failure or now - self._chores_at >= _CHORES_S
         if chores or self.ledger.waiting:
             await self.ledger.flush()
+        self._flushed_at = time.monotonic()
         if chores or now - self._synced_at >= _SYNC_S:
             await self.shelves.sync()
             self._synced_at = now
         if chores:
             await self.limiter.renew_slots()
+            await self.limiter.refresh_budgets(day_of(time.time()))
             await self.ledger.adopt_spools()
             self.ledger.forget_old_days()
             if await self.store.hold_lease(self.writer, _LEASE_S):
@@ -104,20 +106,23 @@ class State:
                 self._lease_until = 0
             self._chores_at = now
         if not self.ready:
-            today = day_of(time.time())
-            self.limiter.recall(await self.store.usage(today[:8] + "01", today))
+            if isinstance(self.store, EmbeddedStore):
+                today = day_of(time.time())
+                self.limiter.recall(await self.store.usage(today[:8] + "01", today))
+                if not self.store.claim():
+                    log.warning(
+                        "another gateway uses this state folder; each enforces limits alone unless they share Redis"
+                    )
             self.ready = True
         if self.failure:
             self.failure = None
             log.warning("the state store is back")
 
-    async def _failed(self, error: StoreError) -> None:
+    def _failed(self, error: StoreError) -> None:
         if self.failure is None:
             effect = "limits are local, and usage is kept for later" if self.ready else "the gateway is not ready"
             log.error(f"the state store cannot be used: {effect}", extra=fields(reason=error.reason))
         self.failure = error.reason
-        if time.monotonic() - self._spooled_at >= 1:
-            await self._spool(logging.DEBUG)
 
     async def _finish(self) -> None:
         try:
@@ -129,14 +134,26 @@ class State:
             await self.limiter.renew_slots()
             await self.store.hold_lease(self.writer, 0)
         except StoreError:
-            await self._spool(logging.ERROR)
+            await self._spool()
 
-    async def _spool(self, level: int) -> None:
+    async def _keep_spooling(self, stopping: asyncio.Event) -> None:
+        """Apart from `_keep_up`, which may be waiting for a store that has frozen."""
+        while not stopping.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), _SYNC_S)
+            if time.monotonic() - self._flushed_at > _SYNC_S + 2 * _GATHER_S and not stopping.is_set():
+                await self._spool()
+
+    async def _spool(self) -> None:
         try:
             await self.ledger.spool()
         except OSError as error:
-            log.log(level, "usage that the store has not taken cannot be spooled", extra=fields(reason=str(error)))
-        self._spooled_at = time.monotonic()
+            if self._can_spool:
+                log.error(
+                    "usage waits in memory only: set `ledger.spool` to a writable folder",
+                    extra=fields(reason=str(error)),
+                )
+            self._can_spool = False
 
 
 def open_store(settings: Settings) -> "EmbeddedStore | SharedStore":

@@ -15,6 +15,7 @@ class Attempt:
     """One send to one replica."""
 
     provider: str
+    model: str
     upstream_model: str
     replica: str
     url: str
@@ -46,4 +47,6 @@ class Report:
 
     @property
     def usage(self) -> Usage | None:
-        return self.attempts[-1].usage if self.attempts else None
+        """Of all attempts, since one that failed may have been billed."""
+        counted = [attempt.usage for attempt in self.attempts if attempt.usage]
+        return Usage(*map(sum, zip(*counted, strict=True))) if counted[1:] else next(iter(counted), None)

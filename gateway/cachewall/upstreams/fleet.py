@@ -5,25 +5,23 @@ import math
 import socket
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from cachewall.config.policy import ReplicaConfig
-from cachewall.config.settings import Timeouts
 from cachewall.telemetry.logs import fields, log
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import Endpoint, Transport
+from cachewall.upstreams.transport import QUICK, Endpoint, TimedOutError, Transport, timed_out
 from cachewall_wire.errors import ApiError
 
 CHECK_EVERY_S = 2.0
 
-_CHECK_TIMEOUT_S = 5.0
-_CHECK_TIMEOUTS = Timeouts(first_byte_seconds=_CHECK_TIMEOUT_S, total_seconds=_CHECK_TIMEOUT_S)
 _DOWN_FOR_S = 10.0  # unless a check or a reply says otherwise
+_SILENT_CHECKS = 2  # after which a replica's requests that have not begun go elsewhere
 _LOAD_FACTOR = 1.25
 _LOAD_SLACK = 2  # so that light traffic never moves
 _MAX_CONVERSATIONS = 50_000
@@ -34,8 +32,13 @@ class Replica:
     name: str
     endpoint: Endpoint
     workers: tuple[str, ...]
-    open_requests: int = 0
     down_until: float = 0
+    silent_checks: int = 0
+    _open: dict[asyncio.Timeout, Callable[[], bool]] = field(default_factory=dict)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
 
     @property
     def healthy(self) -> bool:
@@ -46,13 +49,23 @@ class Replica:
             log.warning("a replica is up" if healthy else "a replica is down", extra=fields(replica=self.name))
         self.down_until = 0 if healthy else time.monotonic() + _DOWN_FOR_S
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        self.open_requests += 1
+    @asynccontextmanager
+    async def serving(self, movable: Callable[[], bool]) -> AsyncIterator[None]:
+        """Counts a request as open here. While `movable()`, `abandon` ends it as if it had timed out."""
         try:
-            yield
-        finally:
-            self.open_requests -= 1
+            async with asyncio.timeout(None) as scope:
+                self._open[scope] = movable
+                try:
+                    yield
+                finally:
+                    del self._open[scope]
+        except TimeoutError:
+            raise timed_out() from None
+
+    def abandon(self) -> None:
+        for scope, movable in self._open.items():
+            if movable() and not scope.expired():
+                scope.reschedule(0)
 
 
 class Affinity(NamedTuple):
@@ -90,12 +103,13 @@ class Fleet:
             weight = blake2b(affinity.prefix + replica.name.encode(), digest_size=8).digest()
             return not replica.healthy, replica.open_requests >= bound, replica.name != last, weight
 
-        ordered = sorted(replicas, key=rank)
-        self._last_served[affinity.conversation] = ordered[0].name
+        return sorted(replicas, key=rank)
+
+    def remember(self, affinity: Affinity, replica: Replica) -> None:
+        self._last_served[affinity.conversation] = replica.name
         self._last_served.move_to_end(affinity.conversation)
         if len(self._last_served) > _MAX_CONVERSATIONS:
             self._last_served.popitem(last=False)
-        return ordered
 
     async def discover(self, routes: Iterable[Route]) -> None:
         """Look up the hosts of `discover: dns`, and forget the replicas of routes that are gone."""
@@ -117,7 +131,7 @@ class Fleet:
     async def _resolve(self, route: Route, listed: ReplicaConfig) -> None:
         """A failed or empty answer keeps the last one."""
         with suppress(OSError, UnicodeError):
-            async with asyncio.timeout(_CHECK_TIMEOUT_S):
+            async with asyncio.timeout(QUICK.total_seconds):
                 addresses = await addresses_of(urlsplit(listed.url).hostname or "")
             known = {replica.endpoint: replica for replica in self._behind(route, listed)}
             endpoints = [Endpoint.at(listed.url.rstrip("/"), address) for address in addresses]
@@ -130,11 +144,16 @@ class Fleet:
     async def _check(self, replica: Replica, route: Route) -> None:
         try:
             endpoint, path = replica.endpoint.root, route.kind.health_path or ""
-            async with self._transport.send(endpoint, "GET", path, {}, None, _CHECK_TIMEOUTS) as response:
+            async with self._transport.send(endpoint, "GET", path, {}, None, QUICK) as response:
                 await response.body(65536)
                 replica.mark(healthy=response.status < 500 or response.status == 501)
-        except ApiError:
+                replica.silent_checks = 0
+        except ApiError as error:
             replica.mark(healthy=False)
+            # One that refuses connections may be draining, and will still answer what it has.
+            replica.silent_checks = replica.silent_checks + 1 if isinstance(error, TimedOutError) else 0
+            if replica.silent_checks >= _SILENT_CHECKS and any(other.healthy for other in self.replicas(route)):
+                replica.abandon()
 
 
 async def addresses_of(host: str) -> list[str]:

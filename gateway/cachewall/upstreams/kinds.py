@@ -4,47 +4,178 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Kind:
-    # The dialects that it speaks, each with the body field that partitions its cache, if it has one.
-    salt_fields: Mapping[str, str | None] = field(default_factory=dict)
+    # The dialects that it speaks, each with the body field that partitions its cache. Without one, the marker does.
+    dialects: Mapping[str, str | None]
+    shared_by: str  # who else is on its cache
+    hint_field: str | None = None  # a routing hint that partitions some of its models, so is always set
     owner_field: str | None = None
+    forced: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # by dialect
     fields: frozenset[str] = frozenset()  # the optional fields of a dialect that it takes
+    rejects: frozenset[str] = frozenset()  # the standard ones that it does not
+    key_header: str = "authorization"
+    headers: Mapping[str, str] = field(default_factory=dict)
+    messages_prefix: str | None = None  # where the Messages API is, if not beside the rest
     self_hosted: bool = False
     health_path: str | None = None
+    capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
+    counters: Mapping[str, str] = field(default_factory=dict)  # by dialect: a name in `counting.COUNTERS`
+    least_cached_tokens: int = 1024  # the shortest prefix that it is sure to cache
+    warm_sends: int = 1  # before a prefix hits
+    cache_report: str = ""  # how to make it report cached tokens
     provider: str | None = None  # OpenTelemetry's name, where it has one
 
 
-_SALTED = {"chat": "cache_salt", "completions": "cache_salt"}
-_ENGINE = frozenset(
-    ["top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids", "skip_special_tokens"]
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _speaks(names: str, salt_field: str | None = None) -> dict[str, str | None]:
+    return dict.fromkeys(names.split(), salt_field)
+
+
+_ALL = "chat completions embeddings responses messages"
+_OPENAI_DIALECTS = _speaks("chat completions embeddings responses")
+_OPENAI = _names(
+    """prompt_cache_key safety_identifier verbosity modalities prediction audio web_search_options background
+    prompt_cache_breakpoint"""
 )
+_SAMPLING = _names("top_k min_p repetition_penalty")
+_ENGINE = _SAMPLING | _names("min_tokens ignore_eos stop_token_ids skip_special_tokens reasoning_content reasoning")
+_EVERY_CALLER = "every caller of the server"
+_TOKENIZE = {"chat": "tokenize", "completions": "tokenize", "embeddings": "tokenize"}
 
 KINDS: Mapping[str, Kind] = {
     "cachewall": Kind(
-        salt_fields=_SALTED, owner_field="cache_owner", fields=_ENGINE, self_hosted=True, health_path="/readyz"
+        dialects=_speaks("chat completions", "cache_salt"),
+        shared_by="no other caller, unless it runs with --unsalted shared",
+        owner_field="cache_owner",
+        fields=_ENGINE - {"reasoning", "reasoning_content"},
+        self_hosted=True,
+        health_path="/readyz",
+        capacity="cachewall",
+        counters=_TOKENIZE,
+        least_cached_tokens=16,
     ),
-    "vllm": Kind(salt_fields=_SALTED, fields=_ENGINE, self_hosted=True, health_path="/health"),
-    "sglang": Kind(salt_fields=_SALTED, fields=_ENGINE, self_hosted=True, health_path="/health"),
-    # Known by name, and not served: they speak no dialect.
-    **dict.fromkeys(
-        [
-            "llamacpp",
-            "ollama",
-            "openai",
-            "azure",
-            "anthropic",
-            "gemini",
-            "deepseek",
-            "fireworks",
-            "groq",
-            "together",
-            "openrouter",
-            "cloudflare",
-            "generic",
-        ],
-        Kind(),
+    "vllm": Kind(
+        dialects=_speaks(_ALL, "cache_salt"),
+        shared_by=_EVERY_CALLER,
+        fields=_ENGINE,
+        self_hosted=True,
+        health_path="/health",
+        capacity="vllm",
+        counters=_TOKENIZE | {"messages": "count_tokens"},
+        least_cached_tokens=128,
+        cache_report="start vLLM with --enable-prompt-tokens-details",
     ),
+    "sglang": Kind(
+        dialects=_speaks(_ALL, "cache_salt") | {"embeddings": None},
+        shared_by=_EVERY_CALLER,
+        fields=_ENGINE,
+        self_hosted=True,
+        health_path="/health",
+        capacity="sglang",
+        counters=dict.fromkeys(_TOKENIZE, "v1_tokenize") | {"messages": "count_tokens"},
+        least_cached_tokens=64,
+        cache_report="start SGLang with --enable-cache-report",
+    ),
+    "llamacpp": Kind(
+        dialects=_speaks(_ALL),
+        shared_by=_EVERY_CALLER,
+        # It would otherwise match cached text beyond the marker. A raw completion has no marker, so reuses nothing.
+        forced={name: {"n_cache_reuse": 0} for name in ("chat", "responses", "messages")}
+        | {"completions": {"cache_prompt": False}},
+        fields=_names("top_k min_p ignore_eos reasoning_content reasoning_format"),
+        headers={"connection": "close"},  # Some builds fail the request that follows a stream on its connection.
+        self_hosted=True,
+        health_path="/health",
+        capacity="llamacpp",
+        counters=dict.fromkeys(_TOKENIZE, "llamacpp") | {"messages": "count_tokens", "responses": "input_tokens"},
+        least_cached_tokens=16,
+    ),
+    "ollama": Kind(
+        dialects=_speaks(_ALL),
+        shared_by="every caller of the model",
+        fields=_names("reasoning"),
+        self_hosted=True,
+        health_path="/api/version",
+        capacity="ollama",
+        least_cached_tokens=16,
+        cache_report="upgrade Ollama to a release that reports cached tokens",
+    ),
+    "openai": Kind(
+        dialects=_OPENAI_DIALECTS,
+        shared_by="the whole organisation",
+        hint_field="prompt_cache_key",
+        fields=_OPENAI,
+        counters={"responses": "input_tokens"},
+        least_cached_tokens=2048,
+        warm_sends=2,
+    ),
+    "azure": Kind(
+        dialects=_OPENAI_DIALECTS,
+        shared_by="the whole Azure subscription, across its resources and keys",
+        fields=_OPENAI,
+        key_header="api-key",
+        warm_sends=3,
+        provider="azure.ai.openai",
+    ),
+    "anthropic": Kind(
+        dialects=_speaks("messages"),
+        shared_by="the whole workspace",
+        key_header="x-api-key",
+        messages_prefix="/v1",
+        counters={"messages": "count_tokens"},
+        least_cached_tokens=4096,
+    ),
+    "gemini": Kind(
+        dialects=_speaks("chat embeddings"),
+        shared_by="the whole project",
+        fields=_names("extra_content"),
+        rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
+        least_cached_tokens=4096,
+        warm_sends=2,
+        provider="gcp.gemini",
+    ),
+    "deepseek": Kind(
+        dialects={"chat": "user_id", "messages": "metadata.user_id"},
+        shared_by="the whole account",
+        fields=_names("reasoning_content thinking"),
+        messages_prefix="/anthropic/v1",
+        least_cached_tokens=256,
+        warm_sends=2,
+    ),
+    "fireworks": Kind(
+        dialects=_speaks("chat completions", "prompt_cache_isolation_key") | {"embeddings": None},
+        shared_by="the whole account or deployment",
+        fields=_SAMPLING | _names("ignore_eos reasoning_content prompt_cache_key prediction"),
+        least_cached_tokens=256,
+    ),
+    "groq": Kind(
+        dialects=_speaks("chat responses"),
+        shared_by="the whole organisation",
+        fields=_names("reasoning_format"),
+        rejects=_names("logit_bias logprobs top_logprobs refusal"),
+    ),
+    "together": Kind(
+        dialects=_speaks("chat completions embeddings"),
+        shared_by="the provider's fleet, with no boundary stated between its customers",
+        fields=_SAMPLING | _names("reasoning reasoning_content"),
+    ),
+    "openrouter": Kind(
+        dialects=_speaks(_ALL),
+        shared_by="whoever shares OpenRouter's account at the provider that it picks",
+        fields=_SAMPLING | _names("prompt_cache_key verbosity reasoning reasoning_details cache_control prediction"),
+        least_cached_tokens=2048,
+        warm_sends=2,
+    ),
+    "cloudflare": Kind(
+        dialects=_speaks("chat embeddings responses"),
+        shared_by="callers that the provider does not state",
+        warm_sends=2,
+    ),
+    "generic": Kind(dialects=_speaks(_ALL), shared_by="callers that are not known", fields=_names("reasoning_content")),
 }
 
 _UNSAFE = {
@@ -62,7 +193,8 @@ _UNSAFE = {
         background_options storage_routing fallback_credit_token""",
     "runs code, loads weights or picks the hardware, the provider or the payer": """custom_logit_processor
         custom_params logits_processors lora lora_path lora_request keep_alive routed_dp_rank data_parallel_rank
-        disagg_prefill_dp_rank priority models provider plugins billing_policy mcp_servers""",
+        disagg_prefill_dp_rank priority models provider plugins billing_policy mcp_servers
+        fallbacks workspace_id user_profile_id""",
     "switches on cache signals or echoes of the prompt": """return_* echo prompt_logprobs enable_response_messages
         verbose timings_per_token sse_ping_interval response_fields perf_metrics_in_response debug trace
         _debug_render_only""",

@@ -18,11 +18,12 @@ class Route:
     replicas: tuple[ReplicaConfig, ...]
     api_key: Secret | None
     owner: str | None  # the tenant whose own account this is
+    dedicated: bool
 
     @property
     def remote_media(self) -> bool:
         allowed = self.upstream.remote_media
-        return not self.kind.self_hosted if allowed is None else allowed
+        return not (self.kind.self_hosted or self.upstream.kind == "generic") if allowed is None else allowed
 
 
 def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
@@ -39,4 +40,5 @@ def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
         replicas=own.urls if own and own.urls else upstream.urls,
         api_key=own.api_key if own else upstream.api_key,  # The shared key never goes to a tenant's own URL.
         owner=policy.tenant if policy and own else None,
+        dedicated=bool(own and own.dedicated),
     )

@@ -16,6 +16,7 @@ from cachewall.config.settings import Timeouts
 from cachewall_wire.errors import ApiError
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
+QUICK = Timeouts(connect_seconds=10, first_byte_seconds=5, total_seconds=5)  # for all that runs no model
 _KEEP_ALIVE_S = 4  # vLLM and SGLang close an idle connection after 5
 _TRAILER_WAIT_S = 0.02
 _HEADERS = {"accept-encoding": "identity", "content-type": "application/json", "user-agent": "cachewall"}
@@ -66,7 +67,7 @@ class Response:
             async with asyncio.timeout_at(self._deadline):
                 return await self._content.readany()
         except TimeoutError:
-            raise _timed_out() from None
+            raise timed_out() from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
             raise _broke() from None
 
@@ -98,6 +99,13 @@ class Transport:
     async def aclose(self) -> None:
         await self._session.close()
 
+    async def fetch(self, url: str) -> bytes:
+        """A small public document."""
+        async with self.send(Endpoint(url), "GET", "", {}, None, QUICK) as response:
+            if response.status != 200:
+                raise ApiError("upstream_error", f"The answer had status {response.status}.")
+            return await response.body(1024 * 1024)
+
     @asynccontextmanager
     async def send(
         self,
@@ -127,7 +135,7 @@ class Transport:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             raise UnreachableError("upstream_unavailable", "The upstream cannot be reached.") from None
         except TimeoutError:
-            raise _timed_out() from None
+            raise timed_out() from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
             raise _broke() from None
         try:
@@ -139,7 +147,7 @@ class Transport:
                 raw.close()
 
 
-def _timed_out() -> ApiError:
+def timed_out() -> ApiError:
     return TimedOutError("upstream_error", "The upstream did not answer in time.")
 
 

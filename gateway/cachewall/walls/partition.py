@@ -12,6 +12,14 @@ class Partition(NamedTuple):
     tenant: str
     name: tuple[str, ...]
 
+    @property
+    def is_probe(self) -> bool:
+        return self.name[0] == "probe"
+
+    def hint(self, keyring: Keyring, upstream: str, value: str) -> str:
+        """A tenant's routing hint or user name, made so that it can equal no other partition's."""
+        return keyring.derive("hint/1", upstream, value, *self.name).hex()
+
     def salt(self, keyring: Keyring, upstream: str) -> str:
         return keyring.derive("salt/1", upstream, *self.name).hex()
 
@@ -20,11 +28,13 @@ class Partition(NamedTuple):
         return keyring.derive("owner/1", upstream, self.tenant).hex()
 
 
-def partition_of(policy: Policy, user: str | None) -> Partition:
+def partition_of(policy: Policy, subject: tuple[str, str] | None, user: str | None) -> Partition:
     tenant, cache = policy.tenant, policy.cache
     if cache.scope == "tenant":
         return Partition(tenant, ("tenant", tenant))
     if cache.scope == "user":
+        if subject:
+            return Partition(tenant, ("subject", tenant, *subject))
         if not user:
             raise invalid("This tenant's cache is kept per user, so each request must name its user.", "user")
         return Partition(tenant, ("user", tenant, user))

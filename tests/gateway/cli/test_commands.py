@@ -46,7 +46,7 @@ def test_check_shows_effective_policies_and_no_secret(tmp_path):
     assert "warning: b has `partition: none`" in text.stdout
     report = json.loads(as_json.stdout)["tenants"]
     assert report["a"]["policy"]["timing"] == "always"
-    assert report["b"]["models"]["chat"]["walls"]["partition"]["state"] == "none"
+    assert report["b"]["models"]["chat"]["partition"]["chat"]["state"] == "none"
     assert not re.search(f"{SECRET}|{UPSTREAM_KEY}", text.stdout + as_json.stdout)
 
 

@@ -1,10 +1,12 @@
 """The choice of replica, retries and fallbacks."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
+from cachewall.config.settings import Timeouts
 from cachewall.upstreams import fleet
 from tests.support.deployment import UPSTREAM_KEY
 from tests.support.servers import eventually, free_port
@@ -57,6 +59,13 @@ def test_a_replica_that_dies_costs_no_request_that_had_not_begun(pool, replicas)
         assert replicas[0].seen
         assert {reply.result().status_code for reply in replies} == {200}
     assert {pool.chat(messages=ask(f"Later {i}")).status_code for i in range(20)} == {200}
+
+
+def test_a_replica_that_freezes_loses_its_requests_to_a_healthy_one(deploy, upstream, monkeypatch):
+    monkeypatch.setattr(fleet, "QUICK", Timeouts(first_byte_seconds=1))
+    with socket.create_server(("127.0.0.1", 0)) as frozen, ThreadPoolExecutor(16) as threads:
+        gateway = deploy([upstream.url, f"http://127.0.0.1:{frozen.getsockname()[1]}/v1"])
+        assert set(threads.map(lambda i: gateway.chat(messages=ask(f"Topic {i}")).status_code, range(16))) == {200}
 
 
 def test_an_unhealthy_replica_is_avoided_until_it_recovers(pool, replicas):

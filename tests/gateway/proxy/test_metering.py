@@ -83,6 +83,20 @@ def test_each_token_is_counted_once_and_priced(deploy, upstream, state):
     assert gateway.deployment.counts(1) == Counts(1, 0, 0, 6, 64, 30, 0, 2, 0, 102, cost, 0)
 
 
+@pytest.mark.parametrize("usage", [None, {"prompt_tokens": 0, "completion_tokens": 0}])
+def test_a_reply_without_a_count_is_charged_an_estimate(gateway, upstream, usage):
+    upstream.replies(completion("word " * 400, usage=usage))
+    gateway.chat()
+    counts = gateway.deployment.counts(1)
+    assert counts.quota_tokens == counts.estimated_tokens > 500
+
+
+def test_every_attempt_that_was_billed_is_in_the_ledger(gateway, upstream):
+    upstream.replies({"choices": [], "usage": USAGE})
+    assert gateway.chat().status_code == 502
+    assert gateway.deployment.counts(1).output_tokens == 2 * len(upstream.seen) == 6
+
+
 def test_a_disconnect_leaves_a_partial_row_and_a_failure_costs_no_tokens(gateway, upstream):
     upstream.hangs(chunk("one"), chunk("two"))
     with gateway.stream():

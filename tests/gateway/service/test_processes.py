@@ -80,6 +80,8 @@ def test_usage_outlives_a_process_that_stops_during_an_outage_and_the_next_waits
     with deployment.serving() as gateway:
         redis.kill()
         send([gateway], 5)
+        eventually(lambda: [path for path in deployment.folder.glob("state/spool/*.json") if "510" in path.read_text()])
+        gateway.process.kill()
     with deployment.serving(ready=False) as gateway:
         assert status_of(gateway.url + "/readyz") == gateway.chat().status_code == 503
         redis.start()
@@ -117,8 +119,9 @@ def test_sigterm_lets_100_open_streams_finish(write, upstream, redis, workers):
 def test_a_stream_that_outlasts_the_drain_is_recorded_as_partial(write, upstream):
     deployment = write(upstream.url, settings={"drain_seconds": 1})
     upstream.hangs(chunk("a"))
-    with deployment.serving() as gateway, gateway.stream():
+    with deployment.serving() as gateway, gateway.stream() as stream:
         gateway.process.terminate()
+        assert "shutting down" in events_of(stream.read().decode())[-1]["error"]["message"]
         assert gateway.process.wait(30) == 0
     assert deployment.counts(1).partial_requests == 1
 
@@ -153,7 +156,10 @@ def test_workers_are_reloaded_scraped_restarted_and_stopped_together(write, upst
         assert page.count("# TYPE cachewall_tenants ") == 1
         supervisor.send_signal(signal.SIGHUP)
         eventually(lambda: gateway.log.read_text().count('"reloaded"') == 2)
-        supervisor.children()[0].kill()
-        eventually(lambda: gateway.log.read_text().count('"listening"') == 3)
+        deployment.write_policy("b", timing="sometimes")
+        for child in supervisor.children():
+            child.kill()
+        eventually(lambda: gateway.log.read_text().count('"listening"') == 4)
+        assert eventually(lambda: status_of(gateway.url + "/readyz")) and set(send([gateway], 4, "b")) == {200}
         supervisor.kill()
         eventually(lambda: status_of(gateway.url + "/healthz") is None)

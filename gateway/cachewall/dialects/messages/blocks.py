@@ -1,0 +1,96 @@
+"""The content blocks of the Messages API, which are the same in a request and in a reply."""
+
+from typing import Any
+
+from cachewall.dialects.shapes import (
+    BOOLEAN,
+    DOCUMENT,
+    MEDIA_DATA,
+    MEDIA_URL,
+    OBJECT,
+    SIGNED,
+    STORED,
+    STRING,
+    TEXT,
+    Shape,
+    array,
+    either,
+    nested,
+    tagged,
+)
+from cachewall.dialects.walk import Walk
+
+CACHE_CONTROL = nested("type ttl")
+CITATION = nested(
+    """type document_index start_char_index end_char_index start_page_number end_page_number start_block_index
+    end_block_index search_result_index encrypted_index enabled""",
+    "cited_text document_title title url source",
+    file_id=STORED,
+)
+
+
+def _blocks(value: Any, walk: Walk) -> Any:
+    return _BLOCKS(value, walk)
+
+
+CONTENT = either({str: TEXT, list: _blocks})
+
+_SOURCE = tagged(
+    {
+        "base64": {"media_type": STRING, "data": MEDIA_DATA},
+        "text": {"media_type": STRING, "data": TEXT},
+        "content": {"content": CONTENT},
+        "url": {"url": MEDIA_URL},
+        "file": {"file_id": STORED},
+    }
+)
+_CALLER = nested("type tool_id")
+_RESULT = nested(
+    """type error_code page_age encrypted_content encrypted_stdout return_code file_type num_lines start_line
+    total_lines is_file_update new_lines new_start old_lines old_start tool_references tool_name stop_reason""",
+    "content text title url stdout stderr lines error_message",
+    file_id=STORED,
+    source=_SOURCE,
+    citations=CITATION,
+)
+_SERVER_RESULTS = " ".join(
+    f"{tool}_tool_result"
+    for tool in (
+        "web_search",
+        "web_fetch",
+        "code_execution",
+        "bash_code_execution",
+        "text_editor_code_execution",
+        "tool_search",
+    )
+)
+_CALL: dict[str, Shape] = {"caller": _CALLER, "toolset_name": STRING}
+
+_BLOCK = tagged(
+    {
+        "text": {"text": TEXT, "citations": CITATION},
+        "image": {"source": _SOURCE},
+        "document": {"source": _SOURCE, "title": TEXT, "context": TEXT, "citations": CITATION},
+        "search_result": {"source": TEXT, "title": TEXT, "content": CONTENT, "citations": CITATION},
+        "thinking": {"thinking": SIGNED, "signature": STRING},
+        "redacted_thinking": {"data": STRING},
+        "tool_use server_tool_use": {**_CALL, "id": STRING, "name": TEXT, "input": DOCUMENT},
+        "tool_result": {**_CALL, "tool_use_id": STRING, "content": CONTENT, "is_error": BOOLEAN},
+        "tool_reference": {"tool_name": STRING},
+        _SERVER_RESULTS: {**_CALL, "tool_use_id": STRING, "content": _RESULT},
+        "container_upload": {"file_id": STORED},
+        "compaction": {"content": SIGNED, "encrypted_content": STRING, "signature": STRING},
+    },
+    cache_control=CACHE_CONTROL,
+)
+
+
+def block(value: Any, walk: Walk) -> Any:
+    """Thinking that comes without a signature, as an engine's does, is text like any other."""
+    rebuilt = _BLOCK(value, walk)
+    if rebuilt.get("thinking") and not OBJECT(value, walk).get("signature"):
+        rebuilt["thinking"] = walk.text(rebuilt["thinking"])
+    return rebuilt
+
+
+_BLOCKS = array(block)

@@ -1,0 +1,169 @@
+"""What happens to the text, media and ids that shapes come upon, on the way in and on the way out."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from cachewall.walls.canary import Screen
+from cachewall.walls.ownership import Place, Sealer, not_found
+from cachewall.walls.redaction import Redactor, SensitiveTextError
+from cachewall_wire.errors import ApiError
+
+DROP: Any = object()  # from a hook: leave the field out
+
+_MAX_DROPPED = 64
+
+
+class Walk:
+    withheld: Collection[str] = ()  # keys, at any depth, that this upstream does not take
+    reads_text = False
+
+    def __init__(self) -> None:
+        self.path: list[str | int] = []
+
+    def drop(self, key: str) -> None:
+        pass
+
+    def missing(self) -> None:
+        pass
+
+    def refuse(self, reason: str, code: str = "invalid_request") -> ApiError:
+        return garbled()
+
+    def unknown_type(self, value: dict[str, Any], known: Collection[str]) -> Any:
+        """In a reply, its place is kept, since later events count on it."""
+        return {"type": value["type"]} if isinstance(value.get("type"), str) else {}
+
+    def keep(self, value: str) -> str:
+        return value
+
+    text = signed = encrypted = media = url = hint = owned = stored = label = keep
+
+
+class RequestWalk(Walk):
+    def __init__(
+        self,
+        *,
+        withheld: Collection[str],
+        remote_urls: bool,
+        dedicated: bool,
+        redactor: Redactor | None,
+        sealer: Sealer,
+        hint: Callable[[str], str],
+    ) -> None:
+        super().__init__()
+        self.withheld = withheld
+        self.reads_text = redactor is not None
+        self._remote_urls = remote_urls
+        self._dedicated = dedicated
+        self._redactor = redactor
+        self._sealer = sealer
+        self._hint = hint
+        self.dropped: dict[str, None] = {}  # an ordered set of dotted names
+        self.injected: list[str] = []
+        self.media_parts = 0
+        self.media_bytes = 0
+        self.refers = False  # to something stored, whose size the body does not show
+        self.account_bound = False
+        self.place: Place | None = None  # where what it refers to was made
+
+    def drop(self, key: str) -> None:
+        if len(self.dropped) < _MAX_DROPPED:
+            self.dropped[".".join([*(part for part in self.path if isinstance(part, str)), key[:64]])] = None
+
+    def missing(self) -> None:
+        raise self.refuse("is required")
+
+    def refuse(self, reason: str, code: str = "invalid_request") -> ApiError:
+        return ApiError(code, f"`{self._where()}` {reason}.", param=self._where())
+
+    def unknown_type(self, value: dict[str, Any], known: Collection[str]) -> Any:
+        """Leaving it out would change the prompt."""
+        self.path.append("type")
+        raise self.refuse("must be one of " + ", ".join(known))
+
+    def text(self, value: str) -> str:
+        try:
+            return self._redactor.apply(value) if self._redactor else value
+        except SensitiveTextError as found:
+            raise self.refuse(f"holds {found}, which this tenant's policy keeps out of prompts") from None
+
+    def encrypted(self, value: str) -> str:
+        self.account_bound = self.refers = True
+        return value
+
+    def media(self, value: str) -> str:
+        self.media_parts += 1
+        self.media_bytes += len(value)
+        return value
+
+    def url(self, value: str) -> str:
+        """A self-hosted engine would fetch a remote URL from inside the operator's network."""
+        if not value[:8].lower().startswith(("data:", "http://", "https://") if self._remote_urls else "data:"):
+            raise self.refuse("must be a data: URL" + (" or an http(s) URL" if self._remote_urls else " on this model"))
+        return value
+
+    def hint(self, value: str) -> str:
+        self.injected.append(self._hint(value))
+        return self.injected[-1]
+
+    def owned(self, value: str) -> str:
+        if (opened := self._open(value, pin=True)) is None:
+            raise not_found(self._where())
+        return opened
+
+    def stored(self, value: str) -> str:
+        if (opened := self._open(value, pin=True)) is None and not self._dedicated:
+            raise self.refuse("names a stored object, which needs a dedicated account", "forbidden")
+        return opened or value
+
+    def label(self, value: str) -> str:
+        """An upstream might look up an id that is not the tenant's, and the item does not need it."""
+        return self._open(value, pin=False) or DROP
+
+    def prefer_place_of(self, value: object) -> None:
+        if isinstance(value, str):
+            self._open(value, pin=True)
+
+    def _open(self, value: str, *, pin: bool) -> str | None:
+        opened = self._sealer.open(value)
+        if pin:
+            self.account_bound = self.refers = True
+            if opened and (self.place is None or self.path == ["previous_response_id"]):
+                self.place = opened.place
+        if opened:
+            self.injected.append(opened.upstream_id)
+        return opened.upstream_id if opened else None
+
+    def _where(self) -> str:
+        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)[1:]
+
+
+class ReplyWalk(Walk):
+    reads_text = True
+
+    def __init__(self, screen: Screen, seal: Callable[[str], str], *, dedicated: bool) -> None:
+        super().__init__()
+        self._screen = screen
+        self._seal = seal
+        self._dedicated = dedicated
+
+    def text(self, value: str) -> str:
+        return self._screen.whole(value)
+
+    def signed(self, value: str) -> str:
+        return self._screen.whole(value, signed=True)
+
+    def hint(self, value: str) -> str:
+        return DROP  # type: ignore[no-any-return]
+
+    def owned(self, value: str) -> str:
+        return self._seal(value)
+
+    label = owned
+
+    def stored(self, value: str) -> str:
+        return value if self._dedicated else self._seal(value)
+
+
+def garbled() -> ApiError:
+    return ApiError("upstream_error", "The upstream sent a reply that could not be read.")

@@ -1,0 +1,34 @@
+import secrets
+
+import pytest
+
+from tests.support.requests import MARKABLE, PATHS, plain
+
+TEXT = "The quarterly figures for the northern region stay private until the board has met. " * 6
+
+
+@pytest.mark.parametrize("dialect", MARKABLE)
+def test_a_tenant_reuses_its_own_text_and_none_of_anothers(deploy, llama, dialect):
+    bare = {"cache": {"partition": "none"}}
+    gateway = deploy(llama, kind="llamacpp", tenants={"a": {}, "b": {}, "c": bare, "d": bare})
+    limit = {"max_output_tokens" if dialect == "responses" else "max_tokens": 2}
+    body = plain(dialect, secrets.token_hex(4) + TEXT, **limit)
+    for tenant, stream in (("a", True), ("a", False), ("b", True), ("c", False), ("d", False)):
+        reply = gateway.post(PATHS[dialect], tenant, json=body | {"stream": stream})
+        assert reply.status_code == 200 and "timings" not in reply.text and '"error":{' not in reply.text
+    reused = {tenant: gateway.deployment.counts(1 + (tenant == "a"), tenant).cache_read_tokens for tenant in "abd"}
+    assert reused["a"] > 90 and reused["d"] > 90
+    assert reused["b"] < 40  # the template's own opening
+
+
+def test_the_sdks_get_a_real_answer(deploy, llama):
+    gateway, question = deploy(llama, kind="llamacpp"), [{"role": "user", "content": "What is the capital of France?"}]
+    with gateway.sdk("a").responses.create(
+        stream=True, model="chat", input=question, max_output_tokens=30, temperature=0
+    ) as stream:
+        assert "Paris" in "".join(event.delta for event in stream if event.type == "response.output_text.delta")
+    with gateway.anthropic("a").messages.stream(
+        model="chat", messages=question, max_tokens=30, extra_body={"temperature": 0}
+    ) as stream:
+        assert "Paris" in stream.get_final_text()
+    assert gateway.anthropic("a").messages.count_tokens(model="chat", messages=question).input_tokens > 10

@@ -1,0 +1,238 @@
+"""What each kind is sent, and whether that keeps tenants apart on a shared cache."""
+
+import json
+import re
+
+import pytest
+import trustme
+from aiohttp import web
+
+from cachewall.upstreams.kinds import KINDS
+from tests.support.deployment import UPSTREAM_KEY, key_of
+from tests.support.provider import undeclared
+from tests.support.requests import IMAGE, MARKABLE, PATHS, plain, rich, with_part
+from tests.support.servers import eventually
+from tests.support.standin import StandIn, chunk, events_of
+
+PRIVATE = "The merger closes on the ninth."
+BARE = {"cache": {"partition": "none"}}
+
+
+@pytest.mark.parametrize("dialect", MARKABLE)
+def test_a_second_tenant_gets_no_hit_on_tools_schema_or_system_text(deploy, provider, dialect):
+    kind, url = ("anthropic", provider.root) if dialect == "messages" else ("openai", provider.url)
+    gateway = deploy(url, kind=kind, tenants={"a": {}, "b": {"canaries": "off"}, "c": BARE, "d": BARE})
+    for part in ("system", "tools", "schema"):
+        provider.prompts.clear()
+        for tenant in "aabcd":
+            assert gateway.post(PATHS[dialect], tenant, json=with_part(dialect, part, PRIVATE)).status_code == 200
+        _, own, stranger, _, unwalled = provider.reused[-5:]
+        assert PRIVATE in own and PRIVATE in unwalled
+        assert "merger" not in stranger and "properties" not in stranger
+    assert gateway.post(PATHS[dialect], json=rich(dialect)).status_code == 200
+
+
+def test_the_stand_in_is_strict():
+    from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as Params
+
+    assert undeclared({"cache_salt": "x", "messages": [{"role": "user", "uuid": 1}]}, Params) == [
+        "cache_salt",
+        "messages.uuid",
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_nothing_of_the_tenants(
+    deploy, upstream, kind
+):
+    gateway = deploy(
+        upstream.url, kind=kind, tenants={tenant: {"canaries": "off"} for tenant in "ab"}, upstream={"retries": 0}
+    )
+    upstream.replies({}, 400)
+    for dialect, field in KINDS[kind].dialects.items():
+        mine = dict.fromkeys(
+            ["cache_salt", "user_id", "prompt_cache_key", "user", "prompt_cache_isolation_key"], "mine"
+        )
+        mine |= {
+            "extra_body": {"cache_salt": "mine"},
+            "metadata": {"user_id": "mine"} if dialect == "messages" else None,
+        }
+        for tenant in "aab":
+            gateway.post(PATHS[dialect], tenant, {"x-prompt-cache-isolation-key": "mine"}, json=plain(dialect, **mine))
+        first, again, other = upstream.seen[-3:]
+        assert first.raw == again.raw and "mine" not in f"{first.raw}{first.headers}" and key_of("a") not in str(first)
+        assert (b"zqx" in first.raw) == (field is None and dialect in MARKABLE)
+        assert not set(re.findall(rb"[0-9a-f]{64}|zqx\w+", first.raw)) & set(
+            re.findall(rb"[0-9a-f]{64}|zqx\w+", other.raw)
+        )
+        if field:
+            assert re.search(rf'"{field.rpartition(".")[2]}":"[0-9a-f]{{64}}"', first.raw.decode())
+        assert (b"prompt_cache_key" in first.raw) <= (kind in ("openai", "azure", "fireworks", "openrouter"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "base", "options", "dialect", "query", "path", "header"),
+    [
+        ("azure", "", {}, "chat", "", "/openai/v1/chat/completions", "api-key"),
+        (
+            "azure",
+            "/",
+            {"api_version": "2024-10-21"},
+            "embeddings",
+            "",
+            "/openai/deployments/served/embeddings?api-version=2024-10-21",
+            "api-key",
+        ),
+        (
+            "azure",
+            "",
+            {},
+            "responses",
+            "?api-version=2025-04-01-preview",
+            "/openai/responses?api-version=2025-04-01-preview",
+            "api-key",
+        ),
+        ("azure", "/openai/v1/", {}, "chat", "?api-version=2024-10-21", "/openai/v1/chat/completions", "api-key"),
+        ("anthropic", "/v1", {}, "messages", "?x=1", "/v1/messages", "x-api-key"),
+        ("deepseek", "", {}, "messages", "", "/anthropic/v1/messages", "authorization"),
+        ("gemini", "/v1beta/openai/", {}, "chat", "", "/v1beta/openai/chat/completions", "authorization"),
+        ("ollama", "", {}, "chat", "", "/v1/chat/completions", "authorization"),
+    ],
+)
+def test_addresses_and_credentials(deploy, upstream, kind, base, options, dialect, query, path, header):
+    deploy(upstream.root + base, kind=kind, upstream=options).post(PATHS[dialect] + query, json=plain(dialect))
+    assert upstream.seen[0].path == path and upstream.seen[0].headers[header].endswith(UPSTREAM_KEY)
+
+
+def test_a_kind_is_not_sent_what_it_rejects_and_gemini_gets_its_signatures_back(deploy, upstream):
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "f", "arguments": "{}"},
+        "extra_content": {"google": {"thought_signature": "c2ln"}},
+    }
+    upstream.replies({"choices": [{"message": {"tool_calls": [call]}}]})
+    gateway = deploy(upstream.url, kind="gemini")
+    reply = gateway.chat(seed=1, prompt_cache_key="k", top_k=3, store=True)
+    assert reply.headers["x-cachewall-dropped"] == "seed, prompt_cache_key, top_k, store"
+    gateway.chat(messages=[{"role": "user", "content": "Hi"}, reply.json()["choices"][0]["message"]])
+    assert upstream.seen[1].body["messages"][1]["tool_calls"] == [call]
+
+
+def test_the_billing_block_stays_first_and_no_cache_entry_ends_before_the_marker(deploy, provider):
+    billing, cached = (
+        {"type": "text", "text": "x-anthropic-billing-header: cc=1"},
+        {"cache_control": {"type": "ephemeral"}},
+    )
+    tools = [
+        {"type": "bash_20250124", "name": "bash", **cached},
+        {"name": "late", "input_schema": {}, "defer_loading": True},
+    ]
+    body = plain(
+        "messages",
+        system=[billing, {"type": "text", "text": "Hi"}],
+        tools=[*tools, {"name": "f", "input_schema": {}, **cached}],
+    )
+    deploy(provider.root, kind="anthropic").post("/v1/messages", json=body)
+    sent = provider.seen[0].body
+    assert sent["system"][0] == billing and "zqx" in sent["system"][1]["text"] and sent["system"][2]["text"] == "Hi"
+    assert [("cache_control" in tool, "description" in tool) for tool in sent["tools"]] == [
+        (False, False),
+        (False, False),
+        (True, True),
+    ]
+
+
+@pytest.mark.parametrize("dialect", MARKABLE)
+def test_remote_media_reaches_an_engine_only_if_the_operator_allows(deploy, upstream, dialect):
+    source = '{"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}'
+    body = (
+        json.dumps(rich(dialect))
+        .replace(IMAGE, "http://127.0.0.1:1/x")
+        .replace(source, '{"type": "url", "url": "http://127.0.0.1:1/x"}')
+    )
+    assert deploy(upstream.url).post(PATHS[dialect], content=body).status_code == 400 and not upstream.seen
+    deploy(upstream.url, upstream={"remote_media": True}).post(PATHS[dialect], content=body)
+    assert b"127.0.0.1:1/x" in upstream.seen[0].raw
+
+
+@pytest.mark.parametrize("dialect", MARKABLE)
+def test_error_text_comes_back_without_what_was_injected(deploy, upstream, dialect):
+    async def quote(request, body):
+        return web.json_response({"error": {"message": f"Bad: {body}"}}, status=422, headers={"retry-after-ms": "1500"})
+
+    upstream.handler = quote
+    reply = deploy(upstream.url, kind="generic").post(PATHS[dialect], json=rich(dialect) | {"user": "me"})
+    assert (reply.status_code, reply.headers["retry-after"]) == (422, "2") and "Some text." in reply.text
+    assert not re.search(r"zqx|[0-9a-f]{12}", reply.json()["error"]["message"])
+
+
+def test_anthropic_cache_writes_are_counted_by_lifetime(deploy, upstream):
+    lifetimes = {"ephemeral_5m_input_tokens": 10, "ephemeral_1h_input_tokens": 30}
+    usage = {"input_tokens": 12, "cache_creation_input_tokens": 40, "cache_read_input_tokens": 2048, "output_tokens": 1}
+    start = {"type": "message_start", "message": {"content": [], "usage": usage | {"cache_creation": lifetimes}}}
+    upstream.streams(
+        start, {"type": "message_delta", "delta": {}, "usage": usage | {"output_tokens": 9}}, {"type": "message_stop"}
+    )
+    gateway = deploy(upstream.root, kind="anthropic")
+    events = events_of(gateway.post("/v1/messages", json=plain("messages", stream=True)).text)
+    assert events[0]["message"]["usage"]["input_tokens"] == events[1]["usage"]["input_tokens"] == 2100
+    assert gateway.deployment.counts(1)[3:8] == (12, 2048, 10, 30, 9)
+
+
+def test_a_responses_stream_that_fails_ends_as_agents_and_sdks_expect(deploy, upstream):
+    failed = {
+        "type": "response.failed",
+        "response": {"error": {"code": "context_length_exceeded", "message": "Too long."}},
+    }
+    upstream.streams({"type": "response.created", "response": {"id": "resp_1"}}, failed)
+    _, ending, error = events_of(deploy(upstream.url).post("/v1/responses", json=plain("responses", stream=True)).text)
+    assert ending["response"]["error"]["code"] == error["code"] == error["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("first", [(), (chunk("a"),)])
+def test_a_silent_stream_gets_heartbeats(deploy, upstream, first):
+    gate = upstream.waits(*first)
+    with deploy(upstream.url, settings={"heartbeat_seconds": 0.05}).stream() as stream:
+        lines = stream.iter_lines()
+        assert eventually(lambda: next(lines) == ": keep-alive")
+        gate.set()
+        assert "data: [DONE]" in list(lines)
+
+
+def test_a_websocket_upgrade_gets_426(gateway):
+    upgrade = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-key": "x", "sec-websocket-version": "13"}
+    assert gateway.http.get("/v1/responses", headers=gateway.auth("a") | upgrade).status_code == 426
+
+
+def test_azure_by_entra_workload_identity(write, upstream, tmp_path, cleanup):
+    async def issue(request, body):
+        return web.json_response({"access_token": "entra-token", "expires_in": 3600, "token_type": "Bearer"})
+
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    (tmp_path / "assertion").write_text("federated-assertion")
+    entra = cleanup.enter_context(StandIn(issue, certificate=authority.issue_cert("127.0.0.1")))
+    tenants = {"a": {}, "b": {"credentials": {"pool": {"urls": upstream.root}}}}
+    deployment = write(upstream.root, kind="azure", upstream={"api_key": None, "entra": True}, tenants=tenants)
+    assert "AZURE_CLIENT_ID" in deployment.command("check", status=2)
+    env = {
+        "AZURE_AUTHORITY_HOST": f"https://127.0.0.1:{entra.port}",
+        "AZURE_TENANT_ID": "directory",
+        "AZURE_CLIENT_ID": "client",
+        "AZURE_FEDERATED_TOKEN_FILE": str(tmp_path / "assertion"),
+        "SSL_CERT_FILE": str(tmp_path / "ca.pem"),
+    }
+    with deployment.serving(env=env) as gateway:
+        assert [gateway.chat(tenant).status_code for tenant in "aab"] == [200] * 3
+    assert [seen.headers.get("authorization") for seen in upstream.seen] == ["Bearer entra-token"] * 2 + [None]
+    assert len(entra.seen) == 1 and b"federated-assertion" in entra.seen[0].raw
+
+
+def test_check_does_not_call_a_shared_subscription_isolated(write):
+    tenants = {"a": {"credentials": {"pool": {"api_key": {"file": "../admin.token"}}}}}
+    tenants["b"] = {"credentials": {"pool": tenants["a"]["credentials"]["pool"] | {"dedicated": True}}}
+    shown = write("https://127.0.0.1:1", kind="azure", tenants=tenants).command("check", "--json")["tenants"]
+    own_key, dedicated = (shown[tenant]["models"]["chat"]["partition"] for tenant in "ab")
+    assert [own_key[dialect]["state"] for dialect in ("chat", "embeddings")] == ["marker", "none"]
+    assert "Azure subscription" in own_key["chat"]["detail"] and "operator's word" in dedicated["chat"]["detail"]

@@ -1,0 +1,85 @@
+import pytest
+
+from cachewall.config.policy import Redact
+from cachewall.walls.redaction import Redactor
+from tests.support.requests import PATHS, plain
+
+EVERYTHING = Redactor(Redact(("secrets", "cards", "emails")))
+BODY = "a1B2" * 12
+PEM = f"-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\n\n{BODY}\n{BODY}==\n-----END RSA PRIVATE KEY-----"
+
+
+@pytest.mark.parametrize(
+    ("kind", "found"),
+    [
+        *(("secret", prefix + BODY) for prefix in ("sk-", "sk-ant-api03-", "ghp_", "hf_", "gsk_", "xoxb-", "sk_live_")),
+        ("secret", "AKIA" + "A1B2" * 4),
+        ("secret", "AIza" + BODY[:35]),
+        ("private key", PEM),
+        ("private key", PEM.replace("\n", "\\n")),
+        ("card", "4111111111111111"),
+        ("card", "5555-5555-5555-4444"),
+        ("card", "3782 822463 10005"),
+        ("email", "jo.ünal+x@mail.example.org"),
+    ],
+)
+@pytest.mark.parametrize(("before", "after"), [("", ""), ("Voilà: ", ", and more"), ('"key\\n', '"'), ("(", ")")])
+def test_what_is_found(kind, found, before, after):
+    assert EVERYTHING.apply(before + found + after) == f"{before}[REDACTED {kind}]{after}"
+
+
+def test_only_the_secret_part_goes():
+    assert EVERYTHING.apply("postgres://app:p@ss@localhost/db") == "postgres://app:[REDACTED password]@localhost/db"
+    assert EVERYTHING.apply("2024 4111 1111 1111 1111 12 28") == "2024 [REDACTED card] 12 28"
+    assert EVERYTHING.apply(f"aws_secret_access_key = {BODY[:40]}") == "aws_secret_access_key = [REDACTED secret]"
+    assert (
+        Redactor(Redact(("cards",), ("(?i)acme-[0-9]+",))).apply("Acme-12 and acme-3")
+        == "[REDACTED pattern] and [REDACTED pattern]"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "4111111111111112",
+        "0.4111111111111111",
+        "1797000000008",
+        "task-" + BODY,
+        "https://example.org:8443/a",
+        "@decorator.name",
+    ],
+)
+def test_what_is_left_alone(text):
+    assert EVERYTHING.apply(text) == text
+
+
+def test_text_made_to_be_slow_is_still_passed_whole():
+    for unit in ("a@", "1234 ", "sk-a ", "-----BEGIN ", "a://b:"):
+        assert EVERYTHING.apply(unit * 50_000) == unit * 50_000
+
+
+def test_arguments_stay_json_and_signed_blocks_stay_as_they_are(deploy, upstream):
+    gateway = deploy(upstream.url, tenants={"a": {"redact": {"detect": "cards"}}})
+    call = {"id": "1", "function": {"name": "pay", "arguments": '{"card": 4111111111111111}'}}
+    gateway.chat(messages=[{"role": "user", "content": "Pay"}, {"role": "assistant", "tool_calls": [call]}])
+    assert (
+        upstream.seen[0].body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"card":"[REDACTED card]"}'
+    )
+    blocks = [
+        {"type": "thinking", "thinking": "4111111111111111", "signature": signature} for signature in ("c2ln", "")
+    ]
+    gateway.post("/v1/messages", json=plain("messages", messages=[{"role": "assistant", "content": blocks}]))
+    assert [block["thinking"] for block in upstream.seen[1].body["messages"][0]["content"]] == [
+        "4111111111111111",
+        "[REDACTED card]",
+    ]
+
+
+@pytest.mark.parametrize("dialect", PATHS)
+def test_a_policy_can_refuse_instead(deploy, provider, dialect):
+    gateway = deploy(
+        provider.url, kind="generic", tenants={"a": {"redact": {"detect": "cards", "action": "refuse"}}, "b": {}}
+    )
+    refused, passed = (gateway.post(PATHS[dialect], tenant, json=plain(dialect, "4111111111111111")) for tenant in "ab")
+    assert refused.status_code == 400 and "a card number" in refused.text and "4111" not in refused.text
+    assert passed.status_code == 200 and len(provider.seen) == 1
