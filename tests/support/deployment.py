@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import socket
 from contextlib import aclosing, asynccontextmanager, contextmanager
 
 import anthropic
@@ -31,7 +32,10 @@ def key_of(tenant):
 
 
 class Deployment:
-    def __init__(self, folder, url, *, kind="vllm", model="served", tenants=None, upstream=None, settings=None):
+    def __init__(
+        self, folder, url, *, kind="vllm", model="served", tenants=None, upstream=None, settings=None, walled=False
+    ):
+        """Unless `walled`, nothing is probed, held or planted but where a test asks for it."""
         self.folder = folder
         self._runs = itertools.count()
         self.path = folder / "cachewall.yaml"
@@ -46,6 +50,9 @@ class Deployment:
             "models": {"chat": {"upstream": "pool", "name": model}},
             **(settings or {}),
         }
+        self._walled = walled
+        for each in self.settings["upstreams"].values():
+            each.setdefault("probe_tokens_per_day", None if walled else 0)
         self.write_settings()
         for tenant, policy in ({"a": {}, "b": {}} if tenants is None else tenants).items():
             self.write_policy(tenant, **policy)
@@ -55,7 +62,8 @@ class Deployment:
         self.path.write_text(yaml.safe_dump(self.settings, sort_keys=False))
 
     def write_policy(self, tenant, **settings):
-        policy = {"tenant": tenant, "api_keys": [hash_key(key_of(tenant))], **settings}
+        defaults = {} if self._walled else {"timing": "off", "canaries": "scan"}
+        policy = {"tenant": tenant, "api_keys": [hash_key(key_of(tenant))], **defaults, **settings}
         (self.folder / "policies" / f"{tenant}.yaml").write_text(yaml.safe_dump(policy, sort_keys=False))
 
     @contextmanager
@@ -152,3 +160,12 @@ class Caller:
     def stream(self, tenant="a", **body):
         body = {"model": "chat", "messages": HELLO, "stream": True, **body}
         return self.http.stream("POST", "/v1/chat/completions", headers=self.auth(tenant), json=body)
+
+    @contextmanager
+    def abandoned(self, tenant="a", **body):
+        """A request whose client hangs up at the end of the block, having read nothing."""
+        data, url = json.dumps({"model": "chat", "messages": HELLO, **body}), httpx.URL(self.url)
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nx-api-key: {key_of(tenant)}\r\ncontent-length: {len(data)}"
+        with socket.create_connection((url.host, url.port)) as connection:
+            connection.sendall(f"{head}\r\n\r\n{data}".encode())
+            yield

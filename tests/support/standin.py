@@ -63,6 +63,18 @@ async def answer(request, body, text="Ready.", usage=USAGE):
     return await open_stream(request, chunk(text), chunk(finish="stop"), {"choices": [], "usage": usage}, "[DONE]")
 
 
+async def passed(gate):
+    while not gate.is_set():  # noqa: ASYNC110 (it is set from another thread)
+        await asyncio.sleep(0.02)
+
+
+def json_route(value, status=200):
+    async def route(body):
+        return web.json_response(value, status=status)
+
+    return route
+
+
 class StandIn:
     """Set `handler` to an `async def (request, body)`. `seen` lists the POSTs, `cancelled` those cut short."""
 
@@ -75,6 +87,7 @@ class StandIn:
             "/api/version": 200,
         }  # by path: the answer to a GET
         self.fetched = []
+        self.side_routes = {}  # by path: an `async def (body)` for a POST that runs no model
         self._tls = certificate and ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         if certificate:
             certificate.configure_cert(self._tls)
@@ -108,13 +121,32 @@ class StandIn:
     def streams(self, *events, headers=None):
         self.handler = lambda request, body: open_stream(request, *events, headers=headers)
 
-    def hangs(self, *events):
+    def hangs(self, *events, then=None):
+        """`then` is sent once the event that is returned has been set."""
+        gate = threading.Event()
+
         async def handler(request, body):
             if events:
                 await open_stream(request, *events)
+            elif then:
+                await passed(gate)
+                await open_stream(request, then)
             await asyncio.sleep(120)
 
         self.handler = handler
+        return gate
+
+    def side_gate(self, path):
+        """Two events: one that the route sets when it is called, and one that it waits for."""
+        called, gate, route = threading.Event(), threading.Event(), self.side_routes[path]
+
+        async def gated(body):
+            called.set()
+            await passed(gate)
+            return await route(body)
+
+        self.side_routes[path] = gated
+        return called, gate
 
     def waits(self, *first):
         """Each reply sends `first`, and goes on once the event that is returned has been set."""
@@ -122,8 +154,7 @@ class StandIn:
 
         async def handler(request, body):
             response = await open_stream(request, *first) if first else None
-            while not gate.is_set():  # noqa: ASYNC110 (it is set from another thread)
-                await asyncio.sleep(0.02)
+            await passed(gate)
             if response is None:
                 return await answer(request, body)
             for event in (chunk(finish="stop"), {"choices": [], "usage": USAGE}, "[DONE]"):
@@ -150,7 +181,13 @@ class StandIn:
             if isinstance(page, int):
                 return web.Response(status=page)
             return web.Response(text=page) if isinstance(page, str) else web.json_response(page)
+        if request.method == "GET" and "/responses/" not in request.path:
+            return web.Response(status=404)
         raw = await request.read()
+        if request.path in self.side_routes:
+            return await self.side_routes[request.path](json.loads(raw))
+        if request.path.endswith(("/tokenize", "/api/show", "/apply-template")):
+            return web.Response(status=404)
         headers = {name.lower(): value for name, value in request.headers.items()}
         peer = request.transport.get_extra_info("peername")
         seen = Seen(request.path_qs, headers, json.loads(raw) if raw[:1] == b"{" else {}, raw, peer)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from typing import TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -120,6 +121,7 @@ class BackendApp:
         engine = self._ready()
         await reply.json(
             {
+                "version": version("cachewall"),
                 "kv_tokens": engine.capacity.kv_tokens,
                 "pages": engine.scheduler.pool.counts()._asdict(),
                 "running": len(engine.scheduler.running),

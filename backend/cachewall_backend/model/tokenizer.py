@@ -3,16 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
 
-import jinja2
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.files import read_json
+from cachewall_wire.chat_template import ChatTemplate
 from cachewall_wire.errors import invalid
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -39,12 +36,10 @@ class Tokenizer:
         self._longest_token = max(map(len, self.token_bytes))
 
         settings = read_json(folder, "tokenizer_config.json", required=False)
-        self._template = _load_template(folder, settings)
-        self._template_tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key in ("bos_token", "eos_token", "pad_token", "unk_token") and value
-        }
+        try:
+            self._template = ChatTemplate.load(folder, settings)
+        except ValueError as error:
+            raise StartupError(str(error)) from error
 
     def fewest_tokens(self, text: str) -> int:
         """A lower bound that costs nothing, for refusing a huge text without tokenizing it."""
@@ -58,35 +53,7 @@ class Tokenizer:
     def render_chat(self, messages: Sequence[dict[str, str]], *, add_generation_prompt: bool = True) -> str:
         if self._template is None:
             raise invalid("This model has no chat template. Use /v1/completions.", "messages")
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=add_generation_prompt, **self._template_tokens
-            )
-        except jinja2.TemplateError as error:
-            raise invalid(f"The model's chat template refused the messages: {error}", "messages") from None
-
-
-def _load_template(folder: Path, settings: dict[str, Any]) -> jinja2.Template | None:
-    file = folder / "chat_template.jinja"
-    source = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
-    if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    if not source:
-        return None
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateError as error:
-        raise StartupError(f"cannot read the chat template in {folder}: {error}") from error
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+        return self._template.render(messages, add_generation_prompt=add_generation_prompt)
 
 
 # Byte-level vocabularies spell a visible byte as itself, and the others as code points from 256 on.

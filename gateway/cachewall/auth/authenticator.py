@@ -36,15 +36,18 @@ class Authenticator:
         credentials = _credentials(headers)
         if not 0 < len(credentials) <= _MAX_CREDENTIALS:
             raise _refusal("Send one API key or token as `Authorization: Bearer`, `x-api-key` or `api-key`.")
-        callers = []
+        callers, refusal = [], _refusal("The API key is not valid.")
         for given in credentials:
             digest = hash_key(given)
             if caller := self._by_hash.get(digest):
                 callers.append(caller)
             elif self._config.settings.issuers and given.count(".") == 2 and len(given) <= _MAX_TOKEN_CHARACTERS:
-                callers.insert(0, await self._bearer_of(given, digest, key_sets))
+                try:
+                    callers.insert(0, await self._bearer_of(given, digest, key_sets))
+                except ApiError as error:
+                    refusal = error
         if not callers:
-            raise _refusal("The API key is not valid.")
+            raise refusal
         if any(caller.policy is not callers[0].policy for caller in callers):
             raise _refusal("The request carries the credentials of two tenants.")
         return callers[0]

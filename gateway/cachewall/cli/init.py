@@ -11,7 +11,7 @@ from cachewall.cli.output import UsageError
 from cachewall.config.document import read_text
 
 CONFIG_NAME = "cachewall.yaml"
-_TENANTS = {"acme": "standard", "globex": "standard"}
+_TENANTS = {"acme": "standard", "globex": "strict"}
 
 
 def key_file(folder: Path, tenant: str) -> Path:

@@ -23,6 +23,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 Since = Annotated[str | None, typer.Option(metavar="TIME", help="In UTC: 2026-12, 2026-12-25, 2026-12-25T14:00 or 2h.")]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="As --since; a day or month counts to its end.")]
+Replica = Annotated[str, typer.Argument(help="Its name, such as pool/vllm-0:8000, or its URL.")]
 LogLevel = Annotated[Literal["info", "warning", "error"], typer.Option(help="`info` logs every request.")]
 
 _DEFAULT_CONFIG = Path("cachewall.yaml")
@@ -85,6 +86,68 @@ def check(config: ConfigFile = _DEFAULT_CONFIG, as_json: AsJson = False) -> None
     from cachewall.cli.check import run_check
 
     raise typer.Exit(run_check(config, as_json=as_json))
+
+
+@app.command()
+def probe(
+    config: ConfigFile = _DEFAULT_CONFIG,
+    as_json: AsJson = False,
+    intrusive: Annotated[bool, typer.Option("--intrusive", help="Also send what can trip a faulty engine.")] = False,
+) -> None:
+    """Read capacity, prove the walls and calibrate the hold now, and store the results."""
+    from cachewall.cli.probe import run_probe
+
+    raise typer.Exit(run_probe(config, as_json=as_json, intrusive=intrusive))
+
+
+@app.command()
+def incidents(
+    config: ConfigFile = _DEFAULT_CONFIG,
+    since: Since = None,
+    until: Until = None,
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+) -> None:
+    """List incidents, newest first."""
+    from cachewall.cli.incidents import list_incidents
+
+    list_incidents(config, window_of(since, until), _format(as_json, as_csv))
+
+
+@app.command()
+def served(
+    replica: Replica,
+    config: ConfigFile = _DEFAULT_CONFIG,
+    since: Since = None,
+    until: Until = None,
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+) -> None:
+    """List the tenants that a replica served in a window."""
+    from cachewall.cli.incidents import list_served
+
+    list_served(config, replica, window_of(since, until), _format(as_json, as_csv))
+
+
+@app.command()
+def quarantine(
+    replica: Annotated[str | None, typer.Argument(help="Its name or URL. Without one, list the quarantines.")] = None,
+    config: ConfigFile = _DEFAULT_CONFIG,
+    reason: Annotated[str, typer.Option(help="For the record.")] = "by the operator",
+    as_json: AsJson = False,
+) -> None:
+    """Take a replica out of service until it is released."""
+    from cachewall.cli import incidents
+
+    incidents.quarantine(config, replica, reason, _format(as_json, False))
+
+
+@app.command()
+def release(replica: Replica, config: ConfigFile = _DEFAULT_CONFIG) -> None:
+    """End a replica's quarantine."""
+    from cachewall.cli import incidents
+
+    incidents.release(config, replica)
 
 
 @app.command()

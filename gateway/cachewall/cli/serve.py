@@ -10,6 +10,7 @@ import uvloop
 from cachewall.cli.output import UsageError, usage_errors
 from cachewall.config.load import Config, load_config
 from cachewall.config.values import Address, RedisUrl
+from cachewall.proxy.measure import load_tokenizers
 from cachewall.service.process import Listeners, gateway_service
 from cachewall.service.workers import supervise
 from cachewall.telemetry.logs import configure_logging
@@ -20,6 +21,7 @@ def run_serve(path: Path, log_level: str, workers: int) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     config = load_config(path)
     settings = config.settings
+    load_tokenizers(config)
     if workers > 1 and not isinstance(settings.state, RedisUrl):
         raise UsageError(
             f"--workers {workers} needs Redis, so that they share limits: set `state: redis://...` in {path}"

@@ -27,6 +27,12 @@ def settings_problems(document: Document, settings: Settings) -> Iterator[Proble
             yield document.problem(("upstreams", name, "entra"), f"needs {lacking}")
     for name, model in settings.models.items():
         yield from _unknown(document, ("models", name, "upstream"), "upstream", model.upstream, settings.upstreams)
+        if model.tokenizer and not (find_spec("tokenizers") and find_spec("jinja2")):
+            yield document.problem(("models", name, "tokenizer"), "needs cachewall's extra: pip install '.[tokenizer]'")
+        elif model.tokenizer and not (model.tokenizer.is_file() or (model.tokenizer / "tokenizer.json").is_file()):
+            yield document.problem(
+                ("models", name, "tokenizer"), f"{model.tokenizer} is neither a tokenizer.json nor a folder with one"
+            )
         for i, fallback in enumerate(model.fallbacks):
             others = [other for other in settings.models if other != name]
             yield from _unknown(document, ("models", name, "fallbacks", i), "other model", fallback, others)

@@ -14,13 +14,13 @@ from cachewall.config.values import (
     Address,
     Count,
     Listen,
+    PageUrl,
     Positive,
     Price,
     Seconds,
     Secret,
     StateLocation,
     Version,
-    url,
     whole,
 )
 from cachewall.upstreams.kinds import KINDS, UNSAFE_FIELDS
@@ -99,12 +99,24 @@ class Prices:
 
 
 @dataclass(frozen=True)
+class Deadline:
+    tokens: Positive
+    seconds: Seconds
+
+
+@dataclass(frozen=True)
 class Model:
     upstream: str
     name: str | None = None
     context_tokens: Positive | None = None
     fallbacks: tuple[str, ...] = ()
     prices: Prices | None = None
+    tokenizer: Path | None = None
+    deadlines: tuple[Deadline, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len({deadline.tokens for deadline in self.deadlines}) < len(self.deadlines):
+            raise ValueError("deadlines has one size twice")
 
 
 @dataclass(frozen=True)
@@ -113,7 +125,7 @@ class Issuer:
     audience: tuple[str, ...]
     tenants: tuple[str, ...]
     tenant_claim: tuple[str, ...] = ("tenant",)
-    jwks_url: Annotated[str, lambda text: url(text.partition("?")[0]) and text] | None = None
+    jwks_url: PageUrl | None = None
     algorithms: tuple[Annotated[str, _algorithm], ...] = _ALGORITHMS
     leeway_seconds: Annotated[int, whole(0, 600)] = 30
 
@@ -128,6 +140,19 @@ class Issuer:
 class Admin:
     token: Secret
     listen: Listen = Address("127.0.0.1", 8081)  # noqa: RUF009 (immutable)
+
+
+@dataclass(frozen=True)
+class Webhook:
+    url: PageUrl = field(repr=False)
+    secret: Secret
+
+
+@dataclass(frozen=True)
+class HoldSettings:
+    request_bytes: Positive = 32 * 2**20
+    total_bytes: Positive = 512 * 2**20
+    tenant_percent: Annotated[int, whole(1, 100)] = 25
 
 
 @dataclass(frozen=True)
@@ -147,6 +172,8 @@ class Settings:
     state: StateLocation
     ledger: LedgerSettings
     admin: Admin | None = None
+    webhook: Webhook | None = None
+    hold: HoldSettings = HoldSettings()
     max_body_bytes: Positive = MAX_BODY_BYTES
     drain_seconds: Count = 300
     heartbeat_seconds: Seconds = 15

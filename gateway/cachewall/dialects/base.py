@@ -127,7 +127,8 @@ class Dialect:
     operation: ClassVar[str]  # as OpenTelemetry names it
     path: ClassVar[str]  # below an OpenAI-style base URL
     shapes: ClassVar[Mapping[str, Shape]]  # every top-level field that is safe for some kind
-    optional: ClassVar[frozenset[str]] = frozenset()  # keys, at any depth, that only some kinds take
+    optional: ClassVar[frozenset[str]] = frozenset()  # those of them that only some kinds take
+    optional_inside: ClassVar[frozenset[str]] = frozenset()  # the same, at any depth
     required: ClassVar[tuple[str, ...]]
     builder: ClassVar[type[ReplyBuilder]]
     headers: ClassVar[Mapping[str, str | None]] = {}  # those of the tenant's that go upstream, with defaults
@@ -138,6 +139,21 @@ class Dialect:
 
     def user(self, request: Json) -> str | None:
         return next((user for key in ("user", "safety_identifier") if isinstance(user := request.get(key), str)), None)
+
+    def shapes_of(self, request: Json) -> frozenset[str]:
+        """The kinds of prompt whose partition must be proven for this request. It need not be valid yet."""
+        settings = (request.get(key) for key in ("text", "output_config"))
+        formats = [
+            request.get("response_format"),
+            request.get("output_format"),
+            *(s.get("format") for s in settings if isinstance(s, dict)),
+        ]
+        has = {
+            "plain": True,
+            "tools": request.get("tools") or request.get("functions"),
+            "schema": any(isinstance(one, dict) and one.get("type") not in ("text", "json_object") for one in formats),
+        }
+        return frozenset(shape for shape, present in has.items() if present)
 
     def opening(self, request: Json) -> tuple[str, str]:
         """The system text and the first turn of a valid request, which later turns repeat."""

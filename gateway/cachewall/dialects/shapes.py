@@ -5,6 +5,7 @@ that they came, and note the rest as dropped. What happens to text, media and id
 declaration serves a request and the reply that it may quote.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from cachewall.dialects.walk import DROP, Walk
 
 Json = dict[str, Any]
 Shape = Callable[[Any, Walk], Any]
+
+_DATE = re.compile(r"(_\d{4}_?\d\d_?\d\d)?$")
 
 _TYPE_NAMES = {
     str: "a string",
@@ -97,6 +100,18 @@ def _arguments(value: str, walk: Walk) -> str:
 ARGUMENTS = either({str: _arguments, dict: document})
 
 
+def signed_by(signature: str, shape: Shape, *texts: str) -> Shape:
+    """An object whose `texts` must not change if it has a signature. Without one they are text like any other."""
+
+    def rebuild(value: Any, walk: Walk) -> Any:
+        rebuilt = shape(value, walk)
+        if isinstance(rebuilt, dict) and not rebuilt.get(signature):
+            rebuilt |= {key: walk.text(rebuilt[key]) for key in texts if isinstance(rebuilt.get(key), str)}
+        return rebuilt
+
+    return rebuild
+
+
 def forbidden(value: Any, walk: Walk) -> Any:
     """State inside an upstream that no tenant can be shown to own."""
     raise walk.refuse("names state inside the upstream, which no tenant may use", "forbidden")
@@ -161,14 +176,14 @@ def fields(shapes: Mapping[str, Shape], required: Collection[str] = ()) -> Shape
 
 
 def tagged(variants: Mapping[str, Mapping[str, Shape]], default: str | None = None, **common: Shape) -> Shape:
-    """An object whose `type` says what it holds. A variant's name also covers its dated forms."""
+    """An object whose `type` says what it holds. A name that ends in `*` also covers its dated forms."""
     shapes = {
         tag: fields({"type": STRING, **common, **variant}) for tags, variant in variants.items() for tag in tags.split()
     }
 
     def rebuild(value: Any, walk: Walk) -> Any:
         tag = OBJECT(value, walk).get("type") or default
-        if isinstance(tag, str) and (shape := shapes.get(tag) or shapes.get(tag.rstrip("0123456789_"))):
+        if isinstance(tag, str) and (shape := shapes.get(tag) or shapes.get(_DATE.sub("*", tag, count=1))):
             return shape(value, walk)
         return walk.unknown_type(value, shapes)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from cachewall.walls.canary import Screen
-from cachewall.walls.ownership import Place, Sealer, not_found
+from cachewall.walls.ownership import ElsewhereError, Place, Sealer, not_found
 from cachewall.walls.redaction import Redactor, SensitiveTextError
 from cachewall_wire.errors import ApiError
 
@@ -48,6 +48,7 @@ class RequestWalk(Walk):
         dedicated: bool,
         redactor: Redactor | None,
         sealer: Sealer,
+        account: bytes,
         hint: Callable[[str], str],
     ) -> None:
         super().__init__()
@@ -57,6 +58,7 @@ class RequestWalk(Walk):
         self._dedicated = dedicated
         self._redactor = redactor
         self._sealer = sealer
+        self._account = account
         self._hint = hint
         self.dropped: dict[str, None] = {}  # an ordered set of dotted names
         self.injected: list[str] = []
@@ -126,6 +128,10 @@ class RequestWalk(Walk):
 
     def _open(self, value: str, *, pin: bool) -> str | None:
         opened = self._sealer.open(value)
+        if opened and not opened.place.startswith(self._account):  # A tenant's own server can get any id sealed.
+            if pin:
+                raise ElsewhereError(opened.place)
+            return None
         if pin:
             self.account_bound = self.refers = True
             if opened and (self.place is None or self.path == ["previous_response_id"]):

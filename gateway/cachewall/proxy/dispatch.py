@@ -6,16 +6,24 @@ from collections import deque
 from functools import partial
 from hashlib import blake2b
 
-from cachewall.dialects.base import UpstreamSaidError
+import msgspec
+
+from cachewall.dialects.base import ReplyBuilder, UpstreamSaidError
+from cachewall.proxy.alarms import Alarms, ShortCountError
+from cachewall.proxy.assessor import Assessor
 from cachewall.proxy.exchange import Exchange
+from cachewall.proxy.hold import HoldFullError, Holds
+from cachewall.proxy.measure import Size
 from cachewall.proxy.outbound import Outbound
 from cachewall.proxy.outlet import Ending, Outlet
-from cachewall.proxy.prepare import Preparer
+from cachewall.proxy.prepare import Plan, Preparer
 from cachewall.proxy.relay import AccountRefusedError, builder_for, relay, tenant_error
 from cachewall.telemetry.report import Attempt
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.fleet import Affinity, Fleet, Replica
+from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import TimedOutError, UnreachableError
+from cachewall.walls.canary import LeakError
 from cachewall_wire.errors import ApiError
 
 _BACKOFF_S = 0.1
@@ -23,15 +31,21 @@ _PREFIX_CHARACTERS = 1024
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, client: UpstreamClient, preparer: Preparer) -> None:
+    def __init__(
+        self, fleet: Fleet, client: UpstreamClient, preparer: Preparer, assessor: Assessor, alarms: Alarms
+    ) -> None:
+        self.holds = Holds()
         self._fleet = fleet
         self._client = client
         self._preparer = preparer
+        self._assessor = assessor
+        self._alarms = alarms
 
-    async def send(self, exchange: Exchange, outbound: Outbound) -> Ending:
+    async def send(self, exchange: Exchange, plan: Plan) -> Ending:
         """If all fail, the tenant gets the error of the model that it asked for."""
+        outbound = plan.outbound
         try:
-            return await self._send_to_route(exchange, outbound)
+            return await self._send_to_route(exchange, plan)
         except ApiError as error:
             if exchange.first_byte or not _is_transient(error) or not exchange.dialect.runs_model:
                 raise
@@ -42,34 +56,44 @@ class Dispatcher:
             try:
                 return await self._send_to_route(exchange, await self._preparer.prepare(exchange, route))
             except ApiError as error:  # A wall may keep this request from that model, too.
-                if exchange.first_byte or error.code == "cross_tenant_leak":
+                if exchange.first_byte or isinstance(error, LeakError):
                     raise
         exchange.model = outbound.route.model
         raise failure
 
-    async def _send_to_route(self, exchange: Exchange, outbound: Outbound) -> Ending:
-        exchange.model = outbound.route.model
-        exchange.reply.set_or_clear("x-cachewall-dropped", outbound.dropped)
-        outlet = Outlet(exchange)
-        ending = await outlet.deliver(partial(self._try_replicas, outlet, outbound))
+    async def _send_to_route(self, exchange: Exchange, plan: Plan) -> Ending:
+        if not plan.replicas:
+            raise _no_replica()
+        await self._preparer.admit(exchange, plan)
+        route, outlet = plan.outbound.route, Outlet(exchange)
+        exchange.model = route.model
+        exchange.reply.set_or_clear("x-cachewall-dropped", plan.outbound.dropped)
+        if plan.held and plan.size:
+            curve = self._assessor.curve(route, exact=plan.size.counted)
+            outlet = self.holds.outlet(exchange, route, curve, plan.size.total, partial(self._alarms.held, route))
+        # Cancelling during the hand-off from prefill to decode is what trips SGLang's late writes.
+        exchange.on_leaving = partial(outlet.linger, for_first_token=plan.assessment.disaggregated)
+        try:
+            ending = await outlet.deliver(partial(self._try_replicas, outlet, plan))
+        finally:
+            exchange.on_leaving = None
         exchange.release(exchange.builder.output_tokens if exchange.builder else 0)
         return ending
 
-    async def _try_replicas(self, outlet: Outlet, outbound: Outbound) -> Ending:
+    async def _try_replicas(self, outlet: Outlet, plan: Plan) -> Ending:
         """A replica that cannot be reached has seen nothing of the request, and uses up no retry."""
-        replicas = self._preparer.replicas(outbound)
-        affinity = _affinity(outlet.exchange, outbound) if replicas[1:] else None
-        untried = deque(self._fleet.order(replicas, affinity) if affinity else replicas)
+        affinity = _affinity(outlet.exchange, plan.outbound) if plan.replicas[1:] else None
+        untried = deque(self._fleet.order(plan.replicas, affinity) if affinity else plan.replicas)
         again: deque[Replica] = deque()
-        retries, failure = 0, ApiError("upstream_unavailable", "No replica is left for this model.")
-        while (untried or again) and retries <= outbound.route.upstream.retries:
+        retries, failure = 0, _no_replica()
+        while (untried or again) and retries <= plan.outbound.route.upstream.retries:
             if not untried:
                 await asyncio.sleep(_BACKOFF_S * retries)
             replica = (untried or again).popleft()
             if affinity:
                 self._fleet.remember(affinity, replica)
             try:
-                return await self._attempt(outlet, outbound, replica)
+                return await self._attempt(outlet, plan, replica)
             except UnreachableError as error:
                 replica.mark(healthy=False)
                 failure = failure if retries else error
@@ -85,37 +109,59 @@ class Dispatcher:
                     again.append(replica)
         raise failure
 
-    async def _attempt(self, outlet: Outlet, outbound: Outbound, replica: Replica) -> Ending:
-        exchange, route = outlet.exchange, outbound.route
+    async def _attempt(self, outlet: Outlet, plan: Plan, replica: Replica) -> Ending:
+        exchange, outbound, route = outlet.exchange, plan.outbound, plan.outbound.route
         builder = builder_for(exchange.dialect, exchange.request, outbound, replica.name, exchange.id, exchange.arrived)
         provider = route.kind.provider or route.upstream.kind
         attempt = Attempt(provider, route.model, route.upstream_model, replica.name, replica.endpoint.url)
         exchange.builder = builder
         exchange.attempts.append(attempt)
         try:
+            last = await self._relay(outlet, outbound, replica, builder, attempt)
+            if plan.size:
+                self._check(exchange, route, attempt, plan.size)
+        except ApiError as error:
+            attempt.error = attempt.error or ("timeout" if isinstance(error, TimedOutError) else error.code)
+            if isinstance(error, LeakError):
+                self._alarms.foreign_canary(exchange, route, replica.name, error.found)
+            raise
+        if isinstance(last, bytes):
+            return partial(exchange.reply.events, last, last=True)
+        body = msgspec.json.encode(last)
+        outlet.keep(0 if builder.envelope.assemble else len(body))
+        return partial(exchange.reply.json, msgspec.Raw(body))
+
+    async def _relay(
+        self, outlet: Outlet, outbound: Outbound, replica: Replica, builder: ReplyBuilder, attempt: Attempt
+    ) -> object:
+        try:
             async with (
                 replica.serving(lambda: not outlet.begun),
-                self._client.send(route, replica.endpoint, outbound.call) as response,
+                self._client.send(outbound.route, replica.endpoint, outbound.call) as response,
             ):
-                last = await relay(response, outbound, builder, attempt, outlet.write)
+                return await relay(response, outbound, builder, attempt, outlet.write)
         except UpstreamSaidError as said:
             attempt.error = str(said.status or "upstream_error")
             raise tenant_error(said, outbound, builder.screen) from None
-        except ApiError as error:
-            attempt.error = "timeout" if isinstance(error, TimedOutError) else error.code
-            raise
         finally:
             attempt.ended = time.time()
-            if exchange.dialect.runs_model and builder.usage and builder.usage.prompt:  # Some upstreams send zeros.
+            if outlet.exchange.dialect.runs_model and builder.usage and builder.usage.prompt:  # Some send zeros.
                 attempt.usage = builder.usage
-        return (
-            partial(exchange.reply.events, last, last=True)
-            if isinstance(last, bytes)
-            else partial(exchange.reply.json, last)
-        )
+
+    def _check(self, exchange: Exchange, route: Route, attempt: Attempt, size: Size) -> None:
+        if size.exact:
+            self._alarms.check_count(exchange, attempt, size.total)
+        if curve := self._assessor.calibrated(route, exact=size.counted):
+            self._alarms.check_speed(exchange, attempt, curve, size.total)
+
+
+def _no_replica() -> ApiError:
+    return ApiError("upstream_unavailable", "No replica is left for this model.")
 
 
 def _is_transient(error: ApiError) -> bool:
+    if isinstance(error, ShortCountError | HoldFullError):
+        return False
     return error.status in (408, 429) or error.code.startswith("upstream_")
 
 

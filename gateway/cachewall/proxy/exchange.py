@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
@@ -15,8 +16,6 @@ from cachewall.walls.partition import Partition
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
 from cachewall_wire.reply import Reply
-
-_USAGE_WAIT_S = 0.5
 
 
 class Exchange(Report):
@@ -41,6 +40,7 @@ class Exchange(Report):
         if dialect.name == "messages":
             self.reply.headers["request-id"] = self.id
         self.builder: ReplyBuilder | None = None
+        self.on_leaving: Callable[[], Awaitable[None]] | None = None  # before the upstream request is cancelled
         self.released_tokens = 0  # an estimate of the output that the tenant has been given
 
     def release(self, tokens_so_far: int) -> None:
@@ -49,9 +49,8 @@ class Exchange(Report):
         self.released_tokens = tokens_so_far
 
     async def linger(self) -> None:
-        """Runs when the client has left, before the upstream request is cancelled."""
-        if self.builder and self.builder.only_usage_left:
-            await asyncio.sleep(_USAGE_WAIT_S)
+        if self.on_leaving:
+            await self.on_leaving()
 
     def note(self, error: BaseException) -> None:
         if isinstance(error, ApiError):

@@ -4,14 +4,16 @@ import time
 from collections.abc import Callable
 
 from cachewall.auth.jwks import KeySets
+from cachewall.proxy.alarms import Alarms
+from cachewall.proxy.assessor import Assessor
 from cachewall.proxy.dispatch import Dispatcher
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.metering import metered
-from cachewall.proxy.outbound import Outbound
 from cachewall.proxy.outlet import heartbeats
-from cachewall.proxy.prepare import Preparer
+from cachewall.proxy.prepare import Plan, Preparer
 from cachewall.proxy.rules import Rules
 from cachewall.proxy.stored import stored_outbound
+from cachewall.proxy.survey import Survey
 from cachewall.state.state import State
 from cachewall.telemetry.telemetry import Telemetry
 from cachewall.upstreams.client import UpstreamClient
@@ -31,8 +33,12 @@ class Gateway:
         self.draining: Callable[[], bool] = lambda: False
         self.fleet = Fleet(client.transport)
         self.key_sets = KeySets(client.transport.fetch)
-        self._preparer = Preparer(self.fleet)
-        self._dispatcher = Dispatcher(self.fleet, client, self._preparer)
+        self.client = client
+        self.facts = state.facts
+        self.assessor = Assessor(self.facts, self.fleet)
+        self.survey = Survey(self.facts, self.fleet, client)
+        self._preparer = Preparer(self.assessor, self.survey, self.fleet, client)
+        self.dispatcher = Dispatcher(self.fleet, client, self._preparer, self.assessor, Alarms(self.facts))
 
     async def generate(self, exchange: Exchange) -> None:
         await self.authenticate(exchange)
@@ -44,7 +50,7 @@ class Gateway:
 
     async def recall(self, exchange: Exchange) -> None:
         await self.authenticate(exchange)
-        await self._forward(exchange, self._preparer.addressed(exchange, stored_outbound(exchange)))
+        await self._forward(exchange, self._preparer.stored(exchange, stored_outbound(exchange)))
 
     async def authenticate(self, exchange: Exchange) -> None:
         exchange.caller = await exchange.rules.authenticator.authenticate(exchange.headers, self.key_sets)
@@ -63,12 +69,15 @@ class Gateway:
         exchange.model = model
         return route
 
-    async def _forward(self, exchange: Exchange, outbound: Outbound) -> None:
+    async def _forward(self, exchange: Exchange, plan: Plan) -> None:
         if not self.state.ready:
             raise ApiError("upstream_unavailable", "The gateway is not ready.", headers={"retry-after": "1"})
-        exchange.model = outbound.route.model
+        exchange.model = plan.outbound.route.model
         exchange.streamed = exchange.dialect.streams and exchange.request.get("stream") is True
-        async with metered(self.state, exchange, outbound), cancel_on_disconnect(exchange.receive, exchange.linger):
+        async with (
+            metered(self.state, exchange, plan.outbound),
+            cancel_on_disconnect(exchange.receive, exchange.linger),
+        ):
             with heartbeats(exchange):
-                ending = await self._dispatcher.send(exchange, outbound)
+                ending = await self.dispatcher.send(exchange, plan)
         await ending()

@@ -22,7 +22,7 @@ from cachewall.walls.redaction import Redactor
 from cachewall_wire.errors import invalid
 
 _MAX_HEADER_CHARACTERS = 1024
-_TOKENS_PER_MEDIA = 1000
+TOKENS_PER_MEDIA = 1000
 
 
 class Walls(NamedTuple):
@@ -72,6 +72,7 @@ def build_outbound(
         dedicated=route.dedicated,
         redactor=walls.redactor,
         sealer=Sealer(keyring, partition.tenant),
+        account=route.account,
         hint=lambda value: (walls.hints_of or partition).hint(keyring, upstream, value),
     )
     rebuilt = shape(request, walk)
@@ -86,13 +87,12 @@ def build_outbound(
             dialect.mark(rebuilt, line_of(canary))
     added = _partition_fields(dialect, rebuilt, route, walls, walk) if dialect.runs_model else {}
     body = msgspec.json.encode(rebuilt | added)
-    injected = [*walk.injected, *([route.api_key.value] if route.api_key else [])]
-    outbound = Outbound(route, walls, Call(dialect.path, body), rebuilt, injected, _header_list(walk.dropped))
+    outbound = Outbound(route, walls, Call(dialect.path, body), rebuilt, walk.injected, _header_list(walk.dropped))
     outbound.media_parts, outbound.media_bytes = walk.media_parts, walk.media_bytes
     outbound.refers, outbound.account_bound, outbound.place = walk.refers, walk.account_bound, walk.place
     if dialect.runs_model:
         text_bytes = len(body) - walk.media_bytes - len(msgspec.json.encode(added))
-        outbound.estimated_tokens = text_bytes // 4 + _TOKENS_PER_MEDIA * walk.media_parts
+        outbound.estimated_tokens = text_bytes // 4 + TOKENS_PER_MEDIA * walk.media_parts
         outbound.output_tokens = min(max(0, dialect.output_tokens(rebuilt)), 2**31)
     return outbound
 
@@ -113,9 +113,11 @@ def _partition_fields(dialect: Dialect, rebuilt: Json, route: Route, walls: Wall
 
 @lru_cache(maxsize=1024)
 def _shape(dialect: Dialect, kind: Kind, allowed: tuple[str, ...]) -> tuple[Shape, frozenset[str]]:
-    withheld = ((dialect.optional - kind.fields) | kind.rejects) - set(allowed)
+    taken = kind.fields | set(allowed)
+    withheld = (dialect.optional | kind.rejects) - taken
     extra = dict.fromkeys(allowed if dialect.runs_model else (), data)
-    return fields(extra | dict(dialect.shapes), dialect.required), withheld
+    known = {name: shape for name, shape in dialect.shapes.items() if name not in withheld}
+    return fields(extra | known, dialect.required), dialect.optional_inside - taken
 
 
 def _header_list(names: Iterable[str]) -> str:

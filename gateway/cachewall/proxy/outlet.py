@@ -12,6 +12,8 @@ from cachewall_wire.disconnect import ClientGoneError
 Ending = Callable[[], Awaitable[None]]
 Work = Callable[[], Awaitable[Ending]]
 
+_USAGE_WAIT_S = 0.5
+
 
 class Outlet:
     """Passes each piece on as it comes."""
@@ -19,17 +21,29 @@ class Outlet:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.begun = False  # Something has been written, so the request cannot be tried again.
+        self.generated = asyncio.Event()  # The tenant has, or could have had, the first token.
 
     async def deliver(self, work: Work) -> Ending:
         """Run `work`, which writes here."""
         return await work()
 
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
-        """With no events, it only says how far a reply has got that the tenant will get whole."""
-        if events:
+        if builder.generated:
+            self.generated.set()
+        if not builder.envelope.assemble:
             self.begun = True
             self.exchange.release(builder.output_tokens)
             await self.exchange.reply.events(events)
+
+    def keep(self, size: int) -> None:
+        """A whole reply of that many bytes is about to be returned."""
+
+    async def linger(self, *, for_first_token: bool) -> None:
+        """Runs when the client has left, before the upstream request is cancelled."""
+        if for_first_token:
+            await self.generated.wait()
+        if self.exchange.builder and self.exchange.builder.only_usage_left:
+            await asyncio.sleep(_USAGE_WAIT_S)
 
 
 @contextmanager

@@ -36,8 +36,17 @@ _KEPT_CODES = (
 )  # that clients act on
 
 
+class UpstreamWordsError(ApiError):
+    pass
+
+
 class AccountRefusedError(ApiError):
     pass
+
+
+def screen_for(outbound: Outbound) -> Screen:
+    walls = outbound.walls
+    return Screen(walls.keyring, walls.partition, outbound.call.body or b"", scan=walls.scan, history=outbound.refers)
 
 
 def builder_for(
@@ -47,9 +56,9 @@ def builder_for(
     sealer = Sealer(walls.keyring, walls.partition.tenant)
 
     def seal(upstream_id: str, created: int) -> str:
-        return sealer.seal(upstream_id, place_of(replica, own_account=route.owner is not None), route.model, created)
+        return sealer.seal(upstream_id, place_of(route.account, replica), route.model, created)
 
-    screen = Screen(walls.keyring, walls.partition, outbound.call.body or b"", scan=walls.scan, history=outbound.refers)
+    screen = screen_for(outbound)
     envelope = Envelope(
         request_id, outbound.created or int(arrived), route.model, screen, seal, route.dedicated, walls.show_cache
     )
@@ -81,7 +90,8 @@ async def relay(
         finally:  # What came before an error in the same read is still the tenant's.
             if events := b"".join(rebuilt):
                 attempt.first_chunk = attempt.first_chunk or time.time()
-                await write(b"" if assemble else events, builder)
+                attempt.first_token = attempt.first_token or (time.time() if builder.generated else None)
+                await write(events, builder)
                 response.made_progress()
         if assemble and (kept_bytes := kept_bytes + len(events)) > MAX_REPLY_BYTES:
             raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
@@ -96,7 +106,9 @@ def tenant_error(said: UpstreamSaidError, outbound: Outbound, screen: Screen) ->
     status = said.status or _STREAM_STATUS.get(text.code or "") or _STREAM_STATUS.get(text.type or "", 502)
 
     def cleaned(words: str) -> str:
-        return scrub(screen.whole(words), outbound.injected)
+        # The key goes only whole: matching its pieces in text that a tenant wrote would let it be guessed.
+        key = outbound.route.api_key
+        return scrub(screen.whole(words.replace(key.value, "[hidden]") if key else words), outbound.injected)
 
     screen.whole(said.body.decode(errors="replace"))
     if status in (401, 402, 403, 407):
@@ -104,14 +116,16 @@ def tenant_error(said: UpstreamSaidError, outbound: Outbound, screen: Screen) ->
     message = cleaned(text.message) if text.message else f"The upstream failed with status {status}."
     headers = {"retry-after": said.retry_after} if said.retry_after else {}
     if status in (503, 529):
-        return ApiError("upstream_unavailable", message, status=status, headers=headers)
+        return UpstreamWordsError("upstream_unavailable", message, status=status, headers=headers)
     if not 400 <= status < 500:
-        return ApiError("upstream_error", message, headers=headers)
+        return UpstreamWordsError("upstream_error", message, headers=headers)
     if text.code == "context_length_exceeded" or (status == 400 and _TOO_LONG.search(message)):
         code = "context_length_exceeded"
     else:
         code = text.code if text.code and text.code in _KEPT_CODES else _CODES.get(status, "invalid_request")
-    return ApiError(code, message, status=status, param=cleaned(text.param) if text.param else None, headers=headers)
+    return UpstreamWordsError(
+        code, message, status=status, param=cleaned(text.param) if text.param else None, headers=headers
+    )
 
 
 def _retry_after(response: Response) -> str | None:

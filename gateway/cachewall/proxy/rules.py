@@ -17,6 +17,8 @@ class Rules:
         self.authenticator = Authenticator(config)
         self.keyring = Keyring(*(secret.value for secret in (self.settings.secret, *self.settings.previous_secrets)))
         self._shared = {model: route_for(self.settings, None, model) for model in self.settings.models}
+        self._own: dict[tuple[str, str], Route] = {}
+        self._users: dict[str, list[Policy]] = {}
 
     @cached_property
     def all_routes(self) -> list[Route]:
@@ -29,6 +31,22 @@ class Rules:
         ]
         return [*self._shared.values(), *(route for route in own if route.owner)]
 
+    def users(self, route: Route) -> list[Policy]:
+        """The tenants whose requests for the route's upstream model go through its account."""
+        if route.key not in self._users:
+            names = [
+                name
+                for name, shared in self._shared.items()
+                if (shared.upstream_name, shared.upstream_model) == (route.upstream_name, route.upstream_model)
+            ]
+            policies = [self.config.policies[route.owner]] if route.owner else self.config.policies.values()
+            self._users[route.key] = [
+                policy
+                for policy in policies
+                if any(map(policy.allows, names)) and (route.owner or route.upstream_name not in policy.credentials)
+            ]
+        return self._users[route.key]
+
     def models_of(self, policy: Policy) -> list[str]:
         return [name for name in self.settings.models if policy.allows(name)]
 
@@ -37,7 +55,11 @@ class Rules:
         if shared is None or not policy.allows(model):
             # The same answer for another tenant's model as for one that does not exist.
             raise ApiError("model_not_found", "There is no such model. GET /v1/models lists yours.", param="model")
-        return route_for(self.settings, policy, model) if shared.upstream_name in policy.credentials else shared
+        if shared.upstream_name not in policy.credentials:
+            return shared
+        if (policy.tenant, model) not in self._own:
+            self._own[policy.tenant, model] = route_for(self.settings, policy, model)
+        return self._own[policy.tenant, model]
 
     def fallbacks(self, policy: Policy, route: Route) -> list[Route]:
         """Only models that the policy allows, and never from the tenant's own account onto another's."""

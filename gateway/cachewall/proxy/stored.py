@@ -29,7 +29,7 @@ def stored_outbound(exchange: Exchange) -> Outbound:
     if request["stream"]:
         query.append(("stream", "true"))
     if after := given.get("after"):
-        if (item := sealer.open(after)) is None:
+        if (item := sealer.open(after)) is None or item.place != opened.place:
             raise not_found("after")
         query.append(("after", item.upstream_id))
         injected.append(item.upstream_id)
@@ -37,11 +37,10 @@ def stored_outbound(exchange: Exchange) -> Outbound:
         if not (skipped.isascii() and skipped.isdigit() and len(skipped) < 10):
             raise invalid("`starting_after` must be a sequence number.", "starting_after")
         request["starting_after"] = int(skipped)
-    exchange.request, exchange.partition = request, _any_partition(exchange)
+    exchange.request, exchange.partition = request, Partition.widest(policy)
     route, action = rules.route(policy, model), (exchange.http_route or "").partition("{id}")[2]
     call = Call(f"/responses/{quote(opened.upstream_id, safe='')}{action}", None, exchange.method, query=query)
     walls = Walls(rules.keyring, exchange.partition, salt=False, marker=False, scan=policy.canaries != "off")
-    injected += [route.api_key.value] if route.api_key else []
     return Outbound(
         route,
         walls,
@@ -53,9 +52,3 @@ def stored_outbound(exchange: Exchange) -> Outbound:
         place=opened.place,
         created=opened.created,
     )
-
-
-def _any_partition(exchange: Exchange) -> Partition:
-    """One of the tenant's, by which its own canaries are known."""
-    policy = exchange.caller.policy
-    return Partition(policy.tenant, ("group", policy.cache.group) if policy.cache.group else ("tenant", policy.tenant))

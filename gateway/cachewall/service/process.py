@@ -2,12 +2,17 @@
 
 import asyncio
 import socket
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import NamedTuple
 
 from cachewall.config.load import Config
 from cachewall.console.app import AdminApp
+from cachewall.probes.prober import Prober
+from cachewall.probes.routine import Routine
+from cachewall.probes.webhook import deliver_incidents
 from cachewall.proxy.app import create_app
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.rules import Rules
@@ -19,6 +24,9 @@ from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.fleet import CHECK_EVERY_S
 from cachewall.upstreams.transport import Transport
 from cachewall_wire.server import Server, url_of
+
+_TICK_S = 1.0
+_FIRST_SURVEY_S = 1.0
 
 
 class Listeners(NamedTuple):
@@ -48,14 +56,7 @@ async def gateway_service(
         server = Server(create_app(gateway), gateway.rules.settings.drain_seconds)
         gateway.draining = lambda: server.should_exit
         reloader = Reloader(config, gateway, server, adjust)
-        await gateway.fleet.discover(gateway.rules.all_routes)
-        for pause_s, work in (
-            (0, reloader.watch),
-            (CHECK_EVERY_S, lambda: gateway.fleet.discover(gateway.rules.all_routes)),
-            (CHECK_EVERY_S, lambda: gateway.fleet.check_health(gateway.rules.all_routes)),
-            (CHECK_EVERY_S, lambda: gateway.key_sets.refresh_stale(gateway.rules.settings.issuers)),
-        ):
-            await stack.enter_async_context(_repeating(work, pause_s))
+        await _start_background(stack, gateway, reloader)
         _add_gauges(gateway, reloader)
         where = {"url": url_of(listeners.tenants)}
         if listeners.admin:
@@ -66,6 +67,28 @@ async def gateway_service(
             await stack.enter_async_context(admin.serving([listeners.admin, *own]))
         log.info("listening", extra=fields(**where, tenants=len(config.policies)))
         yield Service(gateway, server, reloader)
+
+
+async def _start_background(stack: AsyncExitStack, gateway: Gateway, reloader: Reloader) -> None:
+    async def tell_webhook() -> None:
+        if gateway.state.holds_lease:
+            await deliver_incidents(gateway.facts, gateway.client.transport, gateway.rules.settings.webhook)
+
+    await gateway.fleet.discover(gateway.rules.all_routes)
+    await stack.enter_async_context(aclosing(gateway.survey))
+    routine = await stack.enter_async_context(aclosing(Routine(Prober(gateway))))
+    with suppress(TimeoutError):  # A stored reading may be of an engine that has since been changed.
+        await asyncio.wait_for(gateway.survey.refresh(gateway.rules.all_routes, known_too=True), _FIRST_SURVEY_S)
+    for pause_s, work in (
+        (0, reloader.watch),
+        (CHECK_EVERY_S, lambda: gateway.fleet.discover(gateway.rules.all_routes)),
+        (CHECK_EVERY_S, lambda: gateway.fleet.check_health(gateway.rules.all_routes)),
+        (CHECK_EVERY_S, lambda: gateway.key_sets.refresh_stale(gateway.rules.settings.issuers)),
+        (_TICK_S, lambda: gateway.survey.refresh(gateway.rules.all_routes, known_too=gateway.state.holds_lease)),
+        (_TICK_S, routine.tick),
+        (_TICK_S, tell_webhook),
+    ):
+        await stack.enter_async_context(_repeating(work, pause_s))
 
 
 @asynccontextmanager
@@ -96,6 +119,13 @@ def _add_gauges(gateway: Gateway, reloader: Reloader) -> None:
         lambda: [(int(not reloader.watcher.problems), {})],
     )
     gauge("ledger.waiting_records", "Requests that the store has yet to take", lambda: [(state.ledger.waiting, {})])
+    gauge("hold.bytes", "Held in memory", lambda: [(gateway.dispatcher.holds.total_bytes, {})])
+    gauge("incidents", "Of the last day", lambda: _recent_incidents(gateway))
+    gauge(
+        "replica.quarantined",
+        "Whether a replica is in quarantine",
+        lambda: [(int(r.name in state.facts.quarantines), {"replica": r.name}) for r in fleet],
+    )
     gauge("tenants", "Policies in force", lambda: [(len(gateway.rules.config.policies), {})])
     gauge(
         "ledger.dropped_records", "Request records lost to a long outage", lambda: [(state.ledger.dropped_records, {})]
@@ -106,3 +136,8 @@ def _add_gauges(gateway: Gateway, reloader: Reloader) -> None:
         "Requests at a replica",
         lambda: [(r.open_requests, {"replica": r.name}) for r in fleet],
     )
+
+
+def _recent_incidents(gateway: Gateway) -> list[tuple[float, dict[str, str]]]:
+    kinds = Counter(one.kind for one in gateway.facts.incidents.newest_first() if time.time() - one.last_time < 86400)
+    return [(count, {"kind": kind}) for kind, count in kinds.items()]

@@ -7,7 +7,6 @@ from contextlib import suppress
 from cachewall.config.load import Config
 from cachewall.config.watch import POLL_S, Watcher
 from cachewall.proxy.gateway import Gateway
-from cachewall.proxy.posture import unenforced
 from cachewall.proxy.rules import Rules
 from cachewall.state.state import retention
 from cachewall.telemetry.logs import fields, log
@@ -50,8 +49,7 @@ class Reloader:
         log.info("reloaded", extra=fields(tenants=len(config.policies)))
 
     def _warn(self, config: Config) -> None:
-        warnings = [*config.warnings, *unenforced(config)]
-        for warning in warnings:
+        for warning in config.warnings:
             if warning not in self._warned:
                 log.warning(warning)
-        self._warned = set(warnings)
+        self._warned = set(config.warnings)

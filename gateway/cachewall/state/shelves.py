@@ -25,7 +25,7 @@ class Shelf(Mapping[str, Document]):
         return self._documents[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._documents)
+        return iter(list(self._documents))
 
     def __len__(self) -> int:
         return len(self._documents)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from cachewall.config.settings import Settings
 from cachewall.config.values import RedisUrl
 from cachewall.state.embedded import EmbeddedStore
+from cachewall.state.facts import Facts
 from cachewall.state.ledger import Ledger
 from cachewall.state.limiter import Limiter
 from cachewall.state.quota import SLOT_SECONDS, Claim
@@ -38,6 +39,7 @@ class State:
         self.ledger = Ledger(self.store, self.writer, settings.ledger.spool, retention(settings))
         self.limiter = Limiter(shared, self.writer)
         self.shelves = Shelves(self.store)
+        self.facts = Facts(self.shelves, self.writer)
         self._lease_until = 0.0
         self._synced_at = self._chores_at = self._flushed_at = -float("inf")
         self._can_spool = True
@@ -70,6 +72,30 @@ class State:
                 self.ledger.written.set()
                 await task
                 await self._finish()
+
+    @asynccontextmanager
+    async def visiting(self) -> AsyncIterator[None]:
+        """For a command: the shared documents alone, with no lease. Raises if the store cannot be used."""
+
+        async def keep_syncing() -> None:
+            while True:
+                await asyncio.sleep(_SYNC_S)
+                with suppress(StoreDownError):
+                    await sync()
+
+        async def sync() -> None:
+            await self.store.connect()
+            await self.shelves.sync()
+
+        async with aclosing(self.store):
+            await sync()
+            syncing = asyncio.create_task(keep_syncing())
+            try:
+                yield
+            finally:
+                syncing.cancel()
+                await asyncio.wait([syncing])
+                await sync()
 
     async def _keep_up(self, stopping: asyncio.Event) -> None:
         while not stopping.is_set():

@@ -45,6 +45,8 @@ class Metrics:
         self._tokens = self._counter("tokens", "Tokens, as the upstreams counted them", "tenant", "model", "type")
         self._cost = self._counter("cost", "Cost at the configured prices", "tenant", "model")
         self._failures = self._counter("upstream.failures", "Attempts that failed", "replica", "error")
+        self._holds = self._counter("hold.requests", "Held requests, by whether they overran", "model", "overran")
+        self._delay = self._histogram("cachewall.hold.delay", "s", _SECONDS)
         self._server_duration = self._histogram("gen_ai.server.request.duration", "s", _SECONDS)
         self._server_first = self._histogram("gen_ai.server.time_to_first_token", "s", _FIRST_TOKEN_SECONDS)
         self._client_duration = self._histogram("gen_ai.client.operation.duration", "s", _SECONDS)
@@ -59,6 +61,10 @@ class Metrics:
         self._requests[tenant, model, report.outcome] += 1
         if report.limit:
             self._limited[tenant, report.limit] += 1
+        if report.overran is not None:
+            self._holds[model, str(report.overran).lower()] += 1
+        if report.held_seconds is not None:
+            self._delay.record(report.held_seconds, {"model": model, **self._worker})
         if report.cost_nanos:
             self._cost[tenant, model] += report.cost_nanos / 1e9
         for kind, tokens in zip(Usage._fields, report.usage or (), strict=False):

@@ -21,6 +21,7 @@ class Attempt:
     url: str
     started: float = field(default_factory=time.time)
     first_chunk: float | None = None
+    first_token: float | None = None
     ended: float = 0
     error: str | None = None
     usage: Usage | None = None
@@ -44,6 +45,8 @@ class Report:
         self.outcome = "ok"  # or `client_gone`, or an error's code
         self.limit: str | None = None  # the one that refused it
         self.cost_nanos = 0
+        self.held_seconds: float | None = None
+        self.overran: bool | None = None  # its deadline, if it was held that long
 
     @property
     def usage(self) -> Usage | None:

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 class Telemetry:
     """The OpenTelemetry SDK is imported only if something will read its output."""
 
-    def __init__(self, *, scraped: bool, instance: str, worker: int | None = None) -> None:
+    def __init__(self, *, scraped: bool, instance: str, worker: int | None = None, exports: bool = True) -> None:
         self.metrics: Metrics | None = None
         self._traces: Traces | None = None
-        metrics_to, traces_to = exporter_of("METRICS"), exporter_of("TRACES")
+        metrics_to, traces_to = (exporter_of(signal) if exports else None for signal in ("METRICS", "TRACES"))
         if scraped or metrics_to:
             from cachewall.telemetry import metrics
 
@@ -84,6 +84,8 @@ def _line(report: Report, trace_id: str | None) -> dict[str, object]:
         line["failed_attempts"] = failed
     if report.usage:
         line["tokens"] = report.usage._asdict()
+    if report.held_seconds is not None:
+        line |= {"held_seconds": round(report.held_seconds, 4), "overran": report.overran}
     if report.limit:
         line["limit"] = report.limit
     if trace_id:

@@ -41,6 +41,7 @@ class Traces:
             "cachewall.tenant": report.tenant,
             "cachewall.model": report.model,
             "cachewall.limit": report.limit,
+            "cachewall.hold.seconds": report.held_seconds,
         }
         span.set_attributes({key: value for key, value in known.items() if value is not None})
         if report.outcome not in ("ok", "client_gone") and not 400 <= (report.status or 500) < 500:

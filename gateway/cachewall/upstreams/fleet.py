@@ -79,6 +79,7 @@ class Fleet:
     """It outlives reloads, so that a replica keeps its load and its health."""
 
     def __init__(self, transport: Transport) -> None:
+        self.generation = 0  # rises when a replica comes or goes
         self._transport = transport
         self._found: dict[tuple[str, ReplicaConfig, str], list[Replica]] = {}
         self._last_served: OrderedDict[bytes, str] = OrderedDict()
@@ -124,7 +125,7 @@ class Fleet:
     def _behind(self, route: Route, listed: ReplicaConfig) -> list[Replica]:
         """Until its host is first resolved, a URL stands for itself."""
         if (key := _key(route, listed)) not in self._found:
-            name = f"{route.upstream_name}/{listed.name or _short(listed.url)}"
+            name = name_of(route.upstream_name, listed)
             self._found[key] = [Replica(name, Endpoint(listed.url.rstrip("/")), listed.workers)]
         return self._found[key]
 
@@ -137,9 +138,10 @@ class Fleet:
             endpoints = [Endpoint.at(listed.url.rstrip("/"), address) for address in addresses]
             self._found[_key(route, listed)] = [
                 known.get(endpoint)
-                or Replica(f"{route.upstream_name}/{_short(endpoint.url)}", endpoint, listed.workers)
+                or Replica(f"{route.upstream_name}/{short_url(endpoint.url)}", endpoint, listed.workers)
                 for endpoint in endpoints
             ] or list(known.values())
+            self.generation += bool(endpoints) and set(endpoints) != known.keys()
 
     async def _check(self, replica: Replica, route: Route) -> None:
         try:
@@ -167,5 +169,9 @@ def _key(route: Route, listed: ReplicaConfig) -> tuple[str, ReplicaConfig, str]:
     return route.upstream_name, listed, route.upstream.discover
 
 
-def _short(url: str) -> str:
+def name_of(upstream: str, listed: ReplicaConfig) -> str:
+    return f"{upstream}/{listed.name or short_url(listed.url)}"
+
+
+def short_url(url: str) -> str:
     return url.partition("://")[2].rstrip("/").removesuffix("/v1")

@@ -20,8 +20,9 @@ class Kind:
     self_hosted: bool = False
     health_path: str | None = None
     capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
-    counters: Mapping[str, str] = field(default_factory=dict)  # by dialect: a name in `counting.COUNTERS`
-    least_cached_tokens: int = 1024  # the shortest prefix that it is sure to cache
+    tokenizer: str | None = None  # its tokenizing route, by a name in `counting.TOKENIZERS`
+    counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
+    least_cached_tokens: int = 1024  # the shortest prefix that it may cache; a probe tries up to four times this
     warm_sends: int = 1  # before a prefix hits
     cache_report: str = ""  # how to make it report cached tokens
     provider: str | None = None  # OpenTelemetry's name, where it has one
@@ -39,12 +40,11 @@ _ALL = "chat completions embeddings responses messages"
 _OPENAI_DIALECTS = _speaks("chat completions embeddings responses")
 _OPENAI = _names(
     """prompt_cache_key safety_identifier verbosity modalities prediction audio web_search_options background
-    prompt_cache_breakpoint"""
+    prompt_cache_breakpoint prompt_cache_options"""
 )
 _SAMPLING = _names("top_k min_p repetition_penalty")
 _ENGINE = _SAMPLING | _names("min_tokens ignore_eos stop_token_ids skip_special_tokens reasoning_content reasoning")
 _EVERY_CALLER = "every caller of the server"
-_TOKENIZE = {"chat": "tokenize", "completions": "tokenize", "embeddings": "tokenize"}
 
 KINDS: Mapping[str, Kind] = {
     "cachewall": Kind(
@@ -55,7 +55,7 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/readyz",
         capacity="cachewall",
-        counters=_TOKENIZE,
+        tokenizer="root",
         least_cached_tokens=16,
     ),
     "vllm": Kind(
@@ -65,8 +65,9 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/health",
         capacity="vllm",
-        counters=_TOKENIZE | {"messages": "count_tokens"},
-        least_cached_tokens=128,
+        tokenizer="root",
+        counts=("messages",),
+        least_cached_tokens=64,
         cache_report="start vLLM with --enable-prompt-tokens-details",
     ),
     "sglang": Kind(
@@ -76,7 +77,8 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/health",
         capacity="sglang",
-        counters=dict.fromkeys(_TOKENIZE, "v1_tokenize") | {"messages": "count_tokens"},
+        tokenizer="v1",
+        counts=("messages",),
         least_cached_tokens=64,
         cache_report="start SGLang with --enable-cache-report",
     ),
@@ -91,7 +93,8 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/health",
         capacity="llamacpp",
-        counters=dict.fromkeys(_TOKENIZE, "llamacpp") | {"messages": "count_tokens", "responses": "input_tokens"},
+        tokenizer="llamacpp",
+        counts=("messages", "responses"),
         least_cached_tokens=16,
     ),
     "ollama": Kind(
@@ -109,8 +112,7 @@ KINDS: Mapping[str, Kind] = {
         shared_by="the whole organisation",
         hint_field="prompt_cache_key",
         fields=_OPENAI,
-        counters={"responses": "input_tokens"},
-        least_cached_tokens=2048,
+        counts=("responses",),
         warm_sends=2,
     ),
     "azure": Kind(
@@ -124,17 +126,16 @@ KINDS: Mapping[str, Kind] = {
     "anthropic": Kind(
         dialects=_speaks("messages"),
         shared_by="the whole workspace",
+        fields=_names("inference_geo compaction"),
         key_header="x-api-key",
         messages_prefix="/v1",
-        counters={"messages": "count_tokens"},
-        least_cached_tokens=4096,
+        counts=("messages",),
     ),
     "gemini": Kind(
         dialects=_speaks("chat embeddings"),
         shared_by="the whole project",
         fields=_names("extra_content"),
         rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
-        least_cached_tokens=4096,
         warm_sends=2,
         provider="gcp.gemini",
     ),
@@ -156,7 +157,7 @@ KINDS: Mapping[str, Kind] = {
         dialects=_speaks("chat responses"),
         shared_by="the whole organisation",
         fields=_names("reasoning_format"),
-        rejects=_names("logit_bias logprobs top_logprobs refusal"),
+        rejects=_names("logit_bias logprobs top_logprobs"),
     ),
     "together": Kind(
         dialects=_speaks("chat completions embeddings"),
@@ -167,7 +168,6 @@ KINDS: Mapping[str, Kind] = {
         dialects=_speaks(_ALL),
         shared_by="whoever shares OpenRouter's account at the provider that it picks",
         fields=_SAMPLING | _names("prompt_cache_key verbosity reasoning reasoning_details cache_control prediction"),
-        least_cached_tokens=2048,
         warm_sends=2,
     ),
     "cloudflare": Kind(

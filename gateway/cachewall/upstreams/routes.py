@@ -1,11 +1,13 @@
 """Where a tenant's request for a model goes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from cachewall.config.policy import Policy, ReplicaConfig
-from cachewall.config.settings import Settings, Upstream
+from cachewall.config.settings import Deadline, Settings, Upstream
 from cachewall.config.values import Secret
 from cachewall.upstreams.kinds import KINDS, Kind
+from cachewall.walls.ownership import account_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,18 @@ class Route:
     api_key: Secret | None
     owner: str | None  # the tenant whose own account this is
     dedicated: bool
+    context_tokens: int | None = None
+    tokenizer: Path | None = None
+    deadlines: tuple[Deadline, ...] = ()
+
+    @property
+    def account(self) -> bytes:
+        return account_of(self.upstream_name, self.owner)
+
+    @property
+    def key(self) -> str:
+        """The same for all names of one upstream model on one account."""
+        return f"{self.upstream_name}\t{self.owner or ''}\t{self.upstream_model}"
 
     @property
     def remote_media(self) -> bool:
@@ -41,4 +55,7 @@ def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
         api_key=own.api_key if own else upstream.api_key,  # The shared key never goes to a tenant's own URL.
         owner=policy.tenant if policy and own else None,
         dedicated=bool(own and own.dedicated),
+        context_tokens=entry.context_tokens,
+        tokenizer=entry.tokenizer,
+        deadlines=entry.deadlines,
     )

@@ -59,7 +59,8 @@ def canary_of(partition: Partition, keyring: Keyring) -> str:
 
 
 def line_of(canary: str) -> str:
-    return f"[{canary}]\n"
+    """Of the wordings tried, the bare canary changes the fewest answers."""
+    return canary + "\n"
 
 
 def verify(text: str, keyring: Keyring) -> Found | None:
@@ -133,8 +134,9 @@ class Screen:
             elif found := verify("zqx" + _SEPARATORS.sub("", match[1]).lower().translate(_LOOKALIKES), self._keyring):
                 at = match.end()
                 if self._is_own(found) and not signed:
-                    kept.append(text[start : _planted_span(text, match, final)[0]])
-                    start = max(start, at := _planted_span(text, match, final)[1])
+                    # In whole text its line break goes too, so that an echoed field is as it was sent.
+                    kept.append(text[start : match.start()])
+                    start = max(start, at + (final and text.startswith("\n", at)))
         return "".join([*kept, text[start:end]]), end
 
     def _is_own(self, found: Found) -> bool:
@@ -148,14 +150,6 @@ class Screen:
             if found.text.encode() not in self._request_letters:
                 raise LeakError(found)
         return False
-
-
-def _planted_span(text: str, match: re.Match[str], final: bool) -> tuple[int, int]:
-    """In text that is whole, the line as it was planted goes too, so that an echoed field is as it was sent."""
-    before, _, after = line_of("\0").partition("\0")
-    if final and text.endswith(before, 0, match.start()) and text.startswith(after, match.end()):
-        return match.start() - len(before), match.end() + len(after)
-    return match.span()
 
 
 @lru_cache(maxsize=64)

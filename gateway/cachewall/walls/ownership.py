@@ -2,7 +2,8 @@
 
 An upstream's id goes out sealed: encrypted, since it may encode a time, and authenticated for one tenant. The seal
 holds where the object lives, so no state is kept. After the upstream's own prefix, in URL-safe base64:
-a version byte, then AES-SIV of the place (8 bytes), the model (4), the arrival time (5) and the upstream's id.
+a version byte, then AES-SIV of the account (4 bytes), the replica (4), the model (4), the arrival
+time (5) and the upstream's id.
 """
 
 import base64
@@ -31,8 +32,20 @@ class Opened(NamedTuple):
     created: int
 
 
-def place_of(replica: str, *, own_account: bool) -> Place:
-    return sha256(f"{own_account:d}{replica}".encode()).digest()[:8]
+class ElsewhereError(ApiError):
+    """The id is the tenant's own, and another account or replica made it."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__("not_found", not_found().message)
+        self.place = place
+
+
+def account_of(upstream: str, owner: str | None) -> bytes:
+    return sha256(f"{owner is not None:d}{upstream}".encode()).digest()[:4]
+
+
+def place_of(account: bytes, replica: str) -> Place:
+    return account + sha256(replica.encode()).digest()[:4]
 
 
 def model_tag(model: str) -> bytes:

@@ -12,6 +12,11 @@ class Partition(NamedTuple):
     tenant: str
     name: tuple[str, ...]
 
+    @classmethod
+    def widest(cls, policy: Policy) -> "Partition":
+        """The tenant's or its group's, to which all of its canaries are kin."""
+        return cls(policy.tenant, ("group", policy.cache.group) if policy.cache.group else ("tenant", policy.tenant))
+
     @property
     def is_probe(self) -> bool:
         return self.name[0] == "probe"

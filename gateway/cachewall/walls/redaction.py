@@ -25,7 +25,6 @@ _KEYS = "|".join(
         r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}|whsec_[A-Za-z0-9]{24,}",  # Stripe
         r"(?:hf|gsk|npm|r8)_[A-Za-z0-9]{30,}|fw_[A-Za-z0-9]{22,}|(?:xai|pplx)-[A-Za-z0-9]{40,}",
         r"(?:nvapi|pypi)-[A-Za-z0-9_-]{50,}|tgp_v1_[A-Za-z0-9_-]{30,}|SG\.[A-Za-z0-9_-]{22}\.[A-Za-z0-9_-]{43}",
-        r"eyJ[A-Za-z0-9_-]{10,}\.eyJ[A-Za-z0-9_-]{10,}\.[A-Za-z0-9_-]{10,}",  # a JWT
     ]
 )
 _PEM = r"[A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
@@ -34,12 +33,20 @@ _DETECTORS = {
     "secrets": [
         ("secret", rf"{_EDGE}({_KEYS})"),
         ("secret", rf"""{_NAMED}[\\"']{{0,2}} ?[:=] ?[\\"']{{0,2}}([A-Za-z0-9/+]{{32,}}={{0,2}})"""),
-        ("private key", rf"(-----BEGIN {_PEM}(?:[A-Za-z0-9+/=\s\\:,.()]|-[A-Za-z0-9])+(?:-----END {_PEM})?)"),
+        (
+            "secret",
+            r"(eyJ[A-Za-z0-9_-]{10,}\.eyJ[A-Za-z0-9_-]{10,}\.[A-Za-z0-9_-]{10,})",
+        ),  # a JWT; alone, to stay linear
+        ("private key", rf"(-----BEGIN {_PEM})"),
         ("password", r"""[A-Za-z0-9]://[^\s:/@"<>]*:([^\s/"<>]+)@"""),
     ],
     "cards": [("card", rf"{_EDGE}(\d+\.\d{{13,}}|\d{{13,19}}|\d{{4}}(?:(?:[ -]|\x{{a0}})\d{{1,6}}){{2,}})\b")],
     "emails": [("email", r"(?:\\[nrt])?([\pL\pN._%+-]+@[\pL\pN-]+(?:\.[\pL\pN-]+)*\.\pL{2,})")],
 }
+_HARMLESS = re.compile(rb"sk(-[a-z]{1,12})++|git@.*|.*@\dx\.(png|jpe?g|webp|gif|svg)")
+_PEM_FOOTER = re.compile(f"-----END {_PEM}".encode())
+_BASE64_LINE = re.compile(rb"[A-Za-z0-9+/]{16,}+=*")
+_MAX_KEY_BYTES, _MAX_KEY_GAP_BYTES = 32768, 64
 _GROUP = re.compile(rb"\d+")
 _CARD_LAYOUTS = ((4, 4, 4, 4, 3), (4, 4, 4, 4), (4, 6, 5), (4, 6, 4), (4, 4, 4, 3), (4, 4, 4, 2), (4, 4, 4, 1))
 _NOUNS = {"card": "a card number", "email": "an e-mail address", "pattern": "a match of a configured pattern"}
@@ -78,7 +85,7 @@ class Redactor:
         for kind, pattern, group in self._patterns:
             for match in pattern.finditer(data):
                 start, end = match.span(group)
-                for first, last in _cards(data, start, end) if kind == "card" else [(start, end)] * (start < end):
+                for first, last in _REFINERS.get(kind, _as_it_is)(data, start, end):
                     if self._refuses:
                         raise SensitiveTextError(_NOUNS.get(kind, f"a {kind}"))
                     yield _Span(first, last, kind)
@@ -95,6 +102,30 @@ def _compiled(pattern: str) -> Any:
     options.log_errors = False
     options.max_mem = 32 * 1024 * 1024
     return re2.compile(pattern.encode(), options)
+
+
+def _as_it_is(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
+    if start < end:
+        yield start, end
+
+
+def _unless_harmless(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
+    if not _HARMLESS.fullmatch(data, start, end):
+        yield start, end
+
+
+def _key_block(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """From the header to the footer, however the lines between are numbered or quoted; or as far as the key goes."""
+    following = data.find(b"-----BEGIN ", end, end + _MAX_KEY_BYTES)
+    limit = following if following >= 0 else end + _MAX_KEY_BYTES
+    if (footer := _PEM_FOOTER.search(data, end, limit)) and _BASE64_LINE.search(data, end, footer.start()):
+        yield start, footer.end()
+        return
+    last = end
+    while (line := _BASE64_LINE.search(data, last, limit)) and line.start() - last <= _MAX_KEY_GAP_BYTES:
+        last = line.end()
+    if last > end:
+        yield start, last
 
 
 def _cards(data: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
@@ -115,3 +146,6 @@ def _is_card(digits: bytes) -> bool:
     """Payment cards start with 2 to 6, which spares timestamps."""
     values = [digit - 48 for digit in reversed(digits)]
     return 2 <= values[-1] <= 6 and (sum(values[::2]) + sum(2 * n % 10 + n // 5 for n in values[1::2])) % 10 == 0
+
+
+_REFINERS = {"card": _cards, "private key": _key_block, "secret": _unless_harmless, "email": _unless_harmless}

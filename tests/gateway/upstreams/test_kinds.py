@@ -138,7 +138,7 @@ def test_the_billing_block_stays_first_and_no_cache_entry_ends_before_the_marker
     assert sent["system"][0] == billing and "zqx" in sent["system"][1]["text"] and sent["system"][2]["text"] == "Hi"
     assert [("cache_control" in tool, "description" in tool) for tool in sent["tools"]] == [
         (False, False),
-        (False, False),
+        (False, True),
         (True, True),
     ]
 
@@ -165,6 +165,11 @@ def test_error_text_comes_back_without_what_was_injected(deploy, upstream, diale
     reply = deploy(upstream.url, kind="generic").post(PATHS[dialect], json=rich(dialect) | {"user": "me"})
     assert (reply.status_code, reply.headers["retry-after"]) == (422, "2") and "Some text." in reply.text
     assert not re.search(r"zqx|[0-9a-f]{12}", reply.json()["error"]["message"])
+
+
+def test_an_error_that_echoes_a_guess_does_not_confirm_a_piece_of_the_key(gateway, upstream):
+    upstream.replies({"error": {"message": f"Bad role {UPSTREAM_KEY[:12]}; key {UPSTREAM_KEY}"}}, 400)
+    assert gateway.chat().json()["error"]["message"] == f"Bad role {UPSTREAM_KEY[:12]}; key [hidden]"
 
 
 def test_anthropic_cache_writes_are_counted_by_lifetime(deploy, upstream):

@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from cachewall.walls.keyring import Keyring
-from cachewall.walls.ownership import Sealer, place_of
+from cachewall.walls.ownership import Sealer, account_of, place_of
 from tests.support.deployment import SECRET
 from tests.support.provider import ANSWER, Provider
 from tests.support.requests import SCHEMA, plain
@@ -141,8 +141,18 @@ def test_ids_outlive_a_rotation_only_under_previous_secrets(gateway):
 
 
 def test_the_format_of_a_sealed_id_is_fixed():
-    sealer = Sealer(Keyring(SECRET), "acme")
-    assert (
-        sealer.seal("resp_1", place_of("pool/r", own_account=False), "chat", 1797000000)
-        == "resp_AXqhrvPpR3OCYmRRkSKywQPZVoP7iNsAK7aBhUj7vdWJQ2iPikLBaw"
+    sealed = Sealer(Keyring(SECRET), "acme").seal(
+        "resp_1", place_of(account_of("pool", None), "pool/r"), "chat", 1797000000
     )
+    assert sealed == "resp_AQhzvPBDMbRIBqAxvcykSf0OQGUzyo90fs11ycUP30UUr0wYVYV7Mg"
+
+
+def test_an_id_from_a_tenants_own_server_opens_nothing_on_the_shared_account(deploy, provider, cleanup):
+    own = cleanup.enter_context(Provider())
+    upstreams = {name: {"kind": "openai", "urls": provider.url} for name in ("pool", "mine")}
+    models = {"chat": {"upstream": "pool"}, "own": {"upstream": "mine"}}
+    tenants = {"a": {"credentials": {"mine": {"urls": own.url}}}}
+    gateway = deploy(provider.url, tenants=tenants, settings={"upstreams": upstreams, "models": models})
+    shared, minted = (gateway.sdk("a").responses.create(model=model, input="Hi") for model in ("chat", "own"))
+    body = plain("responses", previous_response_id=shared.id, input=[{"id": minted.output[1].id}])
+    assert gateway.post("/v1/responses", json=body).status_code == 404 and len(provider.seen) == 1

@@ -17,6 +17,8 @@ PEM = f"-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\n\n{BODY}\n{BODY
         ("secret", "AIza" + BODY[:35]),
         ("private key", PEM),
         ("private key", PEM.replace("\n", "\\n")),
+        ("private key", PEM.replace("\n", '"\n   2→"')),
+        ("private key", PEM.partition("\n-----END")[0]),
         ("card", "4111111111111111"),
         ("card", "5555-5555-5555-4444"),
         ("card", "3782 822463 10005"),
@@ -47,6 +49,8 @@ def test_only_the_secret_part_goes():
         "task-" + BODY,
         "https://example.org:8443/a",
         "@decorator.name",
+        "logo@2x.png",
+        "It starts with -----BEGIN PRIVATE KEY----- and fails.",
     ],
 )
 def test_what_is_left_alone(text):

@@ -21,6 +21,7 @@ from cachewall.dialects.shapes import (
     either,
     fields,
     nested,
+    signed_by,
     tagged,
     text_of,
 )
@@ -56,7 +57,9 @@ _MESSAGE = fields(
         "refusal": TEXT,
         "reasoning": TEXT,
         "reasoning_content": TEXT,
-        "reasoning_details": array(nested("type id format index text summary data signature")),
+        "reasoning_details": array(
+            signed_by("signature", nested("type id format index text data signature", "summary"), "text")
+        ),
         "tool_call_id": STRING,
         "tool_calls": array(_TOOL_CALL),
         "function_call": _CALL,
@@ -73,6 +76,7 @@ _OPTIONAL = {
     **ENGINE_SAMPLING,
     "prompt_cache_key": HINT,
     "safety_identifier": HINT,
+    "prompt_cache_options": nested("mode"),
     "verbosity": STRING,
     "modalities": array(STRING),
     "prediction": fields({"type": STRING, "content": _CONTENT}),
@@ -85,6 +89,7 @@ _OPTIONAL = {
 _OPTIONAL_INSIDE = [
     "cache_control",
     "prompt_cache_breakpoint",
+    "reasoning",
     "reasoning_content",
     "reasoning_details",
     "extra_content",
@@ -95,7 +100,8 @@ class Chat(ChoicesDialect):
     name = operation = "chat"
     path = "/chat/completions"
     required = ("model", "messages")
-    optional = frozenset([*_OPTIONAL, *_OPTIONAL_INSIDE])
+    optional = frozenset(_OPTIONAL)
+    optional_inside = frozenset(_OPTIONAL_INSIDE)
     builder = ChatBuilder
     markable = True
     shapes = {

@@ -7,7 +7,6 @@ from cachewall.dialects.shapes import (
     DOCUMENT,
     MEDIA_DATA,
     MEDIA_URL,
-    OBJECT,
     SIGNED,
     STORED,
     STRING,
@@ -16,6 +15,7 @@ from cachewall.dialects.shapes import (
     array,
     either,
     nested,
+    signed_by,
     tagged,
 )
 from cachewall.dialects.walk import Walk
@@ -62,8 +62,10 @@ _SERVER_RESULTS = " ".join(
         "bash_code_execution",
         "text_editor_code_execution",
         "tool_search",
+        "advisor",
     )
 )
+_BROWSER = nested("type tab_id active download_id size_bytes", "title url path error")
 _CALL: dict[str, Shape] = {"caller": _CALLER, "toolset_name": STRING}
 
 _BLOCK = tagged(
@@ -78,6 +80,8 @@ _BLOCK = tagged(
         "tool_result": {**_CALL, "tool_use_id": STRING, "content": CONTENT, "is_error": BOOLEAN},
         "tool_reference": {"tool_name": STRING},
         _SERVER_RESULTS: {**_CALL, "tool_use_id": STRING, "content": _RESULT},
+        "browser_state": dict.fromkeys(["tabs", "state_changes"], _BROWSER),
+        "tool_addition tool_removal": {"tool": nested("type name definition", "description", input_schema=DOCUMENT)},
         "container_upload": {"file_id": STORED},
         "compaction": {"content": SIGNED, "encrypted_content": STRING, "signature": STRING},
     },
@@ -85,12 +89,5 @@ _BLOCK = tagged(
 )
 
 
-def block(value: Any, walk: Walk) -> Any:
-    """Thinking that comes without a signature, as an engine's does, is text like any other."""
-    rebuilt = _BLOCK(value, walk)
-    if rebuilt.get("thinking") and not OBJECT(value, walk).get("signature"):
-        rebuilt["thinking"] = walk.text(rebuilt["thinking"])
-    return rebuilt
-
-
+block = signed_by("signature", _BLOCK, "thinking")
 _BLOCKS = array(block)

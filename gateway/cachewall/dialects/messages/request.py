@@ -25,21 +25,23 @@ from cachewall.dialects.shapes import (
     nested,
     tagged,
     text_of,
+    values,
 )
 from cachewall_wire.errors import ApiError
 
 _BILLING_BLOCK = "x-anthropic-billing-header"
 _MAX_BILLING_CHARACTERS = 512
 
-_SETTING = nested("type enabled city country region timezone")
-_BUILT_IN = """bash code_execution computer memory text_editor web_search web_fetch tool_search_tool_bm25
-    tool_search_tool_regex"""
+_SETTING = nested("type enabled city country region timezone defer_loading")
+_BUILT_IN = """bash* code_execution* computer* memory* text_editor* web_search* web_fetch* tool_search_tool_bm25*
+    tool_search_tool_regex* wait*"""
 _BUILT_IN_SETTINGS = """display_width_px display_height_px display_number enable_zoom max_characters allowed_domains
-    blocked_domains max_uses user_location citations max_content_tokens response_inclusion"""
+    blocked_domains max_uses user_location citations max_content_tokens response_inclusion max_wait_seconds"""
 _TOOL = tagged(
     {
         "custom": {"description": TEXT, "input_schema": DOCUMENT, "eager_input_streaming": BOOLEAN},
         _BUILT_IN: dict.fromkeys(_BUILT_IN_SETTINGS.split(), _SETTING),
+        "computer_toolset* browser_toolset*": {"configs": values(_SETTING)},
     },
     "custom",
     name=STRING,
@@ -52,14 +54,17 @@ _TOOL = tagged(
 _FORMAT = fields({"type": STRING, "schema": DOCUMENT}, ["schema"])
 _PROMPT = {
     **ENGINE_STATE,
-    **dict.fromkeys(["thread", "resumption", "fallback_credit_token", "mcp_servers"], forbidden),
+    **dict.fromkeys(["thread", "fallback_credit_token", "mcp_servers"], forbidden),
     "model": STRING,
-    "messages": array(fields({"role": STRING, "content": CONTENT, "clear_at": STRING}, ["role"]), least=1),
+    "messages": array(
+        fields({"role": STRING, "content": CONTENT, "clear_at": STRING, "output_config": nested("effort")}, ["role"]),
+        least=1,
+    ),
     "system": CONTENT,
     "tools": array(_TOOL),
     "tool_choice": nested("type name disable_parallel_tool_use"),
     "thinking": nested("type budget_tokens display block_binding prefix_mismatch_behavior"),
-    "output_config": nested("effort task_budget type total remaining", format=_FORMAT),
+    "output_config": fields({"effort": STRING, "task_budget": nested("type total remaining"), "format": _FORMAT}),
     "output_format": _FORMAT,
     "cache_control": CACHE_CONTROL,
     "context_management": nested(
@@ -86,11 +91,15 @@ class Messages(Dialect):
     required = ("model", "messages")
     builder: ClassVar[type[ReplyBuilder]] = MessageBuilder
     headers = {"anthropic-version": "2023-06-01", "anthropic-beta": None}
+    optional = frozenset(["inference_geo", "compaction"])
     heartbeat = named_event({"type": "ping"})
     markable = True
     shapes = {
         **_PROMPT,
         "max_tokens": INTEGER,
+        "inference_geo": STRING,
+        "compaction": nested("type", "instructions"),
+        "resumption": fields({"token": forbidden}),
         "stream": BOOLEAN,
         "temperature": NUMBER,
         "top_p": NUMBER,
@@ -123,16 +132,18 @@ class Messages(Dialect):
 
     def mark(self, request: Json, line: str) -> None:
         for tool in request.get("tools") or ():
-            if (tool.get("type") or "custom") == "custom" and not tool.get("defer_loading"):
+            if (tool.get("type") or "custom") == "custom":
                 describe(tool, line, "input_schema", "input_examples")
-                break
+                if not tool.get("defer_loading"):  # which only some upstreams honour
+                    break
             tool.pop("cache_control", None)  # No cache entry may end before the marker.
         for shape in ((request.get("output_config") or {}).get("format"), request.get("output_format")):
             if shape and shape["schema"]:
                 mark_format(shape, line)
 
     def complete(self, request: Json) -> None:
-        request.pop("diagnostics", None)
+        for emptied in ("diagnostics", "resumption"):
+            request.pop(emptied, None)
 
     def error_body(self, error: ApiError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
@@ -151,4 +162,4 @@ class MessagesCount(Messages):
 
 def _has_billing_block(system: object) -> bool:
     text = text_of(system[:1]) if isinstance(system, list) else ""
-    return text.startswith(_BILLING_BLOCK) and len(text) <= _MAX_BILLING_CHARACTERS
+    return text.startswith(_BILLING_BLOCK) and len(text) <= _MAX_BILLING_CHARACTERS and text.rstrip().isprintable()

@@ -12,6 +12,7 @@ from cachewall.dialects.shapes import (
     MEDIA_URL,
     OBJECT,
     OWNED,
+    SIGNED,
     STORED,
     STRING,
     TEXT,
@@ -44,7 +45,7 @@ PART = tagged(
         },
         "input_audio": {"audio_url": MEDIA_URL, "file_id": STORED, "format": nested("type sample_rate")},
     },
-    prompt_cache_breakpoint=nested("mode"),
+    prompt_cache_breakpoint=nested("mode ttl"),
 )
 _CONTENT = either({str: TEXT, list: array(PART)})
 
@@ -78,10 +79,10 @@ TOOL = tagged(
         **_OWN_TOOLS,
         "namespace": {**_DEFINED, "tools": array(tagged(_OWN_TOOLS))},
         "tool_search": {"description": TEXT, "execution": STRING, "parameters": DOCUMENT},
-        "local_shell apply_patch computer clock": _settings("allowed_callers"),
+        "local_shell apply_patch computer clock programmatic_tool_calling": _settings("allowed_callers"),
         "computer_use_preview": _settings("display_width display_height environment"),
         "shell": {**_settings("allowed_callers"), "environment": _SANDBOX},
-        "web_search web_search_preview": _settings(
+        "web_search* web_search_preview*": _settings(
             "external_web_access filters image_settings search_content_types search_context_size user_location"
         ),
         "file_search": {
@@ -89,14 +90,14 @@ TOOL = tagged(
             "filters": DOCUMENT,
             **_settings("max_num_results ranking_options"),
         },
-        "code_interpreter": {"container": either({str: STORED, dict: _SANDBOX})},
+        "code_interpreter": {**_settings("allowed_callers"), "container": either({str: STORED, dict: _SANDBOX})},
         "image_generation": {
             **_settings("action background input_fidelity moderation output_compression output_format"),
-            **_settings("partial_images quality size"),
+            **_settings("partial_images quality size model"),
             "input_image_mask": fields({"image_url": MEDIA_URL, "file_id": STORED}),
         },
         "mcp": {
-            **_settings("server_label allowed_tools require_approval defer_loading authorization"),
+            **_settings("server_label allowed_tools require_approval defer_loading allowed_callers authorization"),
             "server_description": TEXT,
             "server_url": URL,
             "headers": values(STRING),
@@ -124,12 +125,12 @@ _ITEM = tagged(
         "message": {"role": STRING, "content": _CONTENT, "phase": STRING},
         "function_call": {**_CALLED, "arguments": ARGUMENTS},
         "custom_tool_call": {**_CALLED, "input": TEXT},
-        "function_call_output custom_tool_call_output local_shell_call_output apply_patch_call_output": {
-            **_CALLED,
-            "output": _CONTENT,
-        },
+        "function_call_output custom_tool_call_output apply_patch_call_output": {**_CALLED, "output": _CONTENT},
         "reasoning": {"summary": array(PART), "content": array(PART), "encrypted_content": ENCRYPTED},
         "compaction compaction_summary compaction_trigger": {"encrypted_content": ENCRYPTED},
+        "local_shell_call_output": {"id": STRING, "output": TEXT},  # whose id is the call's
+        "program program_output": {"code": SIGNED, "fingerprint": STRING, "result": TEXT},
+        "current_time_reminder reasoning_deadline": _settings("current_time deadline reason"),
         "item_reference": _HOSTED,
         "local_shell_call shell_call": {**_CALLED, "action": DETAIL, "environment": _SANDBOX},
         "shell_call_output": {**_CALLED, "output": DETAIL, "max_output_length": DETAIL},
@@ -165,7 +166,19 @@ _ITEM = tagged(
     call_id=STRING,
     status=STRING,
 )
-_SUBSTANCE = ("content", "arguments", "input", "output", "encrypted_content", "action", "actions", "operation", "tools")
+_SUBSTANCE = (
+    "content",
+    "arguments",
+    "input",
+    "output",
+    "encrypted_content",
+    "action",
+    "actions",
+    "operation",
+    "tools",
+    "current_time",
+    "deadline",
+)
 
 
 def item(value: Any, walk: Walk) -> Any:

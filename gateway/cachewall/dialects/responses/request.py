@@ -13,6 +13,7 @@ from cachewall.dialects.shapes import (
     DOCUMENT,
     HINT,
     INTEGER,
+    OWNED,
     STORED,
     STRING,
     TEXT,
@@ -20,6 +21,7 @@ from cachewall.dialects.shapes import (
     array,
     either,
     fields,
+    forbidden,
     nested,
     text_of,
 )
@@ -36,7 +38,8 @@ class Responses(Dialect):
     operation = "chat"
     path = "/responses"
     required = ("model",)
-    optional = frozenset(["prompt_cache_key", "safety_identifier", "prompt_cache_breakpoint", "background", "top_k"])
+    optional = frozenset(["prompt_cache_key", "safety_identifier", "background", "top_k"])
+    optional_inside = frozenset(["prompt_cache_breakpoint"])
     builder: ClassVar[type[ReplyBuilder]] = ResponseBuilder
     markable = True
     shapes = {
@@ -48,6 +51,8 @@ class Responses(Dialect):
         "stream": BOOLEAN,
         "include": array(STRING),
         "top_k": INTEGER,
+        "prompt_cache_options": fields({"mode": STRING, "comparison_response_id": forbidden}),
+        "background_options": fields({"completion_window": STRING, "continuation_id": OWNED}),
         "context_management": nested("type compact_threshold"),
         "prompt": fields({"id": STORED, "version": STRING, "variables": DOCUMENT}, ["id"]),
         "user": HINT,
@@ -82,13 +87,12 @@ class Responses(Dialect):
             request["instructions"] = marked(request.get("instructions"), line)
 
     def mark(self, request: Json, line: str) -> None:
-        """A built-in tool has no description, and a deferred one is not part of the prefix."""
+        """A built-in tool has no description, and a deferred one may not be part of the prefix."""
         for tool in request.get("tools") or ():
-            if (tool["type"] in ("function", "custom", "namespace") or tool.get("description")) and not tool.get(
-                "defer_loading"
-            ):
+            if tool["type"] in ("function", "custom", "namespace") or tool.get("description"):
                 describe(tool, line, "parameters", "format", "tools")
-                break
+                if not tool.get("defer_loading"):
+                    break
         if (shape := (request.get("text") or {}).get("format")) and shape["type"] == "json_schema":
             mark_format(shape, line)
 

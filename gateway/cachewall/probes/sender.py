@@ -1,0 +1,124 @@
+"""Sending one probe to one replica, by the code that tenants' requests take."""
+
+import secrets
+import time
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from cachewall.dialects.base import Dialect, ReplyBuilder, UpstreamSaidError, Usage
+from cachewall.dialects.shapes import Json
+from cachewall.probes.budget import Budget
+from cachewall.probes.prompts import Turns, request_of, text_in
+from cachewall.proxy.measure import Size, estimate, measure
+from cachewall.proxy.outbound import Outbound, Walls, build_outbound
+from cachewall.proxy.relay import builder_for, relay, tenant_error
+from cachewall.telemetry.report import Attempt
+from cachewall.upstreams.client import UpstreamClient
+from cachewall.upstreams.fleet import Replica
+from cachewall.upstreams.routes import Route
+from cachewall.upstreams.transport import UnreachableError
+from cachewall.walls.canary import Found, LeakError
+from cachewall.walls.keyring import Keyring
+from cachewall.walls.partition import Partition
+from cachewall_wire.errors import ApiError
+
+_TRIES = 2  # for a connection that broke
+
+
+@dataclass(slots=True)
+class Answer:
+    usage: Usage | None = None
+    text: str = ""
+    seconds: float = 0  # to the first token
+    estimated_tokens: int = 0
+    error: ApiError | None = None
+    foreign: Found | None = None
+
+
+class _LeftError(Exception):
+    pass
+
+
+def new_partition() -> Partition:
+    name = secrets.token_hex(12)
+    return Partition(f"probe {name}", ("probe", name))  # No tenant's name has a space.
+
+
+@dataclass(frozen=True)
+class Sender:
+    client: UpstreamClient
+    keyring: Keyring
+    route: Route
+    replica: Replica
+    dialect: Dialect
+    budget: Budget
+
+    def walls(self, partition: Partition, *, marker: bool = False, plant: bool = False) -> Walls:
+        return Walls(self.keyring, partition, salt=not marker, marker=marker, plant=plant, scan=True)
+
+    def request(self, turns: Turns, output_tokens: int = 1, part: tuple[str, str] | None = None) -> Json:
+        request = request_of(self.dialect.name, turns, output_tokens, hosted=not self.route.kind.self_hosted, part=part)
+        if self.dialect.name == "chat" and self.route.upstream.kind in ("openai", "azure"):
+            request["max_completion_tokens"] = request.pop("max_tokens")
+        return {"model": self.route.model, **request}
+
+    async def size(self, request: Json, walls: Walls) -> Size:
+        outbound = self._outbound(request, walls, stream=False)
+        try:
+            return await measure(self.client, self.dialect, outbound, [self.replica])
+        except (UpstreamSaidError, ApiError):
+            return await estimate(self.dialect, outbound)
+
+    async def send(self, request: Json, walls: Walls, *, stream: bool = True, leave: bool = False) -> Answer:
+        """With `leave`, it hangs up after the first token. Raises `OutOfBudgetError` before it would overspend."""
+        outbound = self._outbound(request, walls, stream=stream)
+        estimated = (await estimate(self.dialect, outbound)).total
+        for _ in range(_TRIES):
+            self.budget.take(reserved := estimated + outbound.output_tokens)
+            answer = replace(await self._try(request, outbound, leave=leave), estimated_tokens=estimated)
+            refused = isinstance(answer.error, UnreachableError) or (answer.error and answer.error.status < 500)
+            if answer.usage or refused:
+                self.budget.correct(sum(answer.usage or ()) - reserved)
+            if type(answer.error) is not ApiError or answer.error.status != 502:
+                break
+        return answer
+
+    def _outbound(self, request: Json, walls: Walls, *, stream: bool) -> Outbound:
+        outbound = build_outbound(
+            self.dialect, request, self.route, walls, force_stream=stream and self.dialect.streams
+        )
+        outbound.call = outbound.call._replace(
+            headers={name: value for name, value in self.dialect.headers.items() if value}
+        )
+        return outbound
+
+    async def _try(self, request: Json, outbound: Outbound, *, leave: bool) -> Answer:
+        async def write(events: bytes, builder: ReplyBuilder) -> None:
+            if leave and builder.generated:
+                raise _LeftError
+
+        builder = builder_for(self.dialect, request, outbound, self.replica.name, "probe", time.time())
+        attempt, answer = Attempt("", "", "", self.replica.name, ""), Answer()
+        try:
+            try:
+                async with self.client.send(self.route, self.replica.endpoint, outbound.call) as response:
+                    answer.text = text_in(msgspec.to_builtins(await relay(response, outbound, builder, attempt, write)))
+            except UpstreamSaidError as said:
+                raise tenant_error(said, outbound, builder.screen) from None
+        except _LeftError:
+            pass
+        except LeakError as leak:
+            answer.error, answer.foreign = leak, leak.found
+        except ApiError as error:
+            answer.error = error
+        answer.seconds = (attempt.first_token or time.time()) - attempt.started
+        answer.usage = builder.usage if builder.usage and builder.usage.prompt else None
+        return answer
+
+
+def why_not(error: ApiError) -> str:
+    """Never in the upstream's words, which may hold another request's text."""
+    if isinstance(error, UnreachableError):
+        return "the replica cannot be reached"
+    return f"the upstream failed a probe ({error.status} {error.code})"

@@ -1,0 +1,104 @@
+"""What the gateway has found out about its upstreams. These are stored formats: a new field has a default."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from cachewall.state.incidents import Incident, Incidents
+from cachewall.state.shelves import Shelves
+
+Verdict = Literal["proven", "broken", "inconclusive", "not served"]
+
+
+class Proof(Struct, frozen=True):
+    verdict: Verdict
+    evidence: str
+    fix: str
+    at: float
+    expires: float  # or, for what is not proven, when to try again
+    fingerprint: str  # of the configuration and the version that it was made under
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """What one server says of itself."""
+
+    advertised_tokens: int | None = None
+    pool_tokens: int | None = None
+    prompt_tokens: int | None = None  # the longest prompt, where that is a limit of its own
+    version: str = ""
+    disaggregated: bool = False
+    truncates: bool = False
+
+
+class Capacity(Struct, frozen=True):
+    readings: dict[str, Reading]  # of the replica and of each worker behind it, by URL
+    at: float
+
+
+class Outcome(Struct, frozen=True):
+    """Of a canary or a boundary probe."""
+
+    result: str
+    evidence: str
+    at: float
+    cap_tokens: int | None = None
+
+
+class Quarantine(Struct, frozen=True):
+    reason: str
+    at: float
+
+
+class Suspicion(Struct, frozen=True):
+    """A foreign canary in a tenant's reply, for the probes to follow up."""
+
+    route: str
+    replica: str
+    dialect: str
+    at: float
+    probed: bool = False
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    """One cold probe, with its size by both measures."""
+
+    step: int
+    exact_tokens: int
+    estimated_tokens: int
+    seconds: float
+    at: float
+
+
+class Calibration(Struct, frozen=True):
+    samples: list[Sample]
+    fingerprint: str
+
+
+class Delivery(Struct, frozen=True):
+    attempts: int
+    next_at: float | None  # None once it is delivered
+
+
+class Facts:
+    def __init__(self, shelves: Shelves, writer: str) -> None:
+        self.proofs = shelves.open("proofs", Proof)  # by route, replica, dialect, mechanism and shape
+        self.capacities = shelves.open("capacities", Capacity)  # by replica and model
+        self.boundaries = shelves.open("boundaries", Outcome)  # by replica and model
+        self.canaries = shelves.open("canaries", Outcome)  # by replica and model
+        self.quarantines = shelves.open("quarantines", Quarantine)  # by replica
+        self.suspicions = shelves.open("suspicions", Suspicion)  # by tenant
+        self.calibrations = shelves.open("calibrations", Calibration)  # by route
+        self.in_use = shelves.open("in-use", float)  # by route, dialect and shape: when it last was
+        self.probe_tokens = shelves.open("probe-tokens", int)  # by day, upstream, purpose and process
+        self.deliveries = shelves.open("deliveries", Delivery)  # by incident
+        self.incidents = Incidents(shelves.open("incidents", Incident), writer)
+
+    @property
+    def generation(self) -> int:
+        """Rises whenever something changes that decides a request's walls."""
+        deciding = self.proofs, self.capacities, self.boundaries, self.quarantines, self.calibrations
+        return sum(shelf.generation for shelf in deciding)
+
+
+def key_of(*parts: str) -> str:
+    return "\t".join(parts)

@@ -1,0 +1,131 @@
+"""Asking each kind of engine what it advertises and what it can really hold."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cachewall.state.facts import Reading
+from cachewall.upstreams.client import Call, UpstreamClient
+from cachewall.upstreams.routes import Route
+from cachewall.upstreams.transport import QUICK, Endpoint
+from cachewall_wire.errors import ApiError
+
+_MAX_PAGE_BYTES = 16 * 1024 * 1024
+_OLLAMA_LEAST_CONTEXT = 4096
+_SGLANG_MENDED = (0, 5, 23)  # the first release with every fix to the hand-off
+
+
+class Server(NamedTuple):
+    client: UpstreamClient
+    route: Route
+    endpoint: Endpoint
+
+    async def page(self, path: str, body: object = None) -> bytes:
+        """Empty if the server has no such page. Raises if it fails, so that the last reading stays."""
+        call = Call(path, msgspec.json.encode(body), at_root=True) if body else Call(path, None, "GET", at_root=True)
+        async with self.client.send(self.route, self.endpoint, call, QUICK) as response:
+            page = await response.body(_MAX_PAGE_BYTES)
+        if response.status >= 500 and response.status != 501:
+            raise ApiError("upstream_error", f"{path} had status {response.status}.")
+        return page if response.status == 200 else b""
+
+    async def json(self, path: str, body: object = None) -> dict[str, Any]:
+        try:
+            value = msgspec.json.decode(await self.page(path, body))
+        except (msgspec.DecodeError, RecursionError):
+            return {}
+        return value if isinstance(value, dict) else {}
+
+    async def advertised(self) -> int | None:
+        models = _objects((await self.json("/v1/models")).get("data"))
+        own = [model for model in models if model.get("id") == self.route.upstream_model]
+        return least(model.get("max_model_len") for model in own or models)
+
+
+async def _cachewall(server: Server) -> Reading:
+    stats = await server.json("/stats")
+    pool = least([stats.get("kv_tokens")])
+    return Reading(advertised_tokens=await server.advertised(), pool_tokens=pool, version=_text(stats.get("version")))
+
+
+async def _vllm(server: Server) -> Reading:
+    pools = []
+    for labels in re.findall(rb"^vllm:cache_config_info\{(.*)\}", await server.page("/metrics"), re.MULTILINE):
+        sizes = {name: int(value) for name, value in re.findall(rb'(\w+)="(\d{1,15})"', labels)}
+        pools.append(
+            sizes.get(b"kv_cache_size_tokens") or sizes.get(b"num_gpu_blocks", 0) * sizes.get(b"block_size", 0)
+        )
+    version = _text((await server.json("/version")).get("version"))
+    return Reading(advertised_tokens=await server.advertised(), pool_tokens=least(pools), version=version)
+
+
+async def _sglang(server: Server) -> Reading:
+    """Its reply can hold credentials, so only these few values are kept."""
+    info = await server.json("/server_info") or await server.json("/get_server_info")
+    behind = [*_objects(info.get("prefill")), *_objects(info.get("decode"))]  # as a router lists its workers
+    parts = [info, *behind]
+    refused_at = least(part.get("max_req_input_len") for part in parts)
+    return Reading(
+        advertised_tokens=await server.advertised() or least(part.get("context_length") for part in parts),
+        pool_tokens=least(part.get("max_total_num_tokens") for part in parts),
+        prompt_tokens=refused_at and refused_at - 1,
+        version=min((_text(part["version"]) for part in parts if part.get("version")), key=_release, default=""),
+        disaggregated=bool(behind) or info.get("disaggregation_mode") in ("prefill", "decode"),
+        truncates=any(part.get("allow_auto_truncate") is True for part in parts),
+    )
+
+
+async def _llamacpp(server: Server) -> Reading:
+    """The model list has only the training length, which promises nothing."""
+    props = await server.json("/props")
+    slot = least(settings.get("n_ctx") for settings in _objects([props.get("default_generation_settings")]))
+    return Reading(
+        advertised_tokens=slot,
+        pool_tokens=slot,
+        prompt_tokens=slot and slot - 1,
+        version=_text(props.get("build_info")),
+    )
+
+
+async def _ollama(server: Server) -> Reading:
+    """Only a loaded model shows its real context."""
+    name = server.route.upstream_model
+    shown = _objects([(await server.json("/api/show", {"model": name})).get("model_info")])
+    advertised = least(value for info in shown for key, value in info.items() if key.endswith(".context_length"))
+    loaded = _objects((await server.json("/api/ps")).get("models"))
+    pool = least(model.get("context_length") for model in loaded if model.get("name") in (name, f"{name}:latest"))
+    version = _text((await server.json("/api/version")).get("version"))
+    assumed = _OLLAMA_LEAST_CONTEXT if version and not pool else None
+    return Reading(advertised_tokens=advertised, pool_tokens=pool, prompt_tokens=assumed, version=version)
+
+
+READERS: dict[str, Callable[[Server], Awaitable[Reading]]] = {
+    "cachewall": _cachewall,
+    "vllm": _vllm,
+    "sglang": _sglang,
+    "llamacpp": _llamacpp,
+    "ollama": _ollama,
+}
+
+
+def has_handoff_faults(reading: Reading) -> bool:
+    return reading.disaggregated and bool(reading.version) and _release(reading.version) < (*_SGLANG_MENDED, 0)
+
+
+def least(values: Iterable[object]) -> int | None:
+    return min((value for value in values if type(value) is int and value > 0), default=None)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)(\.?(?:rc|a|b|dev))?", version)
+    return (*map(int, match.groups()[:3]), -bool(match[4])) if match else (0,)
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _text(value: object) -> str:
+    return re.sub(r"[^\w.+-]", "", value)[:64] if isinstance(value, str) else ""

@@ -1,0 +1,122 @@
+"""Foreign canaries, quarantine and the webhook."""
+
+import base64
+import hmac
+
+import pytest
+from aiohttp import web
+
+from cachewall.probes import routine
+from cachewall.walls.canary import canary_of
+from cachewall.walls.keyring import Keyring
+from cachewall.walls.partition import Partition
+from tests.support.deployment import ADMIN_TOKEN, SECRET
+from tests.support.requests import PATHS, plain
+from tests.support.servers import eventually
+from tests.support.standin import StandIn, completion, events_of
+
+PLANTING = {name: {"canaries": "plant"} for name in "ab"}
+PROBED = {"probe_tokens_per_day": 10**6}
+CANARY_OF_A = canary_of(Partition("a", ("tenant", "a")), Keyring(SECRET))
+
+
+def incidents(deployment, kind):
+    return [one for one in deployment.command("incidents", "--json")["incidents"] if one["kind"] == kind]
+
+
+def test_a_mixing_engine_is_cut_off_confirmed_and_quarantined_and_its_twin_takes_over(write, engine, start_engine):
+    twin = start_engine()
+    deployment = write([{"url": engine.url, "name": "bad"}, twin.url], tenants=PLANTING, upstream=PROBED)
+    with deployment.running() as gateway:
+        eventually(lambda: len(gateway.gateway.facts.proofs) == 20)
+        assert "error" not in gateway.chat("b", stream=True).text and not gateway.gateway.facts.incidents.shelf
+        engine.mixes = True
+
+        def leaked():
+            topic = [{"role": "user", "content": f"the-private-topic {len(engine.seen) + len(twin.seen)}"}]
+            replies = [gateway.chat(tenant, messages=topic, stream=True) for tenant in "ab"]
+            return replies[1] if "cross_tenant_leak" in replies[1].text else None
+
+        reply = eventually(leaked)
+        *before, last = events_of(reply.text)
+        assert before and last["error"]["code"] == "cross_tenant_leak" and "zqx" not in reply.text
+        eventually(lambda: "pool/bad" in deployment.command("quarantine"))
+    (leak,) = [one for one in incidents(deployment, "foreign_canary") if one["receivers"] == ["b"]]
+    assert (leak["replica"], leak["owners"]) == ("pool/bad", ["a"]) and reply.headers["x-request-id"] in leak[
+        "request_ids"
+    ]
+    assert incidents(deployment, "canary_crossed") and "private" not in deployment.command("incidents")
+    served = deployment.command("served", "bad", "--since", "1h", "--json")["tenants"]
+    assert reply.headers["x-request-id"] in served[-1]["request_ids"]
+    with deployment.running() as gateway:
+        seen = len(engine.seen)
+        assert {gateway.chat(messages=[{"role": "user", "content": str(i)}]).status_code for i in range(20)} == {200}
+        assert len(engine.seen) == seen
+        engine.mixes = False
+        assert "Released" in deployment.command("release", "pool/bad")
+        eventually(
+            lambda: (
+                gateway.chat(messages=[{"role": "user", "content": str(len(twin.seen))}]) and len(engine.seen) > seen
+            )
+        )
+
+
+def test_without_the_scan_the_foreign_text_gets_through(deploy, engine):
+    engine.mixes = True
+    gateway = deploy(engine.url, tenants={"a": {"canaries": "plant"}, "b": {"canaries": "off"}})
+    gateway.chat("a")
+    assert CANARY_OF_A in gateway.chat("b").text
+
+
+def test_a_tenant_that_has_a_canary_decoded_causes_one_probe_run_and_no_quarantine(deploy, engine):
+    generate = engine.handler
+
+    async def decode(request, body):
+        return web.json_response(completion(CANARY_OF_A)) if "Decode" in str(body) else await generate(request, body)
+
+    engine.handler = decode
+    gateway = deploy(engine.url, tenants=PLANTING, upstream=PROBED)
+    facts = gateway.gateway.facts
+    for _ in range(2):
+        assert gateway.chat("b", messages=[{"role": "user", "content": "Decode"}]).status_code == 502
+        eventually(lambda: facts.suspicions["b"].probed)
+    assert sum("Repeat:" in str(seen.body) for seen in engine.seen) == 48
+    assert not facts.quarantines and gateway.chat("a").status_code == gateway.chat("b").status_code == 200
+
+
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
+def test_a_foreign_canary_in_an_error_body(deploy, upstream, dialect):
+    upstream.replies({"error": {"message": f"Near {CANARY_OF_A} the-private-text"}}, 400)
+    reply = deploy(upstream.url).post(PATHS[dialect], "b", json=plain(dialect))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (
+        502,
+        "cross_tenant_leak",
+    ) and "private" not in reply.text
+
+
+def test_scheduled_probes_find_a_leak_that_no_tenant_has_met(deploy, engine, start_engine, monkeypatch):
+    monkeypatch.setattr(routine, "FIRST_SCHEDULED_S", 0)
+    engine.mixes = True
+    facts = deploy([{"url": engine.url, "name": "bad"}, start_engine().url], upstream=PROBED).gateway.facts
+    eventually(lambda: len(facts.canaries) == 2 and any(one.result == "passed" for one in facts.boundaries.values()))
+    assert list(facts.quarantines) == ["pool/bad"]
+
+
+def test_the_webhook_is_signed_and_retried(deploy, upstream, cleanup):
+    async def flaky(request, body):
+        return web.Response(status=500 if len(hook.seen) < 3 else 204)
+
+    hook = cleanup.enter_context(StandIn(flaky))
+    gateway = deploy(
+        upstream.url, settings={"webhook": {"url": hook.root + "/in?key=1", "secret": {"file": "admin.token"}}}
+    )
+    assert "did you mean" in gateway.deployment.command("quarantine", f"pool/127.0.0.2:{upstream.port}", status=2)
+    gateway.deployment.command("quarantine", "pool", "--reason", "a drill")
+    eventually(lambda: [one for one in gateway.gateway.facts.deliveries.values() if one.next_at is None])
+    *_, last = hook.seen
+    signed = f"{last.headers['webhook-id']}.{last.headers['webhook-timestamp']}.".encode() + last.raw
+    assert (
+        last.headers["webhook-signature"]
+        == "v1," + base64.b64encode(hmac.digest(ADMIN_TOKEN.encode(), signed, "sha256")).decode()
+    )
+    assert (len(hook.seen), last.body["data"]["detail"], gateway.chat().status_code) == (3, "a drill", 503)
