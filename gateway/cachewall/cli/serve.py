@@ -1,8 +1,11 @@
 """`cachewall serve`."""
 
 import asyncio
+import gc
+import resource
 import signal
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import uvloop
@@ -19,6 +22,7 @@ from cachewall_wire.server import ListenError, listen
 
 def run_serve(path: Path, log_level: str, workers: int) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    _allow_many_connections()
     config = load_config(path)
     settings = config.settings
     load_tokenizers(config)
@@ -43,6 +47,19 @@ def run_serve(path: Path, log_level: str, workers: int) -> int:
     return supervise(workers, config, work, listeners.tenants.close)
 
 
+def _allow_many_connections() -> None:
+    """Each stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard == resource.RLIM_INFINITY else hard, hard))
+
+
+def _quieten_collector() -> None:
+    """A collection stalls every stream, so young ones stay small and full ones rare. Requests leave few cycles."""
+    gc.freeze()
+    gc.set_threshold(700, 3, 600)
+
+
 def open_listener(address: Address, remedy: str) -> socket.socket:
     try:
         return listen(*address)
@@ -52,6 +69,7 @@ def open_listener(address: Address, remedy: str) -> socket.socket:
 
 async def _serve(config: Config, listeners: Listeners, worker: int | None, *, restarted: bool = False) -> None:
     async with gateway_service(config, listeners, worker=worker) as service:
+        _quieten_collector()
         service.server.stop_on_signals()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, service.reloader.ask)
         while restarted and not (service.gateway.state.ready or service.server.should_exit):  # noqa: ASYNC110

@@ -13,15 +13,15 @@ from cachewall.walls.timing import LEAST_SAMPLES
 SAMPLES_PER_SIZE = 8
 
 _KEPT = 64
-_LEAST_TOKENS = 256
+_LEAST_TOKENS = 64
 _MOST_TOKENS_UNBOUNDED = 16384  # where no limit is known
 _MIN_TOKENS = 32
 
 
 def sizes_for(door: Door) -> list[int]:
-    """Fourfold from 256, and last the most that the route serves, if that is well beyond."""
+    """Fourfold from 64, and last the most that the route serves, if that is well beyond."""
     most = int(min(filter(None, door), default=_MOST_TOKENS_UNBOUNDED / 0.8) * 0.8)
-    sizes = [size for size in (_LEAST_TOKENS * 4**step for step in range(7)) if size <= most]
+    sizes = [size for size in (_LEAST_TOKENS * 4**step for step in range(8)) if size <= most]
     return [*sizes, max(most, _MIN_TOKENS)] if not sizes or most > 1.5 * sizes[-1] else sizes
 
 

@@ -9,7 +9,7 @@ from cachewall.proxy.assessor import Assessor
 from cachewall.proxy.dispatch import Dispatcher
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.metering import metered
-from cachewall.proxy.outlet import heartbeats
+from cachewall.proxy.outlet import Heartbeats
 from cachewall.proxy.prepare import Plan, Preparer
 from cachewall.proxy.rules import Rules
 from cachewall.proxy.stored import stored_outbound
@@ -78,6 +78,6 @@ class Gateway:
             metered(self.state, exchange, plan.outbound),
             cancel_on_disconnect(exchange.receive, exchange.linger),
         ):
-            with heartbeats(exchange):
+            with Heartbeats(exchange):
                 ending = await self.dispatcher.send(exchange, plan)
         await ending()

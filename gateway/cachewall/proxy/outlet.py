@@ -1,8 +1,8 @@
 """Where a rebuilt reply goes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from cachewall.dialects.base import ReplyBuilder
 from cachewall.proxy.exchange import Exchange
@@ -46,31 +46,35 @@ class Outlet:
             await asyncio.sleep(_USAGE_WAIT_S)
 
 
-@contextmanager
-def heartbeats(exchange: Exchange) -> Iterator[None]:
-    """Keep a silent stream open through load balancers. The ticks count from now, whatever the upstream does."""
-    loop, reply, every_s = asyncio.get_running_loop(), exchange.reply, exchange.rules.settings.heartbeat_seconds
-    writes = reply.writes
-    timer: asyncio.TimerHandle | None = None
-    beating: asyncio.Task[None] | None = None
+class Heartbeats:
+    """Keeps a silent stream open through load balancers. The ticks count from entry, whatever the upstream does."""
 
-    async def beat() -> None:
-        nonlocal writes
-        with suppress(ClientGoneError):
-            await reply.events(exchange.dialect.heartbeat)
-        writes = reply.writes
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._writes = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._beating: asyncio.Task[None] | None = None
 
-    def tick() -> None:
-        nonlocal timer, writes, beating
-        if reply.writes == writes and (beating is None or beating.done()):
-            beating = asyncio.create_task(beat())
-        writes, timer = reply.writes, loop.call_later(every_s, tick)
+    def __enter__(self) -> None:
+        if self._exchange.streamed:
+            self._wait()
 
-    if exchange.streamed:
-        timer = loop.call_later(every_s, tick)
-    try:
-        yield
-    finally:
-        for pending in (timer, beating):
+    def __exit__(self, *_: object) -> None:
+        for pending in (self._timer, self._beating):
             if pending:
                 pending.cancel()
+        self._timer = self._beating = None
+
+    def _wait(self) -> None:
+        self._writes = self._exchange.reply.writes
+        self._timer = asyncio.get_running_loop().call_later(self._exchange.rules.settings.heartbeat_seconds, self._tick)
+
+    def _tick(self) -> None:
+        if self._exchange.reply.writes == self._writes and (self._beating is None or self._beating.done()):
+            self._beating = asyncio.create_task(self._beat())
+        self._wait()
+
+    async def _beat(self) -> None:
+        with suppress(ClientGoneError):
+            await self._exchange.reply.events(self._exchange.dialect.heartbeat)
+        self._writes = self._exchange.reply.writes
