@@ -82,17 +82,25 @@ def quarantine(path: Path, given: str | None, reason: str, output: Format) -> No
     print_rows("quarantines", ["replica", "since", "reason"], _with_facts(settings, change), output)
 
 
-def release(path: Path, given: str) -> None:
+def release(path: Path, given: str, *, lift_cap: bool) -> None:
     settings = load_settings(path)
 
     def change(facts: Facts) -> list[str]:
-        names = sorted(_resolve(path, settings, given, facts.quarantines) & facts.quarantines.keys())
-        for name in names:
+        caps = {key: one.cap_tokens for key, one in facts.boundaries.items() if one.cap_tokens}
+        capped = {key: key.partition("\t")[0] for key in caps}
+        names, done = _resolve(path, settings, given, [*facts.quarantines, *capped.values()]), []
+        for name in sorted(names & facts.quarantines.keys()):
             facts.quarantines.delete(name)
-        return names
+            done.append(f"Released {name}.")
+        for key in [key for key, name in capped.items() if name in names]:
+            if lift_cap:
+                facts.boundaries.delete(key)
+            state = "is lifted" if lift_cap else "stays; --lift-cap lifts it"
+            done.append(f"The cap of {caps[key]} tokens on {capped[key]} {state}.")
+        return done
 
-    names = _with_facts(settings, change)
-    print(printable(f"Released {', '.join(names)}." if names else f"{given} was not in quarantine."))
+    for line in _with_facts(settings, change) or [f"{given} was not in quarantine."]:
+        print(printable(line))
 
 
 def _with_facts(settings: Settings, work: Callable[[Facts], Result]) -> Result:

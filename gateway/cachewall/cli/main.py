@@ -143,11 +143,15 @@ def quarantine(
 
 
 @app.command()
-def release(replica: Replica, config: ConfigFile = _DEFAULT_CONFIG) -> None:
+def release(
+    replica: Replica,
+    config: ConfigFile = _DEFAULT_CONFIG,
+    lift_cap: Annotated[bool, typer.Option("--lift-cap", help="Also lift a boundary probe's cap.")] = False,
+) -> None:
     """End a replica's quarantine."""
     from cachewall.cli import incidents
 
-    incidents.release(config, replica)
+    incidents.release(config, replica, lift_cap=lift_cap)
 
 
 @app.command()

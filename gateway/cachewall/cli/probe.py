@@ -17,7 +17,7 @@ from cachewall.telemetry.logs import configure_logging
 _SUMMARIES = {
     0: "Nothing was found.",
     1: "There are findings.",
-    3: "Some partitions could not be tested; they stay held.",
+    3: "Some things could not be tested. What is unproven stays held.",
 }
 
 
@@ -48,7 +48,13 @@ def _print(results: Results) -> None:
     for target in results.capacity:
         print(printable(f"model {target['model']} on {target['replica']} ({target['account']} account)"))
         door = target["door_tokens"] or target["door_prompt_tokens"]
-        rows = [("door", f"{door} tokens" if door else "no limit known", "")]
+        rows = [
+            (
+                "door",
+                f"{door} tokens" if door else "no limit known",
+                f"{target['unread']} servers could not be read" * bool(target["unread"]),
+            )
+        ]
         for proof in results.proofs:
             if same(proof, target):
                 advice = proof["evidence"] + (f". Fix: {proof['fix']}" if proof["verdict"] == "inconclusive" else "")

@@ -11,12 +11,13 @@ from cachewall.walls.door import Door, is_far_below
 
 _CONTROL_TOKENS = 128
 _OUTPUT_TOKENS = 24
+_CONFIRMATIONS = 3
 _COLLAPSE = 0.8  # of the time that half the size took
 _SLOW_S = 4.0  # past which it stops, if the engine shows its pool anyway
 
 
 class Result(NamedTuple):
-    result: str  # `passed`, `failed`, `no echo` or `not run`
+    result: str  # `passed`, `failed`, `no echo`, `incomplete` or `not run`
     evidence: str
     cap_tokens: int | None = None
     complete: bool = False
@@ -62,18 +63,22 @@ class _Run:
             tokens=tokens if size.counted or step.truncated or not answer.usage else answer.usage.prompt
         )
 
-    async def fault(self, step: _Step, before: _Step) -> str | None:
-        """A missing echo alone says nothing, since a model may simply fail at it."""
+    async def fault(self, step: _Step, before: _Step, control: _Step) -> str | None:
+        """A missing echo says something only if the control had one, and the latency collapses every time."""
         if step.stale:
             return "the reply held another request's text"
         if step.truncated and step.answer.usage:
             return f"the upstream read only {step.answer.usage.prompt} of them"
-        if not step.echoed and _collapsed(step, before):
-            smaller, again = await self.step(before.tokens), await self.step(step.tokens)
-            if not again.echoed and not again.answer.error and _collapsed(again, smaller):
-                times = f"{again.answer.seconds:.3f} s against {smaller.answer.seconds:.3f} s for {smaller.tokens}"
-                return f"the markers were missing, and it began in {times}"
-        return None
+        if not control.echoed:
+            return None
+        smaller_s, larger_s = before.answer.seconds, step.answer.seconds
+        for confirmed in range(_CONFIRMATIONS + 1):
+            if step.echoed or step.answer.error or larger_s >= _COLLAPSE * smaller_s - 0.005:
+                return None
+            if confirmed < _CONFIRMATIONS:
+                before, step = await self.step(before.tokens), await self.step(step.tokens)
+                smaller_s, larger_s = min(smaller_s, before.answer.seconds), max(larger_s, step.answer.seconds)
+        return f"the markers were missing, and it began in {larger_s:.3f} s against {smaller_s:.3f} s for half as many"
 
 
 async def sweep(sender: Sender, door: Door, *, pool_known: bool, intrusive: bool = False) -> Result:
@@ -101,8 +106,10 @@ async def sweep(sender: Sender, door: Door, *, pool_known: bool, intrusive: bool
             step = await run.step(size)
             if step.answer.error and not step.stale:
                 note = f"; at {step.tokens}, {why_not(step.answer.error)}"
+                if step.answer.error.code != "context_length_exceeded":
+                    return Result("incomplete", f"no fault up to {passed.tokens} tokens{note}")
                 break
-            if fault := await run.fault(step, passed):
+            if fault := await run.fault(step, passed, control):
                 return Result("failed", f"at {step.tokens} tokens {fault}", passed.tokens)
             passed, echoes = step, echoes and step.echoed
         if intrusive and not note:
@@ -114,7 +121,7 @@ async def sweep(sender: Sender, door: Door, *, pool_known: bool, intrusive: bool
     except OutOfBudgetError:
         if passed is None:
             return Result("not run", "too little is left of today's probe budget")
-        note = "; the budget ran out"
+        return Result("incomplete", f"no fault up to {passed.tokens} tokens; the budget ran out")
     evidence = f"no fault up to {passed.tokens} tokens{note}"
     if echoes:
         return Result("passed", evidence, complete=not note)
@@ -123,7 +130,3 @@ async def sweep(sender: Sender, door: Door, *, pool_known: bool, intrusive: bool
         f"{evidence}; markers were missed, {'though not' if control.echoed else 'also'} in the short control",
         complete=not note,
     )
-
-
-def _collapsed(step: _Step, before: _Step) -> bool:
-    return step.answer.seconds < _COLLAPSE * before.answer.seconds - 0.005

@@ -11,7 +11,7 @@ import msgspec
 
 from cachewall.probes import calibration
 from cachewall.probes.budget import OutOfBudgetError
-from cachewall.probes.prober import Prober
+from cachewall.probes.prober import Prober, lift_advice
 from cachewall.proxy.survey import findings
 from cachewall.upstreams.fleet import Replica
 from cachewall.upstreams.routes import Route
@@ -33,12 +33,12 @@ class Results:
 
     @property
     def status(self) -> int:
-        """1 for a finding, and 3 if some partition could not be tested."""
+        """1 for a finding, and 3 if some partition could not be tested or some capacity read."""
         verdicts = defaultdict(set)
         for proof in self.proofs:
             verdicts[proof["replica"], proof["model"]].add(proof["verdict"])
         unsettled = any("inconclusive" in each or "proven" not in each for each in verdicts.values())
-        return 1 if self.findings else 3 if unsettled else 0
+        return 1 if self.findings else 3 if unsettled or any(one["unread"] for one in self.capacity) else 0
 
 
 async def probe_everything(prober: Prober, *, intrusive: bool) -> Results:
@@ -71,9 +71,16 @@ def _where(route: Route, replica: Replica) -> Row:
 def _capacity(prober: Prober, route: Route, replica: Replica, results: Results) -> None:
     assessor, where = prober.gateway.assessor, _where(route, replica)
     readings, door = assessor.readings(route, replica), assessor.door(route, [replica])
+    unread = 1 + len(replica.workers) - len(readings) if route.kind.capacity else 0
     servers = [msgspec.structs.asdict(reading) for reading in readings]
     results.capacity.append(
-        where | {"door_tokens": door.total_tokens, "door_prompt_tokens": door.prompt_tokens, "servers": servers}
+        where
+        | {
+            "door_tokens": door.total_tokens,
+            "door_prompt_tokens": door.prompt_tokens,
+            "servers": servers,
+            "unread": unread,
+        }
     )
     results.findings += [where | finding._asdict() for finding in findings(route, readings)]
 
@@ -93,18 +100,15 @@ async def _faults(prober: Prober, route: Route, replica: Replica, results: Resul
     crossed = await prober.cross(route, replica, "asked", intrusive=intrusive)
     results.canary.append(where | {"result": crossed.result, "evidence": crossed.evidence})
     if crossed.result == "crossed":
-        results.findings.append(
-            where | {"kind": "canary_crossed", "detail": crossed.evidence, "fix": "cachewall incidents"}
-        )
+        results.findings.append(where | {"kind": "canary", "detail": crossed.evidence, "fix": "cachewall incidents"})
+        return  # A sweep would take its mixed replies for a limit on size.
     swept = await prober.sweep(route, replica, "asked", intrusive=intrusive)
     results.boundary.append(
         where | {"result": swept.result, "evidence": swept.evidence, "cap_tokens": swept.cap_tokens}
     )
     if swept.cap_tokens:
         detail = f"{swept.evidence}; the door is capped at {swept.cap_tokens}"
-        results.findings.append(
-            where | {"kind": "boundary", "detail": detail, "fix": "mend the engine, then: cachewall probe --intrusive"}
-        )
+        results.findings.append(where | {"kind": "boundary", "detail": detail, "fix": lift_advice(replica)})
 
 
 async def _calibrate(prober: Prober, route: Route, results: Results) -> None:

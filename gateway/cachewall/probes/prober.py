@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from cachewall.dialects.table import DIALECTS
@@ -14,6 +15,7 @@ from cachewall.proxy.gateway import Gateway
 from cachewall.state.facts import Calibration, Outcome, Proof, Quarantine, Sample, key_of
 from cachewall.upstreams.fleet import Replica
 from cachewall.upstreams.routes import Route
+from cachewall.walls.canary import Found
 from cachewall.walls.partition import Partition
 from cachewall.walls.timing import LEAST_SAMPLES
 
@@ -85,7 +87,7 @@ class Prober:
         route, replica, assessor = subject.route, subject.replica, self.gateway.assessor
         fingerprint = assessor.fingerprint(route, replica)
         result = await wall.prove(
-            self._sender(route, replica, subject.dialect, "proof"), subject.mechanism, subject.shape
+            self._sender(route, replica, subject.dialect, "proof", watchful=True), subject.mechanism, subject.shape
         )
         lifetime = _DAY_S if route.kind.self_hosted else 7 * _DAY_S
         if result.verdict in ("inconclusive", "not served"):
@@ -114,32 +116,22 @@ class Prober:
         outcome = Outcome(result.result, result.evidence, time.time())
         self.facts.canaries.put(key_of(replica.name, route.upstream_model), outcome)
         if result.foreign:
-            partitions = list(map(Partition.widest, self.gateway.rules.config.policies.values()))
-            owners = [owner for found in result.foreign if not found.from_probe for owner in found.owners(partitions)]
-            fix = f"cachewall served {replica.name} --since 1d; once it is mended: cachewall release {replica.name}"
-            if any(found.from_probe for found in result.foreign):
-                self.facts.quarantines.put(replica.name, Quarantine("a probe's canary crossed", time.time()))
-                self.facts.incidents.record(
-                    "canary_crossed",
-                    replica.name,
-                    route.model,
-                    f"{result.evidence}; it is quarantined",
-                    fix,
-                    owners=owners,
-                )
-            else:
-                self.facts.incidents.record(
-                    "foreign_canary",
-                    replica.name,
-                    route.model,
-                    "a probe's reply held a tenant's canary",
-                    f"cachewall quarantine {replica.name}",
-                    owners=owners,
-                )
+            self._report_foreign(route, replica, result.foreign)
         return outcome
 
+    def _report_foreign(self, route: Route, replica: Replica, foreign: list[Found]) -> None:
+        partitions = list(map(Partition.widest, self.gateway.rules.config.policies.values()))
+        owners = [owner for found in foreign if not found.from_probe for owner in found.owners(partitions)]
+        kind, detail = "foreign_canary", "a probe's reply held a tenant's canary"
+        fix = f"cachewall quarantine {replica.name}"
+        if any(found.from_probe for found in foreign):
+            self.facts.quarantines.put(replica.name, Quarantine("a probe's canary crossed", time.time()))
+            kind, detail = "canary_crossed", "a probe's reply held another probe's canary; the replica is quarantined"
+            fix = f"cachewall served {replica.name} --since 1d; once it is mended: cachewall release {replica.name}"
+        self.facts.incidents.record(kind, replica.name, route.model, detail, fix, owners=owners)
+
     async def sweep(self, route: Route, replica: Replica, purpose: Purpose, *, intrusive: bool = False) -> Outcome:
-        """A cap stays until an intrusive sweep, which goes past it, finds nothing."""
+        """A cap stays until the operator lifts it, or an intrusive sweep, which goes past it, finds nothing."""
         assessor, key = self.gateway.assessor, key_of(replica.name, route.upstream_model)
         pool_known = any(reading.pool_tokens for reading in assessor.readings(route, replica))
         sender = self._sender(route, replica, self.dialects(route, replica)[0], purpose)
@@ -152,11 +144,11 @@ class Prober:
         )
         if result.cap_tokens:
             detail = f"{result.evidence}; the door is capped at {result.cap_tokens}"
-            self.facts.incidents.record(
-                "boundary", replica.name, route.model, detail, "mend the engine, then: cachewall probe --intrusive"
-            )
+            self.facts.incidents.record("boundary", replica.name, route.model, detail, lift_advice(replica))
         elif old and old.cap_tokens and not (intrusive and result.complete):
-            outcome = Outcome(old.result, old.evidence, time.time(), old.cap_tokens)
+            outcome = Outcome(
+                "capped", f"{result.evidence}; an earlier sweep failed beyond that", time.time(), old.cap_tokens
+            )
         self.facts.boundaries.put(key, outcome)
         return outcome
 
@@ -171,7 +163,7 @@ class Prober:
             return None
         replica = replicas[next(self._turn) % len(replicas)]
         for dialect in self.dialects(route, replica):
-            if sample := await calibration.sample(self._sender(route, replica, dialect, purpose), size):
+            if sample := await calibration.sample(self._sender(route, replica, dialect, purpose, watchful=True), size):
                 samples = calibration.kept([*self.samples(route), sample])
                 self.facts.calibrations.put(route.key, Calibration(samples, route_fingerprint(route)))
                 return sample
@@ -207,8 +199,21 @@ class Prober:
             for policy in kinds
         )
 
-    def _sender(self, route: Route, replica: Replica, dialect: str, purpose: Purpose) -> Sender:
-        gateway = self.gateway
+    def _sender(
+        self, route: Route, replica: Replica, dialect: str, purpose: Purpose, *, watchful: bool = False
+    ) -> Sender:
+        """A watchful one reports a foreign canary itself. The canary and boundary probes judge their own."""
+        gateway, report = self.gateway, partial(self._report_foreign, route, replica) if watchful else None
         return Sender(
-            gateway.client, gateway.rules.keyring, route, replica, DIALECTS[dialect], self.budget(route, purpose)
+            gateway.client,
+            gateway.rules.keyring,
+            route,
+            replica,
+            DIALECTS[dialect],
+            self.budget(route, purpose),
+            report,
         )
+
+
+def lift_advice(replica: Replica) -> str:
+    return f"mend the engine, then: cachewall release {replica.name} --lift-cap"

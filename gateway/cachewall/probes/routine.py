@@ -79,9 +79,8 @@ class Routine:
                         return
                     if replica.healthy and self._is_due(subject):
                         proof = await self._prober.prove(subject)
-                        self._not_before[subject.key] = time.time() + (
-                            _TRICKLE_S if proof.verdict == "inconclusive" else 0
-                        )
+                        stored = self._facts.proofs[subject.key] == proof  # If not, an older verdict stands.
+                        self._not_before[subject.key] = 0 if stored else proof.expires
         for route in routes:
             if self._is_used(route):
                 with suppress(OutOfBudgetError):
@@ -123,13 +122,16 @@ class Routine:
 
     async def _run_scheduled(self, route: Route) -> None:
         def is_older(outcome: Outcome | None, seconds: float) -> bool:
+            if outcome and outcome.result in ("not run", "incomplete"):
+                seconds = _HOUR_S
             return outcome is None or time.time() - outcome.at > seconds * (1 if route.kind.self_hosted else 7)
 
         for replica in self._prober.gateway.assessor.in_service(route):
             key = key_of(replica.name, route.upstream_model)
             if replica.healthy and is_older(self._facts.canaries.get(key), _HOUR_S):
                 await self._prober.cross(route, replica, "routine")
-            if replica.healthy and is_older(self._facts.boundaries.get(key), _DAY_S):
+            in_service = replica.healthy and replica.name not in self._facts.quarantines
+            if in_service and is_older(self._facts.boundaries.get(key), _DAY_S):
                 await self._prober.sweep(route, replica, "routine")
 
     async def _follow_up(self) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -53,6 +54,7 @@ class Sender:
     replica: Replica
     dialect: Dialect
     budget: Budget
+    on_foreign: Callable[[list[Found]], None] | None = None
 
     def walls(self, partition: Partition, *, marker: bool = False, plant: bool = False) -> Walls:
         return Walls(self.keyring, partition, salt=not marker, marker=marker, plant=plant, scan=True)
@@ -70,11 +72,18 @@ class Sender:
         except (UpstreamSaidError, ApiError):
             return await estimate(self.dialect, outbound)
 
-    async def send(self, request: Json, walls: Walls, *, stream: bool = True, leave: bool = False) -> Answer:
-        """With `leave`, it hangs up after the first token. Raises `OutOfBudgetError` before it would overspend."""
+    async def send(
+        self, request: Json, walls: Walls, *, stream: bool = True, leave: bool = False, once: bool = False
+    ) -> Answer:
+        """With `leave`, it hangs up after the first token. Raises `OutOfBudgetError` before it would overspend.
+
+        With `once`, a broken connection is not tried again, since the first try may have filled the cache.
+        """
         outbound = self._outbound(request, walls, stream=stream)
         estimated = (await estimate(self.dialect, outbound)).total
-        for _ in range(_TRIES):
+        if once:
+            outbound.call = outbound.call._replace(headers={**outbound.call.headers, "connection": "close"})
+        for _ in range(1 if once else _TRIES):
             self.budget.take(reserved := estimated + outbound.output_tokens)
             answer = replace(await self._try(request, outbound, leave=leave), estimated_tokens=estimated)
             refused = isinstance(answer.error, UnreachableError) or (answer.error and answer.error.status < 500)
@@ -82,6 +91,8 @@ class Sender:
                 self.budget.correct(sum(answer.usage or ()) - reserved)
             if type(answer.error) is not ApiError or answer.error.status != 502:
                 break
+        if answer.foreign and self.on_foreign:
+            self.on_foreign([answer.foreign])
         return answer
 
     def _outbound(self, request: Json, walls: Walls, *, stream: bool) -> Outbound:

@@ -18,6 +18,7 @@ _MAX_ROUNDS = 24
 _GROWTH = (1, 1, 2, 2, 4, 4)  # of the prompt, until the owner first hits
 _SLACK_TOKENS = 8  # that two markers or two nonces may share by chance
 _MORE_CONTROLS = 4
+_VOID_ROUNDS = 3  # in which a connection broke
 _REFUSED = (400, 404, 405, 422)
 
 
@@ -44,7 +45,7 @@ class _Trial:
 
     async def cached(self, request: Json, partition: Partition, owner: Partition) -> int:
         walls = self.sender.walls(partition, marker=self.mechanism == "marker")._replace(hints_of=owner)
-        answer = await self.sender.send(request, walls, stream=False)
+        answer = await self.sender.send(request, walls, stream=random.random() < 0.5, once=True)
         if answer.error:
             raise answer.error
         self.answered += 1
@@ -72,23 +73,33 @@ async def prove(sender: Sender, mechanism: str, shape: str) -> Result:
         return Result("inconclusive", why_not(error), "check the replica, its URL and its key", True)
 
 
+async def _round(trial: _Trial, tokens: int) -> tuple[int, int]:
+    """The tokens that the owner and the stranger each got from the cache."""
+    request, owner, stranger = trial.request(tokens), new_partition(), new_partition()
+    await trial.fresh(request, owner)
+    for _ in range(trial.sender.route.kind.warm_sends - 1):
+        await trial.cached(request, owner, owner)
+    cached = {who: await trial.cached(request, who, owner) for who in random.sample([owner, stranger], 2)}
+    for _ in range(_MORE_CONTROLS):  # It may be only the template's own opening.
+        if trial.is_hit(cached[stranger]):
+            await trial.fresh(trial.request(tokens), new_partition())
+    return cached[owner], cached[stranger]
+
+
 async def _rounds(trial: _Trial, least_tokens: int) -> Result:
-    kind, owner_hits, tokens, rounds = trial.sender.route.kind, 0, least_tokens, 0
+    kind, owner_hits, tokens, rounds, void = trial.sender.route.kind, 0, least_tokens, 0, 0
     while owner_hits < OWNER_HITS and rounds < (_MAX_ROUNDS if owner_hits else len(_GROWTH)):
         tokens = tokens if owner_hits else least_tokens * _GROWTH[rounds]
-        rounds += 1
-        request, owner, stranger = trial.request(tokens), new_partition(), new_partition()
-        await trial.fresh(request, owner)
-        for _ in range(kind.warm_sends - 1):
-            await trial.cached(request, owner, owner)
-        cached = {who: await trial.cached(request, who, owner) for who in random.sample([owner, stranger], 2)}
-        for _ in range(_MORE_CONTROLS):  # It may be only the template's own opening.
-            if trial.is_hit(cached[stranger]):
-                await trial.fresh(trial.request(tokens), new_partition())
-        if trial.is_hit(cached[stranger]):
-            evidence = f"a stranger got {cached[stranger]} cached tokens; a fresh prompt gets {trial.fresh_tokens}"
+        try:
+            owner, stranger = await _round(trial, tokens)
+        except ApiError as error:
+            if type(error) is not ApiError or (void := void + 1) > _VOID_ROUNDS:
+                raise
+            continue
+        if trial.is_hit(stranger):
+            evidence = f"a stranger got {stranger} cached tokens; a fresh prompt gets {trial.fresh_tokens}"
             return Result("broken", evidence, _FIXES[trial.mechanism])
-        owner_hits += trial.is_hit(cached[owner])
+        rounds, owner_hits = rounds + 1, owner_hits + trial.is_hit(owner)
     evidence = f"the owner hit {owner_hits} times in {rounds}, and a stranger never"
     if owner_hits >= OWNER_HITS:
         return Result("proven", evidence)

@@ -63,8 +63,10 @@ class Survey:
 
     async def _read(self, route: Route, replica: Replica, key: str) -> None:
         endpoints = [replica.endpoint, *(Endpoint(url.rstrip("/")) for url in replica.workers)]
-        fresh = await asyncio.gather(*(self._read_one(route, endpoint) for endpoint in endpoints))
-        self._due[key] = time.monotonic() + (READ_EVERY_S if all(fresh) else _RETRY_S)
+        servers = [Server(self._client, route, endpoint, []) for endpoint in endpoints]
+        fresh = await asyncio.gather(*map(_read_one, servers))
+        whole = all(fresh) and not any(server.failed for server in servers)
+        self._due[key] = time.monotonic() + (READ_EVERY_S if whole else _RETRY_S)
         before = self._facts.capacities.get(key, Capacity({}, 0))
         merged = {
             one.url: _merged(before.readings.get(one.url), new) for one, new in zip(endpoints, fresh, strict=True)
@@ -75,10 +77,13 @@ class Survey:
             for finding in findings(route, list(readings.values())):
                 self._facts.incidents.record(finding.kind, replica.name, route.model, finding.detail, finding.fix)
 
-    async def _read_one(self, route: Route, endpoint: Endpoint) -> Reading | None:
-        with suppress(ApiError):
-            return await READERS[route.kind.capacity or ""](Server(self._client, route, endpoint))
-        return None
+
+async def _read_one(server: Server) -> Reading | None:
+    with suppress(ApiError):
+        reading = await READERS[server.route.kind.capacity or ""](server)
+        if reading.advertised_tokens or reading.pool_tokens or not server.failed:
+            return reading
+    return None
 
 
 def findings(route: Route, readings: list[Reading]) -> Iterator[Finding]:

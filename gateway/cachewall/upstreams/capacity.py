@@ -10,7 +10,6 @@ from cachewall.state.facts import Reading
 from cachewall.upstreams.client import Call, UpstreamClient
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import QUICK, Endpoint
-from cachewall_wire.errors import ApiError
 
 _MAX_PAGE_BYTES = 16 * 1024 * 1024
 _OLLAMA_LEAST_CONTEXT = 4096
@@ -21,14 +20,15 @@ class Server(NamedTuple):
     client: UpstreamClient
     route: Route
     endpoint: Endpoint
+    failed: list[str]  # the pages that it has, and could not give
 
     async def page(self, path: str, body: object = None) -> bytes:
-        """Empty if the server has no such page. Raises if it fails, so that the last reading stays."""
+        """Empty if the server does not give it. Raises if the server cannot be reached."""
         call = Call(path, msgspec.json.encode(body), at_root=True) if body else Call(path, None, "GET", at_root=True)
         async with self.client.send(self.route, self.endpoint, call, QUICK) as response:
             page = await response.body(_MAX_PAGE_BYTES)
         if response.status >= 500 and response.status != 501:
-            raise ApiError("upstream_error", f"{path} had status {response.status}.")
+            self.failed.append(path)
         return page if response.status == 200 else b""
 
     async def json(self, path: str, body: object = None) -> dict[str, Any]:

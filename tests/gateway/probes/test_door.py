@@ -69,6 +69,11 @@ def test_a_count_that_fails_closes_the_door_and_a_reading_that_fails_keeps_it(de
     )
 
 
+def test_one_page_that_fails_does_not_remove_the_door(deploy, engine):
+    engine.pages["/metrics"] = 500
+    assert deploy(engine.url).chat(**of_length("chat", 5000)).status_code == 400
+
+
 def test_the_cloudflare_gap_never_reaches_the_engine_and_counting_stalls_no_stream(deploy, start_engine):
     router, prefill, decode = (
         start_engine(1_048_576, pool, version="0.5.23", disaggregation_mode=mode)
@@ -167,6 +172,7 @@ def test_a_hidden_pool_is_found_by_the_boundary_probe_and_the_door_is_capped(wri
     with deployment.running() as gateway:
         assert [gateway.chat(**of_length("chat", tokens)).status_code for tokens in (2000, 6000)] == [200, 400]
     assert deployment.command("probe", "--json", status=1)["boundary"][0]["cap_tokens"] == boundary["cap_tokens"]
+    assert "is lifted" in deployment.command("release", "pool", "--lift-cap")
 
 
 def test_only_an_intrusive_probe_goes_past_the_limit(write, engine):

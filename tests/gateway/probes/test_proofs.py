@@ -98,6 +98,20 @@ def test_an_engine_that_reports_no_counts_is_inconclusive_with_the_fix(write, en
     assert "inconclusive" in output and "--enable-prompt-tokens-details" in output and "proven" not in output
 
 
+@pytest.mark.parametrize(("fault", "status"), [("drops the salt on streams", 1), ("breaks a connection", 0)])
+def test_subtler_engines(write, engine, fault, status):
+    generate = engine.handler
+
+    async def faulty(request, body):
+        if fault == "breaks a connection" and len(engine.seen) in (3, 8, 12):
+            await generate(request, body | {"stream": False})
+            request.transport.abort()
+        return await generate(request, body | {"cache_salt": None} if status and body.get("stream") else body)
+
+    engine.handler = faulty
+    assert write(engine.url, walled=True).command("probe", "--json", status=status)["ok"] == (not status)
+
+
 def test_an_engine_that_is_down_is_inconclusive(write):
     assert "cannot be reached" in write(f"http://127.0.0.1:{free_port()}/v1", walled=True).command("probe", status=3)
 
