@@ -122,7 +122,7 @@ def main() -> None:
         print(json.dumps(deployment.command("probe", "--json")["calibration"][0]["points"]))
         deployment.settings["upstreams"]["pool"]["probe_tokens_per_day"] = 0  # No calibration from here on.
         deployment.write_settings()
-        gateway, at_once = stack.enter_context(deployment.serving("--log-level", "error")), 10 if engine else 1
+        gateway, at_once = stack.enter_context(deployment.serving()), 10 if engine else 1
         for tokens in options.tokens:
             raw = uvloop.run(
                 run(gateway.url, "raw", tokens, options.trials if engine else min(40, options.trials), at_once)

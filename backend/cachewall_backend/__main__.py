@@ -10,7 +10,7 @@ import uvloop
 from cachewall_backend.settings import Settings
 from cachewall_wire.server import ListenError, listen
 
-_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub")
+_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "numba", "llguidance")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -21,7 +21,7 @@ def main(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = Settings.port,
     kv_tokens: Annotated[
-        int | None, typer.Option(min=2, help="Tokens in the KV pool. Default: 1 GiB, or 80% of a GPU's free memory.")
+        int | None, typer.Option(min=2, help="Tokens in the KV pool. Default: 1 GiB, or what a GPU has left.")
     ] = None,
     max_model_len: Annotated[
         int | None, typer.Option(min=2, help="Prompt plus output. Default: the least of the model's and the pool's.")
@@ -32,11 +32,17 @@ def main(
     ] = Settings.unsalted,
     served_model_name: Annotated[str | None, typer.Option(help="The name in requests. Default: --model.")] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to compute.")] = Settings.device,
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16"], typer.Option(help="Default: fp32 on a CPU, else bf16 if it has it.")
+    ] = Settings.dtype,
     max_running: Annotated[int, typer.Option(min=1, help="Sequences in one step.")] = Settings.max_running,
     max_queue: Annotated[int, typer.Option(min=0, help="Sequences that may wait.")] = Settings.max_queue,
     chunk_tokens: Annotated[
         int | None, typer.Option(min=1, help="Prompt tokens in one step. Default: 256, or 2048 on a GPU.")
     ] = None,
+    drain_seconds: Annotated[
+        int, typer.Option(min=0, help="How long SIGTERM waits for open requests.")
+    ] = Settings.drain_seconds,
     watch_stdin: Annotated[bool, typer.Option(hidden=True, help="Exit when a parent's pipe closes.")] = False,
 ) -> None:
     """Run the paged-KV inference server."""
@@ -54,6 +60,8 @@ def main(
         unsalted=unsalted,
         served_model_name=served_model_name,
         device=device,
+        dtype=dtype,
+        drain_seconds=drain_seconds,
         max_running=max_running,
         max_queue=max_queue,
         chunk_tokens=chunk_tokens,

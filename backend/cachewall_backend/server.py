@@ -15,14 +15,13 @@ from cachewall_wire.server import Server, url_of
 
 log = logging.getLogger(__name__)
 
-_DRAIN_S = 30
 _STEP_WAIT_S = 30
 
 
 async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: bool) -> int:
     """Serve until a signal or a failure, and return the exit status."""
     app = BackendApp(settings)
-    server = Server(app, _DRAIN_S)
+    server = Server(app, settings.drain_seconds)
     server.stop_on_signals()
     if watch_stdin:
         asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _stop_at_eof, server)
@@ -36,7 +35,7 @@ async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: boo
                 "serving %s on %s (%s, max_model_len %d, a pool of %d tokens)",
                 settings.name,
                 url_of(listener),
-                engine.model.device,
+                f"{engine.model.device} with {engine.model.kernels}",
                 engine.capacity.max_model_len,
                 engine.capacity.kv_tokens,
             )

@@ -15,6 +15,8 @@ class Settings:
     unsalted: Literal["private", "shared"] = "private"
     served_model_name: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16"] = "auto"
+    drain_seconds: int = 30
     max_running: int = 64
     max_queue: int = 256
     chunk_tokens: int | None = None

@@ -5,8 +5,6 @@ import shutil
 import torch
 import transformers
 
-from cachewall_backend.engine.request import Prompt, Request, Sampling
-from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.model.files import locate
 from tests.support.model import MODEL
 
@@ -14,7 +12,7 @@ from tests.support.model import MODEL
 def write_tiny_model(folder, family="Llama", shard_size="1GB", **settings):
     shape = {
         "vocab_size": 512,
-        "hidden_size": 64,
+        "hidden_size": 128,
         "intermediate_size": 96,
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
@@ -41,24 +39,6 @@ def reference_tokens(reference, prompt, count):
         for _ in range(count):
             tokens.append(int(reference(torch.tensor([tokens])).logits[0, -1].argmax()))
     return tokens[len(prompt) :]
-
-
-def submit(engine, prompt, max_tokens, salt="salt", owner="", n=1, **sampling):
-    """A greedy request, and the list that its outputs arrive in."""
-    outputs = []
-    partition = partition_for(salt, share_unsalted=False)
-    settings = Sampling(**{"temperature": 0} | sampling)
-    request = Request([Prompt(list(prompt), max_tokens)], n, settings, partition, owner, outputs.append)
-    engine.submit(request)
-    return request, outputs
-
-
-def run_until_idle(engine):
-    for _ in range(5000):
-        engine.step()
-        if not engine.scheduler.running and not engine.scheduler.waiting:
-            return
-    raise AssertionError("the engine never went idle")
 
 
 def tokens_of(outputs):

@@ -11,7 +11,6 @@ from cachewall_wire.disconnect import ClientGoneError
 SEND_TIMEOUT_S = 60.0
 DONE = b"data: [DONE]\n\n"
 
-_JSON = {"content-type": "application/json"}
 _EVENTS = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
 _ALWAYS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
@@ -40,8 +39,10 @@ class Reply:
             self.headers.pop(header, None)
 
     async def json(self, value: object, status: int = 200) -> None:
-        body = msgspec.json.encode(value)
-        await self._start(status, {**_JSON, "content-length": str(len(body))})
+        await self.whole(msgspec.json.encode(value), "application/json", status)
+
+    async def whole(self, body: bytes, content_type: str, status: int = 200) -> None:
+        await self._start(status, {"content-type": content_type, "content-length": str(len(body))})
         await self._emit({"type": "http.response.body", "body": body})
 
     async def events(self, data: bytes, *, last: bool = False) -> None:

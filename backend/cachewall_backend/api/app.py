@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from typing import TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -15,7 +14,9 @@ from starlette.types import Receive, Scope, Send
 
 from cachewall_backend.api import prompts
 from cachewall_backend.api.formats import ChatFormat, CompletionFormat, Format
+from cachewall_backend.api.metrics import exposition, stats_of
 from cachewall_backend.api.schema import Body, ChatRequest, CompletionRequest, TokenizeRequest, parse
+from cachewall_backend.api.tools import CallReader
 from cachewall_backend.engine.engine import Engine, queue_full
 from cachewall_backend.engine.request import Output, Request
 from cachewall_backend.memory.prefix import partition_for
@@ -46,6 +47,7 @@ class BackendApp:
             ("POST", "/tokenize"): self._tokenize,
             ("GET", "/v1/models"): self._models,
             ("GET", "/stats"): self._stats,
+            ("GET", "/metrics"): self._metrics,
             ("GET", "/healthz"): self._healthz,
             ("GET", "/readyz"): self._readyz,
         }
@@ -80,15 +82,23 @@ class BackendApp:
         def deliver(item: Output | ApiError) -> None:
             loop.call_soon_threadsafe(queue.put_nowait, item)
 
+        token_lists, sampling = await self._off_loop(
+            lambda: (prompts.prompts_of(body, engine), prompts.sampling_of(body, engine))
+        )
         request = Request(
-            sampling=prompts.sampling_of(body, engine),
-            prompts=await self._off_loop(partial(prompts.prompts_of, body, engine)),
+            prompts=token_lists,
+            sampling=sampling,
             n=body.n,
             partition=partition_for(body.cache_salt, share_unsalted=self._settings.unsalted == "shared"),
             owner=body.cache_owner,
             deliver=deliver,
         )
-        render = form(request, self._settings.name, engine.tokenizer)
+        new_reader = None
+        if isinstance(body, ChatRequest) and (calls := prompts.tool_format_of(body, engine)):
+            new_reader = partial(
+                CallReader, calls, [tool.function.name for tool in body.tools], body.parallel_tool_calls
+            )
+        render = form(request, self._settings.name, engine.tokenizer, new_reader)
         engine.submit(request)
         try:
             async with cancel_on_disconnect(http.receive):
@@ -118,18 +128,10 @@ class BackendApp:
         await reply.json({"object": "list", "data": [model]})
 
     async def _stats(self, http: HttpRequest, reply: Reply) -> None:
-        engine = self._ready()
-        await reply.json(
-            {
-                "version": version("cachewall"),
-                "kv_tokens": engine.capacity.kv_tokens,
-                "pages": engine.scheduler.pool.counts()._asdict(),
-                "running": len(engine.scheduler.running),
-                "waiting": len(engine.scheduler.waiting),
-                "preemptions": engine.scheduler.preemptions,
-                "ownership_violations": engine.violations,
-            }
-        )
+        await reply.json(stats_of(self._ready()))
+
+    async def _metrics(self, http: HttpRequest, reply: Reply) -> None:
+        await reply.whole(exposition(self._ready()), "text/plain; version=0.0.4; charset=utf-8")
 
     async def _healthz(self, http: HttpRequest, reply: Reply) -> None:
         await reply.json({"status": "ok"})

@@ -3,10 +3,11 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from cachewall_backend.api.tools import CallReader
 from cachewall_backend.engine.request import Output, Request, Sample
 from cachewall_backend.model.tokenizer import Tokenizer
 
@@ -20,7 +21,10 @@ class Format(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: Request, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request: Request, model: str, tokenizer: Tokenizer, new_reader: Callable[[], CallReader] | None
+    ) -> None:
+        self._readers: dict[int, CallReader] | None = defaultdict(new_reader) if new_reader else None
         self._request = request
         self._token_bytes = tokenizer.token_bytes
         self._head = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
@@ -42,11 +46,16 @@ class Format(ABC):
 
     def _choice(self, run: Sequence[Output], *, streamed: bool) -> Json:
         index = run[0].choice
-        content = self._content("".join(o.text for o in run), streamed=streamed, first=not self._sent[index])
+        text, calls = "".join(output.text for output in run), []
+        reason: str | None = run[-1].finish_reason
+        if self._readers is not None:
+            text, calls = self._readers[index].push(text, last=reason is not None), self._readers[index].calls
+            reason = "tool_calls" if calls else reason
+        content = self._content(text, calls, streamed=streamed, first=not self._sent[index])
         self._sent[index] += len(run)
         wanted = self._request.sampling.logprobs is not None
         logprobs = self._logprobs(index, [output.sample for output in run]) if wanted else None
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": run[-1].finish_reason}
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self) -> Json:
         prompt = sum(len(prompt.tokens) for prompt in self._request.prompts)
@@ -58,7 +67,7 @@ class Format(ABC):
         }
 
     @abstractmethod
-    def _content(self, text: str, *, streamed: bool, first: bool) -> Json: ...
+    def _content(self, text: str, calls: list[Json], *, streamed: bool, first: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, choice: int, samples: Sequence[Sample]) -> Json: ...
@@ -69,8 +78,11 @@ class ChatFormat(Format):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _content(self, text: str, *, streamed: bool, first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
+    def _content(self, text: str, calls: list[Json], *, streamed: bool, first: bool) -> Json:
+        message: Json = {"role": "assistant", "content": text} if first else {"content": text}
+        if calls:
+            numbered = [{"index": index, **call} for index, call in enumerate(calls)]
+            message |= {"content": text or None, "tool_calls": numbered if streamed else calls}
         return {"delta" if streamed else "message": message}
 
     def _logprobs(self, choice: int, samples: Sequence[Sample]) -> Json:
@@ -90,7 +102,7 @@ class CompletionFormat(Format):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def _content(self, text: str, *, streamed: bool, first: bool) -> Json:
+    def _content(self, text: str, calls: list[Json], *, streamed: bool, first: bool) -> Json:
         return {"text": text}
 
     def _logprobs(self, choice: int, samples: Sequence[Sample]) -> Json:

@@ -21,12 +21,10 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "modalities": (["text"],),
-    "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
     "store": (False,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
 
@@ -40,15 +38,64 @@ class TextPart(Strict):
     text: str
 
 
-class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    name: str | None = None
+class Call(Struct):
+    name: str
+    arguments: str
 
-    def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(p.text for p in self.content)
+
+class ToolCall(Struct):
+    id: str
+    function: Call
+
+    def for_template(self) -> dict[str, Any]:
+        try:
+            arguments = msgspec.json.decode(self.function.arguments or "{}")
+        except (msgspec.DecodeError, RecursionError):
+            raise invalid("The arguments of a tool call must be JSON.", "messages") from None
+        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and not self.tool_calls:
+            raise ValueError("a message needs `content`")
+
+    def for_template(self) -> dict[str, Any]:
+        text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+        calls = [call.for_template() for call in self.tool_calls]
+        more = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
+        return {"role": role, "content": text} | {key: value for key, value in more.items() if value}
+
+
+class Function(Strict, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class Schema(Strict):
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] = {}
+    strict: bool | None = None
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
 
 
 class StreamOptions(Strict):
@@ -72,6 +119,7 @@ class Generation(Strict, kw_only=True):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
     cache_salt: Label | None = None
     cache_owner: Label = ""
     user: str | None = None  # a label for the caller's own use; it partitions nothing
@@ -82,6 +130,9 @@ class ChatRequest(Generation, kw_only=True):
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
+    tools: Annotated[list[Tool], Meta(max_length=512)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
 
 
 class CompletionRequest(Generation, kw_only=True):
@@ -93,6 +144,7 @@ class TokenizeRequest(Strict):
     model: str | None = None
     prompt: str | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: list[Tool] = []
     add_generation_prompt: bool = True
     add_special_tokens: bool | None = None
 

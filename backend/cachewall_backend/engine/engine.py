@@ -2,13 +2,12 @@
 
 import logging
 import threading
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from cachewall_backend.engine.request import FinishReason, Output, Request
-from cachewall_backend.engine.runner import run_step
+from cachewall_backend.engine.request import FinishReason, Output, Request, Sample
 from cachewall_backend.engine.sampler import sample
 from cachewall_backend.engine.scheduler import Scheduler, Work
 from cachewall_backend.engine.sequence import Sequence
@@ -16,9 +15,9 @@ from cachewall_backend.errors import InvariantError
 from cachewall_backend.kernels.attention import batch_order
 from cachewall_backend.memory.layout import pages_for
 from cachewall_backend.memory.pool import PagePool
-from cachewall_backend.memory.store import KVStore, OwnershipError
-from cachewall_backend.model.llama import Llama
+from cachewall_backend.memory.store import OwnershipError
 from cachewall_backend.model.tokenizer import Tokenizer
+from cachewall_backend.runners.base import Limits, Model, Step
 from cachewall_backend.states import SequenceState
 from cachewall_wire.errors import ApiError, invalid
 
@@ -37,6 +36,10 @@ class Capacity:
     def max_sequences(self) -> int:
         return self.max_running + self.max_queue
 
+    @property
+    def limits(self) -> Limits:
+        return Limits(pages_for(self.kv_tokens), self.max_running, self.chunk_tokens, self.max_model_len)
+
     def too_long(self, prompt_tokens: int | str, max_tokens: int) -> ApiError:
         return ApiError(
             "context_length_exceeded",
@@ -46,16 +49,15 @@ class Capacity:
 
 
 class Engine:
-    def __init__(self, model: Llama, tokenizer: Tokenizer, capacity: Capacity) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, capacity: Capacity) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self.capacity = capacity
-        pages = pages_for(capacity.kv_tokens)
-        self.store = KVStore(model.config.kv, pages, model.dtype, model.device)
-        self.scheduler = Scheduler(
-            PagePool(pages, self.store.zero), max_running=capacity.max_running, chunk_tokens=capacity.chunk_tokens
-        )
-        self.violations = 0
+        self._runner = model.runner(capacity.limits)
+        self.store = self._runner.store
+        pool = PagePool(capacity.limits.pages, self.store.zero)
+        self.scheduler = Scheduler(pool, max_running=capacity.max_running, chunk_tokens=capacity.chunk_tokens)
+        self.counts: Counter[str] = Counter()
         self._changed = threading.Condition()  # guards the four fields below
         self._arrived: list[Sequence] = []
         self._cancelled: set[Request] = set()
@@ -99,9 +101,7 @@ class Engine:
         self._take_messages()
         batch = sorted(self.scheduler.plan(), key=lambda work: batch_order(work.span))
         if batch:
-            # Otherwise torch asks each packed weight for `__torch_function__`, and its refusal is a C++
-            # exception: a fifth of a decode step on a CPU.
-            with torch.inference_mode(), torch._C.DisableTorchFunction():
+            with torch.inference_mode():
                 self._compute(batch)
         if not self.scheduler.running:
             self.scheduler.pool.check_idle()
@@ -110,12 +110,14 @@ class Engine:
         capacity = self.capacity
         for tokens, max_tokens in request.prompts:
             if len(tokens) + max_tokens > capacity.max_model_len:
+                self.counts["refused_too_long"] += 1
                 return capacity.too_long(len(tokens), max_tokens)
         if request.choices > capacity.max_sequences:
             return invalid(f"A request may have at most {capacity.max_sequences} choices.", "n")
         if self._stopped:
             return _stopping()
         if sum(map(len, self._live.values())) + request.choices > capacity.max_sequences:
+            self.counts["refused_queue_full"] += 1
             return queue_full()
         return None
 
@@ -134,36 +136,49 @@ class Engine:
             self._abort(request, SequenceState.CANCELLED)
 
     def _compute(self, batch: list[Work]) -> None:
+        tokens = [token for sequence, span in batch for token in sequence.tokens[span.start : span.end]]
+        rows = [row for row, (sequence, span) in enumerate(batch) if span.end == len(sequence.tokens)]
         try:
-            logits = run_step(self.model, self.store, batch)
+            result = self._runner.run(Step([work.span for work in batch], tokens))
+            drawn = sample(result, rows, [batch[row].sequence for row in rows])
         except OwnershipError as error:
-            # Nothing ran: the other sequences are planned again in the next step.
-            for index, reason in error.reasons.items():
-                self.violations += 1
-                log.error("refused to read KV pages: %s", reason)
-                message = f"The request was stopped before its KV pages were read: {reason}."
-                self._fail(batch[index].sequence.request, ApiError("kv_ownership_violation", message))
+            self._refuse(batch, error.reasons)  # Nothing ran: the others are planned again in the next step.
             return
         except torch.OutOfMemoryError:
             log.exception("a step ran out of memory; a smaller --kv-tokens leaves more for it")
             for work in batch:
                 self._fail(work.sequence.request, ApiError("overloaded", "The server ran out of memory."))
             return
+        self._refuse(batch, dict.fromkeys(drawn.faulty, "a page's stamp disagrees with the block table"))
         for work in batch:
-            self.scheduler.advance(work)
-        for index, row in logits.items():
-            self._emit(batch[index].sequence, row)
+            if work.sequence.state is not SequenceState.FAILED:
+                self.scheduler.advance(work)
+        for row, chosen in zip(rows, drawn.samples, strict=True):
+            if batch[row].sequence.state is not SequenceState.FAILED:
+                self._emit(batch[row].sequence, chosen)
 
-    def _emit(self, sequence: Sequence, logits: Tensor) -> None:
+    def _refuse(self, batch: list[Work], reasons: dict[int, str]) -> None:
+        for index, reason in reasons.items():
+            self.counts["ownership_violations"] += 1
+            log.error("refused to read KV pages: %s", reason)
+            message = f"The request was stopped before its KV pages were read: {reason}."
+            self._fail(batch[index].sequence.request, ApiError("kv_ownership_violation", message))
+
+    def _emit(self, sequence: Sequence, chosen: Sample) -> None:
         if sequence.state is not SequenceState.DECODE:
             raise InvariantError(f"a sequence in {sequence.state} reached the sampler")
-        request = sequence.request
-        chosen = sample(logits, sequence)
-        sequence.tokens.append(chosen.token)
-        is_stop = chosen.token in request.sampling.stop_tokens
-        silent = is_stop or chosen.token in self.tokenizer.special
-        data = b"" if silent else self.tokenizer.token_bytes[chosen.token]
-        text = sequence.text.push(data, last=is_stop or sequence.at_limit)
+        request, token, constraint = sequence.request, chosen.token, sequence.constraint
+        if constraint and (error := constraint.advance(token)):
+            self._fail(request, error)
+            return
+        sequence.tokens.append(token)
+        self.counts["generated_tokens"] += 1
+        is_stop = token in request.sampling.stop_tokens
+        silent = is_stop or (token in self.tokenizer.special and token not in request.sampling.spelled_tokens)
+        is_stop = is_stop or (constraint is not None and constraint.is_complete)
+        text = sequence.text.push(
+            b"" if silent else self.tokenizer.token_bytes[token], last=is_stop or sequence.at_limit
+        )
         reason: FinishReason | None = None
         if is_stop or sequence.text.stopped:
             reason = "stop"

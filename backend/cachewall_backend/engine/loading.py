@@ -1,19 +1,23 @@
 """From settings to an engine: the device, the size of the pool, and the length that it can promise."""
 
+from dataclasses import replace
+
 import torch
 
 from cachewall_backend.engine.engine import Capacity, Engine
 from cachewall_backend.errors import StartupError
-from cachewall_backend.memory.layout import PAGE_TOKENS
-from cachewall_backend.model.config import ModelConfig, load_config
+from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span, pages_for
+from cachewall_backend.model.config import load_config
 from cachewall_backend.model.files import locate
-from cachewall_backend.model.llama import Llama
 from cachewall_backend.model.tokenizer import Tokenizer
-from cachewall_backend.model.weights import Weights
+from cachewall_backend.model.weights import Weights, checkpoint
+from cachewall_backend.runners.base import Model, Step
+from cachewall_backend.runners.choice import load_model
 from cachewall_backend.settings import Settings
 
 _CPU_POOL_BYTES = 2**30
-_GPU_POOL_SHARE = 0.8  # of the memory that the weights leave free
+_GPU_HEADROOM = 0.06  # of the whole device, for fragmentation and for what the driver takes later
+_SAMPLER_BYTES = 48  # for each logit: copies in fp32 and fp64, and a sort's indices
 _CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 
 
@@ -24,20 +28,17 @@ def load_engine(settings: Settings) -> Engine:
     if settings.kv_tokens:
         advertised_length(settings.max_model_len, config.max_positions, settings.kv_tokens)  # fail early
     tokenizer = Tokenizer(folder, config.vocab_size)
-    dtype = _dtype(device)
-    model = Llama(config, Weights(folder), dtype, device)
-    kv_tokens = settings.kv_tokens or _default_kv_tokens(config, dtype, device)
-    capacity = Capacity(
-        kv_tokens=kv_tokens,
-        max_model_len=advertised_length(settings.max_model_len, config.max_positions, kv_tokens),
-        max_running=settings.max_running,
-        max_queue=settings.max_queue,
-        chunk_tokens=settings.chunk_tokens or _CHUNK_TOKENS[device.type],
-    )
+    chunk_tokens = settings.chunk_tokens or _CHUNK_TOKENS[device.type]
+    capacity = Capacity(0, config.max_positions, settings.max_running, settings.max_queue, chunk_tokens)
     try:
-        return Engine(model, tokenizer, capacity)
+        model = load_model(Weights(config, checkpoint(folder)), _dtype(settings.dtype, device), device)
+        kv_tokens = settings.kv_tokens or default_kv_tokens(model, capacity)
+        length = advertised_length(settings.max_model_len, config.max_positions, kv_tokens)
+        return Engine(model, tokenizer, replace(capacity, kv_tokens=kv_tokens, max_model_len=length))
     except RuntimeError as error:
-        raise StartupError(f"cannot allocate a pool of {kv_tokens} tokens; lower --kv-tokens: {error}") from error
+        raise StartupError(
+            f"cannot allocate the model and its pool; lower --kv-tokens or --max-running: {error}"
+        ) from error
 
 
 def advertised_length(asked: int | None, model_tokens: int, pool_tokens: int) -> int:
@@ -53,22 +54,43 @@ def advertised_length(asked: int | None, model_tokens: int, pool_tokens: int) ->
     return asked
 
 
+def default_kv_tokens(model: Model, capacity: Capacity) -> int:
+    page_bytes = PAGE_TOKENS * model.config.kv.layers * model.config.kv.width * model.dtype.itemsize
+    pool_bytes = _CPU_POOL_BYTES
+    if model.device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        trial_pages = run_largest_step(model, capacity)
+        step_bytes = torch.cuda.max_memory_reserved() - before - trial_pages * page_bytes
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        sampler_bytes = capacity.max_running * model.config.vocab_size * _SAMPLER_BYTES
+        pool_bytes = int(free - step_bytes - sampler_bytes - total * _GPU_HEADROOM)
+    if pool_bytes < page_bytes:
+        raise StartupError("the weights leave no memory for a KV pool; lower --max-running or --chunk-tokens")
+    return pool_bytes // page_bytes * PAGE_TOKENS
+
+
+@torch.inference_mode()
+def run_largest_step(model: Model, capacity: Capacity) -> int:
+    """The profiling pass: a whole chunk beside every other sequence. Returns the pages that it used."""
+    tokens, singles = min(capacity.chunk_tokens, capacity.max_model_len), capacity.max_running - 1
+    pages = [PageRef(page, 1) for page in range(singles + pages_for(tokens))]
+    spans = [*(Span(b"", [page], 0, 1) for page in pages[:singles]), Span(b"", pages[singles:], 0, tokens)]
+    model.runner(capacity.limits._replace(pages=len(pages))).run(Step(spans, [0] * (singles + tokens)))
+    return len(pages)
+
+
 def _device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device cuda was given, but torch finds no CUDA device")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _dtype(device: torch.device) -> torch.dtype:
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16}[name]
     if device.type == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
-def _default_kv_tokens(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> int:
-    pool_bytes = _CPU_POOL_BYTES
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        pool_bytes = int(torch.cuda.mem_get_info()[0] * _GPU_POOL_SHARE)
-    page_bytes = PAGE_TOKENS * config.kv.layers * config.kv.width * dtype.itemsize
-    return max(1, pool_bytes // page_bytes) * PAGE_TOKENS

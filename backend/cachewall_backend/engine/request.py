@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from cachewall_backend.memory.prefix import Partition
+from cachewall_backend.model.grammar import Constraint
 from cachewall_wire.errors import ApiError
 
 FinishReason = Literal["stop", "length"]
@@ -23,6 +24,8 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report; None: no log probabilities at all
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
+    spelled_tokens: frozenset[int] = frozenset()  # special ones that stay in the text
+    constraint: Constraint | None = None  # at its start; each sequence takes a copy
 
 
 class Prompt(NamedTuple):

@@ -21,7 +21,7 @@ class Scheduler:
         self._chunk_tokens = chunk_tokens
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
+        self.counts: Counter[str] = Counter()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -72,7 +72,7 @@ class Scheduler:
         self.remove(sequence, SequenceState.WAITING)
         self.waiting.insert(0, sequence)
         sequence.preempted = True
-        self.preemptions += 1
+        self.counts["preemptions"] += 1
 
     def _admit(self) -> Sequence | None:
         """Start the longest-waiting sequence of the owner with the fewest running, if all of it fits."""
@@ -91,6 +91,8 @@ class Scheduler:
         prefix = self.pool.acquire_prefix(sequence, digests)
         sequence.block_table = prefix + self.pool.allocate(sequence, pages - len(prefix))
         sequence.computed = len(prefix) * PAGE_TOKENS
+        if not sequence.preempted:
+            self.counts.update(prompt_tokens=len(sequence.tokens), cached_tokens=sequence.computed)
         if sequence.choice % sequence.request.n == 0 and not sequence.preempted:
             sequence.request.cached_tokens += sequence.computed
         return sequence

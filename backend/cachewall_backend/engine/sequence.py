@@ -21,6 +21,7 @@ class Sequence:
         self.preempted = False
         self.chain = PrefixChain(request.partition.root)
         self.text = TextStream(request.sampling.stop)
+        self.constraint = request.sampling.constraint and request.sampling.constraint.copy()
         seed = request.sampling.seed
         self.random = random.Random(None if seed is None else f"{seed}/{choice % request.n}")
 

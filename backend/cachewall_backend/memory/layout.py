@@ -6,6 +6,17 @@ from typing import NamedTuple
 PAGE_TOKENS = 16
 
 
+class KVShape(NamedTuple):
+    layers: int
+    heads: int
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        """Values per token and layer: the keys, then the values."""
+        return 2 * self.heads * self.head_dim
+
+
 class PageRef(NamedTuple):
     """An entry of a block table. Each allocation has a new, higher generation, so an old entry is void."""
 

@@ -34,6 +34,7 @@ class PagePool:
     """Hands out pages by holder. It frees from its own record, never from a caller's block table."""
 
     def __init__(self, pages: int, zero: Callable[[Sequence[int]], None]) -> None:
+        self.events: Counter[str] = Counter()
         self._zero = zero
         self._pages = [_Page(index) for index in range(pages)]
         self._free = self._pages[::-1]
@@ -119,6 +120,7 @@ class PagePool:
                 del self._by_digest[page.digest]
                 page.digest = None
         self._zero([page.index for page in pages])
+        self.events["zeroed_pages"] += len(pages)
         for page in pages:
             page.become(PageState.FREE)
         self._free.extend(pages)

@@ -6,7 +6,7 @@ so a mistake in them shows up here as a block table that disagrees with the stam
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cachewall_backend.memory.layout import PAGE_TOKENS, Span, pages_for
@@ -28,12 +28,7 @@ class Stamps:
     def violations(self, spans: Sequence[Span]) -> dict[int, str]:
         """Why each offending span, by its position in `spans`, may not run."""
         found = {i: reason for i, span in enumerate(spans) if (reason := self._violation(span))}
-        targets = {i: _written_pages(span) for i, span in enumerate(spans) if i not in found}
-        writers = Counter(page for pages in targets.values() for page in pages)
-        for i, pages in targets.items():
-            if any(writers[page] > 1 for page in pages):
-                found[i] = "a page has two writers"
-        return found
+        return write_violations(spans, found)
 
     def record_write(self, span: Span) -> None:
         for position in range(span.start // PAGE_TOKENS, pages_for(span.end)):
@@ -47,8 +42,6 @@ class Stamps:
             self._stamps[page] = Stamp(None, self._stamps[page].generation, 0)
 
     def _violation(self, span: Span) -> str | None:
-        if not 0 <= span.start < span.end <= len(span.block_table) * PAGE_TOKENS:
-            return "the block table does not cover the sequence"
         for position, (page, generation) in enumerate(span.block_table[: pages_for(span.end)]):
             if not 0 <= page < len(self._stamps):
                 return "a page lies outside the pool"
@@ -63,6 +56,17 @@ class Stamps:
             if not (generation == stamp.generation if stamp.written else generation > stamp.generation):
                 return "a page is of another generation"
         return None
+
+
+def write_violations(spans: Sequence[Span], known: Mapping[int, str] = {}) -> dict[int, str]:
+    """What shows without any stamp, beside the violations that are `known`."""
+    short = [i for i, span in enumerate(spans) if not 0 <= span.start < span.end <= len(span.block_table) * PAGE_TOKENS]
+    found = {**known, **dict.fromkeys(short, "the block table does not cover the sequence")}
+    targets = {i: _written_pages(span) for i, span in enumerate(spans) if i not in found}
+    writers = Counter(page for pages in targets.values() for page in pages)
+    return found | {
+        i: "a page has two writers" for i, pages in targets.items() if any(writers[page] > 1 for page in pages)
+    }
 
 
 def _written_pages(span: Span) -> list[int]:

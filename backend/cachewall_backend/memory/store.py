@@ -1,25 +1,27 @@
 """The KV tensors. They are reached only through an `Access`, which exists only for spans that pass."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.memory.layout import PAGE_TOKENS, Span, pages_for
+from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, pages_for
 from cachewall_backend.memory.stamps import Stamps
 
 
-class KVShape(NamedTuple):
-    layers: int
-    heads: int
-    head_dim: int
+class Pages(Protocol):
+    data: Tensor  # by layer, page and slot
 
-    @property
-    def width(self) -> int:
-        """Values per token and layer: the keys, then the values."""
-        return 2 * self.heads * self.head_dim
+    def zero(self, pages: Sequence[int]) -> None: ...
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """To the device, without waiting for it."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class OwnershipError(Exception):
@@ -55,12 +57,15 @@ class Access:
             raise OwnershipError(reasons)
         self.store = store
         self._layers_written = 0
+
+    @cached_property
+    def _slots(self) -> Tensor:
         slots = [
             span.block_table[position // PAGE_TOKENS].page * PAGE_TOKENS + position % PAGE_TOKENS
             for span in self.spans
             for position in range(span.start, span.end)
         ]
-        self._slots = torch.tensor(slots, device=store.device)
+        return torch.tensor(slots, device=self.store.device)
 
     def page_index(self, members: Sequence[int]) -> Tensor:
         """The pages of those spans, one after another, each padded to the length of the longest."""
@@ -70,13 +75,16 @@ class Access:
         return torch.tensor(padded, device=self.store.device).flatten()
 
     def write(self, layer: int, kv: Tensor) -> None:
-        self.write_with(layer, lambda slots: slots.index_copy_(0, self._slots, kv))
+        self.begin_write(layer)
+        self.store.by_slot[layer].index_copy_(0, self._slots, kv)
+        self.end_write()
 
-    def write_with(self, layer: int, kernel: Callable[[Tensor], object]) -> None:
-        """Hand a layer's slots to a kernel that writes this step's tokens, and may then read its pages."""
+    def begin_write(self, layer: int) -> None:
+        """For a kernel that writes this step's tokens itself, and then reads the layer's pages in place."""
         if layer != self._layers_written:
             raise InvariantError(f"layer {layer} was written out of turn")
-        kernel(self.store.by_slot[layer])
+
+    def end_write(self) -> None:
         self._layers_written += 1
         if self._layers_written == self.store.shape.layers:
             for span in self.spans:

@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from cachewall_backend.errors import StartupError
 
 _WANTED = [
@@ -23,6 +21,8 @@ def locate(model: str) -> Path:
     """The model's folder. A Hub id is downloaded, with a progress bar, unless it is already cached."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
+    from huggingface_hub import snapshot_download
+
     try:
         return Path(snapshot_download(model, allow_patterns=_WANTED))
     except Exception as error:  # The Hub client raises its own errors, the system's and its HTTP library's.

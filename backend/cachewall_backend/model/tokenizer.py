@@ -4,11 +4,13 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.files import read_json
+from cachewall_backend.model.grammar import Grammars
 from cachewall_wire.chat_template import ChatTemplate
 from cachewall_wire.errors import invalid
 
@@ -24,6 +26,9 @@ class Tokenizer:
             raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        if resize := getattr(self._tokenizer.model, "_resize_cache", None):
+            resize(0)  # Its cache of words would be shared by every partition.
+        self.grammars = Grammars(folder, vocab_size)
 
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
@@ -37,9 +42,12 @@ class Tokenizer:
 
         settings = read_json(folder, "tokenizer_config.json", required=False)
         try:
-            self._template = ChatTemplate.load(folder, settings)
+            self.template = ChatTemplate.load(folder, settings)
         except ValueError as error:
             raise StartupError(str(error)) from error
+
+    def ids_of(self, tokens: Sequence[str]) -> frozenset[int]:
+        return frozenset(number for token in tokens if (number := self._tokenizer.token_to_id(token)) is not None)
 
     def fewest_tokens(self, text: str) -> int:
         """A lower bound that costs nothing, for refusing a huge text without tokenizing it."""
@@ -50,10 +58,12 @@ class Tokenizer:
         tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
         return tokens
 
-    def render_chat(self, messages: Sequence[dict[str, str]], *, add_generation_prompt: bool = True) -> str:
-        if self._template is None:
+    def render_chat(
+        self, messages: Sequence[dict[str, Any]], tools: Sequence[object] = (), *, add_generation_prompt: bool = True
+    ) -> str:
+        if self.template is None:
             raise invalid("This model has no chat template. Use /v1/completions.", "messages")
-        return self._template.render(messages, add_generation_prompt=add_generation_prompt)
+        return self.template.render(messages, tools, add_generation_prompt=add_generation_prompt)
 
 
 # Byte-level vocabularies spell a visible byte as itself, and the others as code points from 256 on.

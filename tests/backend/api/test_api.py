@@ -71,7 +71,7 @@ def test_prompts_as_token_ids_and_in_batches(backend):
     "body",
     [
         {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "grammar"}},
         {"best_of": 3},
         {"min_p": 0.1},
         {"temperature": -1},

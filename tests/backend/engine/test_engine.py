@@ -11,7 +11,8 @@ from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
 from cachewall_backend.settings import Settings
 from cachewall_wire.errors import ApiError
-from tests.support.tiny import reference_tokens, run_until_idle, submit, tokens_of, write_tiny_model
+from tests.support.random_model import run_until_idle, submit
+from tests.support.tiny import reference_tokens, tokens_of, write_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +42,9 @@ def test_random_traffic_in_a_tight_pool_gives_the_reference_tokens_and_loses_no_
     for prompt, _, _, outputs in requests:
         assert tokens_of(outputs) == reference_tokens(tiny[1], prompt, len(outputs))
     assert sum(len(outputs) == count for _, count, _, outputs in requests) >= 25
-    assert engine.scheduler.preemptions and any(request.cached_tokens for _, _, request, _ in requests)
+    assert engine.scheduler.counts["preemptions"] and any(request.cached_tokens for _, _, request, _ in requests)
     counts = engine.scheduler.pool.counts()
-    assert (counts.held, engine.violations) == (0, 0)
+    assert (counts.held, engine.counts["ownership_violations"]) == (0, 0)
     assert int(engine.store.data.any(dim=(0, 2, 3)).sum()) == counts.cached  # every other page is zeros
 
 

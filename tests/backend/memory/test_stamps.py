@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.memory.layout import PageRef, Span
-from cachewall_backend.memory.store import Access, KVShape, KVStore, OwnershipError
+from cachewall_backend.memory.layout import KVShape, PageRef, Span
+from cachewall_backend.memory.store import Access, KVStore, OwnershipError
 
 FULL, PARTIAL, FOREIGN, BLANK = PageRef(0, 1), PageRef(1, 2), PageRef(2, 3), PageRef(3, 4)
 

@@ -1,0 +1,1 @@
+"""Triton kernels. They read and write the pages in place, and check each page's stamp as they do."""

@@ -1,0 +1,130 @@
+import copy
+import json
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel
+
+from cachewall_backend.api.tools import CallReader, format_of
+from cachewall_wire.chat_template import ChatTemplate
+from tests.support.model import serve_engine
+
+TEMPLATE = """{% if tools %}<|im_start|>system
+Call one of these in <tool_call> tags: {{ tools | tojson }}<|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for c in m.tool_calls or [] -%}
+<tool_call>{{ c.function.arguments.city }}</tool_call>{% endfor %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+"""
+CITY = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "parameters": CITY | {"$defs": {"city": {"enum": ["Graz", "Lima"]}}}},
+    }
+]
+ASK = [{"role": "user", "content": "What is the weather in Lima?"}]
+CALL = '{"name": "weather", "arguments": {"city": "Lima"}}'
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "content", "calls"),
+    [
+        (
+            "tools <tool_call>",
+            f"Let me look.<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
+            "Let me look.",
+            2,
+        ),
+        ("tools [TOOL_CALLS]", f"[TOOL_CALLS] [{CALL}, {CALL}]", "", 2),
+        ("tools [TOOL_CALLS]", '[TOOL_CALLS]weather[ARGS]{"city": "Lima"}', "", 1),
+        ('tools "parameters"', " " + CALL.replace("arguments", "parameters"), "", 1),
+        ('tools "parameters"', '{"answer": 4}', None, 0),
+        ('tools "parameters"', f"Write {CALL}", None, 0),
+        ("tools <tool_call>", "a < b <tool_call>{broken", None, 0),
+        ("tools <tool_call>", "<tool_call>" + CALL.replace("weather", "unheard_of"), None, 0),
+    ],
+)
+@pytest.mark.parametrize("step", [1, 1000])
+def test_each_familys_calls_are_read_and_other_text_is_kept(template, text, content, calls, step):
+    reader = CallReader(format_of(template), ["weather"], parallel=True)
+    passed = "".join(reader.push(text[at : at + step], last=at + step >= len(text)) for at in range(0, len(text), step))
+    assert passed == (text if content is None else content)
+    assert [call["function"] for call in reader.calls] == [{"name": "weather", "arguments": '{"city": "Lima"}'}] * calls
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forced_call_and_its_result_go_through_the_template(new_engine, cleanup, stream):
+    engine = new_engine()
+    engine.tokenizer = copy.copy(engine.tokenizer)
+    engine.tokenizer.template = ChatTemplate(TEMPLATE, {})
+    backend = cleanup.enter_context(serve_engine(engine))
+    options = {
+        "model": "served",
+        "messages": ASK,
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "temperature": 0,
+    }
+    if stream:
+        with backend.sdk.chat.completions.stream(**options) as events:
+            choice = events.get_final_completion().choices[0]
+    else:
+        choice = backend.sdk.chat.completions.create(**options).choices[0]
+    (call,) = choice.message.tool_calls
+    city = json.loads(call.function.arguments)["city"]
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "weather") and city in ("Graz", "Lima")
+    turns = [
+        *ASK,
+        {"role": "assistant", "tool_calls": [call.to_dict()]},
+        {"role": "tool", "tool_call_id": call.id, "content": "mild"},
+    ]
+    tokens = backend.http.post("/tokenize", json={"messages": turns, "tools": TOOLS}).json()["tokens"]
+    prompt = b"".join(engine.tokenizer.token_bytes[token] for token in tokens).decode()
+    assert '"weather"' in prompt and f"<tool_call>{city}</tool_call>" in prompt and "mild" in prompt
+    assert (
+        backend.sdk.chat.completions.create(model="served", messages=turns, tools=TOOLS, max_tokens=4)
+        .choices[0]
+        .message.content
+    )
+
+
+def test_replies_keep_to_a_schema_and_the_metrics_count_them(start_backend):
+    class Verdict(BaseModel):
+        warm: bool
+        dry: bool
+
+    backend = start_backend()
+    reply = backend.sdk.chat.completions.parse(
+        model="served", messages=ASK, response_format=Verdict, n=3, seed=1, temperature=1.5
+    )
+    assert [(type(choice.message.parsed), choice.finish_reason) for choice in reply.choices] == [(Verdict, "stop")] * 3
+    anything = backend.sdk.chat.completions.create(
+        model="served", messages=ASK, response_format={"type": "json_object"}, max_tokens=3
+    )
+    assert anything.choices[0].message.content.startswith("{")
+    impossible = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "thing"}}}
+    assert (
+        backend.http.post(
+            "/v1/chat/completions", json={"model": "served", "messages": ASK, "response_format": impossible}
+        ).status_code
+        == 400
+    )
+    figures = {
+        s.name: s.value
+        for family in text_string_to_metric_families(backend.http.get("/metrics").text)
+        for s in family.samples
+    }
+    assert (
+        figures["cachewall_backend_generated_tokens_total"]
+        == reply.usage.completion_tokens + anything.usage.completion_tokens
+    )
+    assert (
+        figures["cachewall_backend_ownership_violations_total"] == 0 < figures["cachewall_backend_zeroed_pages_total"]
+    )

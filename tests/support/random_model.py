@@ -1,0 +1,130 @@
+"""Models of any shape with random weights, and the checks of the GPU path. This needs only what the kernels do."""
+
+import tempfile
+import zlib
+from pathlib import Path
+
+import tokenizers
+import torch
+
+from cachewall_backend.engine.engine import Capacity, Engine
+from cachewall_backend.engine.request import Prompt, Request, Sampling
+from cachewall_backend.memory.layout import PageRef, Span
+from cachewall_backend.memory.prefix import partition_for
+from cachewall_backend.model.config import config_of
+from cachewall_backend.model.tokenizer import Tokenizer
+from cachewall_backend.model.weights import Weights
+from cachewall_backend.runners.base import Limits, Step
+from cachewall_backend.runners.plain import PlainModel
+from cachewall_backend.runners.selfcheck import mismatch
+
+_KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
+
+
+def shape_of(*sizes, **more):
+    return {
+        "model_type": "llama",
+        "max_position_embeddings": 8192,
+        **dict(zip(_KEYS.split(), sizes, strict=True)),
+        **more,
+    }
+
+
+SHAPES = {
+    "1B": shape_of(2048, 8192, 16, 32, 8, 64, 128256, tie_word_embeddings=True, rope_theta=500000),
+    "8B": shape_of(4096, 14336, 32, 32, 8, 128, 128256, rope_theta=500000),
+}
+SMALL = {
+    "groups of three": shape_of(96, 128, 2, 6, 2, 32, 250),
+    "a bias, and no groups": shape_of(64, 96, 1, 2, 2, 32, 250, model_type="qwen2"),
+    "head norms": shape_of(64, 96, 1, 7, 1, 64, 250, model_type="qwen3"),
+}
+
+
+def random_weights(shape, device="cpu"):
+    def source(name, size):
+        values = torch.randn(
+            size, device=device, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        )
+        return (1 + 0.2 * values if len(size) == 1 else values * size[1] ** -0.5).half()
+
+    return Weights(config_of(shape, {}), source)
+
+
+def engine_of(model, *capacity):
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizers.Tokenizer(tokenizers.models.WordLevel({"x": 0}, "x")).save(f"{folder}/tokenizer.json")
+        return Engine(model, Tokenizer(Path(folder), model.config.vocab_size), Capacity(*capacity))
+
+
+def submit(engine, prompt, max_tokens, salt="salt", owner="", n=1, **sampling):
+    """A greedy request, and the list that its outputs arrive in."""
+    outputs = []
+    partition = partition_for(salt, share_unsalted=False)
+    settings = Sampling(**{"temperature": 0} | sampling)
+    request = Request([Prompt(list(prompt), max_tokens)], n, settings, partition, owner, outputs.append)
+    engine.submit(request)
+    return request, outputs
+
+
+def run_until_idle(engine):
+    for _ in range(5000):
+        engine.step()
+        if not engine.scheduler.running and not engine.scheduler.waiting:
+            return
+    raise AssertionError("the engine never went idle")
+
+
+def gpu_model(shape, dtype, device):
+    from cachewall_backend.runners.gpu import GpuModel
+
+    return GpuModel(PlainModel(random_weights(shape, device), dtype, torch.device(device)))
+
+
+def check_against_the_plain_path(model):
+    assert mismatch(model, model.plain) is None
+
+
+@torch.inference_mode()
+def check_each_wrong_page_is_refused_alone_and_left_as_it_was(model):
+    runner, own, other = model.runner(Limits(8, 4, 64, 64)), b"a" * 32, b"b" * 32
+    full, partial, foreign, bystander, blank = (PageRef(page, page + 1) for page in range(5))
+    filling = [Span(other, [bystander], 0, 1), Span(own, [full, partial], 0, 20), Span(other, [foreign], 0, 16)]
+    assert not runner.run(Step(filling, [5] * 37)).faults.any()
+    wrong = [
+        ([foreign, partial], 20),
+        ([full, foreign], 16),
+        ([blank, partial], 20),
+        ([full, partial], 21),
+        ([full, partial], 19),
+    ]
+    wrong += [([PageRef(0, 9), partial], 20), ([PageRef(8, 1), partial], 20), ([PageRef(-4, 1), partial], 20)]
+    for turn, (table, start) in enumerate(wrong):
+        data, stamps, length = runner.store.data.clone(), runner.store.stamps.clone(), 1 + turn % 2 * 2
+        spans = [Span(other, [bystander], 1 + turn, 2 + turn), Span(own, table, start, start + length)]
+        assert runner.run(Step(spans, [5] * (1 + length))).faults.tolist() == [0, 1], (table, start)
+        assert torch.equal(runner.store.data[:, [0, 2, 4]], data[:, [0, 2, 4]]) and torch.equal(
+            runner.store.stamps[:3], stamps[:3]
+        )
+    assert not runner.run(Step([Span(own, [full, partial], 20, 21)], [5])).faults.any()
+
+
+def check_the_engine_fails_only_the_request_with_a_foreign_page(model):
+    engine = engine_of(model, 256, 64, 4, 4, 32)
+    (_, victim), (_, thief) = (
+        submit(engine, range(20), 4, salt, logprobs=1, temperature=1, top_p=0.9) for salt in "ab"
+    )
+    while not thief:
+        engine.step()
+    first, second = engine.scheduler.running
+    second.block_table[0] = first.block_table[0]
+    run_until_idle(engine)
+    assert (len(victim), len(thief), thief[-1].code) == (4, 2, "kv_ownership_violation")
+    assert int(engine.store.data.any(dim=(0, 2, 3)).sum()) == engine.scheduler.pool.counts().cached == 1
+
+
+CHECKS = [
+    check_against_the_plain_path,
+    check_each_wrong_page_is_refused_alone_and_left_as_it_was,
+    check_the_engine_fails_only_the_request_with_a_foreign_page,
+]
