@@ -49,6 +49,8 @@ VLLM_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "2",
+    # By default it sets a core aside, which would halve it on a machine with two.
+    "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, range(torch.get_num_threads()))),
 }
 
 
