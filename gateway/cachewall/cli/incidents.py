@@ -39,7 +39,7 @@ def list_incidents(path: Path, window: Window, output: Format) -> None:
         for line in (
             one.detail,
             *(f"{name}: {', '.join(items)}" for name, items in lists.items() if items),
-            f"next: {one.fix}",
+            f"next: {one.fix}. Then: {one.command}",
         ):
             print(printable(f"  {line}"))
     if not incidents:
@@ -74,9 +74,7 @@ def quarantine(path: Path, given: str | None, reason: str, output: Format) -> No
     def change(facts: Facts) -> list[list[object]]:
         for name in _resolve(path, settings, given, facts.quarantines) if given else ():
             facts.quarantines.put(name, Quarantine(reason, time.time()))
-            facts.incidents.record(
-                "quarantine", name, "", reason, f"cachewall release {name}", subject=str(time.time())
-            )
+            facts.incidents.record("quarantine", name, "", reason, "mend the replica", subject=str(time.time()))
         return [[name, iso(one.at), one.reason] for name, one in sorted(facts.quarantines.items())]
 
     print_rows("quarantines", ["replica", "since", "reason"], _with_facts(settings, change), output)

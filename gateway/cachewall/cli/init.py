@@ -11,6 +11,7 @@ from cachewall.cli.output import UsageError
 from cachewall.config.document import read_text
 
 CONFIG_NAME = "cachewall.yaml"
+ADMIN_TOKEN_NAME = "admin.token"
 _TENANTS = {"acme": "standard", "globex": "strict"}
 
 
@@ -34,7 +35,7 @@ def initialize(folder: Path) -> list[Path]:
         (folder / "policies").mkdir(parents=True, exist_ok=True)
         (folder / "secrets").mkdir(mode=0o700, exist_ok=True)
         write(folder / "secrets" / ".gitignore", "*\n", 0o600)
-        for name in ("gateway.secret", "backend.secret"):
+        for name in ("gateway.secret", "backend.secret", ADMIN_TOKEN_NAME):
             write(folder / "secrets" / name, secrets.token_hex(32) + "\n", 0o600)
         for tenant, profile in _TENANTS.items():
             if not any((folder / "policies").glob(f"{tenant}.y*ml")):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import shlex
 import signal
 from contextlib import suppress
@@ -12,13 +13,14 @@ import uvloop
 
 from cachewall.auth.keys import hash_key
 from cachewall.cli.backend import LocalBackend, listen_near, local_backend, running, wait_until_ready
-from cachewall.cli.init import CONFIG_NAME, initialize, key_file
+from cachewall.cli.init import ADMIN_TOKEN_NAME, CONFIG_NAME, initialize, key_file
 from cachewall.cli.output import print_error, printable
 from cachewall.cli.serve import open_listener
 from cachewall.config.document import read_text
 from cachewall.config.load import Config, load_config
 from cachewall.config.policy import Policy
-from cachewall.config.values import Address
+from cachewall.config.settings import Admin
+from cachewall.config.values import Address, Secret
 from cachewall.service.process import Listeners, gateway_service
 from cachewall.telemetry.logs import configure_logging
 from cachewall_wire.server import url_of
@@ -31,18 +33,18 @@ def run_up(folder: Path, port: int | None) -> int:
         print(f"Wrote a configuration, two tenants and their keys to {folder.resolve()}")
     config = load_config(folder / CONFIG_NAME)
     address = Address("127.0.0.1", config.settings.listen.port if port is None else port)
-    listeners = Listeners(open_listener(address, "choose another with --port"))
-    if admin := config.settings.admin:
-        listeners = listeners._replace(admin=listen_near(admin.listen.port))
+    admin = config.settings.admin or Admin(Secret(_admin_token(folder)))
+    listeners = Listeners(open_listener(address, "choose another with --port"), listen_near(admin.listen.port))
     backend = local_backend(config)
     configure_logging("warning")
     print(printable(f"Loading {backend.model} (the first run downloads it) ..."), flush=True)
-    return uvloop.run(_run(config, backend, listeners))
+    return uvloop.run(_run(config, backend, listeners, admin))
 
 
-async def _run(config: Config, backend: LocalBackend, listeners: Listeners) -> int:
+async def _run(config: Config, backend: LocalBackend, listeners: Listeners, admin: Admin) -> int:
     def adjust(config: Config) -> Config:
-        return backend.apply(replace(config, settings=replace(config.settings, drain_seconds=_DRAIN_S)))
+        settings = replace(config.settings, drain_seconds=_DRAIN_S, admin=config.settings.admin or admin)
+        return backend.apply(replace(config, settings=settings))
 
     interrupted = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the last, when the terminal closes
@@ -56,7 +58,10 @@ async def _run(config: Config, backend: LocalBackend, listeners: Listeners) -> i
                 gateway_service(config, listeners, adjust=adjust) as service,
                 service.server.serving([listeners.tenants]) as serving,
             ):
-                _print_greeting(config, url_of(listeners.tenants))
+                token = "the admin token" if config.settings.admin else f"the token {admin.token.value}"
+                _print_greeting(
+                    config, url_of(listeners.tenants), f"{url_of(listeners.admin or listeners.tenants)}/, with {token}"
+                )
                 await asyncio.wait([serving, stopped, died], return_when=asyncio.FIRST_COMPLETED)
         ready.cancel()
         if interrupted.is_set():
@@ -65,8 +70,9 @@ async def _run(config: Config, backend: LocalBackend, listeners: Listeners) -> i
         return 2 if process.returncode == 2 else 1
 
 
-def _print_greeting(config: Config, url: str) -> None:
+def _print_greeting(config: Config, url: str, console: str) -> None:
     print(f"\ncachewall is ready at {url}/v1. Try it in another terminal; Ctrl-C stops it.")
+    print(f"The console is at {console}")
     for tenant, policy in config.policies.items():
         if model := next(filter(policy.allows, config.settings.models), None):
             body: dict[str, object] = {
@@ -81,6 +87,13 @@ def _print_greeting(config: Config, url: str) -> None:
                 f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
             )
     print(flush=True)
+
+
+def _admin_token(folder: Path) -> str:
+    with suppress(ValueError):
+        if token := read_text(folder / "secrets" / ADMIN_TOKEN_NAME).strip():
+            return token
+    return secrets.token_hex(16)
 
 
 def _key_of(folder: Path, policy: Policy) -> str | None:

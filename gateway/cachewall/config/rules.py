@@ -27,7 +27,7 @@ def settings_problems(document: Document, settings: Settings) -> Iterator[Proble
             yield document.problem(("upstreams", name, "entra"), f"needs {lacking}")
     for name, model in settings.models.items():
         yield from _unknown(document, ("models", name, "upstream"), "upstream", model.upstream, settings.upstreams)
-        if model.tokenizer and not (find_spec("tokenizers") and find_spec("jinja2")):
+        if model.tokenizer and not find_spec("tokenizers"):
             yield document.problem(("models", name, "tokenizer"), "needs cachewall's extra: pip install '.[tokenizer]'")
         elif model.tokenizer and not (model.tokenizer.is_file() or (model.tokenizer / "tokenizer.json").is_file()):
             yield document.problem(

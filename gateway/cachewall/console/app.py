@@ -1,20 +1,33 @@
-"""The routes of the admin port. All but the health checks need its token."""
+"""The routes of the admin port. All that show anything need its token."""
 
 import asyncio
-import hmac
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
+import msgspec
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
+from cachewall.console import login
+from cachewall.console.page import render_console, render_login, stylesheet
+from cachewall.console.status import Query, status_of
 from cachewall.proxy.app import health_routes
 from cachewall.proxy.gateway import Gateway
 from cachewall.upstreams.transport import QUICK, Endpoint, Transport
-from cachewall_wire.errors import ApiError, openai_error
+from cachewall_wire.body import read_body
+from cachewall_wire.disconnect import ClientGoneError
+from cachewall_wire.errors import ApiError, invalid, openai_error
 
+_MAX_FORM_BYTES, _MAX_LIMIT = 8192, 10_000
+_PRIVATE = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'none'; style-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -27,18 +40,53 @@ class AdminApp:
         self._siblings = siblings  # the private addresses of this server's other workers
 
     def router(self) -> ASGIApp:
-        return Router([Route("/metrics", self._guarded(self._metrics)), *health_routes(self._gateway)])
+        routes = [
+            Route("/", self._guarded(self._console, lambda: _login_page(refused=False))),
+            Route("/api/status", self._guarded(self._status, _refusal)),
+            Route("/metrics", self._guarded(self._metrics, _refusal)),
+            Route("/login", self._log_in, methods=["POST"]),
+            Route("/logout", _log_out, methods=["POST"]),
+            Route("/style.css", Response(stylesheet(), media_type="text/css")),
+        ]
+        return Router([*routes, *health_routes(self._gateway)])
 
-    def _guarded(self, handler: Handler) -> Handler:
+    def _guarded(self, handler: Handler, refusal: Callable[[], Response]) -> Handler:
         async def guarded(request: Request) -> Response:
-            admin = self._gateway.rules.settings.admin
-            scheme, _, token = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-            if admin and scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), admin.token.value.encode()):
+            settings = self._gateway.rules.settings
+            if not (settings.admin and login.is_admitted(request, settings.admin.token.value, settings.secret.value)):
+                return refusal()
+            try:
                 return await handler(request)
-            refusal = ApiError("invalid_credential", "Send the admin token as `Authorization: Bearer`.")
-            return JSONResponse(openai_error(refusal), 401, {"www-authenticate": "Bearer"})
+            except ApiError as error:
+                return JSONResponse(openai_error(error), error.status)
 
         return guarded
+
+    async def _console(self, request: Request) -> Response:
+        query = _query(request)._replace(limit=Query().limit)
+        return HTMLResponse(
+            await asyncio.to_thread(render_console, await status_of(self._gateway, query), query), headers=_PRIVATE
+        )
+
+    async def _status(self, request: Request) -> Response:
+        return Response(
+            msgspec.json.encode(await status_of(self._gateway, _query(request))), 200, _PRIVATE, "application/json"
+        )
+
+    async def _log_in(self, request: Request) -> Response:
+        settings, given = self._gateway.rules.settings, ""
+        with suppress(ApiError, ClientGoneError):
+            form = await read_body(request.headers, request.receive, _MAX_FORM_BYTES)
+            given = QueryParams(form).get("token", "")
+        if not (settings.admin and login.is_token(given.encode(), settings.admin.token.value)):
+            return _login_page(refused=True)
+        response, session = (
+            RedirectResponse("./", 303),
+            login.new_session(settings.admin.token.value, settings.secret.value),
+        )
+        secure = request.headers.get("x-forwarded-proto") == "https"
+        response.set_cookie(login.COOKIE, session, login.SESSION_S, secure=secure, httponly=True, samesite="strict")
+        return response
 
     async def _metrics(self, request: Request) -> Response:
         metrics = self._gateway.telemetry.metrics
@@ -48,12 +96,40 @@ class AdminApp:
         return Response(_merge(pages), media_type=_PROMETHEUS)
 
     async def _metrics_of(self, sibling: str, request: Request) -> bytes:
-        call = "GET", "/metrics?own", {"authorization": request.headers["authorization"]}, None, QUICK
+        call = (
+            "GET",
+            "/metrics?own",
+            {name: request.headers.get(name, "") for name in ("authorization", "cookie")},
+            None,
+            QUICK,
+        )
         with suppress(ApiError):
             async with self._transport.send(Endpoint(sibling), *call) as response:
                 if response.status == 200:
                     return await response.body()
         return b""
+
+
+async def _log_out(request: Request) -> Response:
+    response = RedirectResponse("./", 303)
+    response.delete_cookie(login.COOKIE)
+    return response
+
+
+def _login_page(*, refused: bool) -> Response:
+    return HTMLResponse(render_login(refused=refused), 401, _PRIVATE | {"www-authenticate": "Bearer"})
+
+
+def _refusal() -> Response:
+    error = ApiError("invalid_credential", "Send the admin token as `Authorization: Bearer`.")
+    return JSONResponse(openai_error(error), 401, {"www-authenticate": "Bearer"})
+
+
+def _query(request: Request) -> Query:
+    numbers = [request.query_params.get(name, str(getattr(Query(), name))) for name in ("offset", "limit")]
+    if not all(re.fullmatch(r"[0-9]{1,7}", number) for number in numbers):
+        raise invalid("`offset` and `limit` must be whole numbers.")
+    return Query(request.query_params.get("q", ""), int(numbers[0]), min(int(numbers[1]), _MAX_LIMIT))
 
 
 def _merge(pages: Sequence[bytes]) -> bytes:

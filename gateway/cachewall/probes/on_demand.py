@@ -11,7 +11,7 @@ import msgspec
 
 from cachewall.probes import calibration
 from cachewall.probes.budget import OutOfBudgetError
-from cachewall.probes.prober import Prober, lift_advice
+from cachewall.probes.prober import Prober
 from cachewall.proxy.survey import findings
 from cachewall.upstreams.fleet import Replica
 from cachewall.upstreams.routes import Route
@@ -108,7 +108,14 @@ async def _faults(prober: Prober, route: Route, replica: Replica, results: Resul
     )
     if swept.cap_tokens:
         detail = f"{swept.evidence}; the door is capped at {swept.cap_tokens}"
-        results.findings.append(where | {"kind": "boundary", "detail": detail, "fix": lift_advice(replica)})
+        results.findings.append(
+            where
+            | {
+                "kind": "boundary",
+                "detail": detail,
+                "fix": f"mend it, then: cachewall release {replica.name} --lift-cap",
+            }
+        )
 
 
 async def _calibrate(prober: Prober, route: Route, results: Results) -> None:

@@ -123,11 +123,11 @@ class Prober:
         partitions = list(map(Partition.widest, self.gateway.rules.config.policies.values()))
         owners = [owner for found in foreign if not found.from_probe for owner in found.owners(partitions)]
         kind, detail = "foreign_canary", "a probe's reply held a tenant's canary"
-        fix = f"cachewall quarantine {replica.name}"
+        fix = "no tenant can cause this, so take the replica out of service"
         if any(found.from_probe for found in foreign):
             self.facts.quarantines.put(replica.name, Quarantine("a probe's canary crossed", time.time()))
             kind, detail = "canary_crossed", "a probe's reply held another probe's canary; the replica is quarantined"
-            fix = f"cachewall served {replica.name} --since 1d; once it is mended: cachewall release {replica.name}"
+            fix = "find out whom it served, mend it and release it"
         self.facts.incidents.record(kind, replica.name, route.model, detail, fix, owners=owners)
 
     async def sweep(self, route: Route, replica: Replica, purpose: Purpose, *, intrusive: bool = False) -> Outcome:
@@ -144,7 +144,7 @@ class Prober:
         )
         if result.cap_tokens:
             detail = f"{result.evidence}; the door is capped at {result.cap_tokens}"
-            self.facts.incidents.record("boundary", replica.name, route.model, detail, lift_advice(replica))
+            self.facts.incidents.record("boundary", replica.name, route.model, detail, "mend the engine")
         elif old and old.cap_tokens and not (intrusive and result.complete):
             outcome = Outcome(
                 "capped", f"{result.evidence}; an earlier sweep failed beyond that", time.time(), old.cap_tokens
@@ -213,7 +213,3 @@ class Prober:
             self.budget(route, purpose),
             report,
         )
-
-
-def lift_advice(replica: Replica) -> str:
-    return f"mend the engine, then: cachewall release {replica.name} --lift-cap"

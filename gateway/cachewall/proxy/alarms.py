@@ -29,7 +29,7 @@ class Alarms:
             [] if found.from_probe else found.owners(map(Partition.widest, exchange.rules.config.policies.values()))
         )
         detail = f"a reply held a canary of {'a probe' if found.from_probe else 'another partition'}, and was stopped"
-        fix = f"probes follow; to act now: cachewall quarantine {replica}"
+        fix = "probes follow, and quarantine the replica if they confirm it; you need not wait for them"
         self._facts.incidents.record(
             "foreign_canary", replica, route.model, detail, fix, request_id=exchange.id, receiver=tenant, owners=owners
         )
@@ -41,7 +41,7 @@ class Alarms:
         """Raises if the upstream answered from much less than the prompt."""
         if attempt.usage and is_far_below(attempt.usage.prompt, counted_tokens):
             detail = f"it reported {attempt.usage.prompt} tokens of a prompt that has {counted_tokens}"
-            self._record("short_prompt_count", exchange, attempt, detail, "cachewall probe")
+            self._record("short_prompt_count", exchange, attempt, detail, "check the engine's context length and pool")
             raise ShortCountError("upstream_error", "The upstream did not read the whole prompt, so its reply is void.")
 
     def check_speed(self, exchange: Exchange, attempt: Attempt, curve: Curve, tokens: int) -> None:
@@ -53,7 +53,9 @@ class Alarms:
             )
             if seconds < _TOO_FAST_SHARE * cold:
                 detail = f"{tokens} tokens began in {seconds:.3f} s with no reported hit; cold is {cold:.3f} s"
-                self._record("fast_first_token", exchange, attempt, detail, "cachewall probe")
+                self._record(
+                    "fast_first_token", exchange, attempt, detail, "check the engine's context length and pool"
+                )
 
     def held(self, route: Route, overran: bool) -> None:
         recent = self._overruns[route.model]
@@ -62,7 +64,7 @@ class Alarms:
             detail = (
                 f"{share:.0%} of the last {len(recent)} held replies began after their deadline, which can show a miss"
             )
-            fix = "cachewall probe, to calibrate again; or longer `deadlines`"
+            fix = "calibrate again, or give the model longer `deadlines`"
             self._facts.incidents.record("overruns", route.upstream_name, route.model, detail, fix)
             recent.clear()
 

@@ -1,5 +1,6 @@
 """The durable record of what went wrong. It has no place for a prompt's text."""
 
+import shlex
 import time
 from collections.abc import Iterable
 from hashlib import sha256
@@ -13,6 +14,12 @@ from cachewall.telemetry.logs import fields, log
 _MAX_PER_KIND = 500  # so that those which a tenant can cause push out no others
 _MAX_LISTED = 50
 _DAY_S = 86400
+_COMMANDS = {
+    "canary_crossed": "served {} --since 1d",
+    "foreign_canary": "quarantine {}",
+    "boundary": "release {} --lift-cap",
+    "quarantine": "release {}",
+}
 
 
 class Incident(Struct, frozen=True, kw_only=True):
@@ -25,6 +32,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     model: str
     detail: str
     fix: str
+    command: str  # to act on it
     request_ids: list[str] = []
     receivers: list[str] = []  # the tenants whose replies it concerned
     owners: list[str] = []  # those whose text it was
@@ -56,6 +64,7 @@ class Incidents:
         period = (self._writer, now // 3600) if request_id else now // _DAY_S
         name = sha256(repr((kind, replica, model, subject, receiver, period)).encode()).hexdigest()[:12]
         if (incident := self.shelf.get(name)) is None:
+            command = "cachewall " + _COMMANDS.get(kind, "probe").format(shlex.quote(replica))
             incident = Incident(
                 id=name,
                 kind=kind,
@@ -65,6 +74,7 @@ class Incidents:
                 replica=replica,
                 model=model,
                 detail=detail,
+                command=command,
                 fix=fix,
             )
             log.error(

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from cachewall.config.problems import SetupError
+from cachewall.telemetry.history import History
 from cachewall.telemetry.logs import fields, log
 from cachewall.telemetry.report import Readings, Report
 
@@ -19,6 +20,7 @@ class Telemetry:
 
     def __init__(self, *, scraped: bool, instance: str, worker: int | None = None, exports: bool = True) -> None:
         self.metrics: Metrics | None = None
+        self.history = History()
         self._traces: Traces | None = None
         metrics_to, traces_to = (exporter_of(signal) if exports else None for signal in ("METRICS", "TRACES"))
         if scraped or metrics_to:
@@ -39,6 +41,7 @@ class Telemetry:
         trace_id = self._traces.record(report) if self._traces else None
         if self.metrics:
             self.metrics.record(report)
+            self.history.record(report)
         if log.isEnabledFor(logging.INFO):
             log.info("request", extra=_line(report, trace_id))
 

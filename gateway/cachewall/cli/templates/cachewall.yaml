@@ -4,6 +4,7 @@ version: 1
 listen: 127.0.0.1:8080
 secret: {file: secrets/gateway.secret}   # every salt derives from it; the same on every replica
 policies: policies/                      # one file per tenant
+# admin: {token: {file: secrets/admin.token}}   # the console and metrics, which `cachewall up` opens anyway
 
 upstreams:
   local:                                 # the bundled backend, which `cachewall up` starts

@@ -1,0 +1,105 @@
+{{- define "cachewall.name" -}}
+{{- .Values.nameOverride | default .Chart.Name -}}
+{{- end }}
+
+{{/* Short enough for a suffix and a StatefulSet's revision hash. */}}
+{{- define "cachewall.fullname" -}}
+{{- $name := include "cachewall.name" . -}}
+{{- $full := contains $name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $name) -}}
+{{- $full = .Values.fullnameOverride | default $full -}}
+{{- gt (len $full) 44 | ternary (printf "%s-%s" (trunc 37 $full | trimSuffix "-") (sha256sum $full | trunc 6)) $full -}}
+{{- end }}
+
+{{/* These two take a list of the root and a component. */}}
+{{- define "cachewall.selector" -}}
+app.kubernetes.io/name: {{ include "cachewall.name" (first .) | quote }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "cachewall.labels" -}}
+{{ include "cachewall.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{- define "cachewall.secretName" -}}
+{{- .Values.existingSecret | default (include "cachewall.fullname" .) | quote -}}
+{{- end }}
+
+{{/* Takes a list of the root and an image's values. */}}
+{{- define "cachewall.image" -}}
+image: "{{ (last .).repository }}:{{ (last .).tag | default (first .).Chart.AppVersion }}"
+imagePullPolicy: {{ (last .).pullPolicy }}
+{{- end }}
+
+{{- define "cachewall.hasRedis" -}}
+{{- if or .Values.redis.enabled .Values.redis.url .Values.redis.existingUrlSecret.name }}true{{ end -}}
+{{- end }}
+
+{{/* Service links would set CACHEWALL_BACKEND_PORT, which the backend reads as an option. */}}
+{{- define "cachewall.pod" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+  {{- range $key, $id := .Values.securityContext }}
+  {{- with $id }}
+  {{ $key }}: {{ int64 . }}
+  {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- define "cachewall.container" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "cachewall.placement" -}}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+{{- with get $ $key }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "cachewall.claim" -}}
+accessModes: [ReadWriteOnce]
+resources: {requests: {storage: {{ .size | quote }}}}
+{{- with .storageClass }}
+storageClassName: {{ . | quote }}
+{{- end }}
+{{- end }}
+
+{{/* The bundled backend's pods are listed by name, so that each is probed, routed to and quarantined by itself. */}}
+{{- define "cachewall.config" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- if .Values.backend.enabled -}}
+  {{- $service := printf "%s-backend" (include "cachewall.fullname" .) -}}
+  {{- $urls := list -}}
+  {{- range until (int .Values.backend.replicas) -}}
+    {{- $pod := printf "%s-%d" $service . -}}
+    {{- $urls = append $urls (dict "name" $pod "url" (printf "http://%s.%s.%s.svc:8000/v1" $pod $service $.Release.Namespace)) -}}
+  {{- end -}}
+  {{- $upstream := dict "kind" "cachewall" "urls" $urls "api_key" (dict "file" "../secrets/backend-key") -}}
+  {{- $model := dict "upstream" "backend" "name" .Values.backend.model -}}
+  {{- $config = mergeOverwrite $config (dict "upstreams" (dict "backend" $upstream) "models" (dict .Values.backend.servedAs $model)) -}}
+{{- end -}}
+{{- $own := dict
+  "version" 1
+  "listen" "0.0.0.0:8080"
+  "secret" (dict "file" "../secrets/secret")
+  "policies" "../policies"
+  "state" (empty (include "cachewall.hasRedis" .) | ternary "../state/embedded" (dict "env" "CACHEWALL_REDIS_URL"))
+  "ledger" (dict "spool" "../state/spool")
+  "admin" (dict "listen" "0.0.0.0:8081" "token" (dict "file" "../secrets/admin-token"))
+  "drain_seconds" (int .Values.drainSeconds)
+-}}
+{{- toYaml (mergeOverwrite $config $own) -}}
+{{- end }}

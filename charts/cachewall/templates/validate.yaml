@@ -1,0 +1,48 @@
+{{- /* Values that cannot work fail here, with the reason. */ -}}
+{{- $redis := .Values.redis }}
+{{- $config := include "cachewall.config" . | fromYaml }}
+{{- if not .Values.image.repository }}
+  {{- fail "image.repository is required: no image is published, so build and push images/gateway.Dockerfile" }}
+{{- end }}
+{{- if and .Values.backend.enabled (not (and .Values.backend.image.repository .Values.backend.model (int .Values.backend.replicas))) }}
+  {{- fail "backend.enabled needs backend.model, one or more backend.replicas, and backend.image.repository, built from images/backend.Dockerfile" }}
+{{- end }}
+{{- if and (not (include "cachewall.hasRedis" .)) (or (gt (int .Values.replicaCount) 1) (gt (int .Values.workers) 1) .Values.autoscaling.enabled) }}
+  {{- fail "several replicas or workers need Redis, to share limits, proofs and quarantines: set redis.enabled, redis.url or redis.existingUrlSecret" }}
+{{- end }}
+{{- if gt (len (compact (list $redis.enabled $redis.url $redis.existingUrlSecret.name))) 1 }}
+  {{- fail "choose one of redis.enabled, redis.url and redis.existingUrlSecret" }}
+{{- end }}
+{{- if contains "@" $redis.url }}
+  {{- fail "redis.url holds a password: put the URL in a Secret, and name it in redis.existingUrlSecret" }}
+{{- end }}
+{{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) }}
+  {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+{{- end }}
+{{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
+  {{- fail "ingress.enabled needs ingress.host" }}
+{{- end }}
+{{- if and .Values.audit.enabled (not (and .Values.audit.image.repository .Values.audit.model .Values.audit.keysSecret)) }}
+  {{- fail "audit.enabled needs audit.model, audit.keysSecret, and audit.image.repository, built with --build-arg EXTRAS=audit" }}
+{{- end }}
+{{- if not $config.models }}
+  {{- fail "there is no model to serve: set config.upstreams and config.models, or backend.enabled" }}
+{{- end }}
+{{- range $name, $upstream := $config.upstreams }}
+  {{- if not (and $upstream.kind $upstream.urls) }}
+    {{- fail (printf "config.upstreams.%s needs kind and urls" $name) }}
+  {{- end }}
+{{- end }}
+{{- range $name, $model := $config.models }}
+  {{- if not (hasKey $config.upstreams (toString $model.upstream)) }}
+    {{- fail (printf "config.models.%s names the upstream %v, which config.upstreams does not have" $name $model.upstream) }}
+  {{- end }}
+{{- end }}
+{{- range $tenant, $policy := .Values.tenants }}
+  {{- $models := get ($policy | default dict) "models" | default list }}
+  {{- range kindIs "slice" $models | ternary $models (list $models) }}
+    {{- if not (hasKey $config.models (toString .)) }}
+      {{- fail (printf "tenants.%s names the model %v, which config.models does not have" $tenant .) }}
+    {{- end }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,144 @@
+# values.schema.json is generated from this file and the gateway's own schema: `python -m charts.schema`.
+
+nameOverride: ""
+fullnameOverride: ""
+
+image:
+  repository: ""          # required: no image is published, so build and push images/gateway.Dockerfile
+  tag: ""                 # default: the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# cachewall.yaml, less what the chart sets itself: listen, secret, policies, state, admin and drain_seconds.
+config:
+  upstreams: {}
+  models: {}
+
+# Policies, by tenant. A change reaches running pods without a restart, as soon as the kubelet has synced it.
+tenants: {}
+# ConfigMaps of your own, with a policy file under each key. One holds 1 MiB, or some thousands of tenants.
+existingTenantConfigMaps: []
+
+# A Secret of your own with the keys `secret` and `admin-token`, and `backend-key` and `redis-password` for the bundled
+# backend and Redis. Without one the chart makes it, and keeps it through upgrades and after an uninstall. Tools that
+# only render the chart, such as Argo CD, would make it anew each time, so they need this.
+existingSecret: ""
+# More Secrets, each mounted whole. In `config` and `tenants`, key KEY of Secret NAME is {file: ../keys/NAME/KEY}.
+secretMounts: []
+env: []
+envFrom: []
+
+replicaCount: 1           # more than one needs Redis
+workers: 1                # processes in a pod; more than one needs Redis
+logLevel: info
+drainSeconds: 300         # how long a stopping pod lets open streams finish
+preStopSeconds: 10        # how long before that it still takes new ones, while load balancers catch up
+resources:
+  requests: {cpu: 500m, memory: 256Mi}
+  limits: {memory: 1536Mi}
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+securityContext:          # of every pod; null leaves an id to the platform, as OpenShift needs
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+serviceAccount:
+  annotations: {}
+
+persistence:              # of the embedded state. With Redis it is not used
+  enabled: true
+  size: 2Gi
+  storageClass: ""
+  existingClaim: ""
+
+service:
+  type: ClusterIP
+  port: 8080
+  annotations: {}
+
+ingress:                  # for the tenants' port only. Its annotations set ingress-nginx up for streams
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
+    nginx.ingress.kubernetes.io/proxy-body-size: 32m
+
+autoscaling:              # needs Redis
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 10
+  targetCPUUtilizationPercentage: 60
+
+podDisruptionBudget:      # made only for more than one replica
+  enabled: true
+  maxUnavailable: 1
+
+serviceMonitor:           # needs the Prometheus Operator
+  enabled: false
+  interval: 30s
+  labels: {}
+  alerts: true
+
+networkPolicy:            # lets only the gateway reach the bundled backend and Redis
+  enabled: true
+
+redis:                    # choose at most one of the three
+  enabled: false          # a single Redis with an append-only file
+  url: ""                 # an existing one, with no password in the URL
+  existingUrlSecret:      # or its URL from a Secret
+    name: ""
+    key: url
+  image: docker.io/library/redis:7.4-alpine
+  size: 2Gi
+  storageClass: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
+backend:                  # the bundled inference server, as the upstream `backend`
+  enabled: false
+  image:
+    repository: ""        # required: build and push images/backend.Dockerfile
+    tag: ""
+    pullPolicy: IfNotPresent
+  model: ""               # a Hugging Face id, or a folder under /cache
+  servedAs: chat          # the model's name for tenants; `config.models` may add to its entry
+  replicas: 1
+  gpus: 1                 # 0 runs on the CPU
+  args: []                # more options of `cachewall backend`
+  env: []                 # such as HF_TOKEN
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  cache:                  # the model and compiled kernels: a volume for each pod, unless an existing claim is named
+    size: 100Gi
+    storageClass: ""
+    existingClaim: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+
+audit:                    # a CronJob that runs `cachewall audit`, logs its JSON, and fails unless there is no evidence
+  enabled: false
+  image:
+    repository: ""        # required: images/gateway.Dockerfile, built with --build-arg EXTRAS=audit
+    tag: ""
+    pullPolicy: IfNotPresent
+  schedule: "17 3 * * 0"
+  check: timing           # `all`, `canary` and `boundary` can trip an unpatched engine
+  baseUrl: ""             # default: this gateway
+  model: ""
+  keysSecret: ""          # a Secret with `api-key` and `other-api-key`: those of two tenants kept for this
+  budgetTokens: 5000000
+  deadlineSeconds: 14400
+  args: []                # more options of `cachewall audit`
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}

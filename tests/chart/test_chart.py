@@ -1,0 +1,211 @@
+import base64
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from cachewall.auth.keys import hash_key
+from charts.schema import CHART, schema
+from tests.support.auditing import Hosted
+from tests.support.cluster import api_server, run
+from tests.support.deployment import ADMIN, Caller, key_of
+from tests.support.redis import RedisServer
+from tests.support.servers import CACHEWALL, cachewall, eventually, free_port, process, program, status_of
+
+EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
+KEYED = ["--set", f"tenants.acme.api_keys={{{hash_key(key_of('acme'))}}}"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("cluster")) as started:
+        for kind in ("ServiceMonitor", "PrometheusRule"):
+            anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+            names, versions = (
+                {"kind": kind, "plural": f"{kind.lower()}s"},
+                [{"name": "v1", "served": True, "storage": True, "schema": anything}],
+            )
+            spec = {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": names, "versions": versions}
+            metadata = {"name": f"{names['plural']}.{spec['group']}"}
+            started.create(
+                {
+                    "apiVersion": "apiextensions.k8s.io/v1",
+                    "kind": "CustomResourceDefinition",
+                    "metadata": metadata,
+                    "spec": spec,
+                }
+            )
+        yield started
+
+
+def rendered(example, *flags):
+    documents = yaml.safe_load_all(run("helm", "template", "cachewall", CHART, "-f", EXAMPLES[example], *flags))
+    return {(one["kind"], one["metadata"]["name"]): one for one in documents if one}
+
+
+def secret_of(space, name):
+    return {key: base64.b64decode(value).decode() for key, value in space.get("secret", name)["data"].items()}
+
+
+def as_on_a_node(space, pod, root, moved):
+    """Lay out the pod's volumes under `root`, and return its arguments and variables. `moved` replaces addresses."""
+
+    def local(text):
+        for pattern, replacement in moved.items():
+            text = re.sub(pattern, replacement, text)
+        return text
+
+    (container,), env = pod["containers"], {}
+    for volume in pod.get("volumes", ()):
+        mount = next(mount for mount in container["volumeMounts"] if mount["name"] == volume["name"])
+        assert "subPath" not in mount
+        (folder := root / mount["mountPath"].lstrip("/")).mkdir(parents=True)
+        for source in volume.get("projected", {}).get("sources", [volume]):
+            files = space.get("configmap", source["configMap"]["name"]).get("data", {}) if "configMap" in source else {}
+            for name, text in (
+                secret_of(space, source["secret"]["secretName"]) if "secret" in source else files
+            ).items():
+                (folder / name).write_text(local(text))
+    for variable in container.get("env", ()):
+        named = variable.get("valueFrom", {}).get("secretKeyRef")
+        value = secret_of(space, named["name"])[named["key"]] if named else variable["value"]
+        env[variable["name"]] = local(re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], value))
+    return [f"{root}{argument}" if argument.startswith("/") else argument for argument in container["args"]], env
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_installs_upgrades_rolls_back_and_serves(cluster, example, provider, tmp_path, cleanup):
+    space, values = cluster.restricted(example), ["-f", EXAMPLES[example], *KEYED]
+    space.helm("install", "cachewall", CHART, *values)
+    secrets, before = secret_of(space, "cachewall"), space.get("deployment", "cachewall")["spec"]["template"]
+    space.helm("upgrade", "cachewall", CHART, *values, "--set", "drainSeconds=600,tenants.initech.timing=always")
+    assert "initech.yaml" in space.get("configmap", "cachewall-tenants")["data"]
+    assert space.get("deployment", "cachewall")["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > 600
+    assert secret_of(space, "cachewall") == secrets
+    space.helm("rollback", "cachewall", 1)
+    assert (space.get("deployment", "cachewall")["spec"]["template"], secret_of(space, "cachewall")) == (
+        before,
+        secrets,
+    )
+
+    hook = yaml.safe_load(space.helm("get", "hooks", "cachewall"))
+    for workload in space.get("deployments,statefulsets")["items"]:
+        claims = [
+            {"name": one["metadata"]["name"], "emptyDir": {}}
+            for one in workload["spec"].get("volumeClaimTemplates", ())
+        ]
+        spec = workload["spec"]["template"]["spec"]
+        space.create(hook | {"spec": spec | {"volumes": [*spec.get("volumes", ()), *claims]}}, "--dry-run=server")
+    space.create(hook, "--dry-run=server")
+    assert "restricted" in space.create(
+        hook | {"spec": hook["spec"] | {"hostPID": True}}, "--dry-run=server", fails=True
+    )
+
+    redis = cleanup.enter_context(RedisServer(tmp_path, "--requirepass", secrets["redis-password"]))
+    space.kubectl(
+        "create", "secret", "generic", "providers", "--from-literal=azure=key-1", "--from-literal=anthropic=key-2"
+    )
+    space.kubectl(
+        "create",
+        "secret",
+        "generic",
+        "redis",
+        f"--from-literal=url=redis://:{secrets['redis-password']}@127.0.0.1:{redis.port}",
+    )
+    address = f"127.0.0.1:{free_port()}"
+    moved = {
+        r"https?://[^/\s]+": provider.root,
+        "0.0.0.0:8080": address,
+        "0.0.0.0:8081": "127.0.0.1:0",
+        "cachewall-redis:6379": f"127.0.0.1:{redis.port}",
+    }
+    args, env = as_on_a_node(space, before["spec"], tmp_path / "node", moved)
+    cleanup.enter_context(process([*CACHEWALL, *args], tmp_path / "gateway.log", env=os.environ | env))
+    eventually(lambda: status_of(f"http://{address}/readyz") == 200)
+    with Caller(f"http://{address}", None) as gateway:
+        provider.replies({"choices": [{"message": {"content": "Through."}}]})
+        assert "Through." in gateway.chat("acme").text and gateway.chat("initech").status_code == 401
+    subprocess.run([sys.executable, *hook["spec"]["containers"][0]["command"][1:], address], check=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("replicaCount=2", "need Redis"),
+        ("autoscaling.enabled=true", "need Redis"),
+        ("image.repository=", "no image is published"),
+        ("backend.enabled=false", "no model to serve"),
+        ("redis.enabled=true,redis.url=redis://r", "choose one"),
+        ("config.models.x.upstream=nowhere", "nowhere"),
+        ("tenants.acme.models={chat,nothing}", "nothing"),
+        ("audit.enabled=true", "audit.keysSecret"),
+        ("replicaCont=1", "replicaCont"),
+        ("backend.cache.sise=1Gi", "sise"),
+        ("tenants.acme.cache.scop=user", "scop"),
+        ("tenants.acme.timing=sometimes", "always"),
+        ("config.listen=x", "listen"),
+    ],
+)
+def test_values_that_cannot_work_fail_with_the_reason(change, reason):
+    assert reason in run("helm", "template", CHART, "-f", EXAMPLES["bundled-backend-gpu"], "--set", change, fails=True)
+
+
+def test_the_backend_has_its_gpu_its_own_addresses_and_a_fence():
+    objects = rendered("bundled-backend-gpu")
+    (container,) = objects["StatefulSet", "cachewall-backend"]["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    options = subprocess.run([*CACHEWALL, "backend", "--help"], capture_output=True, text=True).stdout
+    assert all(argument in options for argument in container["args"] if argument.startswith("--"))
+    urls = yaml.safe_load(objects["ConfigMap", "cachewall"]["data"]["cachewall.yaml"])["upstreams"]["backend"]["urls"]
+    assert [one["url"] for one in urls] == [
+        f"http://cachewall-backend-{i}.cachewall-backend.default.svc:8000/v1" for i in (0, 1)
+    ]
+    (rule,) = objects["NetworkPolicy", "cachewall-backend"]["spec"]["ingress"]
+    assert rule["from"] == [{"podSelector": objects["Deployment", "cachewall"]["spec"]["selector"]}]
+
+
+def test_the_audit_job_installs_and_its_arguments_find_a_leak(cluster, cleanup):
+    (endpoint := cleanup.enter_context(Hosted())).shares, space = True, cluster.restricted("audit")
+    job = "enabled=true image.repository=audit model=served keysSecret=keys check=neighbour args={--prompt-tokens,100}"
+    values = [f"--set=audit.{value}" for value in (*job.split(), f"baseUrl={endpoint.url}")]
+    space.helm("install", "cachewall", CHART, "-f", EXAMPLES["my-vllm"], *values)
+    space.kubectl(
+        "create", "secret", "generic", "keys", "--from-literal=api-key=one", "--from-literal=other-api-key=two"
+    )
+    pod = space.get("cronjob", "cachewall-audit")["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    args, env = as_on_a_node(space, pod, None, {})
+    done = cachewall(*args, env=os.environ | env)
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (1, "leak")
+
+
+def test_existing_objects_replace_the_charts_own():
+    objects = rendered(
+        "bundled-backend-gpu",
+        "--set",
+        "existingSecret=mine,existingTenantConfigMaps={more},persistence.existingClaim=disk",
+    )
+    volumes = str(objects["Deployment", "cachewall"]["spec"]["template"]["spec"]["volumes"])
+    assert all(name in volumes for name in ("'mine'", "'more'", "'disk'"))
+    assert not {"Secret", "PersistentVolumeClaim"} & {kind for kind, _ in objects}
+
+
+def test_the_alerts_pass_promtool_and_name_metrics_that_exist(tmp_path, deploy, upstream):
+    (tmp_path / "rules.yaml").write_text(
+        rules := yaml.safe_dump(rendered("my-vllm")["PrometheusRule", "cachewall"]["spec"])
+    )
+    subprocess.run(
+        [program("promtool", "apt install prometheus"), "check", "rules", tmp_path / "rules.yaml"], check=True
+    )
+    gateway = deploy(upstream.url, settings={"admin": ADMIN})
+    gateway.chat()
+    gateway.deployment.command("quarantine", "pool")
+    eventually(lambda: all(name in gateway.admin("/metrics").text for name in set(re.findall(r"cachewall_\w+", rules))))
+
+
+def test_the_chart_lints_and_its_schema_is_current():
+    run("helm", "lint", "--strict", CHART, "-f", EXAMPLES["my-vllm"])
+    assert (CHART / "values.schema.json").read_text() == schema(), "run: python -m charts.schema"
