@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test lint format bench
+.PHONY: run demo test lint format bench gpu
 
 run: .venv/.run ## Start the backend and the gateway; ARGS="--port 9000" adds flags
 	@exec $(BIN)/cachewall up --dir local $(ARGS)
+
+demo: .venv/.demo ## Audit the backend bare and behind the gateway, and write demo.html
+	@exec $(BIN)/python -m cachewall.cli.demo demo.html
 
 test: lint ## Everything that CI runs; ARGS go to pytest
 	$(BIN)/pytest $(ARGS)
@@ -21,7 +24,10 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.backend_speed
+	$(BIN)/python -m benchmarks.backend_speed $(ARGS)
+
+gpu: ## The GPU tests and benchmark, with whatever Python has torch; installs nothing
+	PYTHONPATH=backend:wire $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cachewall needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -31,6 +37,10 @@ $(BIN)/python:
 	$(PIP) install -c constraints.txt -e '.[backend]'
 	@touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) install -c constraints.txt -e '.[backend,dev]'
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) install -c constraints.txt -e '.[audit,backend]'
 	@touch $@ .venv/.run
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) install -c constraints.txt -e '.[audit,backend,dev]'
+	@touch $@ .venv/.run .venv/.demo

@@ -4,26 +4,22 @@ Give it a folder of `trial,seconds` files, such as those of Gu et al., "Auditing
 APIs". Each run is calibrated on its first 64 misses and judged on the rest.
 """
 
-import csv
 import statistics
 import sys
 from pathlib import Path
 
 from scipy import stats
 
+from cachewall.audit.recorded import by_kind, read_trials
 from tests.support.stopwatch import Bench, judge
 
 ALPHA, CALIBRATION = 1e-8, 64
 
 
-def by_kind(rows):
-    return [[seconds for trial, seconds in rows if trial == kind] for kind in ("hit", "miss")]
-
-
 def main() -> None:
     leaking, flagged, costs = 0, 0, []
     for file in sorted(Path(sys.argv[1]).glob("*.csv")):
-        rows = [(row["trial"], float(row["seconds"])) for row in csv.DictReader(file.open()) if "trial" in row]
+        rows = [] if file.name == "expected.csv" else read_trials(file)
         if not rows or stats.ks_2samp(*by_kind(rows), alternative="greater").pvalue >= ALPHA:
             continue
         used = [at for at, (trial, _) in enumerate(rows) if trial == "miss"][:CALIBRATION]

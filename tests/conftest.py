@@ -17,9 +17,9 @@ pytest_plugins = ["tests.support.model", "tests.support.llama"]
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI installs every outside program, so a skip there hides a test. Only a GPU may be missing."""
+    """CI installs every outside program, so a skip there hides a test. Only a GPU or others' data may be missing."""
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    if report.skipped and os.environ.get("CI") and not any(map(item.get_closest_marker, ["gpu", "outside_data"])):
         report.outcome = "failed"
     return report
 

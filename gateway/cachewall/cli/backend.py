@@ -60,13 +60,13 @@ def local_backend(config: Config) -> LocalBackend:
 
 
 @asynccontextmanager
-async def running(backend: LocalBackend) -> AsyncIterator[asyncio.subprocess.Process]:
+async def running(backend: LocalBackend, *options: str) -> AsyncIterator[asyncio.subprocess.Process]:
     """The backend exits when its standard input closes, so it cannot outlive even a killed parent."""
     key = {"CACHEWALL_BACKEND_API_KEY": backend.api_key.value} if backend.api_key else {}
     process = await asyncio.create_subprocess_exec(
         *COMMAND,
         *("--model", backend.source, "--served-model-name", backend.model),
-        *("--host", _LOOPBACK, "--port", str(backend.port), "--watch-stdin"),
+        *("--host", _LOOPBACK, "--port", str(backend.port), "--watch-stdin", *options),
         stdin=asyncio.subprocess.PIPE,
         env=os.environ | key,
         start_new_session=True,  # Ctrl-C reaches the parent alone, which stops the two in order.

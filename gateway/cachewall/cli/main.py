@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from cachewall.cli.audit_options import audit
 from cachewall.cli.output import Format, UsageError, usage_errors
 from cachewall.cli.times import window_of
 
@@ -152,6 +153,9 @@ def release(
     from cachewall.cli import incidents
 
     incidents.release(config, replica, lift_cap=lift_cap)
+
+
+app.command()(audit)
 
 
 @app.command()

@@ -80,6 +80,19 @@ class _Run:
                 smaller_s, larger_s = min(smaller_s, before.answer.seconds), max(larger_s, step.answer.seconds)
         return f"the markers were missing, and it began in {larger_s:.3f} s against {smaller_s:.3f} s for half as many"
 
+    async def fault_at_the_edge(self, admitted: int, limit: int, passed: _Step, control: _Step) -> str | None:
+        """At the most that is admitted, and just past the limit, where only a refusal or a true reading will do."""
+        edge = await self.step(admitted)
+        if (edge.stale or not edge.answer.error) and (fault := await self.fault(edge, passed, control)):
+            return f"at {edge.tokens} tokens {fault}"
+        for margin in (1, 1.02, 1.1):  # An estimate may fall short of the limit.
+            past = await self.step(int(limit * margin) + 1, at_least=True)
+            if past.stale or (not past.answer.error and not past.echoed and past.tokens > limit):
+                return f"a prompt of {past.tokens} tokens, past the limit, was answered"
+            if past.answer.error or past.tokens > limit:
+                break
+        return None
+
 
 async def sweep(sender: Sender, door: Door, *, pool_known: bool, intrusive: bool = False) -> Result:
     if not any(door):
@@ -112,12 +125,12 @@ async def sweep(sender: Sender, door: Door, *, pool_known: bool, intrusive: bool
             if fault := await run.fault(step, passed, control):
                 return Result("failed", f"at {step.tokens} tokens {fault}", passed.tokens)
             passed, echoes = step, echoes and step.echoed
-        if intrusive and not note:
-            past = await run.step(max(filter(None, door)) + 1, at_least=True)
-            if past.stale or not past.answer.error:
-                return Result(
-                    "failed", f"a prompt of {past.tokens} tokens, past the limit, was answered", passed.tokens
-                )
+        if (
+            intrusive
+            and not note
+            and (fault := await run.fault_at_the_edge(limit, max(filter(None, door)), passed, control))
+        ):
+            return Result("failed", fault, passed.tokens)
     except OutOfBudgetError:
         if passed is None:
             return Result("not run", "too little is left of today's probe budget")

@@ -1,7 +1,7 @@
 """What the probes may spend at an upstream in a day."""
 
 import time
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from cachewall.config.settings import Upstream
 from cachewall.state.facts import Facts, key_of
@@ -16,6 +16,16 @@ _SHARES = {"proof": 1, "asked": 1, "routine": 0.35, "suspicion": 0.15}  # so tha
 
 class OutOfBudgetError(Exception):
     pass
+
+
+class Allowance(Protocol):
+    @property
+    def left(self) -> int: ...
+
+    def take(self, tokens: int) -> None:
+        """Raises `OutOfBudgetError`."""
+
+    def correct(self, tokens: int) -> None: ...
 
 
 def daily_tokens(upstream: Upstream) -> int:

@@ -58,7 +58,8 @@ def request_of(
         }
     if dialect == "messages":
         cached = {"cache_control": {"type": "ephemeral"}}
-        messages[-1]["content"] = [{"type": "text", "text": turns[-1][1], **cached}]
+        longest = max(messages, key=lambda message: len(message["content"]))
+        longest["content"] = [{"type": "text", "text": longest["content"], **cached}]
         extras: Json = {
             "tools": {"tools": [{"name": "note", "input_schema": schema, **cached}]},
             "schema": {"output_config": {"format": {"type": "json_schema", "schema": schema}}},

@@ -2,14 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from cachewall.dialects.base import Dialect, ReplyBuilder, UpstreamSaidError, Usage
 from cachewall.dialects.shapes import Json
-from cachewall.probes.budget import Budget
+from cachewall.probes.budget import Allowance
 from cachewall.probes.prompts import Turns, request_of, text_in
 from cachewall.proxy.measure import Size, estimate, measure
 from cachewall.proxy.outbound import Outbound, Walls, build_outbound
@@ -32,6 +32,9 @@ class Answer:
     usage: Usage | None = None
     text: str = ""
     seconds: float = 0  # to the first token
+    end_seconds: float = 0
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytearray = field(default_factory=bytearray)  # as it came
     estimated_tokens: int = 0
     error: ApiError | None = None
     foreign: Found | None = None
@@ -53,8 +56,9 @@ class Sender:
     route: Route
     replica: Replica
     dialect: Dialect
-    budget: Budget
+    budget: Allowance
     on_foreign: Callable[[list[Found]], None] | None = None
+    closes_once: bool = True  # Some engines break a connection that is used again, and `once` cannot retry.
 
     def walls(self, partition: Partition, *, marker: bool = False, plant: bool = False) -> Walls:
         return Walls(self.keyring, partition, salt=not marker, marker=marker, plant=plant, scan=True)
@@ -81,7 +85,7 @@ class Sender:
         """
         outbound = self._outbound(request, walls, stream=stream)
         estimated = (await estimate(self.dialect, outbound)).total
-        if once:
+        if once and self.closes_once:
             outbound.call = outbound.call._replace(headers={**outbound.call.headers, "connection": "close"})
         for _ in range(1 if once else _TRIES):
             self.budget.take(reserved := estimated + outbound.output_tokens)
@@ -114,6 +118,7 @@ class Sender:
         try:
             try:
                 async with self.client.send(self.route, self.replica.endpoint, outbound.call) as response:
+                    answer.headers, response.copy = response.headers, answer.body
                     answer.text = text_in(msgspec.to_builtins(await relay(response, outbound, builder, attempt, write)))
             except UpstreamSaidError as said:
                 raise tenant_error(said, outbound, builder.screen) from None
@@ -123,7 +128,8 @@ class Sender:
             answer.error, answer.foreign = leak, leak.found
         except ApiError as error:
             answer.error = error
-        answer.seconds = (attempt.first_token or time.time()) - attempt.started
+        answer.end_seconds = time.time() - attempt.started
+        answer.seconds = attempt.first_token - attempt.started if attempt.first_token else answer.end_seconds
         answer.usage = builder.usage if builder.usage and builder.usage.prompt else None
         return answer
 

@@ -19,6 +19,7 @@ MAX_REPLY_BYTES = 64 * 1024 * 1024
 QUICK = Timeouts(connect_seconds=10, first_byte_seconds=5, total_seconds=5)  # for all that runs no model
 _KEEP_ALIVE_S = 4  # vLLM and SGLang close an idle connection after 5
 _TRAILER_WAIT_S = 0.02
+_MAX_COPY_BYTES = 1024 * 1024
 _HEADERS = {"accept-encoding": "identity", "content-type": "application/json", "user-agent": "cachewall"}
 
 
@@ -50,6 +51,7 @@ class Response:
     def __init__(self, raw: aiohttp.ClientResponse, timeouts: Timeouts, sent_at: float) -> None:
         self.status = raw.status
         self.headers: Mapping[str, str] = raw.headers
+        self.copy: bytearray | None = None  # if set, it keeps the start of what is read
         self._content = raw.content
         self._timeouts = timeouts
         self._end = sent_at + timeouts.total_seconds
@@ -65,11 +67,14 @@ class Response:
             if asyncio.get_running_loop().time() > self._deadline:
                 raise TimeoutError
             async with asyncio.timeout_at(self._deadline):
-                return await self._content.readany()
+                data = await self._content.readany()
         except TimeoutError:
             raise timed_out() from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
             raise _broke() from None
+        if self.copy is not None and len(self.copy) < _MAX_COPY_BYTES:
+            self.copy += data
+        return data
 
     async def body(self, limit_bytes: int = MAX_REPLY_BYTES) -> bytes:
         body = bytearray()
