@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run demo test lint format bench gpu
+.PHONY: run demo drill test lint format bench gpu
 
 run: .venv/.run ## Start the backend and the gateway; ARGS="--port 9000" adds flags
 	@exec $(BIN)/cachewall up --dir local $(ARGS)
 
 demo: .venv/.demo ## Audit the backend bare and behind the gateway, and write demo.html
 	@exec $(BIN)/python -m cachewall.cli.demo demo.html
+
+drill: .venv/.dev ## Replay both known KV leaks with the guards out, and then with each one in
+	$(BIN)/python -m tests.support.drill
 
 test: lint ## Everything that CI runs; ARGS go to pytest
 	$(BIN)/pytest $(ARGS)

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from cachewall.walls.canary import canary_of, line_of
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
-from cachewall_backend.engine.engine import Capacity, Engine
+from cachewall_backend.engine.capacity import Capacity
+from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.settings import Settings
 from tests.support.model import MODEL, serve_engine

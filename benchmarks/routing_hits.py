@@ -9,7 +9,8 @@ from unittest.mock import patch
 
 from benchmarks.machine import describe
 from cachewall.upstreams.fleet import Fleet
-from cachewall_backend.engine.engine import Capacity, Engine
+from cachewall_backend.engine.capacity import Capacity
+from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.settings import Settings
 from tests.support.deployment import Deployment

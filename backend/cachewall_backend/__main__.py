@@ -1,6 +1,8 @@
 """The `cachewall backend` command."""
 
 import logging
+import os
+import re
 from importlib.util import find_spec
 from typing import Annotated, Literal, NoReturn
 
@@ -10,13 +12,20 @@ import uvloop
 from cachewall_backend.settings import Settings
 from cachewall_wire.server import ListenError, listen
 
-_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "numba", "llguidance")
+_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "numba", "llguidance", "psutil")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-@app.command(context_settings={"auto_envvar_prefix": "CACHEWALL_BACKEND", "help_option_names": ["-h", "--help"]})
+@app.command(
+    context_settings={
+        "allow_extra_args": True,
+        "auto_envvar_prefix": "CACHEWALL_BACKEND",
+        "help_option_names": ["-h", "--help"],
+    }
+)
 def main(
+    context: typer.Context,
     model: Annotated[str, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face id or a folder.")],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = Settings.port,
@@ -43,6 +52,18 @@ def main(
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long SIGTERM waits for open requests.")
     ] = Settings.drain_seconds,
+    cache_seconds: Annotated[
+        int, typer.Option(min=0, help="How long an unused prefix stays cached before it is zeroed.")
+    ] = Settings.cache_seconds,
+    role: Annotated[
+        Literal["both", "prefill", "decode"], typer.Option(help="In split serving, decode serves the API.")
+    ] = Settings.role,
+    prefill: Annotated[
+        list[str] | None, typer.Option(metavar="URL...", help="The prefill workers of --role decode.")
+    ] = None,
+    transfer_host: Annotated[
+        str | None, typer.Option(help="The one address that the KV channel binds. Default: --host.")
+    ] = None,
     watch_stdin: Annotated[bool, typer.Option(hidden=True, help="Exit when a parent's pipe closes.")] = False,
 ) -> None:
     """Run the paged-KV inference server."""
@@ -50,6 +71,17 @@ def main(
         _refuse(f"{missing[0]} is not installed. Install cachewall with its extra: pip install '.[backend]'")
     if api_key is not None and not api_key.strip():
         _refuse("--api-key is empty")
+    if context.args and not prefill:
+        _refuse(f"unexpected argument {context.args[0]!r}")
+    urls = tuple(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in [*(prefill or ()), *context.args]))
+    if wrong := [url for url in urls if not re.fullmatch(r"https?://[^/@\s,]+(/[^\s,?#]*)?", url)]:
+        _refuse(f"--prefill takes URLs such as http://prefill-0:8000, not {wrong[0]!r}")
+    if bool(urls) != (role == "decode"):
+        _refuse("--role decode and --prefill go together")
+    if role != "both" and api_key is None:
+        _refuse("split serving needs the same --api-key on every worker, for the control messages")
+    if role == "both" and transfer_host:
+        _refuse("--transfer-host is for --role prefill or decode")
     settings = Settings(
         model=model,
         host=host,
@@ -65,6 +97,10 @@ def main(
         max_running=max_running,
         max_queue=max_queue,
         chunk_tokens=chunk_tokens,
+        cache_seconds=cache_seconds,
+        role=role,
+        prefill=urls,
+        transfer_host=transfer_host,
     )
     try:
         listener = listen(host, port)
@@ -75,7 +111,8 @@ def main(
 
     from cachewall_backend.server import serve  # Late, since importing torch takes seconds.
 
-    raise typer.Exit(uvloop.run(serve(settings, listener, watch_stdin=watch_stdin)))
+    status = uvloop.run(serve(settings, listener, watch_stdin=watch_stdin))
+    os._exit(status)  # Python would wait for threads that cannot be interrupted: a download, or a silent peer's.
 
 
 def _refuse(message: str) -> NoReturn:

@@ -5,9 +5,11 @@ import logging
 import os
 import socket
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from cachewall_backend.api.app import BackendApp
+from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
 from cachewall_backend.settings import Settings
@@ -19,44 +21,57 @@ _STEP_WAIT_S = 30
 
 
 async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: bool) -> int:
-    """Serve until a signal or a failure, and return the exit status."""
-    app = BackendApp(settings)
-    server = Server(app, settings.drain_seconds)
-    server.stop_on_signals()
-    if watch_stdin:
-        asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _stop_at_eof, server)
-    status = 0
-
-    def load_and_run() -> None:
-        nonlocal status
-        try:
-            app.engine = engine = load_engine(settings)
-            log.info(
-                "serving %s on %s (%s, max_model_len %d, a pool of %d tokens)",
-                settings.name,
-                url_of(listener),
-                f"{engine.model.device} with {engine.model.kernels}",
-                engine.capacity.max_model_len,
-                engine.capacity.kv_tokens,
+    """Serve until a signal or a failure, and return the exit status. A download may still be running."""
+    try:
+        server = Server(app := BackendApp(settings), settings.drain_seconds)
+        server.stop_on_signals()
+        if watch_stdin:
+            asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _stop_at_eof, server)
+        async with server.serving([listener]) as serving:
+            loading = asyncio.get_running_loop().run_in_executor(
+                thread := ThreadPoolExecutor(1, "engine"), load_engine, settings
             )
-            engine.run()
-        except StartupError as error:
-            log.error("error: %s", error)
-            status = 2
-        except Exception:
-            log.exception("the engine stopped")
-            status = 1
-        server.should_exit = True
+            await _either(serving, loading)
+            if loading.done():
+                _greet(engine := loading.result(), settings, listener)
+                await _run(engine, thread, app, serving)
+    except StartupError as error:
+        log.error("error: %s", error)
+        return 2
+    except Exception:
+        log.exception("the engine stopped")
+        return 1
+    return 0
 
-    worker = threading.Thread(target=load_and_run, name="engine", daemon=True)
-    worker.start()
-    await server.serve([listener])
-    if app.engine is not None:
-        app.engine.stop()
-        await asyncio.to_thread(worker.join, _STEP_WAIT_S)
-    elif worker.is_alive():
-        os._exit(status)  # A download cannot be interrupted, and Python would wait for its threads.
-    return status
+
+async def _run(engine: Engine, thread: ThreadPoolExecutor, app: BackendApp, serving: asyncio.Task[None]) -> None:
+    running = asyncio.get_running_loop().run_in_executor(thread, engine.run)
+    try:
+        async with app.serving(engine):
+            await _either(serving, running)
+            engine.stop()
+        await asyncio.wait_for(running, _STEP_WAIT_S)
+    finally:
+        engine.stop()
+        engine.wipe()
+        log.info("wiped the pool, the buffers and the weights")
+
+
+async def _either(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _greet(engine: Engine, settings: Settings, listener: socket.socket) -> None:
+    model, capacity = engine.model, engine.capacity
+    log.info(
+        "%s %s on %s (%s, max_model_len %d, a pool of %d tokens)",
+        "prefilling for" if settings.role == "prefill" else "serving",
+        settings.name,
+        url_of(listener),
+        f"{model.device} with {model.kernels}",
+        capacity.max_model_len,
+        capacity.kv_tokens,
+    )
 
 
 def _stop_at_eof(server: Server) -> None:

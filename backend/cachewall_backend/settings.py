@@ -20,6 +20,10 @@ class Settings:
     max_running: int = 64
     max_queue: int = 256
     chunk_tokens: int | None = None
+    cache_seconds: int = 3600
+    role: Literal["both", "prefill", "decode"] = "both"
+    prefill: tuple[str, ...] = ()
+    transfer_host: str | None = None
 
     @property
     def name(self) -> str:

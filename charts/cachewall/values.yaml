@@ -87,7 +87,7 @@ serviceMonitor:           # needs the Prometheus Operator
   labels: {}
   alerts: true
 
-networkPolicy:            # lets only the gateway reach the bundled backend and Redis
+networkPolicy:            # lets only the gateway reach the bundled backend and Redis, and only decode pods the prefill pods
   enabled: true
 
 redis:                    # choose at most one of the three
@@ -112,6 +112,9 @@ backend:                  # the bundled inference server, as the upstream `backe
   model: ""               # a Hugging Face id, or a folder under /cache
   servedAs: chat          # the model's name for tenants; `config.models` may add to its entry
   replicas: 1
+  prefill:
+    replicas: 0           # with any, those pods prefill and `replicas` decode; they share the other values here
+    args: []              # more options for them alone
   gpus: 1                 # 0 runs on the CPU
   args: []                # more options of `cachewall backend`
   env: []                 # such as HF_TOKEN

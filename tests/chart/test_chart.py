@@ -168,6 +168,21 @@ def test_the_backend_has_its_gpu_its_own_addresses_and_a_fence():
     assert rule["from"] == [{"podSelector": objects["Deployment", "cachewall"]["spec"]["selector"]}]
 
 
+def test_split_serving_installs_with_its_channel_fenced(cluster):
+    space = cluster.restricted("split")
+    space.helm("install", "cachewall", CHART, "-f", EXAMPLES["bundled-backend-gpu"], "--set=backend.prefill.replicas=3")
+    decode, prefill = (space.get("statefulset", f"cachewall-{name}")["spec"] for name in ("backend", "prefill"))
+    decoding, prefilling = (one["template"]["spec"]["containers"][0] for one in (decode, prefill))
+    urls = (f"--prefill http://cachewall-prefill-{i}.cachewall-prefill.split.svc:8000/v1" for i in range(3))
+    assert " ".join(decoding["args"]).endswith(" ".join(["--role decode", *urls])) and prefill["replicas"] == 3
+    assert prefilling["args"][-2:] == ["--role", "prefill"] and "status.podIP" in str(prefilling["env"])
+    fence = space.get("networkpolicy", "cachewall-prefill")["spec"]
+    assert (fence["podSelector"], fence["ingress"]) == (
+        prefill["selector"],
+        [{"from": [{"podSelector": decode["selector"]}]}],
+    )
+
+
 def test_the_audit_job_installs_and_its_arguments_find_a_leak(cluster, cleanup):
     (endpoint := cleanup.enter_context(Hosted())).shares, space = True, cluster.restricted("audit")
     job = "enabled=true image.repository=audit model=served keysSecret=keys check=neighbour args={--prompt-tokens,100}"

@@ -1,7 +1,7 @@
 """The real model: loaded once, with a fresh engine and server for each test that asks."""
 
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import NamedTuple
 
 import httpx
@@ -39,7 +39,8 @@ def loaded():
 
 @pytest.fixture(scope="session")
 def new_engine(loaded):
-    from cachewall_backend.engine.engine import Capacity, Engine
+    from cachewall_backend.engine.capacity import Capacity
+    from cachewall_backend.engine.engine import Engine
 
     def build(kv_tokens=2048, max_model_len=None, max_running=16, max_queue=64, chunk_tokens=256):
         capacity = Capacity(kv_tokens, max_model_len or kv_tokens, max_running, max_queue, chunk_tokens)
@@ -57,17 +58,23 @@ def start_backend(new_engine, cleanup):
 
 
 @contextmanager
-def serve_engine(engine, unsalted="private"):
+def serve_engine(engine, unsalted="private", **split):
     from cachewall_backend.api.app import BackendApp
     from cachewall_backend.settings import Settings
 
-    app = BackendApp(Settings(MODEL, api_key=UPSTREAM_KEY, unsalted=unsalted, served_model_name="served"), engine)
+    app = BackendApp(Settings(MODEL, api_key=UPSTREAM_KEY, unsalted=unsalted, served_model_name="served", **split))
     listener = listen("127.0.0.1", 0)
     url = url_of(listener)
     worker = threading.Thread(target=engine.run, daemon=True)
-    worker.start()
+
+    @asynccontextmanager
+    async def serving():
+        async with app.serving(engine), Server(app, drain_s=5).serving([listener]):
+            worker.start()
+            yield
+
     with ExitStack() as stack:
-        stack.enter_context(on_thread(Server(app, drain_s=5).serving([listener])))
+        stack.enter_context(on_thread(serving()))
         stack.callback(worker.join, 30)
         stack.callback(engine.stop)
         sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key=UPSTREAM_KEY, max_retries=0))

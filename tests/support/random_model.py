@@ -7,7 +7,8 @@ from pathlib import Path
 import tokenizers
 import torch
 
-from cachewall_backend.engine.engine import Capacity, Engine
+from cachewall_backend.engine.capacity import Capacity
+from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Prompt, Request, Sampling
 from cachewall_backend.memory.layout import PageRef, Span
 from cachewall_backend.memory.prefix import partition_for

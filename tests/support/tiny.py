@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from cachewall_backend.model.files import locate
+from cachewall_backend.model.tokenizer import Tokenizer
 from tests.support.model import MODEL
 
 
@@ -43,3 +44,16 @@ def reference_tokens(reference, prompt, count):
 
 def tokens_of(outputs):
     return [output.sample.token for output in outputs]
+
+
+def text_of_reference(tiny, prompt, count):
+    tokenizer = Tokenizer(tiny[0], 512)
+    spelled = (token for token in reference_tokens(tiny[1], prompt, count) if token not in tokenizer.special)
+    return b"".join(tokenizer.token_bytes[token] for token in spelled).decode(errors="replace")
+
+
+def complete(backend, prompt, count, salt="a", **more):
+    body = {"model": "served", "prompt": prompt if isinstance(prompt, str) else list(prompt), "max_tokens": count}
+    return backend.http.post(
+        "/v1/completions", json=body | {"temperature": 0, "ignore_eos": True, "cache_salt": salt, **more}
+    )

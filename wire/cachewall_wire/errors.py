@@ -17,6 +17,7 @@ STATUS = {
     "cross_tenant_leak": 502,
     "upstream_unavailable": 503,
     "overloaded": 503,
+    "kv_transfer_failed": 503,
 }
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -3,9 +3,10 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -13,12 +14,17 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
 from cachewall_backend.api import prompts
+from cachewall_backend.api.control import Handler, control_routes
 from cachewall_backend.api.formats import ChatFormat, CompletionFormat, Format
 from cachewall_backend.api.metrics import exposition, stats_of
 from cachewall_backend.api.schema import Body, ChatRequest, CompletionRequest, TokenizeRequest, parse
 from cachewall_backend.api.tools import CallReader
-from cachewall_backend.engine.engine import Engine, queue_full
+from cachewall_backend.engine.capacity import queue_full
+from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Output, Request
+from cachewall_backend.handoff.channel import own_address
+from cachewall_backend.handoff.courier import Courier
+from cachewall_backend.handoff.supplier import Supplier
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.settings import Settings
 from cachewall_wire.body import parse_object, read_body
@@ -26,24 +32,23 @@ from cachewall_wire.disconnect import ClientGoneError, cancel_on_disconnect
 from cachewall_wire.errors import ApiError, invalid, openai_error
 from cachewall_wire.reply import DONE, Reply, event
 
-Handler = Callable[[HttpRequest, Reply], Awaitable[None]]
 Result = TypeVar("Result")
 
 _OPEN_PATHS = ("/healthz", "/readyz")
 
 
 class BackendApp:
-    """An ASGI app. It answers health checks from the start, and the rest once `engine` is set."""
+    """An ASGI app. It answers health checks from the start, and the rest while it is `serving` an engine."""
 
-    def __init__(self, settings: Settings, engine: Engine | None = None) -> None:
-        self.engine = engine
+    def __init__(self, settings: Settings) -> None:
+        self._engine: Engine | None = None
+        self._courier: Courier | None = None
         self._settings = settings
+        self._address = own_address(settings.transfer_host or settings.host) if settings.role != "both" else ""
         self._created = int(time.time())
         self._tokenizers = ThreadPoolExecutor(2, "tokenize")
-        self._tokenizing = 0
+        self._tokenizing: Counter[str] = Counter()  # by owner
         self._routes: dict[tuple[str, str], Handler] = {
-            ("POST", "/v1/chat/completions"): partial(self._generate, ChatRequest, ChatFormat),
-            ("POST", "/v1/completions"): partial(self._generate, CompletionRequest, CompletionFormat),
             ("POST", "/tokenize"): self._tokenize,
             ("GET", "/v1/models"): self._models,
             ("GET", "/stats"): self._stats,
@@ -51,6 +56,24 @@ class BackendApp:
             ("GET", "/healthz"): self._healthz,
             ("GET", "/readyz"): self._readyz,
         }
+        if settings.role != "prefill":
+            self._routes["POST", "/v1/chat/completions"] = partial(self._generate, ChatRequest, ChatFormat)
+            self._routes["POST", "/v1/completions"] = partial(self._generate, CompletionRequest, CompletionFormat)
+
+    @asynccontextmanager
+    async def serving(self, engine: Engine) -> AsyncIterator[None]:
+        settings = self._settings
+        role: Courier | Supplier | None = Supplier(engine, self._address) if settings.role == "prefill" else None
+        if settings.role == "decode":
+            role = self._courier = Courier(engine, settings.prefill, settings.api_key or "", self._address)
+        self._engine = engine
+        routes = control_routes(engine, role)
+        self._routes |= routes if settings.api_key else dict.fromkeys(routes, _needs_key)
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(role.watch()) if role else None
+            yield
+            if watching:
+                watching.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, reply = HttpRequest(scope, receive), Reply(send)
@@ -59,6 +82,7 @@ class BackendApp:
                 self._authenticate(http)
                 handler = self._routes.get((http.method, scope["path"]))
                 if handler is None:
+                    self._loaded()
                     raise ApiError("not_found", "There is no such route.")
                 await handler(http, reply)
             except ApiError as error:
@@ -83,7 +107,7 @@ class BackendApp:
             loop.call_soon_threadsafe(queue.put_nowait, item)
 
         token_lists, sampling = await self._off_loop(
-            lambda: (prompts.prompts_of(body, engine), prompts.sampling_of(body, engine))
+            lambda: (prompts.prompts_of(body, engine), prompts.sampling_of(body, engine)), body.cache_owner
         )
         request = Request(
             prompts=token_lists,
@@ -128,10 +152,11 @@ class BackendApp:
         await reply.json({"object": "list", "data": [model]})
 
     async def _stats(self, http: HttpRequest, reply: Reply) -> None:
-        await reply.json(stats_of(self._ready()))
+        split = {"prefill_workers": self._courier.joined} if self._courier else {}
+        await reply.json(stats_of(self._loaded()) | split)
 
     async def _metrics(self, http: HttpRequest, reply: Reply) -> None:
-        await reply.whole(exposition(self._ready()), "text/plain; version=0.0.4; charset=utf-8")
+        await reply.whole(exposition(self._loaded()), "text/plain; version=0.0.4; charset=utf-8")
 
     async def _healthz(self, http: HttpRequest, reply: Reply) -> None:
         await reply.json({"status": "ok"})
@@ -140,10 +165,15 @@ class BackendApp:
         self._ready()
         await reply.json({"status": "ready"})
 
-    def _ready(self) -> Engine:
-        if self.engine is None:
+    def _loaded(self) -> Engine:
+        if self._engine is None:
             raise ApiError("overloaded", "The model is still loading.", headers={"retry-after": "5"})
-        return self.engine
+        return self._engine
+
+    def _ready(self) -> Engine:
+        if self._courier and not self._courier.joined:
+            raise ApiError("overloaded", "No prefill worker has joined.", headers={"retry-after": "5"})
+        return self._loaded()
 
     def _authenticate(self, http: HttpRequest) -> None:
         key = self._settings.api_key
@@ -160,14 +190,19 @@ class BackendApp:
             raise ApiError("model_not_found", f"This server has only the model {self._settings.name}.", param="model")
         return body
 
-    async def _off_loop(self, work: Callable[[], Result]) -> Result:
-        if self._tokenizing >= self._ready().capacity.max_sequences:
+    async def _off_loop(self, work: Callable[[], Result], owner: str = "") -> Result:
+        """An owner that has none waiting here still gets in, up to twice the bound."""
+        if self._tokenizing.total() >= self._loaded().capacity.max_sequences * (1 if owner in self._tokenizing else 2):
             raise queue_full()
-        self._tokenizing += 1
+        self._tokenizing[owner] += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._tokenizers, work)
         finally:
-            self._tokenizing -= 1
+            self._tokenizing -= Counter([owner])
+
+
+async def _needs_key(http: HttpRequest, reply: Reply) -> None:
+    raise ApiError("forbidden", "This route is open only on a server that has an --api-key.")
 
 
 async def _drain(queue: asyncio.Queue[Output | ApiError], request: Request) -> AsyncIterator[Output]:

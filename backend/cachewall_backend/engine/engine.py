@@ -2,66 +2,60 @@
 
 import logging
 import threading
+import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from cachewall_backend.engine.capacity import Capacity, queue_full
+from cachewall_backend.engine.fairness import displaced
 from cachewall_backend.engine.request import FinishReason, Output, Request, Sample
 from cachewall_backend.engine.sampler import sample
 from cachewall_backend.engine.scheduler import Scheduler, Work
 from cachewall_backend.engine.sequence import Sequence
+from cachewall_backend.engine.transfer import Transfer, broken
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.kernels.attention import batch_order
-from cachewall_backend.memory.layout import pages_for
 from cachewall_backend.memory.pool import PagePool
 from cachewall_backend.memory.store import OwnershipError
+from cachewall_backend.memory.wipe import wipe_device
 from cachewall_backend.model.tokenizer import Tokenizer
-from cachewall_backend.runners.base import Limits, Model, Step
+from cachewall_backend.runners.base import Model, Step
 from cachewall_backend.states import SequenceState
 from cachewall_wire.errors import ApiError, invalid
 
+Result = TypeVar("Result")
+
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Capacity:
-    kv_tokens: int
-    max_model_len: int
-    max_running: int
-    max_queue: int
-    chunk_tokens: int
-
-    @property
-    def max_sequences(self) -> int:
-        return self.max_running + self.max_queue
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(pages_for(self.kv_tokens), self.max_running, self.chunk_tokens, self.max_model_len)
-
-    def too_long(self, prompt_tokens: int | str, max_tokens: int) -> ApiError:
-        return ApiError(
-            "context_length_exceeded",
-            f"This model's maximum context length is {self.max_model_len} tokens, but the request has "
-            f"{prompt_tokens} in the prompt and asks for {max_tokens} more.",
-        )
+_EXPIRE_EVERY_S = 1.0
+_MAX_CALLS = 1024
 
 
 class Engine:
-    def __init__(self, model: Model, tokenizer: Tokenizer, capacity: Capacity) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, capacity: Capacity, fingerprint: str = "") -> None:
         self.model = model
         self.tokenizer = tokenizer
         self.capacity = capacity
-        self._runner = model.runner(capacity.limits)
-        self.store = self._runner.store
+        self.fingerprint = fingerprint  # of the model's files
+        self.runner = model.runner(capacity.limits)
+        self.store = self.runner.store
         pool = PagePool(capacity.limits.pages, self.store.zero)
         self.scheduler = Scheduler(pool, max_running=capacity.max_running, chunk_tokens=capacity.chunk_tokens)
         self.counts: Counter[str] = Counter()
-        self._changed = threading.Condition()  # guards the four fields below
-        self._arrived: list[Sequence] = []
-        self._cancelled: set[Request] = set()
+        self.clock = time.monotonic
+        self.on_transfer: Callable[[Transfer, bool], Any] = lambda transfer, is_new: None  # new, or no longer wanted
+        self._announced: dict[Transfer, bool] = {}
+        self._expired_at = 0.0
+        self._changed = threading.Condition()  # guards the five fields below
+        self._messages: list[Callable[[], object]] = []  # a few for each live request and transfer
+        self._calls: list[tuple[Callable[[], Any], Future[Any]]] = []
         self._live: dict[Request, list[Sequence]] = {}
+        self._leaving: set[Request] = set()  # live, but their places in the queue are given away
         self._stopped = False
 
     def submit(self, request: Request) -> None:
@@ -74,37 +68,85 @@ class Engine:
             if refusal:
                 raise refusal
             self._live[request] = sequences
-            self._arrived += sequences
-            self._changed.notify()
+            self._post(partial(self.scheduler.add, sequences))
 
     def cancel(self, request: Request) -> None:
         with self._changed:
             if request in self._live:
-                self._cancelled.add(request)
+                self._post(lambda: self._abort(request, SequenceState.CANCELLED))
+
+    def call(self, work: Callable[[], Result]) -> "Future[Result]":
+        """Between two steps, on the engine's thread. Only an `ApiError` is the caller's to handle."""
+        future: Future[Result] = Future()
+        with self._changed:
+            if self._stopped or len(self._calls) >= _MAX_CALLS:
+                raise _stopping() if self._stopped else queue_full()
+            self._calls.append((work, future))
+            self._changed.notify()
+        return future
+
+    def give_up(self, transfer: Transfer, error: ApiError) -> None:
+        """Fail its request. The pages wait for `hand_back`."""
+        self._post(lambda: self._fail_transfer(self.scheduler.transfers[transfer] if transfer.wanted else None, error))
+
+    def hand_back(self, transfer: Transfer) -> None:
+        self._post(lambda: self._fail_transfer(self.scheduler.end_transfer(transfer), broken("it is incomplete")))
+
+    def erase(self, owner: str) -> int:
+        """Through `call`. It ends the owner's requests too, and returns the number of pages that it zeroed."""
+        events = self.scheduler.pool.events
+        before = events["zeroed_pages"]
+        for request in {one.request for one in self.scheduler.running + self.scheduler.waiting}:
+            if request.owner == owner:
+                self._fail(
+                    request, ApiError("overloaded", "The request was ended, since its owner's cache was erased.")
+                )
+        self.scheduler.pool.erase(owner)
+        self._zero(*self.runner.scratch())
+        return events["zeroed_pages"] - before
 
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
             self._changed.notify()
 
+    def wipe(self) -> None:
+        """After `run` has ended. Nothing can be computed afterwards."""
+        self._zero(self.store.data, *self.runner.scratch(), *self.model.weights())
+        if self.model.device.type == "cuda":
+            wipe_device(self.model.device)
+
     def run(self) -> None:
         """Step until stopped. A broken invariant ends the loop, and fails every request with it."""
         try:
-            while self._wait_for_work():
-                self.step()
+            while not self._stopped:
+                if not self.step():
+                    with self._changed:
+                        self._changed.wait_for(lambda: self._messages or self._calls or self._stopped, _EXPIRE_EVERY_S)
         finally:
             self.stop()
             for request in list(self._live):
                 request.deliver(_stopping())
+            for _, future in self._calls:
+                if future.set_running_or_notify_cancel():
+                    future.set_exception(_stopping())
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Whether there was anything to compute."""
+        scheduler, was_idle = self.scheduler, self.scheduler.is_idle
+        scheduler.pool.now = self.clock()
         self._take_messages()
-        batch = sorted(self.scheduler.plan(), key=lambda work: batch_order(work.span))
+        if scheduler.pool.now >= self._expired_at + _EXPIRE_EVERY_S:
+            self._expired_at = scheduler.pool.now
+            scheduler.pool.expire(self.capacity.cache_seconds)
+        batch = sorted(scheduler.plan(), key=lambda work: batch_order(work.span))
+        self._announce_transfers()
         if batch:
             with torch.inference_mode():
                 self._compute(batch)
-        if not self.scheduler.running:
-            self.scheduler.pool.check_idle()
+        if scheduler.is_idle and (batch or not was_idle):
+            scheduler.pool.check_idle()
+        return bool(batch)
 
     def _refusal(self, request: Request) -> ApiError | None:
         capacity = self.capacity
@@ -116,30 +158,53 @@ class Engine:
             return invalid(f"A request may have at most {capacity.max_sequences} choices.", "n")
         if self._stopped:
             return _stopping()
-        if sum(map(len, self._live.values())) + request.choices > capacity.max_sequences:
-            self.counts["refused_queue_full"] += 1
-            return queue_full()
-        return None
+        staying = {one: sequences for one, sequences in self._live.items() if one not in self._leaving}
+        excess = sum(map(len, staying.values())) + request.choices - capacity.max_sequences
+        leaving = displaced(staying, request, excess) if excess > 0 else []
+        self.counts["refused_queue_full"] += 1 if leaving is None else len(leaving)
+        for one in leaving or ():
+            self._leaving.add(one)
+            self._post(partial(self._fail, one, queue_full()))
+        return queue_full() if leaving is None else None
 
-    def _wait_for_work(self) -> bool:
+    def _post(self, message: Callable[[], object]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._live or self._stopped)
-            return not self._stopped
+            self._messages.append(message)
+            self._changed.notify()
 
     def _take_messages(self) -> None:
         with self._changed:
-            arrived, self._arrived = self._arrived, []
-            cancelled, self._cancelled = self._cancelled, set()
-        for sequence in arrived:
-            self.scheduler.add(sequence)
-        for request in cancelled:
-            self._abort(request, SequenceState.CANCELLED)
+            messages, calls, self._messages, self._calls = self._messages, self._calls, [], []
+        for message in messages:
+            message()
+        for work, future in calls:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except ApiError as error:
+                    future.set_exception(error)
+
+    def _announce_transfers(self) -> None:
+        before, self._announced = self._announced, {transfer: transfer.wanted for transfer in self.scheduler.transfers}
+        for transfer, wanted in self._announced.items():
+            if before.get(transfer) != wanted:
+                self.on_transfer(transfer, transfer not in before)
+
+    def _fail_transfer(self, sequence: Sequence | None, error: ApiError) -> None:
+        if sequence:
+            self.counts["failed_transfers"] += 1
+            self._fail(sequence.request, error)
+
+    @torch.inference_mode()
+    def _zero(self, *tensors: torch.Tensor) -> None:
+        for tensor in tensors:
+            tensor.zero_()
 
     def _compute(self, batch: list[Work]) -> None:
         tokens = [token for sequence, span in batch for token in sequence.tokens[span.start : span.end]]
         rows = [row for row, (sequence, span) in enumerate(batch) if span.end == len(sequence.tokens)]
         try:
-            result = self._runner.run(Step([work.span for work in batch], tokens))
+            result = self.runner.run(Step([work.span for work in batch], tokens))
             drawn = sample(result, rows, [batch[row].sequence for row in rows])
         except OwnershipError as error:
             self._refuse(batch, error.reasons)  # Nothing ran: the others are planned again in the next step.
@@ -184,7 +249,9 @@ class Engine:
             reason = "stop"
         elif sequence.at_limit:
             reason = "length"
-        if reason:
+        if reason and request.parks:
+            sequence.become(SequenceState.PARKED)
+        elif reason:
             self._retire(sequence, SequenceState.FINISHED)
         request.deliver(Output(sequence.choice, chosen, text, reason))
 
@@ -204,10 +271,7 @@ class Engine:
             siblings.remove(sequence)
             if not siblings:
                 del self._live[sequence.request]
-
-
-def queue_full() -> ApiError:
-    return ApiError("overloaded", "The queue is full. Try again shortly.", headers={"retry-after": "1"})
+                self._leaving.discard(sequence.request)
 
 
 def _stopping() -> ApiError:

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from cachewall_backend.engine.engine import Capacity, Engine
+from cachewall_backend.engine.capacity import Capacity
+from cachewall_backend.engine.engine import Engine
 from cachewall_backend.errors import StartupError
 from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span, pages_for
 from cachewall_backend.model.config import load_config
-from cachewall_backend.model.files import locate
+from cachewall_backend.model.files import fingerprint, locate
 from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_backend.model.weights import Weights, checkpoint
 from cachewall_backend.runners.base import Model, Step
@@ -29,12 +30,20 @@ def load_engine(settings: Settings) -> Engine:
         advertised_length(settings.max_model_len, config.max_positions, settings.kv_tokens)  # fail early
     tokenizer = Tokenizer(folder, config.vocab_size)
     chunk_tokens = settings.chunk_tokens or _CHUNK_TOKENS[device.type]
-    capacity = Capacity(0, config.max_positions, settings.max_running, settings.max_queue, chunk_tokens)
+    capacity = Capacity(
+        0, config.max_positions, settings.max_running, settings.max_queue, chunk_tokens, settings.cache_seconds
+    )
     try:
         model = load_model(Weights(config, checkpoint(folder)), _dtype(settings.dtype, device), device)
         kv_tokens = settings.kv_tokens or default_kv_tokens(model, capacity)
         length = advertised_length(settings.max_model_len, config.max_positions, kv_tokens)
-        return Engine(model, tokenizer, replace(capacity, kv_tokens=kv_tokens, max_model_len=length))
+        capacity = replace(capacity, kv_tokens=kv_tokens, max_model_len=length)
+        return Engine(
+            model,
+            tokenizer,
+            capacity,
+            "" if settings.role == "both" else fingerprint(folder, config.frequencies, config.norm_eps),
+        )
     except RuntimeError as error:
         raise StartupError(
             f"cannot allocate the model and its pool; lower --kv-tokens or --max-running: {error}"

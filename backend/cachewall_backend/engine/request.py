@@ -61,6 +61,7 @@ class Request:
     partition: Partition
     owner: str
     deliver: Callable[[Output | ApiError], None]  # called on the engine's thread; an error is the last call
+    parks: bool = False  # It keeps its pages once it has finished, until it is cancelled.
     cached_tokens: int = 0
 
     @property

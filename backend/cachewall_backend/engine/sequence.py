@@ -1,10 +1,11 @@
 """One choice of a request on its way through the engine."""
 
-import random
+from functools import cached_property
+from random import Random
 
 from cachewall_backend.engine.request import Request
 from cachewall_backend.engine.text import TextStream
-from cachewall_backend.memory.layout import PageRef, Span
+from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span
 from cachewall_backend.memory.prefix import PrefixChain
 from cachewall_backend.states import SEQUENCE_MOVES, SequenceState, move
 
@@ -18,12 +19,16 @@ class Sequence:
         self.state = SequenceState.NEW
         self.block_table: list[PageRef] = []
         self.computed = 0  # tokens whose keys and values are in the block table
-        self.preempted = False
+        self.started = self.preempted = False
+        self.last_chunk = 0  # when it last had a turn to prefill
         self.chain = PrefixChain(request.partition.root)
         self.text = TextStream(request.sampling.stop)
         self.constraint = request.sampling.constraint and request.sampling.constraint.copy()
-        seed = request.sampling.seed
-        self.random = random.Random(None if seed is None else f"{seed}/{choice % request.n}")
+
+    @cached_property
+    def random(self) -> Random:
+        seed = self.request.sampling.seed
+        return Random(None if seed is None else f"{seed}/{self.choice % self.request.n}")
 
     @property
     def generated(self) -> list[int]:
@@ -35,6 +40,10 @@ class Sequence:
 
     def become(self, state: SequenceState) -> None:
         self.state = move(SEQUENCE_MOVES, self.state, state)
+
+    def prefix_digests(self) -> list[bytes]:
+        """Of what may come from the cache. The last token is always computed, since its logits are not cached."""
+        return self.chain.digests(self.tokens, (len(self.tokens) - 1) // PAGE_TOKENS)
 
     def next_span(self, most_tokens: int) -> Span:
         end = min(len(self.tokens), self.computed + most_tokens)

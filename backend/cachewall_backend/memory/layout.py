@@ -35,3 +35,9 @@ class Span(NamedTuple):
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def slots_of(span: Span) -> list[int]:
+    """Where in a layer each position that it writes lies."""
+    positions = range(span.start, span.end)
+    return [span.block_table[at // PAGE_TOKENS].page * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]

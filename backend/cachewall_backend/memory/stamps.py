@@ -19,8 +19,10 @@ class Stamp(NamedTuple):
 
 
 class Stamps:
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, known: Mapping[int, Stamp] = {}) -> None:
         self._stamps = [Stamp(None, 0, 0)] * pages
+        for page, stamp in known.items():
+            self._stamps[page] = stamp
 
     def __getitem__(self, page: int) -> Stamp:
         return self._stamps[page]
@@ -30,11 +32,14 @@ class Stamps:
         found = {i: reason for i, span in enumerate(spans) if (reason := self._violation(span))}
         return write_violations(spans, found)
 
+    def hold(self, span: Span) -> bool:
+        """Whether the span's own positions have been written, by this very block table."""
+        pairs = ((self._stamps[page], due) for page, due in stamps_after(span).items())
+        return all(stamp[:2] == due[:2] and stamp.written >= due.written for stamp, due in pairs)
+
     def record_write(self, span: Span) -> None:
-        for position in range(span.start // PAGE_TOKENS, pages_for(span.end)):
-            page, generation = span.block_table[position]
-            written = min(PAGE_TOKENS, span.end - position * PAGE_TOKENS)
-            self._stamps[page] = Stamp(span.partition, generation, written)
+        for page, stamp in stamps_after(span).items():
+            self._stamps[page] = stamp
 
     def record_zeroing(self, pages: Iterable[int]) -> None:
         # The generation stays, so that the former owner cannot write to the blank page either.
@@ -56,6 +61,14 @@ class Stamps:
             if not (generation == stamp.generation if stamp.written else generation > stamp.generation):
                 return "a page is of another generation"
         return None
+
+
+def stamps_after(span: Span) -> dict[int, Stamp]:
+    refs = enumerate(span.block_table[span.start // PAGE_TOKENS : pages_for(span.end)], span.start // PAGE_TOKENS)
+    return {
+        page: Stamp(span.partition, generation, min(PAGE_TOKENS, span.end - position * PAGE_TOKENS))
+        for position, (page, generation) in refs
+    }
 
 
 def write_violations(spans: Sequence[Span], known: Mapping[int, str] = {}) -> dict[int, str]:

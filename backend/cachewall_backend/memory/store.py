@@ -1,4 +1,4 @@
-"""The KV tensors. They are reached only through an `Access`, which exists only for spans that pass."""
+"""The KV tensors. A step reaches them only through an `Access`, which exists only for spans that pass."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, pages_for
+from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, pages_for, slots_of
 from cachewall_backend.memory.stamps import Stamps
 
 
@@ -16,6 +16,11 @@ class Pages(Protocol):
     data: Tensor  # by layer, page and slot
 
     def zero(self, pages: Sequence[int]) -> None: ...
+
+    def stamps_under(self, span: Span) -> Stamps:
+        """At least those of its block table."""
+
+    def record_write(self, span: Span) -> None: ...
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -46,6 +51,12 @@ class KVStore:
         self.data.index_fill_(1, torch.tensor(pages, device=self.device), 0)
         self.stamps.record_zeroing(pages)
 
+    def stamps_under(self, span: Span) -> Stamps:
+        return self.stamps
+
+    def record_write(self, span: Span) -> None:
+        self.stamps.record_write(span)
+
 
 class Access:
     """One step's right to write and read its spans, a layer at a time and the write first."""
@@ -60,12 +71,7 @@ class Access:
 
     @cached_property
     def _slots(self) -> Tensor:
-        slots = [
-            span.block_table[position // PAGE_TOKENS].page * PAGE_TOKENS + position % PAGE_TOKENS
-            for span in self.spans
-            for position in range(span.start, span.end)
-        ]
-        return torch.tensor(slots, device=self.store.device)
+        return torch.tensor([slot for span in self.spans for slot in slots_of(span)], device=self.store.device)
 
     def page_index(self, members: Sequence[int]) -> Tensor:
         """The pages of those spans, one after another, each padded to the length of the longest."""
@@ -88,7 +94,7 @@ class Access:
         self._layers_written += 1
         if self._layers_written == self.store.shape.layers:
             for span in self.spans:
-                self.store.stamps.record_write(span)
+                self.store.record_write(span)
 
     def read(self, layer: int, page_index: Tensor, out: Tensor) -> None:
         if layer >= self._layers_written:

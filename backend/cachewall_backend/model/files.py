@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub, and reading them."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ _WANTED = [
     "model*.safetensors",
     "model.safetensors.index.json",
 ]
+_SAMPLE_BYTES, _SAMPLE_EVERY_BYTES = 4096, 1024 * 1024
 
 
 def locate(model: str) -> Path:
@@ -28,6 +30,17 @@ def locate(model: str) -> Path:
     except Exception as error:  # The Hub client raises its own errors, the system's and its HTTP library's.
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"{model} is not a folder, and the Hub did not supply it: {reason}") from error
+
+
+def fingerprint(folder: Path, *settings: object) -> str:
+    """From samples of the weights, which tells a model from its fine-tunes without reading it all again."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in sorted(folder.glob("model*.safetensors")):
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, _SAMPLE_EVERY_BYTES):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def read_json(folder: Path, name: str, *, required: bool = True) -> dict[str, Any]:

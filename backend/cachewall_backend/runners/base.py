@@ -41,6 +41,9 @@ class Runner(Protocol):
     def run(self, step: Step) -> Result:
         """Raises `OwnershipError`, before touching a page, at what the host's own checks find."""
 
+    def scratch(self) -> Sequence[Tensor]:
+        """The buffers that keep something of the last steps."""
+
 
 class Model(Protocol):
     config: ModelConfig
@@ -49,3 +52,5 @@ class Model(Protocol):
     kernels: str
 
     def runner(self, limits: Limits) -> Runner: ...
+
+    def weights(self) -> Sequence[Tensor]: ...

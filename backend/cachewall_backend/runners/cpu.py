@@ -2,7 +2,7 @@
 
 import platform
 import threading
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numba
@@ -64,6 +64,9 @@ class CpuModel:
     def runner(self, limits: Limits) -> "CpuRunner":
         return CpuRunner(self, limits)
 
+    def weights(self) -> list[Tensor]:
+        return list(map(torch.from_numpy, chain([self.embedding, self.head, self.norm], *self.layers)))
+
 
 class CpuRunner:
     def __init__(self, model: CpuModel, limits: Limits) -> None:
@@ -109,6 +112,9 @@ class CpuRunner:
             logits = np.empty(count * len(model.head) // size, np.float32)
             product(narrow, model.head, logits, count, size, False, parts)
         return Result(torch.from_numpy(logits).view(count, -1)[:, : config.vocab_size])
+
+    def scratch(self) -> list[Tensor]:
+        return list(map(torch.from_numpy, (self._hidden, self._narrow, self._wide)))
 
     def _describe(self, access: Access) -> tuple[Array, Array, Array]:
         """The spans and the pages that were checked, and RoPE's cosines and sines for each token."""

@@ -45,6 +45,9 @@ class GpuModel:
     def runner(self, limits: Limits) -> "GpuRunner":
         return GpuRunner(self.plain, limits)
 
+    def weights(self) -> list[Tensor]:
+        return self.plain.weights()
+
 
 class GpuRunner:
     def __init__(self, model: PlainModel, limits: Limits) -> None:
@@ -79,6 +82,9 @@ class GpuRunner:
         else:
             extent = self.load(step, 0)
         return Result(self._forward(extent)[:count], self._faults[:count])
+
+    def scratch(self) -> list[Tensor]:
+        return [*self.inputs.buffers, *(logits for _, logits in self._graphs.values())]
 
     def load(self, step: Step, padded_spans: int) -> Extent:
         tiles, padding = (

@@ -7,7 +7,8 @@ from itertools import chain
 import torch
 
 from cachewall_backend.kernels.gpu.pages import zero_pages
-from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, pages_for
+from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, pages_for
+from cachewall_backend.memory.stamps import Stamp, Stamps, stamps_after
 from cachewall_backend.memory.store import upload
 from cachewall_backend.runners.base import Limits, Step
 
@@ -21,6 +22,20 @@ class DevicePages:
     def zero(self, pages: Sequence[int]) -> None:
         listed, values = upload(pages, torch.int64, self.data.device), self.data[0, 0].numel()
         zero_pages[len(pages), len(self.data)](self.data, listed, self.stamps, self.count, values, 1024)
+
+    def stamps_under(self, span: Span) -> Stamps:
+        """A copy on the host, for which it waits."""
+        pages, own = [ref.page for ref in span.block_table if 0 <= ref.page < self.count], _tag(span.partition)
+        rows = self.stamps.index_select(0, upload(pages, torch.int64, self.data.device)).tolist()
+        stamps = (
+            Stamp(span.partition if tag == own else None, generation, written) for tag, generation, written in rows
+        )
+        return Stamps(self.count, dict(zip(pages, stamps, strict=True)))
+
+    def record_write(self, span: Span) -> None:
+        stamps, device = stamps_after(span), self.data.device
+        rows = [(_tag(span.partition), stamp.generation, stamp.written) for stamp in stamps.values()]
+        self.stamps.index_copy_(0, upload(list(stamps), torch.int64, device), upload(rows, torch.int64, device))
 
 
 class StepBuffer:
@@ -41,6 +56,7 @@ class StepBuffer:
             self._offsets[name], size = size, size + length + length % 2  # Triton compiles anew for each alignment.
         self._staging = torch.zeros(size, dtype=torch.int64, pin_memory=device.type == "cuda")
         self._whole = torch.zeros(size, dtype=torch.int64, device=device)
+        self.buffers = self._staging, self._whole
         self.spans, self.last_rows, self.tokens, self.row_spans, self.tiles, self.tables = (
             self._whole[start : start + sizes[name]] for name, start in self._offsets.items()
         )
@@ -54,7 +70,7 @@ class StepBuffer:
             first_page = len(tables) // 2
             if index < len(step.spans):
                 partition, block_table, start, end = step.spans[index]
-                owner = int.from_bytes(partition[:8].ljust(8, b"\xff"), signed=True)
+                owner = _tag(partition)
                 tables.extend(chain.from_iterable(block_table[: pages_for(end)]))
             rows = max(1, end - start)
             parts["spans"] += start, end, row, first_page, owner
@@ -69,3 +85,7 @@ class StepBuffer:
         self._staging[: len(packed)] = torch.frombuffer(packed, dtype=torch.int64)
         self._whole[: len(packed)].copy_(self._staging[: len(packed)], non_blocking=True)
         return len(parts["tiles"]) // 2
+
+
+def _tag(partition: bytes) -> int:
+    return int.from_bytes(partition[:8].ljust(8, b"\xff"), signed=True)

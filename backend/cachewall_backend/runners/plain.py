@@ -1,6 +1,6 @@
 """The forward pass in plain PyTorch: the reference for the kernels, and what runs where they cannot."""
 
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ class PlainModel:
     def runner(self, limits: Limits) -> "PlainRunner":
         return PlainRunner(self, KVStore(self.config.kv, limits.pages, self.dtype, self.device))
 
+    def weights(self) -> list[Tensor]:
+        return list(chain([self.embedding, self.head, self.norm], *self.layers))
+
 
 class PlainRunner:
     def __init__(self, model: PlainModel, store: KVStore) -> None:
@@ -51,6 +54,9 @@ class PlainRunner:
             hidden = hidden + linear(silu(gate) * up, layer.down)
         last_rows = [end - 1 for end in accumulate(span.end - span.start for span in step.spans)]
         return Result(linear(self._norm(hidden[last_rows], model.norm), model.head))
+
+    def scratch(self) -> list[Tensor]:
+        return []
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return rms_norm(hidden, weight.shape, weight, self._model.config.norm_eps)

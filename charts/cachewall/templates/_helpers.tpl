@@ -77,16 +77,22 @@ storageClassName: {{ . | quote }}
 {{- end }}
 {{- end }}
 
+{{/* Takes a list of the root, a component and its replicas. Gives each pod's name and URL, as JSON. */}}
+{{- define "cachewall.pods" -}}
+{{- $service := printf "%s-%s" (include "cachewall.fullname" (first .)) (index . 1) -}}
+{{- $pods := list -}}
+{{- range until (int (last .)) -}}
+  {{- $pod := printf "%s-%d" $service . -}}
+  {{- $pods = append $pods (dict "name" $pod "url" (printf "http://%s.%s.%s.svc:8000/v1" $pod $service (first $).Release.Namespace)) -}}
+{{- end -}}
+{{- toJson $pods -}}
+{{- end }}
+
 {{/* The bundled backend's pods are listed by name, so that each is probed, routed to and quarantined by itself. */}}
 {{- define "cachewall.config" -}}
 {{- $config := deepCopy .Values.config -}}
 {{- if .Values.backend.enabled -}}
-  {{- $service := printf "%s-backend" (include "cachewall.fullname" .) -}}
-  {{- $urls := list -}}
-  {{- range until (int .Values.backend.replicas) -}}
-    {{- $pod := printf "%s-%d" $service . -}}
-    {{- $urls = append $urls (dict "name" $pod "url" (printf "http://%s.%s.%s.svc:8000/v1" $pod $service $.Release.Namespace)) -}}
-  {{- end -}}
+  {{- $urls := include "cachewall.pods" (list . "backend" .Values.backend.replicas) | fromJsonArray -}}
   {{- $upstream := dict "kind" "cachewall" "urls" $urls "api_key" (dict "file" "../secrets/backend-key") -}}
   {{- $model := dict "upstream" "backend" "name" .Values.backend.model -}}
   {{- $config = mergeOverwrite $config (dict "upstreams" (dict "backend" $upstream) "models" (dict .Values.backend.servedAs $model)) -}}

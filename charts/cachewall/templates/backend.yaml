@@ -1,16 +1,27 @@
 {{- if .Values.backend.enabled }}
-{{- $name := printf "%s-backend" (include "cachewall.fullname" .) }}
 {{- $backend := .Values.backend }}
 {{- $gpus := gt (int $backend.gpus) 0 | ternary (dict "limits" (dict "nvidia.com/gpu" (int $backend.gpus))) dict }}
+{{- $roles := dict "backend" list }}
+{{- if int $backend.prefill.replicas }}
+  {{- $decode := list "--role" "decode" }}
+  {{- range include "cachewall.pods" (list . "prefill" $backend.prefill.replicas) | fromJsonArray }}
+    {{- $decode = concat $decode (list "--prefill" .url) }}
+  {{- end }}
+  {{- $roles = dict "backend" $decode "prefill" (concat (list "--role" "prefill") $backend.prefill.args) }}
+{{- end }}
+{{- range $component, $role := $roles }}
+{{- with $ }}
+{{- $name := printf "%s-%s" (include "cachewall.fullname" .) $component }}
+---
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ $name }}
-  labels: {{- include "cachewall.labels" (list . "backend") | nindent 4 }}
+  labels: {{- include "cachewall.labels" (list . $component) | nindent 4 }}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
-  selector: {{- include "cachewall.selector" (list . "backend") | nindent 4 }}
+  selector: {{- include "cachewall.selector" (list . $component) | nindent 4 }}
   ports:
     - {name: http, port: 8000}
 ---
@@ -18,16 +29,16 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ $name }}
-  labels: {{- include "cachewall.labels" (list . "backend") | nindent 4 }}
+  labels: {{- include "cachewall.labels" (list . $component) | nindent 4 }}
 spec:
   serviceName: {{ $name }}
-  replicas: {{ int $backend.replicas }}
+  replicas: {{ eq $component "prefill" | ternary $backend.prefill.replicas $backend.replicas | int }}
   podManagementPolicy: Parallel
   selector:
-    matchLabels: {{- include "cachewall.selector" (list . "backend") | nindent 6 }}
+    matchLabels: {{- include "cachewall.selector" (list . $component) | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "cachewall.selector" (list . "backend") | nindent 8 }}
+      labels: {{- include "cachewall.selector" (list . $component) | nindent 8 }}
     spec:
       {{- include "cachewall.pod" . | nindent 6 }}
       {{- include "cachewall.placement" $backend | indent 6 }}
@@ -38,10 +49,14 @@ spec:
           {{- include "cachewall.container" . | nindent 10 }}
           command: [cachewall]
           {{- $own := list "--host" "0.0.0.0" "--device" (empty $gpus | ternary "cpu" "cuda") "--drain-seconds" (int .Values.drainSeconds) }}
-          args: {{ concat (list "backend" "--model" $backend.model) $own $backend.args | toStrings | toJson }}
+          args: {{ concat (list "backend" "--model" $backend.model) $own $backend.args $role | toStrings | toJson }}
           env:
             - name: CACHEWALL_BACKEND_API_KEY
               valueFrom: {secretKeyRef: {name: {{ include "cachewall.secretName" . }}, key: backend-key}}
+            {{- if $role }}
+            - name: CACHEWALL_BACKEND_TRANSFER_HOST
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- end }}
             - {name: HOME, value: /cache}
             - {name: NUMBA_CACHE_DIR, value: /cache/numba}
             {{- range $backend.env }}
@@ -66,4 +81,6 @@ spec:
       metadata: {name: cache}
       spec: {{- include "cachewall.claim" $backend.cache | nindent 8 }}
   {{- end }}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -1,5 +1,15 @@
-{{- range $component, $port := dict "backend" 8000 "redis" 6379 }}
-{{- if and $.Values.networkPolicy.enabled (get $.Values $component).enabled }}
+{{- /* For each component: who may reach it, and on which port. The KV channel chooses its own ports. */ -}}
+{{- $allowed := dict }}
+{{- if .Values.redis.enabled }}
+  {{- $_ := set $allowed "redis" (dict "gateway" 6379) }}
+{{- end }}
+{{- if and .Values.backend.enabled (int .Values.backend.prefill.replicas) }}
+  {{- $_ := set $allowed "backend" (dict "gateway" 8000 "prefill" nil) }}
+  {{- $_ := set $allowed "prefill" (dict "backend" nil) }}
+{{- else if .Values.backend.enabled }}
+  {{- $_ := set $allowed "backend" (dict "gateway" 8000) }}
+{{- end }}
+{{- range $component, $peers := .Values.networkPolicy.enabled | ternary $allowed dict }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -11,10 +21,13 @@ spec:
     matchLabels: {{- include "cachewall.selector" (list $ $component) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    {{- range $peer, $port := $peers }}
     - from:
         - podSelector:
-            matchLabels: {{- include "cachewall.selector" (list $ "gateway") | nindent 14 }}
+            matchLabels: {{- include "cachewall.selector" (list $ $peer) | nindent 14 }}
+      {{- with $port }}
       ports:
-        - port: {{ $port }}
-{{- end }}
+        - port: {{ . }}
+      {{- end }}
+    {{- end }}
 {{- end }}

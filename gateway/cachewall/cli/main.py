@@ -144,6 +144,19 @@ def quarantine(
 
 
 @app.command()
+def erase(
+    tenant: Annotated[str, typer.Argument(help="The tenant's name.")],
+    config: ConfigFile = _DEFAULT_CONFIG,
+    removed: Annotated[bool, typer.Option("--removed", help="Its policy is gone already.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Zero all that a tenant has left in the bundled backend, on every replica."""
+    from cachewall.cli.erase import run_erase
+
+    raise typer.Exit(run_erase(config, tenant, _format(as_json, False), removed=removed))
+
+
+@app.command()
 def release(
     replica: Replica,
     config: ConfigFile = _DEFAULT_CONFIG,

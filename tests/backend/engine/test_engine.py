@@ -6,29 +6,16 @@ from collections import Counter
 import pytest
 import torch
 
-from cachewall_backend.engine.engine import Engine
-from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
-from cachewall_backend.settings import Settings
 from cachewall_wire.errors import ApiError
 from tests.support.random_model import run_until_idle, submit
-from tests.support.tiny import reference_tokens, tokens_of, write_tiny_model
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    return folder, write_tiny_model(folder, shard_size="100KB", head_dim=32)
-
-
-def engine_for(tiny, **settings) -> Engine:
-    return load_engine(Settings(str(tiny[0]), **{"kv_tokens": 256, "device": "cpu"} | settings))
+from tests.support.tiny import reference_tokens, tokens_of
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_traffic_in_a_tight_pool_gives_the_reference_tokens_and_loses_no_page(tiny, seed):
+def test_random_traffic_in_a_tight_pool_gives_the_reference_tokens_and_loses_no_page(tiny, tiny_engine, seed):
     rng = random.Random(seed)
-    engine = engine_for(tiny, kv_tokens=160, chunk_tokens=rng.choice([7, 16, 50]), max_running=6)
+    engine = tiny_engine(kv_tokens=160, chunk_tokens=rng.choice([7, 16, 50]), max_running=6)
     stems = [[rng.randrange(512) for _ in range(70)] for _ in range(2)]
     requests = []
     for _ in range(40):
@@ -48,8 +35,8 @@ def test_random_traffic_in_a_tight_pool_gives_the_reference_tokens_and_loses_no_
     assert int(engine.store.data.any(dim=(0, 2, 3)).sum()) == counts.cached  # every other page is zeros
 
 
-def test_an_unsalted_request_leaves_nothing_behind(tiny):
-    engine = engine_for(tiny)
+def test_an_unsalted_request_leaves_nothing_behind(tiny_engine):
+    engine = tiny_engine()
     submit(engine, range(40), 3, salt=None)
     engine.step()
     assert engine.store.data.any()
@@ -57,8 +44,8 @@ def test_an_unsalted_request_leaves_nothing_behind(tiny):
     assert not engine.store.data.any()
 
 
-def test_a_long_prefill_does_not_stop_a_running_stream(tiny):
-    engine = engine_for(tiny, chunk_tokens=16)
+def test_a_long_prefill_does_not_stop_a_running_stream(tiny_engine):
+    engine = tiny_engine(chunk_tokens=16)
     _, running = submit(engine, [1], 50)
     engine.step()
     _, long = submit(engine, range(160), 1)
@@ -68,17 +55,8 @@ def test_a_long_prefill_does_not_stop_a_running_stream(tiny):
     assert len(long) == 1
 
 
-def test_one_owners_backlog_does_not_hold_up_another(tiny):
-    engine = engine_for(tiny, max_running=2)
-    for _ in range(6):
-        submit(engine, [1], 5, owner="busy")
-    _, outputs = submit(engine, [2], 5, owner="quiet")
-    engine.step()
-    assert len(outputs) == 1
-
-
-def test_refusals_come_at_once_and_touch_no_page(tiny):
-    engine = engine_for(tiny, max_running=1, max_queue=1)
+def test_refusals_come_at_once_and_touch_no_page(tiny_engine):
+    engine = tiny_engine(max_running=1, max_queue=1)
     with pytest.raises(ApiError, match=r"256 tokens.* 250 .* 7 more"):
         submit(engine, range(250), 7)
     submit(engine, [1], 1, n=2)
@@ -87,17 +65,17 @@ def test_refusals_come_at_once_and_touch_no_page(tiny):
     assert engine.scheduler.pool.counts().free == 16
 
 
-def test_the_advertised_length_is_the_least_of_model_and_pool(tiny):
-    assert [engine_for(tiny, kv_tokens=n).capacity.max_model_len for n in (100, 4096)] == [100, 512]
+def test_the_advertised_length_is_the_least_of_model_and_pool(tiny_engine):
+    assert [tiny_engine(kv_tokens=n).capacity.max_model_len for n in (100, 4096)] == [100, 512]
     with pytest.raises(StartupError, match=r"is 257, .* only 256"):
-        engine_for(tiny, max_model_len=257)
+        tiny_engine(max_model_len=257)
     with pytest.raises(StartupError, match=r"is 513, .* only 512"):
-        engine_for(tiny, kv_tokens=4096, max_model_len=513)
+        tiny_engine(kv_tokens=4096, max_model_len=513)
 
 
 @pytest.mark.parametrize(("sampling", "kept"), [({}, 512), ({"top_k": 3}, 3), ({"top_p": 0.5}, None)])
-def test_samples_follow_the_models_distribution(tiny, sampling, kept):
-    engine = engine_for(tiny, max_queue=2000)
+def test_samples_follow_the_models_distribution(tiny, tiny_engine, sampling, kept):
+    engine = tiny_engine(max_queue=2000)
     _, outputs = submit(engine, [5, 6], 1, n=2000, temperature=0.5, seed=1, **sampling)
     run_until_idle(engine)
     with torch.inference_mode():
@@ -110,8 +88,8 @@ def test_samples_follow_the_models_distribution(tiny, sampling, kept):
 
 
 @pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
-def test_penalties_follow_their_definitions(tiny, penalty):
-    engine, tokens = engine_for(tiny), [5, 6]
+def test_penalties_follow_their_definitions(tiny, tiny_engine, penalty):
+    engine, tokens = tiny_engine(), [5, 6]
     bias = dict.fromkeys([7, 8, 9], 8.0)  # so that the model would repeat itself
     _, outputs = submit(engine, tokens, 30, logit_bias=bias, **{penalty: 1.9})
     run_until_idle(engine)

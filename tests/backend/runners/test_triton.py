@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from cachewall_backend.engine.engine import Capacity
+from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.loading import run_largest_step
 from cachewall_backend.runners.choice import checked_kernels
 from tests.support.random_model import CHECKS, SMALL, gpu_model

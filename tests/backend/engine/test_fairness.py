@@ -1,0 +1,57 @@
+"""One owner floods the engine. Each control is the same traffic under one owner, where there is nobody to protect."""
+
+import pytest
+
+from cachewall_wire.errors import ApiError
+from tests.support.random_model import run_until_idle, submit
+
+BOTH = pytest.mark.parametrize(("quiet", "protected"), [("quiet", True), ("busy", False)])
+
+
+@BOTH
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_flood_of_fresh_prompts_does_not_flush_anothers_prefix(tiny_engine, quiet, protected, at_once):
+    engine = tiny_engine()
+    submit(engine, range(65), 1, "q", quiet)
+    run_until_idle(engine)
+    for number in range(30):
+        submit(engine, range(40), 3, f"minted {number}", "busy")
+        if not at_once:
+            run_until_idle(engine)
+    run_until_idle(engine)
+    again, _ = submit(engine, range(65), 1, "q", quiet)
+    run_until_idle(engine)
+    assert again.cached_tokens == 64 * protected
+
+
+@BOTH
+@pytest.mark.parametrize("scarce", [{"max_running": 4, "kv_tokens": 1024}, {"max_running": 16}])
+def test_long_generations_give_up_a_slot_or_pages(tiny_engine, quiet, protected, scarce):
+    engine = tiny_engine(**scarce)
+    flood = [submit(engine, range(49), 14, f"s{number}", "busy")[1] for number in range(8)]
+    engine.step()
+    _, outputs = submit(engine, range(20), 2, "q", quiet)
+    engine.step()
+    assert len(outputs) == protected
+    run_until_idle(engine)
+    assert [len(one) for one in flood] == [14] * 8
+
+
+@BOTH
+def test_a_long_prompt_takes_turns_with_anothers(tiny_engine, quiet, protected):
+    engine = tiny_engine(chunk_tokens=16)
+    submit(engine, range(200), 1, "s", "busy")
+    engine.step()
+    _, outputs = submit(engine, range(10), 1, "q", quiet)
+    engine.step()
+    assert len(outputs) == protected
+
+
+def test_a_full_queue_turns_away_its_largest_owner(tiny_engine):
+    engine = tiny_engine(max_running=1, max_queue=3)
+    flood = [submit(engine, [1], 2, owner="busy")[1] for _ in range(4)]
+    with pytest.raises(ApiError, match="queue is full"):
+        submit(engine, [1], 2, owner="busy")
+    _, outputs = submit(engine, [1], 2, owner="quiet")
+    run_until_idle(engine)
+    assert len(outputs) == 2 and [len(one) for one in flood] == [2, 2, 2, 1] and flood[3][0].code == "overloaded"

@@ -1,0 +1,40 @@
+import pytest
+
+from cachewall_backend.engine.scheduler import Scheduler
+from tests.support.exploration import Bounds, explore
+from tests.support.guards import without
+
+REUSE = Bounds((("a", 18), ("b", 18)), decode_pages=2, prefill_pages=2, faults=2)
+REJECTION = Bounds((("a", 18), ("b", 34)), decode_pages=3, prefill_pages=2, faults=2)
+SHARED_PREFIX = Bounds((("a", 18), ("a", 20)), decode_pages=3, prefill_pages=3, faults=1)
+FAULTS = {"lose", "repeat", "cancel", "time_out", "expire", "kill_prefill", "land"}
+
+
+@pytest.mark.parametrize(("bounds", "answered"), [(REUSE, 2), (REJECTION, 1), (SHARED_PREFIX, 2)])
+def test_no_interleaving_reads_writes_or_loses_a_page_wrongly(bounds, answered):
+    found = explore(bounds)
+    print(f"{found.states} states")
+    assert (found.broken, found.trace) == (None, ())
+    assert found.moves > FAULTS and found.most_answered == answered
+
+
+def test_a_rejected_prompt_that_goes_on_to_decode_is_found():
+    with without("transfer check"):
+        found = explore(REJECTION._replace(faults=0))
+    assert found.broken == "a page was read before its owner wrote it"
+    assert ("deliver", ("refused", "t-2")) in found.trace
+
+
+def test_a_release_before_the_write_has_ended_is_found():
+    with without("deferred release"):
+        found = explore(REUSE)
+    assert found.broken == "a page was written by a former owner"
+    assert [move[0] for move in found.trace[-2:]] in (["cancel", "land"], ["time_out", "land"])
+
+
+def test_a_page_that_is_never_given_back_is_found(monkeypatch):
+    end_transfer = Scheduler.end_transfer
+    monkeypatch.setattr(
+        Scheduler, "end_transfer", lambda self, t: end_transfer(self, t) if t.wanted else not self.transfers.pop(t)
+    )
+    assert explore(Bounds((("a", 18),), 2, 2, faults=1)).broken.startswith("the pages do not add up")
