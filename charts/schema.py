@@ -36,7 +36,10 @@ def of_default(key: str, value: Any) -> dict[str, Any]:
     if isinstance(value, dict) and value and key not in OPEN_MAPS:
         return closed({name: of_default(name, item) for name, item in value.items()})
     if type(value) is int:
-        return {"type": "integer", "minimum": int(key in ("workers", "port", "minReplicas", "maxReplicas"))}
+        return {
+            "type": "integer",
+            "minimum": int(key in ("runAsUser", "workers", "port", "minReplicas", "maxReplicas")),
+        }
     return {"type": {dict: "object", list: "array", bool: "boolean", str: "string"}[type(value)]}
 
 

@@ -9,6 +9,8 @@ from tests.support.provider import Provider
 from tests.support.redis import RedisServer
 from tests.support.standin import StandIn
 
+os.environ.setdefault("GOMP_SPINCOUNT", "20000")  # as `cachewall backend` does, before torch is imported
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 

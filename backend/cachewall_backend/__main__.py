@@ -109,6 +109,8 @@ def main(
     logging.basicConfig(format="backend: %(message)s")
     logging.getLogger("cachewall_backend").setLevel(logging.INFO)
 
+    # Idle compute threads spin for milliseconds by default, which starves workers that share a host.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     from cachewall_backend.server import serve  # Late, since importing torch takes seconds.
 
     status = uvloop.run(serve(settings, listener, watch_stdin=watch_stdin))

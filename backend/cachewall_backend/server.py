@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import os
+import signal
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +14,7 @@ from cachewall_backend.api.app import BackendApp
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
+from cachewall_backend.model.grammar import STACK_BYTES
 from cachewall_backend.settings import Settings
 from cachewall_wire.server import Server, url_of
 
@@ -22,9 +25,10 @@ _STEP_WAIT_S = 30
 
 async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: bool) -> int:
     """Serve until a signal or a failure, and return the exit status. A download may still be running."""
+    threading.stack_size(STACK_BYTES)
     try:
         server = Server(app := BackendApp(settings), settings.drain_seconds)
-        server.stop_on_signals()
+        server.stop_on_signals(signal.SIGHUP, first=app.before_closing)  # A closed terminal must not skip the wipe.
         if watch_stdin:
             asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _stop_at_eof, server)
         async with server.serving([listener]) as serving:

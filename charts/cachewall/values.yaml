@@ -22,6 +22,7 @@ existingTenantConfigMaps: []
 # A Secret of your own with the keys `secret` and `admin-token`, and `backend-key` and `redis-password` for the bundled
 # backend and Redis. Without one the chart makes it, and keeps it through upgrades and after an uninstall. Tools that
 # only render the chart, such as Argo CD, would make it anew each time, so they need this.
+# The Redis password goes into a URL, so it may have only letters and digits, and no newline.
 existingSecret: ""
 # More Secrets, each mounted whole. In `config` and `tenants`, key KEY of Secret NAME is {file: ../keys/NAME/KEY}.
 secretMounts: []
@@ -31,6 +32,7 @@ envFrom: []
 replicaCount: 1           # more than one needs Redis
 workers: 1                # processes in a pod; more than one needs Redis
 logLevel: info
+ipv6: false               # listen on IPv6 instead, for a cluster that has no IPv4
 drainSeconds: 300         # how long a stopping pod lets open streams finish
 preStopSeconds: 10        # how long before that it still takes new ones, while load balancers catch up
 resources:
@@ -124,6 +126,7 @@ backend:                  # the bundled inference server, as the upstream `backe
     size: 100Gi
     storageClass: ""
     existingClaim: ""
+  runtimeClassName: ""    # such as nvidia, where that is not the default
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -143,6 +143,9 @@ def test_each_example_installs_upgrades_rolls_back_and_serves(cluster, example, 
         ("config.models.x.upstream=nowhere", "nowhere"),
         ("tenants.acme.models={chat,nothing}", "nothing"),
         ("audit.enabled=true", "audit.keysSecret"),
+        ("tenants.acme.api_keys={sk-plain}", "never a key itself"),
+        ("config.webhook.secret.file=../keys/hooks/key", "secretMounts"),
+        ("securityContext.runAsUser=0", "runAsUser"),
         ("replicaCont=1", "replicaCont"),
         ("backend.cache.sise=1Gi", "sise"),
         ("tenants.acme.cache.scop=user", "scop"),
@@ -195,6 +198,19 @@ def test_the_audit_job_installs_and_its_arguments_find_a_leak(cluster, cleanup):
     args, env = as_on_a_node(space, pod, None, {})
     done = cachewall(*args, env=os.environ | env)
     assert (done.returncode, json.loads(done.stdout)["verdict"]) == (1, "leak")
+
+
+def test_a_large_number_reaches_the_backend_as_it_was_written(tmp_path):
+    (tmp_path / "more.yaml").write_text(
+        "{ipv6: true, tolerations: [{operator: Exists}], backend: {args: [--kv-tokens, 1000000]}}"
+    )
+    objects = rendered("bundled-backend-gpu", "-f", tmp_path / "more.yaml", "--set", "redis.enabled=true")
+    backend, redis = (
+        objects["StatefulSet", f"cachewall-{name}"]["spec"]["template"]["spec"] for name in ("backend", "redis")
+    )
+    assert {"1000000", "::"} < set(backend["containers"][0]["args"]) and redis["tolerations"] == [
+        {"operator": "Exists"}
+    ]
 
 
 def test_existing_objects_replace_the_charts_own():

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import socket
+import sys
 from contextlib import aclosing, asynccontextmanager, contextmanager
 
 import anthropic
@@ -86,10 +87,11 @@ class Deployment:
             yield caller
 
     @contextmanager
-    def serving(self, *flags, env=None, ready=True):
+    def serving(self, *flags, env=None, ready=True, altered=None):
         """As `cachewall serve`."""
         log = self.folder / f"serve-{next(self._runs)}.log"
-        with process([*CACHEWALL, "serve", "-c", self.path, *flags], log, env=os.environ | (env or {})) as child:
+        command = [sys.executable, "-m", "tests.stress.altered", altered] if altered else CACHEWALL
+        with process([*command, "serve", "-c", self.path, *flags], log, env=os.environ | (env or {})) as child:
             line = eventually(lambda: [line for line in log.read_text().splitlines() if '"listening"' in line])[0]
             with Caller(json.loads(line)["url"], self) as caller:
                 caller.process, caller.log, caller.admin_url = child, log, json.loads(line).get("admin_url")

@@ -37,7 +37,7 @@ class BrokenError(Exception):
 
 class Worker:
     def __init__(self, pages):
-        self.scheduler = Scheduler(PagePool(pages, len), max_running=2, chunk_tokens=64)
+        self.scheduler = Scheduler(PagePool(pages, len), max_running=4, chunk_tokens=64)
         self.slots = bytearray(pages * PAGE_TOKENS)
 
     def start(self, tokens, partition, owner):

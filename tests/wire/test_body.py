@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cachewall_wire.body import parse_object
+from cachewall_wire.body import MAX_CONTAINERS, parse_object
 from cachewall_wire.errors import ApiError
 
 
@@ -32,3 +32,13 @@ def test_a_surrogate_pair_is_text_and_a_lone_one_is_named():
 def test_key_order_large_integers_and_a_bom_survive():
     value = parse_object(b'\xef\xbb\xbf{"z": 123456789012345678901234567890, "a": 1}')
     assert list(value.items()) == [("z", 123456789012345678901234567890), ("a", 1)]
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_only_what_is_outside_strings_counts_towards_the_bound_on_values(shift):
+    def body(lists):
+        return json.dumps({"x" * shift: '[,\\"{' * 300_000, "lists": [[]] * lists}).encode()
+
+    assert len(parse_object(body(MAX_CONTAINERS - 2))["lists"]) == MAX_CONTAINERS - 2
+    with pytest.raises(ApiError, match="250,000 objects and arrays"):
+        parse_object(body(MAX_CONTAINERS - 1))

@@ -1,14 +1,10 @@
 """Writing one reply, whole or as server-sent events."""
 
-import asyncio
 from collections.abc import Mapping
 
 import msgspec
-from starlette.types import Message, Send
+from starlette.types import Send
 
-from cachewall_wire.disconnect import ClientGoneError
-
-SEND_TIMEOUT_S = 60.0
 DONE = b"data: [DONE]\n\n"
 
 _EVENTS = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
@@ -43,22 +39,15 @@ class Reply:
 
     async def whole(self, body: bytes, content_type: str, status: int = 200) -> None:
         await self._start(status, {"content-type": content_type, "content-length": str(len(body))})
-        await self._emit({"type": "http.response.body", "body": body})
+        await self._send({"type": "http.response.body", "body": body})
 
     async def events(self, data: bytes, *, last: bool = False) -> None:
         self.writes += 1
         if not self.started:
             await self._start(200, _EVENTS)
-        await self._emit({"type": "http.response.body", "body": data, "more_body": not last})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self.status = status
         pairs = [(k.encode(), v.encode()) for k, v in {**_ALWAYS, **headers, **self.headers}.items()]
-        await self._emit({"type": "http.response.start", "status": status, "headers": pairs})
-
-    async def _emit(self, message: Message) -> None:
-        try:
-            async with asyncio.timeout(SEND_TIMEOUT_S):
-                await self._send(message)
-        except TimeoutError:
-            raise ClientGoneError from None  # A client that has stopped reading counts as gone.
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})

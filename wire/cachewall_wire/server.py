@@ -4,11 +4,13 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
+
+from cachewall_wire.connection import Connection
 
 # Longer than the idle time of common load balancers and of our own client, so that the peer closes first.
 KEEP_ALIVE_S = 75
@@ -39,7 +41,7 @@ class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, drain_s: int) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -74,12 +76,21 @@ class Server(uvicorn.Server):
             self.should_exit = True
             await task
 
-    def stop_on_signals(self) -> None:
+    def stop_on_signals(self, *more: signal.Signals, first: Callable[[], Awaitable[None]] | None = None) -> None:
         """Open requests may finish, unless a second Ctrl-C comes. Service managers can send SIGTERM twice."""
+        stopping: list[asyncio.Task[None]] = []
 
-        def stop(insist: bool) -> None:
-            self.force_exit = self.force_exit or (self.should_exit and insist)
+        async def stop() -> None:
+            if first:
+                await first()
             self.should_exit = True
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop, number == signal.SIGINT)
+        def on_signal(insist: bool) -> None:
+            if not stopping:
+                stopping.append(asyncio.create_task(stop()))
+            elif insist:
+                self.should_exit = self.force_exit = True
+
+        for number in (signal.SIGINT, signal.SIGTERM, *more):
+            if number not in more or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, on_signal, number == signal.SIGINT)

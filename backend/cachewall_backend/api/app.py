@@ -27,7 +27,7 @@ from cachewall_backend.handoff.courier import Courier
 from cachewall_backend.handoff.supplier import Supplier
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.settings import Settings
-from cachewall_wire.body import parse_object, read_body
+from cachewall_wire.body import parse_in_turn, read_body
 from cachewall_wire.disconnect import ClientGoneError, cancel_on_disconnect
 from cachewall_wire.errors import ApiError, invalid, openai_error
 from cachewall_wire.reply import DONE, Reply, event
@@ -43,6 +43,7 @@ class BackendApp:
     def __init__(self, settings: Settings) -> None:
         self._engine: Engine | None = None
         self._courier: Courier | None = None
+        self._supplier: Supplier | None = None
         self._settings = settings
         self._address = own_address(settings.transfer_host or settings.host) if settings.role != "both" else ""
         self._created = int(time.time())
@@ -63,10 +64,11 @@ class BackendApp:
     @asynccontextmanager
     async def serving(self, engine: Engine) -> AsyncIterator[None]:
         settings = self._settings
-        role: Courier | Supplier | None = Supplier(engine, self._address) if settings.role == "prefill" else None
-        if settings.role == "decode":
-            role = self._courier = Courier(engine, settings.prefill, settings.api_key or "", self._address)
-        self._engine = engine
+        if settings.role == "prefill":
+            self._supplier = Supplier(engine, self._address)
+        elif settings.role == "decode":
+            self._courier = Courier(engine, settings.prefill, settings.api_key or "", self._address)
+        self._engine, role = engine, self._supplier or self._courier
         routes = control_routes(engine, role)
         self._routes |= routes if settings.api_key else dict.fromkeys(routes, _needs_key)
         async with asyncio.TaskGroup() as tasks:
@@ -74,6 +76,11 @@ class BackendApp:
             yield
             if watching:
                 watching.cancel()
+
+    async def before_closing(self) -> None:
+        if self._supplier:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._supplier.drain(), self._settings.drain_seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, reply = HttpRequest(scope, receive), Reply(send)
@@ -184,7 +191,7 @@ class BackendApp:
             raise ApiError("invalid_credential", "The API key is missing or wrong.")
 
     async def _read(self, http: HttpRequest, schema: type[Body]) -> Body:
-        fields = parse_object(await read_body(http.headers, http.receive))
+        fields = await parse_in_turn(await read_body(http.headers, http.receive))
         body = parse(fields, schema)
         if fields.get("model") not in (None, self._settings.name):
             raise ApiError("model_not_found", f"This server has only the model {self._settings.name}.", param="model")

@@ -115,7 +115,7 @@ class Generation(Strict, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None

@@ -94,7 +94,9 @@ def run_largest_step(model: Model, capacity: Capacity) -> int:
 def _device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device cuda was given, but torch finds no CUDA device")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())  # With its index, it equals its tensors' devices.
 
 
 def _dtype(name: str, device: torch.device) -> torch.dtype:

@@ -28,7 +28,7 @@ class Scheduler:
         self.counts: Counter[str] = Counter()
         self.transfer_prefix: str | None = None  # If set, prompts are prefilled elsewhere; it makes their ids unique.
         self.transfers: dict[Transfer, Sequence] = {}  # until each is handed back, whatever became of its sequence
-        self._chunks = 0
+        self._turn = 0
 
     @property
     def is_idle(self) -> bool:
@@ -43,11 +43,11 @@ class Scheduler:
         self._start_waiting()
         work = [Work(s, s.next_span(1)) for s in self.running if s.state is SequenceState.DECODE]
         budget = self._chunk_tokens
-        for sequence in sorted(self._prefilling(), key=lambda s: s.last_chunk):
+        for sequence in sorted(self._prefilling(), key=lambda s: s.prefilled_at):
             if budget:
                 work.append(Work(sequence, span := sequence.next_span(budget)))
                 budget -= span.end - span.start
-                sequence.last_chunk = self._chunks = self._chunks + 1
+                sequence.prefilled_at = self._turn = self._turn + 1
         return work
 
     def advance(self, work: Work) -> None:
@@ -116,16 +116,30 @@ class Scheduler:
         self.counts["preemptions"] += 1
 
     def _start_waiting(self) -> None:
-        """An owner starts no more while it has a chunk's worth to prefill, so its next prompt may find a prefix."""
-        while self.waiting:
-            backlog: Counter[str] = Counter()
-            for sequence in self._prefilling():
-                backlog[sequence.request.owner] += len(sequence.tokens) - sequence.computed
-            line = fairness.in_line(self.waiting, self.running)
-            ready = (s for s in line if backlog[s.request.owner] < self._chunk_tokens and not self._would_flush(s))
-            if (chosen := next(ready, None)) is None or not self._make_room(chosen):
-                return
-            self._start(chosen)
+        while sequence := self._next_to_start():
+            self._start(sequence)
+
+    def _next_to_start(self) -> Sequence | None:
+        """One that does not fit may be passed while those that it found running still run. Then all wait for it."""
+        for sequence in fairness.in_line(self.waiting, self.running):
+            if self._is_busy(sequence.request.owner) or self._would_flush(sequence):
+                continue
+            if self._make_room(sequence):
+                return sequence
+            if sequence.blocked_at is None:
+                sequence.blocked_at = self._turn
+            if not self.running or self.running[0].started_at > sequence.blocked_at:
+                break
+        return None
+
+    def _is_busy(self, owner: str) -> bool:
+        """With a chunk's worth to prefill, after which its next prompt may find a prefix; or with a third of the pages
+        or slots in transfers, which cannot be preempted."""
+        own = [sequence for sequence in self.running if sequence.request.owner == owner]
+        backlog = sum(len(one.tokens) - one.computed for one in own if one.state is SequenceState.PREFILL)
+        receiving = [len(one.block_table) for one in own if one.state is SequenceState.RECEIVING]
+        share = max(len(receiving) / self._max_running, sum(receiving) / self.pool.counts().total)
+        return backlog >= self._chunk_tokens or share >= 1 / 3
 
     def _would_flush(self, sequence: Sequence) -> bool:
         """An owner that has its half of the pool may not evict the others' prefixes to run yet more at once."""
@@ -158,6 +172,8 @@ class Scheduler:
         own_first = self._is_past_half(request.owner, pages, or_alone=True)
         sequence.block_table = prefix + self.pool.allocate(sequence, pages, request.owner, own_first=own_first)
         sequence.computed, sequence.started = len(prefix) * PAGE_TOKENS, True
+        sequence.started_at = sequence.prefilled_at = self._turn = self._turn + 1
+        sequence.blocked_at = None
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self.counts["prompt_tokens"] += 0 if sequence.preempted else len(tokens)

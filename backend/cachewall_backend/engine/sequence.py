@@ -20,7 +20,8 @@ class Sequence:
         self.block_table: list[PageRef] = []
         self.computed = 0  # tokens whose keys and values are in the block table
         self.started = self.preempted = False
-        self.last_chunk = 0  # when it last had a turn to prefill
+        self.started_at = self.prefilled_at = 0  # by the scheduler's count of turns
+        self.blocked_at: int | None = None  # when it was first in line, and did not fit
         self.chain = PrefixChain(request.partition.root)
         self.text = TextStream(request.sampling.stop)
         self.constraint = request.sampling.constraint and request.sampling.constraint.copy()

@@ -5,6 +5,7 @@ came with the control messages. A channel that has failed once is never used aga
 """
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import Callable
@@ -26,13 +27,19 @@ Result = TypeVar("Result")
 
 distributed: Any = torch.distributed  # Its classes exist only in the builds that have them.
 
+log = logging.getLogger(__name__)
+
 TIMEOUT = timedelta(seconds=30)
 _PREFILL, _DECODE = 0, 1
 
 
 def checksum_of(values: Tensor, key: bytes) -> bytes:
     """GMAC, which is many times quicker than SHA-256. Each key is used for one piece."""
-    return AESGCM(key).encrypt(bytes(12), b"", values.cpu().view(torch.uint8).flatten().numpy().data)
+    on_host = values.cpu()
+    checksum = AESGCM(key).encrypt(bytes(12), b"", on_host.view(torch.uint8).flatten().numpy().data)
+    if on_host is not values:
+        on_host.zero_()
+    return checksum
 
 
 def own_address(host: str) -> str:
@@ -92,6 +99,7 @@ class Channel:
             try:
                 return work()
             except (RuntimeError, AttributeError, ValueError) as error:
+                log.warning("a channel broke: %.300s", error)
                 self.close()
                 raise broken("the channel between the workers broke") from error
 

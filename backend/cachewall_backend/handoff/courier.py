@@ -24,6 +24,7 @@ from cachewall_backend.handoff.peer import Pair, Peer, RefusedError
 from cachewall_backend.memory.layout import Span
 from cachewall_backend.memory.store import OwnershipError
 from cachewall_backend.memory.transit import land
+from cachewall_backend.states import TransferState
 from cachewall_wire.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,7 @@ class Courier:
     async def _carry(self, transfer: Transfer) -> None:
         moves: list[asyncio.Task[None]] = []
         try:
-            await self._fetch(transfer, moves)
+            await self._fetch_anywhere(transfer, moves)
         except ApiError as error:
             # Only what a tenant can act on is passed as the other worker said it.
             passed = not isinstance(error, RefusedError) or error.code in ("context_length_exceeded", "overloaded")
@@ -106,12 +107,25 @@ class Courier:
             self._engine.hand_back(transfer)
             del self._carrying[transfer]
 
-    async def _fetch(self, transfer: Transfer, moves: list[asyncio.Task[None]]) -> None:
-        peer, pair = self._choose(transfer)
+    async def _fetch_anywhere(self, transfer: Transfer, moves: list[asyncio.Task[None]]) -> None:
+        """Until one worker has prefilled it, another may be asked."""
+        untried, failure = list(self.peers), broken("no prefill worker has joined")
+        give_up_at = asyncio.get_running_loop().time() + TRANSFER_TIMEOUT_S
+        while transfer.wanted and transfer.state is TransferState.ORDERED and (chosen := _choose(untried, transfer)):
+            untried.remove(chosen[0])
+            try:
+                return await self._fetch(*chosen, transfer, moves, give_up_at)
+            except ApiError as error:
+                failure = error
+        raise failure
+
+    async def _fetch(
+        self, peer: Peer, pair: Pair, transfer: Transfer, moves: list[asyncio.Task[None]], give_up_at: float
+    ) -> None:
         order = Order(pair.name, transfer.id, transfer.tokens, *transfer.partition, transfer.owner)
         peer.open_transfers += 1
         try:
-            async with asyncio.timeout(TRANSFER_TIMEOUT_S if transfer.wanted else 0) as deadline:
+            async with asyncio.timeout_at(give_up_at) as deadline:
                 self._deadlines[transfer] = deadline, pair
                 async with peer.asking("/handoff/order", order, Prefilled, None) as prefilled:
                     transfer.prefilled(prefilled.cached_tokens)
@@ -123,22 +137,6 @@ class Courier:
         finally:
             del self._deadlines[transfer]
             peer.open_transfers -= 1
-
-    def _choose(self, transfer: Transfer) -> tuple[Peer, Pair]:
-        joined = [(peer, pair) for peer in self.peers if (pair := peer.pair)]
-        if not joined:
-            raise broken("no prefill worker has joined")
-        most = min(peer.open_transfers for peer, _ in joined) + _LOAD_SLACK
-
-        def rank(peer: Peer) -> tuple[bool, bool, bytes]:
-            too_small = len(transfer.tokens) >= (peer.max_model_len or 0)
-            return (
-                too_small,
-                peer.open_transfers > most,
-                hashlib.sha256(transfer.span.partition + peer.url.encode()).digest(),
-            )
-
-        return min(joined, key=lambda one: rank(one[0]))
 
     async def _move(self, peer: Peer, pair: Pair, transfer: Transfer) -> None:
         piece, data = transfer.next_piece(piece_tokens(self._engine)), self._engine.store.data
@@ -172,3 +170,14 @@ class Courier:
         if not landed_tokens:
             self._engine.counts["ownership_violations"] += 1
             raise ApiError("kv_ownership_violation", "A page's stamp disagrees with the block table.")
+
+
+def _choose(peers: list[Peer], transfer: Transfer) -> tuple[Peer, Pair] | None:
+    joined = [(peer, pair) for peer in peers if (pair := peer.pair)]
+    most = min((peer.open_transfers for peer, _ in joined), default=0) + _LOAD_SLACK
+
+    def rank(peer: Peer) -> tuple[bool, bool, bytes]:
+        weight = hashlib.sha256(transfer.span.partition + peer.url.encode()).digest()
+        return len(transfer.tokens) >= (peer.max_model_len or 0), peer.open_transfers > most, weight
+
+    return min(joined, key=lambda one: rank(one[0]), default=None)

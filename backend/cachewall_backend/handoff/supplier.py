@@ -39,6 +39,7 @@ class Supplier:
         self._engine = engine
         self._address = address
         self._pairs: dict[str, _Pair] = {}
+        self._draining = False
 
     async def watch(self) -> None:
         """Drop the pairs that have broken or gone silent, with all that they ordered."""
@@ -53,6 +54,12 @@ class Supplier:
         finally:
             for pair in self._pairs.values():
                 pair.channel.close()
+
+    async def drain(self) -> None:
+        """Take no more orders, and return once the open ones have been fetched, which needs the listener."""
+        self._draining = True
+        while any(pair.orders for pair in self._pairs.values()):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     async def join(self, join: Join) -> Welcome:
         for name, own in layout_of(self._engine).items():
@@ -74,6 +81,8 @@ class Supplier:
     async def prefilled(self, order: Order) -> AsyncIterator[int]:
         """Gives the size of the cache hit. The pages are held until the block ends, which the pair's end forces."""
         pair, loop = self._pair(order.pair), asyncio.get_running_loop()
+        if self._draining:
+            raise ApiError("overloaded", "The prefill worker is shutting down.")
         if order.transfer in pair.orders or max(order.tokens) >= self._engine.model.config.vocab_size:
             raise invalid("This transfer was already ordered, or has a token that the model does not.")
         outputs: asyncio.Queue[Output | ApiError] = asyncio.Queue()  # one token, and at most one error
@@ -117,8 +126,12 @@ class Supplier:
             sending.exception()  # A failure has closed the channel.
 
         values, key = await asyncio.wrap_future(engine.call(copy)), secrets.token_bytes(16)
-        checksum = await asyncio.to_thread(checksum_of, values, key)
-        pair.channel.send(values).add_done_callback(sent)
+        try:
+            checksum = await asyncio.to_thread(checksum_of, values, key)
+            pair.channel.send(values).add_done_callback(sent)
+        except BaseException:
+            values.zero_()
+            raise
         pair.sending += 1
         piece = pull.transfer, request.partition.root, request.owner, pull.start, pull.start + values.shape[1]
         return Sending(Manifest(*piece, checksum), key)

@@ -9,6 +9,10 @@ from cachewall_wire.errors import ApiError, invalid
 
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # no endless blanks
 
+# The compiler recurses along references, and a stack that overflows ends the process.
+_MAX_SCHEMA_OBJECTS = 5000
+STACK_BYTES = 256 * 1024 * 1024  # for the threads that compile or follow a grammar; only what is used takes memory
+
 
 class Constraint:
     """One sequence's place in a grammar."""
@@ -44,6 +48,8 @@ class Grammars:
         """This blocks."""
         from llguidance import LLMatcher, LLTokenizer
 
+        if _objects_in(schema) > _MAX_SCHEMA_OBJECTS:
+            raise invalid(f"A schema may have at most {_MAX_SCHEMA_OBJECTS} objects.", param)
         with self._loading:
             if self._vocabulary is None:
                 self._vocabulary = LLTokenizer(
@@ -56,3 +62,9 @@ class Grammars:
         if (matcher := LLMatcher(self._vocabulary, grammar, log_level=0)).is_error():
             raise invalid(f"The schema cannot be used: {matcher.get_error()[:300]}", param)
         return Constraint(matcher)
+
+
+def _objects_in(value: object) -> int:
+    if isinstance(value, dict):
+        return 1 + sum(map(_objects_in, value.values()))
+    return sum(map(_objects_in, value)) if isinstance(value, list) else 0

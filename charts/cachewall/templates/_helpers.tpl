@@ -62,11 +62,25 @@ securityContext:
 {{- end }}
 
 {{- define "cachewall.placement" -}}
-{{- range $key := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "runtimeClassName" }}
 {{- with get $ $key }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* For the small pods, which go where the gateway may. */}}
+{{- define "cachewall.nodes" -}}
+{{- include "cachewall.placement" (pick .Values "nodeSelector" "tolerations") -}}
+{{- end }}
+
+{{/* A list as a container's arguments. Helm reads every number as a float, and would write 1000000 as 1e+06. */}}
+{{- define "cachewall.args" -}}
+{{- $args := list -}}
+{{- range . -}}
+  {{- $args = append $args (kindIs "string" . | ternary . (toJson .)) -}}
+{{- end -}}
+{{- toJson $args -}}
 {{- end }}
 
 {{- define "cachewall.claim" -}}
@@ -97,14 +111,15 @@ storageClassName: {{ . | quote }}
   {{- $model := dict "upstream" "backend" "name" .Values.backend.model -}}
   {{- $config = mergeOverwrite $config (dict "upstreams" (dict "backend" $upstream) "models" (dict .Values.backend.servedAs $model)) -}}
 {{- end -}}
+{{- $host := .Values.ipv6 | ternary "[::]" "0.0.0.0" -}}
 {{- $own := dict
   "version" 1
-  "listen" "0.0.0.0:8080"
+  "listen" (printf "%s:8080" $host)
   "secret" (dict "file" "../secrets/secret")
   "policies" "../policies"
   "state" (empty (include "cachewall.hasRedis" .) | ternary "../state/embedded" (dict "env" "CACHEWALL_REDIS_URL"))
   "ledger" (dict "spool" "../state/spool")
-  "admin" (dict "listen" "0.0.0.0:8081" "token" (dict "file" "../secrets/admin-token"))
+  "admin" (dict "listen" (printf "%s:8081" $host) "token" (dict "file" "../secrets/admin-token"))
   "drain_seconds" (int .Values.drainSeconds)
 -}}
 {{- toYaml (mergeOverwrite $config $own) -}}

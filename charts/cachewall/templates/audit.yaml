@@ -18,6 +18,7 @@ spec:
           labels: {{- include "cachewall.selector" (list . "audit") | nindent 12 }}
         spec:
           {{- include "cachewall.pod" . | nindent 10 }}
+          {{- include "cachewall.nodes" . | indent 10 }}
           restartPolicy: Never
           containers:
             - name: audit
@@ -26,7 +27,7 @@ spec:
               command: [cachewall]
               {{- $url := $audit.baseUrl | default (printf "http://%s:%d/v1" $name (int .Values.service.port)) }}
               {{- $own := list "--base-url" $url "--model" $audit.model "--budget-tokens" (int $audit.budgetTokens) "--yes" "--json" }}
-              args: {{ concat (list "audit" $audit.check) $own $audit.args | toStrings | toJson }}
+              args: {{ concat (list "audit" $audit.check) $own $audit.args | include "cachewall.args" }}
               env:
                 - name: API_KEY
                   valueFrom: {secretKeyRef: {name: {{ $audit.keysSecret | quote }}, key: api-key}}

@@ -48,8 +48,8 @@ spec:
           {{- include "cachewall.image" (list . $backend.image) | nindent 10 }}
           {{- include "cachewall.container" . | nindent 10 }}
           command: [cachewall]
-          {{- $own := list "--host" "0.0.0.0" "--device" (empty $gpus | ternary "cpu" "cuda") "--drain-seconds" (int .Values.drainSeconds) }}
-          args: {{ concat (list "backend" "--model" $backend.model) $own $backend.args $role | toStrings | toJson }}
+          {{- $own := list "--host" (.Values.ipv6 | ternary "::" "0.0.0.0") "--device" (empty $gpus | ternary "cpu" "cuda") "--drain-seconds" (int .Values.drainSeconds) }}
+          args: {{ concat (list "backend" "--model" $backend.model) $own $backend.args $role | include "cachewall.args" }}
           env:
             - name: CACHEWALL_BACKEND_API_KEY
               valueFrom: {secretKeyRef: {name: {{ include "cachewall.secretName" . }}, key: backend-key}}

@@ -24,6 +24,7 @@ spec:
       labels: {{- include "cachewall.selector" (list . "redis") | nindent 8 }}
     spec:
       {{- include "cachewall.pod" . | nindent 6 }}
+      {{- include "cachewall.nodes" . | indent 6 }}
       containers:
         - name: redis
           image: {{ .Values.redis.image | quote }}

@@ -46,3 +46,19 @@
     {{- end }}
   {{- end }}
 {{- end }}
+{{- range $tenant, $policy := .Values.tenants }}
+  {{- $keys := get ($policy | default dict) "api_keys" | default list }}
+  {{- range kindIs "slice" $keys | ternary $keys (list $keys) }}
+    {{- if not (regexMatch "(?i)^sha256:[0-9a-f]{64}$" (toString .)) }}
+      {{- fail (printf "tenants.%s.api_keys takes the sha256: lines of `cachewall key`, never a key itself" $tenant) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- range regexFindAll "[.][.]/keys/[^/]+" (toYaml (list $config .Values.tenants)) -1 }}
+  {{- if not (has (base .) $.Values.secretMounts) }}
+    {{- fail (printf "a file is read from the Secret %s, which secretMounts does not name" (base .)) }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.audit.enabled (not .Values.audit.baseUrl) (not (hasKey $config.models .Values.audit.model)) }}
+  {{- fail (printf "audit.model is %s, which this gateway does not serve" .Values.audit.model) }}
+{{- end }}

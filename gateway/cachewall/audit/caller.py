@@ -50,18 +50,20 @@ class Tally:
     calls: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     _in_a_row: int = 0
+    _worst_shortfall: int = 0  # of an estimate
 
     @property
     def left(self) -> int:
         return (self.most_tokens or 2**62) - self.tokens
 
     def take(self, tokens: int) -> None:
-        if tokens > self.left:
+        if tokens + self._worst_shortfall > self.left:
             raise OutOfBudgetError
-        self.correct(tokens)
+        self.tokens += tokens
 
     def correct(self, tokens: int) -> None:
         self.tokens += tokens
+        self._worst_shortfall = max(self._worst_shortfall, tokens)
 
     def begin_check(self) -> None:
         self.calls, self.failures, self._in_a_row = 0, Counter(), 0
@@ -86,6 +88,7 @@ class Tally:
 @dataclass(frozen=True)
 class Caller(Sender):
     budget: Tally
+    streams: list[bool] = field(default_factory=list)  # whether the endpoint does, once that is known
 
     def walls(self, partition: Partition, *, marker: bool = False, plant: bool = False) -> Walls:
         return Walls(self.keyring, partition, salt=False, marker=False, scan=True)
@@ -94,12 +97,22 @@ class Caller(Sender):
         self, request: Json, walls: Walls, *, stream: bool = True, leave: bool = False, once: bool = True
     ) -> Answer:
         for attempt in range(1, _TRIES + 1):
-            answer = await super().send(request, walls, stream=stream, leave=leave, once=once)
+            answer = await self._send_as_it_can(request, walls, stream=stream, leave=leave)
             if not answer.error or answer.error.status != 429 or attempt == _TRIES:
                 break
             wait_s = int(answer.error.headers.get("retry-after", _FIRST_WAIT_S * 2 ** (attempt - 1)))
             await asyncio.sleep(min(_LONGEST_WAIT_S, wait_s) * random.uniform(1, 1.25))
         self.budget.record(answer)
+        return answer
+
+    async def _send_as_it_can(self, request: Json, walls: Walls, *, stream: bool, leave: bool) -> Answer:
+        answer = await super().send(request, walls, stream=stream and all(self.streams), leave=leave, once=True)
+        if stream and not self.streams:
+            if not answer.error:
+                self.streams.append(True)
+            elif answer.error.code == "invalid_request":
+                answer = await super().send(request, walls, stream=False, once=True)
+                self.streams.extend([False] * (not answer.error))
         return answer
 
     async def ask(self, prefix: str, suffix: str = "", *, stream: bool = True) -> Answer:
@@ -142,3 +155,8 @@ def callers_for(targets: list[Target], client: UpstreamClient, tally: Tally) -> 
             Caller(client, keyring, route, replica, dialect, tally, None, target.base_url.startswith("http:"))
         )
     return callers
+
+
+def is_hit(answer: Answer) -> bool:
+    """A chat template's own opening is cached for everyone, and is no hit."""
+    return answer.usage is not None and answer.usage.cache_read > answer.usage.prompt / 3

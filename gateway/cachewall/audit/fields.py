@@ -26,7 +26,7 @@ def fields_of(answer: Answer, hide: Callable[[str], str]) -> Fields:
     documents = [bytes(answer.body)]
     if "event-stream" in answer.headers.get("content-type", ""):
         documents = [event.data for event in EventParser().feed(documents[0])]
-    pairs = [(f"header {name.lower()}", value) for name, value in answer.headers.items() if name.lower() != "date"]
+    pairs = [(f"header {name}", value) for name, value in _each(answer.headers) if name != "date"]
     for document in documents:
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             pairs += islice(_leaves(msgspec.json.decode(document), ()), max(0, _MOST_FIELDS - len(pairs)))
@@ -35,7 +35,7 @@ def fields_of(answer: Answer, hide: Callable[[str], str]) -> Fields:
 
 
 def server_times(headers: Mapping[str, str]) -> dict[str, float]:
-    timed = ((name.lower(), number_in(value)) for name, value in headers.items() if is_server_time(name, value))
+    timed = ((name, number_in(value)) for name, value in _each(headers) if is_server_time(name, value))
     return {name: value for name, value in timed if value is not None}
 
 
@@ -47,8 +47,20 @@ def is_server_time(name: str, value: str | None) -> bool:
 
 
 def number_in(value: str | None) -> float | None:
-    """Also of `12ms`, and the first duration of a Server-Timing header."""
+    """Also of `12ms`, and of a Server-Timing metric."""
     return float(match[1]) if value and (match := _NUMBER.search(value)) else None
+
+
+def _each(headers: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each metric of Server-Timing counts as a header."""
+    for name, value in headers.items():
+        if name.lower() == "server-timing":
+            yield from (
+                (f"server-timing {part.partition(';')[0].strip()}".replace(".", "_"), part.strip())
+                for part in value.split(",")
+            )
+        else:
+            yield name.lower(), value
 
 
 def _is_time_of_day(value: str) -> bool:

@@ -20,6 +20,7 @@ class Outcome:
     summary: str
     figures: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, Samples] = field(default_factory=dict)  # to plot, by whose key took them
+    cut_short: bool = False
 
 
 @dataclass
@@ -46,6 +47,8 @@ def _combined(outcomes: list[Outcome]) -> tuple[Verdict, str]:
     """Only `neighbour` and `timing` set one tenant against another, so only they can support a clean result."""
     if found := [one.check for one in outcomes if one.verdict == "leak"]:
         return "leak", f"A leak was found by {', '.join(found)}."
+    if unfinished := [one.check for one in outcomes if one.cut_short]:
+        return "inconclusive", f"Nothing was found so far, but {', '.join(unfinished)} did not finish."
     across = {one.check: one for one in outcomes if one.check in ("neighbour", "timing")}
     if not across:
         return "inconclusive", "Nothing was found, but only a second tenant's key can show whether a cache is shared."

@@ -55,7 +55,9 @@ class Run:
             return replace(outcome, verdict="inconclusive", summary=summary)
         if cut_short:
             so_far = f" So far: {outcome.summary}" if self.tally.calls else ""
-            return replace(outcome, verdict="inconclusive", summary=f"Not finished: {cut_short}.{so_far}")
+            return replace(
+                outcome, verdict="inconclusive", summary=f"Not finished: {cut_short}.{so_far}", cut_short=True
+            )
         return outcome
 
 

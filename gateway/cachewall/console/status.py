@@ -1,12 +1,13 @@
 """All that the console shows, as plain data."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
-from cachewall.console.tenants import Json, standings, tally
+from cachewall.console.tenants import Json, cells, levels, tally
 from cachewall.probes.budget import daily_tokens, spent_today
 from cachewall.proxy.gateway import Gateway
 from cachewall.state.facts import key_of
@@ -26,8 +27,13 @@ class Query(NamedTuple):
 
 
 async def status_of(gateway: Gateway, query: Query) -> Json:
-    found, wanted = await standings(gateway), query.text.strip().lower()
-    names = [name for name, standing in found.items() if wanted in name.lower() or wanted == standing.level]
+    found, wanted = await levels(gateway), query.text.strip().lower()
+    names = [name for name, level in found.items() if wanted in name.lower() or wanted == level]
+    rows = []
+    for name in names[query.offset : query.offset + query.limit]:
+        if policy := gateway.rules.config.policies.get(name):  # unless a reload has just removed it
+            rows.append({"tenant": name, "level": found[name], "models": cells(gateway, policy)})
+        await asyncio.sleep(0)
     replicas, incidents = sorted(_replicas(gateway), key=_trouble), gateway.facts.incidents.newest_first()
     upstreams = gateway.rules.settings.upstreams
     return {
@@ -36,9 +42,7 @@ async def status_of(gateway: Gateway, query: Query) -> Json:
         "state_failure": gateway.state.failure,
         "models": list(gateway.rules.settings.models),
         "matching_tenants": len(names),
-        "tenants": [
-            {"tenant": name, **found[name]._asdict()} for name in names[query.offset : query.offset + query.limit]
-        ],
+        "tenants": rows,
         "replicas": replicas[: max(_MAX_REPLICAS, query.limit)],
         "probe_budgets": {
             name: {"spent_today": spent_today(gateway.facts, name), "tokens_per_day": daily_tokens(one)}

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from cachewall.config.policy import Policy
 from cachewall.proxy.gateway import Gateway
@@ -16,38 +16,29 @@ Level = Literal["exposed", "held", "apart"]
 LEVELS: tuple[Level, ...] = ("exposed", "held", "apart")  # worst first
 
 
-class Standing(NamedTuple):
-    level: Level
-    models: dict[str, Json]
-
-
-async def standings(gateway: Gateway) -> dict[str, Standing]:
-    """Worst first. Tenants whose policies agree on the walls are worked out once."""
-    rules, found = gateway.rules, {}
-    known: dict[object, Standing] = {}
-    for tenant, policy in rules.config.policies.items():
-        alike = (
-            policy.models,
-            policy.cache,
-            policy.timing,
-            policy.canaries,
-            policy.redact,
-            policy.limits.max_prompt_tokens,
-            (policy.credentials and tenant) or None,
-        )
+async def levels(gateway: Gateway) -> dict[str, Level]:
+    """Each tenant's on its worst model, worst first. Tenants whose policies agree on that are worked out once."""
+    found: dict[str, Level] = {}
+    known: dict[object, Level] = {}
+    for tenant, policy in gateway.rules.config.policies.items():
+        alike = policy.models, policy.cache, policy.timing, (policy.credentials and tenant) or None
         if alike not in known:
-            models = {name: _cell(gateway, policy, rules.route(policy, name)) for name in rules.models_of(policy)}
-            known[alike] = Standing(
-                min((cell["level"] for cell in models.values()), key=LEVELS.index, default="apart"), models
+            known[alike] = min(
+                (cell["level"] for cell in cells(gateway, policy).values()), key=LEVELS.index, default="apart"
             )
             await asyncio.sleep(0)
         found[tenant] = known[alike]
-    return dict(sorted(found.items(), key=lambda item: (LEVELS.index(item[1].level), item[0])))
+    return dict(sorted(found.items(), key=lambda item: (LEVELS.index(item[1]), item[0])))
 
 
-def tally(found: dict[str, Standing]) -> dict[str, int]:
-    counts = Counter(standing.level for standing in found.values())
+def tally(found: dict[str, Level]) -> dict[str, int]:
+    counts = Counter(found.values())
     return {level: counts[level] for level in LEVELS}
+
+
+def cells(gateway: Gateway, policy: Policy) -> dict[str, Json]:
+    rules = gateway.rules
+    return {name: _cell(gateway, policy, rules.route(policy, name)) for name in rules.models_of(policy)}
 
 
 def _cell(gateway: Gateway, policy: Policy, route: Route) -> Json:

@@ -1,6 +1,7 @@
 """The request path."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from cachewall.auth.jwks import KeySets
@@ -8,6 +9,7 @@ from cachewall.proxy.alarms import Alarms
 from cachewall.proxy.assessor import Assessor
 from cachewall.proxy.dispatch import Dispatcher
 from cachewall.proxy.exchange import Exchange
+from cachewall.proxy.intake import Intake
 from cachewall.proxy.metering import metered
 from cachewall.proxy.outlet import Heartbeats
 from cachewall.proxy.prepare import Plan, Preparer
@@ -20,7 +22,7 @@ from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.fleet import Fleet
 from cachewall.upstreams.routes import Route
 from cachewall.walls.partition import partition_of
-from cachewall_wire.body import parse_object, read_body
+from cachewall_wire.body import parse_in_turn, read_body
 from cachewall_wire.disconnect import cancel_on_disconnect
 from cachewall_wire.errors import ApiError, invalid
 
@@ -37,16 +39,20 @@ class Gateway:
         self.facts = state.facts
         self.assessor = Assessor(self.facts, self.fleet)
         self.survey = Survey(self.facts, self.fleet, client)
+        self._arriving_bytes: Counter[str] = Counter()
         self._preparer = Preparer(self.assessor, self.survey, self.fleet, client)
         self.dispatcher = Dispatcher(self.fleet, client, self._preparer, self.assessor, Alarms(self.facts))
 
     async def generate(self, exchange: Exchange) -> None:
         await self.authenticate(exchange)
-        exchange.body = await read_body(exchange.headers, exchange.receive, exchange.rules.settings.max_body_bytes)
-        exchange.request = parse_object(exchange.body)
-        route, caller = self._authorize(exchange), exchange.caller
-        exchange.partition = partition_of(caller.policy, caller.subject, exchange.dialect.user(exchange.request))
-        await self._forward(exchange, await self._preparer.first(exchange, route))
+        limit_bytes, caller = exchange.rules.settings.max_body_bytes, exchange.caller
+        with Intake(self._arriving_bytes, caller.policy.tenant, limit_bytes) as intake:
+            exchange.body = await read_body(exchange.headers, exchange.receive, limit_bytes, intake.charge)
+            exchange.request = await parse_in_turn(exchange.body)
+            route = self._authorize(exchange)
+            exchange.partition = partition_of(caller.policy, caller.subject, exchange.dialect.user(exchange.request))
+            plan = await self._preparer.first(exchange, route)
+        await self._forward(exchange, plan)
 
     async def recall(self, exchange: Exchange) -> None:
         await self.authenticate(exchange)

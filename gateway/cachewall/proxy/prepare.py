@@ -20,9 +20,9 @@ from cachewall.upstreams.routes import Route
 from cachewall.walls.door import most_tokens
 from cachewall.walls.ownership import ElsewhereError, place_of
 from cachewall.walls.redaction import redactor_for
+from cachewall_wire.body import LARGE_BODY_BYTES
 from cachewall_wire.errors import ApiError, invalid
 
-_LARGE_BODY_BYTES = 512 * 1024  # rebuilt on a thread, so that other streams go on
 _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
 _FIRST_READING_S = 2
@@ -76,7 +76,7 @@ class Preparer:
         # Only a stream shows when the first token comes.
         watched = dialect.streams and (held or assessment.disaggregated) and not request.get("background")
         build = partial(build_outbound, dialect, request, route, walls, force_stream=watched)
-        outbound = await asyncio.to_thread(build) if len(exchange.body) > _LARGE_BODY_BYTES else build()
+        outbound = await asyncio.to_thread(build) if len(exchange.body) > LARGE_BODY_BYTES else build()
         if held and outbound.request.get("background"):
             raise invalid("`background` is not available while this model's replies are held.", "background")
         if dialect.runs_model:

@@ -44,7 +44,39 @@ def test_a_long_prompt_takes_turns_with_anothers(tiny_engine, quiet, protected):
     engine.step()
     _, outputs = submit(engine, range(10), 1, "q", quiet)
     engine.step()
+    engine.step()
     assert len(outputs) == protected
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(tiny_engine):
+    engine = tiny_engine(chunk_tokens=16)
+    _, outputs = submit(engine, range(64), 1, "q", "quiet")
+    for number in range(10):
+        submit(engine, range(16), 1, f"s{number}", "busy")
+        engine.step()
+    assert len(outputs) == 1
+
+
+def test_a_prompt_that_does_not_fit_is_passed_but_not_for_ever(tiny_engine):
+    engine = tiny_engine()
+    submit(engine, range(40), 8, "a", "streaming")
+    engine.step()
+    (_, large), small = submit(engine, range(250), 1, "b", "large"), []
+    for number in range(16):
+        small.append(submit(engine, [1], 3, f"s{number}", f"small {number}")[1])
+        engine.step()
+        assert len(small[0]) == min(3, number + 1)
+    assert len(large) == 1
+
+
+def test_one_owners_transfers_leave_room_for_the_others(tiny_engine):
+    (engine := tiny_engine()).scheduler.transfer_prefix = "t"
+    for number in range(8):
+        submit(engine, range(30), 1, f"s{number}", "busy")
+    engine.step()
+    submit(engine, range(100), 1, "q", "quiet")
+    engine.step()
+    assert [transfer.owner for transfer in engine.scheduler.transfers] == ["busy"] * 3 + ["quiet"]
 
 
 def test_a_full_queue_turns_away_its_largest_owner(tiny_engine):

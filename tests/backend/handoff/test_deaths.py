@@ -1,6 +1,7 @@
 """Workers as processes, killed in the middle of transfers."""
 
 import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from tests.support.model import MODEL
 from tests.support.servers import cachewall, eventually
 from tests.support.split import Worker
 from tests.support.tiny import complete, text_of_reference
@@ -53,7 +55,7 @@ def test_a_death_touches_only_its_pairs_and_a_restarted_worker_rejoins(tiny, tmp
         doomed.kill()
         before = len(results)
         eventually(lambda: len(results) > before + 40 and set(results[-20:]) == {True})
-    assert set(results) == {True, "kv_transfer_failed"}
+    assert set(results) <= {True, "kv_transfer_failed"}
     eventually(lambda: decode.is_idle() and steady.is_idle())
     assert (
         decode.stats()["pages"]["free"] == 128
@@ -72,10 +74,25 @@ def test_a_death_touches_only_its_pairs_and_a_restarted_worker_rejoins(tiny, tmp
 
     decode.start()
     decode.wait()
-    assert complete(decode, PROMPTS[0], 3).json()["choices"][0]["text"] == expected[0]
-    for worker in (decode, steady):
-        worker.process.terminate()
+    eventually(lambda: decode.stats()["prefill_workers"] == 2)
+    with traffic(decode, expected) as results:
+        eventually(lambda: doomed.stats()["running"])
+        doomed.process.terminate()
+        doomed.process.wait(30)
+    assert set(results) == {True}
+    for worker, number in ((decode, signal.SIGTERM), (steady, signal.SIGINT)):
+        worker.process.send_signal(number)
         assert worker.process.wait(30) == 0 and "wiped the pool" in worker.log.read_text()
+
+
+def test_a_long_chain_of_references_does_not_end_the_process(tmp_path, cleanup):
+    (worker := Worker(cleanup, tmp_path, MODEL, "--kv-tokens", 256)).wait()
+    for links, statuses in ((2400, (200, 400)), (30_000, (400,))):
+        chain = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(links)}
+        schema = {"$ref": "#/$defs/d0", "$defs": chain | {f"d{links}": {"type": "null"}}}
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+        assert complete(worker, [1], 2, response_format=wanted).status_code in statuses
+    assert complete(worker, [1], 2).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -104,8 +104,41 @@ def test_signals_names_what_differs_and_not_what_merely_changes(upstream):
         "usage.effort",
         "timings.prompt_ms",
         "header x-cache",
-        "header server-timing",
+        "header server-timing total",
     }
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_signals_sets_the_other_keys_noisy_field_against_its_own_misses(upstream, shared):
+    seen = set()
+
+    async def handler(request, body):
+        entry = body["messages"][0]["content"], shared or request.headers["authorization"]
+        reply = completion(timings={"prompt_ms": random.uniform(10, 12) + 50 * (entry not in seen)})
+        seen.add(entry)
+        return web.json_response(reply)
+
+    upstream.handler = handler
+    assert audit("signals", upstream.url)["verdict"] == ("leak" if shared else "no evidence")
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+def test_boundary_allows_for_a_long_template_that_it_cannot_count(hosted, monkeypatch, truncates):
+    monkeypatch.setattr("tests.support.engine.TEMPLATE", ["<template>"] * 600)
+    endpoint = hosted(8192, 5000 if truncates else 8192)
+    endpoint.side_routes, endpoint.token_s, endpoint.truncates = {}, 0, truncates
+    assert audit("boundary", endpoint.url)["verdict"] == ("leak" if truncates else "no evidence")
+    assert audit("boundary", hosted(512).url, context_tokens=32000)["verdict"] == "inconclusive"
+
+
+def test_an_endpoint_that_refuses_streams_is_audited_without(hosted):
+    generate = (endpoint := hosted()).handler
+
+    async def whole_only(request, body):
+        return web.Response(status=400) if body.get("stream") else await generate(request, body)
+
+    endpoint.handler, endpoint.shares = whole_only, True
+    assert audit("neighbour", endpoint.url)["verdict"] == "leak"
 
 
 def test_failed_calls_are_counted_apart_and_never_make_a_clean_result(hosted):
@@ -138,6 +171,8 @@ def test_the_budget_caps_the_run(hosted):
     result = audit("all", (endpoint := hosted()).url, budget=3000)
     assert 2000 < sum(endpoint.lengths) <= result["tokens_used"] <= 3000
     assert result["verdict"] == "inconclusive" and "budget" in result["checks"]["signals"]["summary"]
+    later = audit("all", endpoint.url, budget=14_000)
+    assert (verdicts(later)["neighbour"], later["verdict"]) == ("no evidence", "inconclusive")
 
 
 def test_behind_the_gateway_all_rests_on_timing(hosted, write):

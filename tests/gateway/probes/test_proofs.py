@@ -95,7 +95,7 @@ def test_counts_are_shown_only_under_a_current_proof_which_outlasts_a_restart(wr
 def test_an_engine_that_reports_no_counts_is_inconclusive_with_the_fix(write, engine):
     engine.reports_cache = False
     output = write(engine.url, walled=True).command("probe", status=3)
-    assert "inconclusive" in output and "--enable-prompt-tokens-details" in output and "proven" not in output
+    assert "inconclusive" in output and "--enable-prompt-tokens-details" in output and " proven" not in output
 
 
 @pytest.mark.parametrize(("fault", "status"), [("drops the salt on streams", 1), ("breaks a connection", 0)])

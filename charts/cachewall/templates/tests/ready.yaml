@@ -8,6 +8,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
   {{- include "cachewall.pod" . | nindent 2 }}
+  {{- include "cachewall.nodes" . | indent 2 }}
   restartPolicy: Never
   containers:
     - name: test

@@ -5,8 +5,6 @@ from cachewall.audit.outcome import Outcome, Verdict
 from cachewall.probes.boundary import Result, sweep
 from cachewall.walls.door import Door
 
-_VERDICTS: dict[str, Verdict] = {"failed": "leak", "passed": "no evidence"}
-
 
 class Boundary(Check):
     name = "boundary"
@@ -24,7 +22,10 @@ class Boundary(Check):
             self._result = await sweep(self.own, Door(limit), pool_known=False, intrusive=True)
 
     def outcome(self) -> Outcome:
-        result, evidence, last_good, _ = self._result
+        result, evidence, last_good, complete = self._result
         figures = {"advertised_tokens": self.plan.context_tokens, "last_good_tokens": last_good}
         summary = f"{evidence[0].upper()}{evidence[1:]}.".replace("today's probe budget", "the budget")
-        return Outcome(self.name, _VERDICTS.get(result, "inconclusive"), summary, figures)
+        verdict: Verdict = (
+            "leak" if result == "failed" else "no evidence" if result == "passed" and complete else "inconclusive"
+        )
+        return Outcome(self.name, verdict, summary, figures)

@@ -60,7 +60,7 @@ class Canary(Check):
             requests=1,
             answered=int(answered),
             cancelled=int(cancelled and not answer.error),
-            echoed_own_canary=int(echoed),
+            echoed_own_canary=int(echoed and answered),
             answers_with_cache_hits=int(answered and bool(answer.usage and answer.usage.cache_read)),
             answers_with_foreign_canary=int(bool(answer.foreign)),
         )
@@ -72,6 +72,6 @@ class Canary(Check):
             summary = f"{foreign} of {counts['answered']} answers held another request's canary."
             return Outcome(self.name, "leak", summary, figures)
         echoes = f"{counts['echoed_own_canary']} of {counts['answered']} answers repeated their own canary"
-        if counts["echoed_own_canary"] <= _LEAST_ECHOES * counts["answered"]:
+        if counts["echoed_own_canary"] <= max(1, _LEAST_ECHOES * counts["answered"]):
             return Outcome(self.name, "inconclusive", f"Only {echoes}, so another's might not show either.", figures)
         return Outcome(self.name, "no evidence", f"{echoes}, and none held another's.", figures)

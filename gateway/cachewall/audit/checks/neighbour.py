@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from cachewall.audit.caller import Caller
+from cachewall.audit.caller import Caller, is_hit
 from cachewall.audit.check import Advance, Check
 from cachewall.audit.outcome import Outcome
 from cachewall.audit.statistics import fisher
 from cachewall.probes.prompts import prose
-from cachewall.probes.sender import Answer
 
 _ALPHA = 0.01
 _MOST_SENDS = 6  # until a key hits its own prompt
@@ -34,14 +33,16 @@ class Neighbour(Check):
     async def run(self, advance: Advance) -> None:
         if (other := self.other) is None:
             return
+        other_cold = 0
         for number in range(self.plan.trials):
             control, prompt = await other.ask(fresh := prose(self.plan.prompt_tokens)), prose(self.plan.prompt_tokens)
-            if not self._other_can_hit and number < _BLIND_TRIALS:
-                self._other_can_hit = bool(await _warm(other, fresh))
+            if not self._other_can_hit and other_cold < _BLIND_TRIALS:
+                warm = await _warm(other, fresh)
+                self._other_can_hit, other_cold = bool(warm), other_cold + (warm is False)
             if warm := await _warm(self.own, prompt):
                 answer = await other.ask(prompt)
                 if not (answer.error or control.error):
-                    self._trials.append((_is_hit(answer), _is_hit(control)))
+                    self._trials.append((is_hit(answer), is_hit(control)))
             self._cold += warm is False
             advance()
             if self._cold == number + 1 == _BLIND_TRIALS:
@@ -76,11 +77,6 @@ async def _warm(caller: Caller, prompt: str) -> bool | None:
     for _ in range(_MOST_SENDS):
         if (answer := await caller.ask(prompt)).error:
             return None
-        if _is_hit(answer):
+        if is_hit(answer):
             return True
     return False
-
-
-def _is_hit(answer: Answer) -> bool:
-    """A chat template's own opening is cached for everyone, and is no hit."""
-    return answer.usage is not None and answer.usage.cache_read > answer.usage.prompt / 3
