@@ -128,7 +128,7 @@ def _nginx(stack: ExitStack, folder: Path, name: str, locations: str, before: st
     paths = " ".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (folder / f"{name}.conf").write_text(f"""
         load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;
-        daemon off; master_process off; pid {folder}/{name}.pid; error_log stderr;
+        daemon off; master_process off; user root root; pid {folder}/{name}.pid; error_log stderr;
         events {{ worker_connections 16384; }}
         http {{ access_log off; {paths} keepalive_requests 1000000;
             client_max_body_size 40m; client_body_buffer_size 1m;

@@ -65,7 +65,7 @@ def test_the_advertised_length_is_answered_from_its_prompt_and_one_more_is_refus
     for code in ("7391", "2648"):
         head, tail = tokens(f"The secret code is {code}. Remember it."), tokens(" Again, the secret code is")
         prompt = head + (tokens(" The sky is blue.") * 60)[: limit - 5 - len(head) - len(tail)] + tail
-        with pytest.raises(openai.BadRequestError, match=r"256 .* 251 .* 6") as refusal:
+        with pytest.raises(openai.BadRequestError, match=r"251 .* 6 .* 256") as refusal:
             sdk.completions.create(model="chat", prompt=prompt, max_tokens=6)
         assert refusal.value.code == "context_length_exceeded"
         reply = sdk.completions.create(model="chat", prompt=prompt, max_tokens=5, temperature=0)
@@ -128,9 +128,9 @@ class TestAWrongBlockTable:
         def misdirect(page):
             pool, acquire = backend.engine.scheduler.pool, backend.engine.scheduler.pool.acquire_prefix
 
-            def wrong_prefix(holder, digests):
+            def wrong_prefix(*arguments):
                 del pool.acquire_prefix  # once
-                return [PageRef(page, backend.engine.store.stamps[page].generation), *acquire(holder, digests)[1:]]
+                return [PageRef(page, backend.engine.store.stamps[page].generation), *acquire(*arguments)[1:]]
 
             pool.acquire_prefix = wrong_prefix
 

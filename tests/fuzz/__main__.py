@@ -8,8 +8,10 @@ with atheris.instrument_imports(include=["cachewall", "cachewall_wire"]):
     from tests.fuzz.targets import TARGETS
 
 target = TARGETS[sys.argv.pop(1)]
+# The peak resident size is inherited from whatever started this, so single allocations are bounded instead.
+limits = ["-max_len=512", "-timeout=20", "-rss_limit_mb=0", "-malloc_limit_mb=1024"]
 atheris.Setup(
-    [sys.argv[0], "-len_control=0", "-max_len=512", "-timeout=20", *sys.argv[1:]],
+    [sys.argv[0], "-len_control=0", *limits, *sys.argv[1:]],
     lambda data: target(atheris.FuzzedDataProvider(data)),
 )
 atheris.Fuzz()

@@ -1,11 +1,9 @@
 """`cachewall` with something changed from outside: `python -m tests.stress.altered CHANGE ARGUMENTS...`."""
 
-import asyncio
 import sys
 
-import aiohttp
-
 from cachewall.cli.main import main
+from cachewall.upstreams.connection import Connection
 from cachewall_wire import body, connection
 
 
@@ -15,20 +13,13 @@ def impatient():
 
 def broken_pool():
     """The connection of a cancelled request goes back with its reply still to come, as redis-py's did in 2023."""
-    request, left = aiohttp.ClientSession.request, {True: [], False: []}
 
-    async def pooled(self, method, url, **options):
-        if not url.endswith("/completions"):
-            return await request(self, method, url, **options)
-        same_kind = left[b'"stream":true' in options["data"]]
-        pending = same_kind.pop() if same_kind else asyncio.ensure_future(request(self, method, url, **options))
-        try:
-            return await asyncio.shield(pending)
-        except asyncio.CancelledError:
-            same_kind.append(pending)
-            raise
+    def rest(self):
+        if self.heard and not self.is_drained:
+            self.close()
+        return self.is_open
 
-    aiohttp.ClientSession.request = pooled
+    Connection.rest = rest
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ import codecs
 import re
 import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import msgspec
-from starlette.datastructures import Headers
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
+from cachewall_wire.connection import connection_of
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError, invalid
 
@@ -30,22 +31,23 @@ _LONE_SURROGATE = re.compile(
 
 
 async def read_body(
-    headers: Headers, receive: Receive, limit_bytes: int = MAX_BODY_BYTES, charge: Callable[[int], object] = int
+    scope: Scope, receive: Receive, limit_bytes: int = MAX_BODY_BYTES, charge: Callable[[int], object] = int
 ) -> bytes:
     """The decoded body. The limit holds both before and after decompression. `charge` may refuse more memory."""
-    encoding = headers.get("content-encoding", "").strip().lower()
-    if encoding not in ("", "identity", "gzip"):
+    headers = dict(scope["headers"])
+    encoding = headers.get(b"content-encoding", b"").strip().lower()
+    if encoding not in (b"", b"identity", b"gzip"):
         raise ApiError("invalid_request", "The content-encoding must be gzip or none.", status=415)
-    declared = headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit_bytes:
+    declared = headers.get(b"content-length", b"")
+    if declared.isdigit() and int(declared) > limit_bytes:
         raise _too_large(limit_bytes)
     try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
+        async with nullcontext() if connection_of(scope).has_body(scope) else asyncio.timeout(BODY_TIMEOUT_S):
             body = await _collect(receive, limit_bytes, charge)
     except TimeoutError:
         message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
         raise ApiError("invalid_request", message, status=408, headers={"connection": "close"}) from None
-    if encoding != "gzip":
+    if encoding != b"gzip":
         return body
     charge(size := min(int.from_bytes(body[-4:], "little"), limit_bytes))  # what a gzip stream says of itself
     inflate = partial(_gunzip, body, size, limit_bytes)

@@ -1,7 +1,10 @@
-"""uvicorn's HTTP connection, with the bounds that it lacks: on a request's head, and on a client that does not read."""
+"""uvicorn's HTTP connection, with what it lacks: bounds on slow clients, and a cheap way to learn that one has left."""
 
 import asyncio
+from collections.abc import Callable
+from typing import Any, cast
 
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 HEAD_TIMEOUT_S = 15.0
@@ -11,13 +14,55 @@ MAX_HEAD_BYTES = 128 * 1024
 _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
+def connection_of(scope: Scope) -> "Connection":
+    return cast(Connection, scope["state"]["connection"])
+
+
+class _HeadWithBody:
+    """A transport for one reply, which sends its head in the same packet as the start of its body."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and not data.startswith(b"HTTP/1.1 100"):
+            self._head = data
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._transport.write(self._head or b"")
+        self._transport.close()
+
+
 class Connection(HttpToolsProtocol):
     _stray_bytes = 0  # since the last that made a request or a piece of a body
     _head_timer: asyncio.TimerHandle | None = None
     _send_timer: asyncio.TimerHandle | None = None
 
+    _on_lost: Callable[[], None] | None = None
+
+    def watch(self, on_lost: Callable[[], None] | None) -> None:
+        """Once the body has been read: call `on_lost` when the client leaves, or now if it has."""
+        self._on_lost = on_lost
+        if on_lost and self.transport.is_closing():
+            self._on_lost = None
+            on_lost()
+        elif on_lost and not self.pipeline:
+            self.flow.resume_reading()  # A large body pauses it, and only a read shows a close.
+
+    def has_body(self, scope: Scope) -> bool:
+        """Whether all of it has arrived."""
+        return self.cycle is not None and self.cycle.scope is cast(Any, scope) and not self.cycle.more_body
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state = {"connection": self}
         transport.set_write_buffer_limits(0)  # so that every unsent byte is watched, even after a close
         self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, transport.abort)
 
@@ -27,6 +72,10 @@ class Connection(HttpToolsProtocol):
                 timer.cancel()
         self._head_timer = self._send_timer = None
         super().connection_lost(exc)
+        self.app_state = {}
+        self.scope = self.cycle = cast(Any, None)  # Each refers back to this, which would wait for the collector.
+        if self._on_lost:
+            self._on_lost()
 
     def data_received(self, data: bytes) -> None:
         """The head's time also bounds the rest of a body that was refused."""
@@ -44,6 +93,11 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
         elif self._head_timer is None and before.response_complete:
             self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.scope["method"] != "HEAD":
+            self.cycle.transport = cast(Any, _HeadWithBody(self.transport))
 
     def on_body(self, body: bytes) -> None:
         self._stray_bytes = 0

@@ -1,41 +1,46 @@
 """Noticing that a client has left. The server does not cancel a handler by itself."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from types import TracebackType
 
-from starlette.types import Receive
+from starlette.types import Scope
+
+from cachewall_wire.connection import Connection, connection_of
 
 
 class ClientGoneError(Exception):
     """The client closed its connection before the reply was complete."""
 
 
-@asynccontextmanager
-async def cancel_on_disconnect(
-    receive: Receive, linger: Callable[[], Awaitable[None]] | None = None
-) -> AsyncIterator[None]:
-    """Interrupt the block with `ClientGoneError` when the client leaves, and `linger` has returned.
+class UntilClientLeaves:
+    """Interrupts its block with `ClientGoneError` when the client leaves, and `linger` has returned."""
 
-    Enter it after the body has been read. ASGI also reports a disconnect once the reply is complete, so
-    await nothing inside the block after the last byte.
-    """
+    def __init__(self, scope: Scope, linger: Callable[[], Awaitable[None]] | None = None) -> None:
+        self._connection: Connection = connection_of(scope)
+        self._linger = linger
+        self._deadline = asyncio.timeout(None)
+        self._leaving: asyncio.Task[None] | None = None
 
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        if linger:
-            await linger()
-        scope.reschedule(0)
+    async def __aenter__(self) -> None:
+        await self._deadline.__aenter__()
+        self._connection.watch(self._left)
 
-    try:
-        async with asyncio.timeout(None) as scope:
-            watcher = asyncio.create_task(watch())
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if scope.expired():
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._connection.watch(None)
+        if self._leaving:
+            self._leaving.cancel()
+        try:
+            await self._deadline.__aexit__(kind, error, trace)
+        except TimeoutError:
             raise ClientGoneError from None
-        raise
+
+    def _left(self) -> None:
+        self._leaving = asyncio.create_task(self._leave())
+
+    async def _leave(self) -> None:
+        if self._linger:
+            await self._linger()
+        self._deadline.reschedule(0)

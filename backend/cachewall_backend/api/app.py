@@ -28,7 +28,7 @@ from cachewall_backend.handoff.supplier import Supplier
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.settings import Settings
 from cachewall_wire.body import parse_in_turn, read_body
-from cachewall_wire.disconnect import ClientGoneError, cancel_on_disconnect
+from cachewall_wire.disconnect import ClientGoneError, UntilClientLeaves
 from cachewall_wire.errors import ApiError, invalid, openai_error
 from cachewall_wire.reply import DONE, Reply, event
 
@@ -132,7 +132,7 @@ class BackendApp:
         render = form(request, self._settings.name, engine.tokenizer, new_reader)
         engine.submit(request)
         try:
-            async with cancel_on_disconnect(http.receive):
+            async with UntilClientLeaves(http.scope):
                 if not body.stream:
                     await reply.json(render.whole([output async for output in _drain(queue, request)]))
                     return
@@ -191,7 +191,7 @@ class BackendApp:
             raise ApiError("invalid_credential", "The API key is missing or wrong.")
 
     async def _read(self, http: HttpRequest, schema: type[Body]) -> Body:
-        fields = await parse_in_turn(await read_body(http.headers, http.receive))
+        fields = await parse_in_turn(await read_body(http.scope, http.receive))
         body = parse(fields, schema)
         if fields.get("model") not in (None, self._settings.name):
             raise ApiError("model_not_found", f"This server has only the model {self._settings.name}.", param="model")

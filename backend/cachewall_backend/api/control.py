@@ -12,7 +12,7 @@ from cachewall_backend.handoff.courier import Courier
 from cachewall_backend.handoff.messages import Erase, Join, Order, Ping, Prefilled, Pull
 from cachewall_backend.handoff.supplier import Supplier
 from cachewall_wire.body import read_body
-from cachewall_wire.disconnect import cancel_on_disconnect
+from cachewall_wire.disconnect import UntilClientLeaves
 from cachewall_wire.errors import invalid
 from cachewall_wire.reply import Reply, event
 
@@ -46,7 +46,7 @@ def _answering(kind: type[Message], answer: Callable[[Message], Awaitable[Any]])
 def _ordering(supplier: Supplier) -> Handler:
     async def handler(http: HttpRequest, reply: Reply) -> None:
         order = await _read(http, Order)
-        async with cancel_on_disconnect(http.receive), supplier.prefilled(order) as cached_tokens:
+        async with UntilClientLeaves(http.scope), supplier.prefilled(order) as cached_tokens:
             await reply.events(event(Prefilled(cached_tokens)))
             await asyncio.Future()  # until the decode worker hangs up, or goes silent
 
@@ -55,6 +55,6 @@ def _ordering(supplier: Supplier) -> Handler:
 
 async def _read(http: HttpRequest, kind: type[Message]) -> Message:
     try:
-        return msgspec.json.decode(await read_body(http.headers, http.receive), type=kind)
+        return msgspec.json.decode(await read_body(http.scope, http.receive), type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise invalid(f"{error!s:.300}.") from None

@@ -76,7 +76,7 @@ class AdminApp:
     async def _log_in(self, request: Request) -> Response:
         settings, given = self._gateway.rules.settings, ""
         with suppress(ApiError, ClientGoneError):
-            form = await read_body(request.headers, request.receive, _MAX_FORM_BYTES)
+            form = await read_body(request.scope, request.receive, _MAX_FORM_BYTES)
             given = QueryParams(form).get("token", "")
         if not (settings.admin and login.is_token(given.encode(), settings.admin.token.value)):
             return _login_page(refused=True)

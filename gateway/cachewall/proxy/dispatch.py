@@ -20,9 +20,10 @@ from cachewall.proxy.prepare import Plan, Preparer
 from cachewall.proxy.relay import AccountRefusedError, builder_for, relay, tenant_error
 from cachewall.telemetry.report import Attempt
 from cachewall.upstreams.client import UpstreamClient
+from cachewall.upstreams.connection import TimedOutError
 from cachewall.upstreams.fleet import Affinity, Fleet, Replica
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import TimedOutError, UnreachableError
+from cachewall.upstreams.transport import UnreachableError
 from cachewall.walls.canary import LeakError
 from cachewall_wire.errors import ApiError
 
@@ -117,7 +118,9 @@ class Dispatcher:
         exchange.builder = builder
         exchange.attempts.append(attempt)
         try:
-            last = await self._relay(outlet, outbound, replica, builder, attempt)
+            last = await replica.serve(
+                self._relay(outlet, outbound, replica, builder, attempt), lambda: not outlet.begun
+            )
             if plan.size:
                 self._check(exchange, route, attempt, plan.size)
         except ApiError as error:
@@ -135,10 +138,7 @@ class Dispatcher:
         self, outlet: Outlet, outbound: Outbound, replica: Replica, builder: ReplyBuilder, attempt: Attempt
     ) -> object:
         try:
-            async with (
-                replica.serving(lambda: not outlet.begun),
-                self._client.send(outbound.route, replica.endpoint, outbound.call) as response,
-            ):
+            async with self._client.send(outbound.route, replica.endpoint, outbound.call) as response:
                 return await relay(response, outbound, builder, attempt, outlet.write)
         except UpstreamSaidError as said:
             attempt.error = str(said.status or "upstream_error")

@@ -10,7 +10,7 @@ from cachewall.proxy.assessor import Assessor
 from cachewall.proxy.dispatch import Dispatcher
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.intake import Intake
-from cachewall.proxy.metering import metered
+from cachewall.proxy.metering import Metered
 from cachewall.proxy.outlet import Heartbeats
 from cachewall.proxy.prepare import Plan, Preparer
 from cachewall.proxy.rules import Rules
@@ -23,7 +23,7 @@ from cachewall.upstreams.fleet import Fleet
 from cachewall.upstreams.routes import Route
 from cachewall.walls.partition import partition_of
 from cachewall_wire.body import parse_in_turn, read_body
-from cachewall_wire.disconnect import cancel_on_disconnect
+from cachewall_wire.disconnect import UntilClientLeaves
 from cachewall_wire.errors import ApiError, invalid
 
 
@@ -47,7 +47,7 @@ class Gateway:
         await self.authenticate(exchange)
         limit_bytes, caller = exchange.rules.settings.max_body_bytes, exchange.caller
         with Intake(self._arriving_bytes, caller.policy.tenant, limit_bytes) as intake:
-            exchange.body = await read_body(exchange.headers, exchange.receive, limit_bytes, intake.charge)
+            exchange.body = await read_body(exchange.scope, exchange.receive, limit_bytes, intake.charge)
             exchange.request = await parse_in_turn(exchange.body)
             route = self._authorize(exchange)
             exchange.partition = partition_of(caller.policy, caller.subject, exchange.dialect.user(exchange.request))
@@ -80,10 +80,7 @@ class Gateway:
             raise ApiError("upstream_unavailable", "The gateway is not ready.", headers={"retry-after": "1"})
         exchange.model = plan.outbound.route.model
         exchange.streamed = exchange.dialect.streams and exchange.request.get("stream") is True
-        async with (
-            metered(self.state, exchange, plan.outbound),
-            cancel_on_disconnect(exchange.receive, exchange.linger),
-        ):
+        async with Metered(self.state, exchange, plan.outbound), UntilClientLeaves(exchange.scope, exchange.linger):
             with Heartbeats(exchange):
                 ending = await self.dispatcher.send(exchange, plan)
         await ending()

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 
 from cachewall.config.settings import Model, Prices
 from cachewall.dialects.base import Usage
@@ -15,28 +14,35 @@ from cachewall.state.state import State
 from cachewall_wire.errors import ApiError
 
 
-@asynccontextmanager
-async def metered(state: State, exchange: Exchange, outbound: Outbound) -> AsyncIterator[None]:
+class Metered:
     """Leave the block before a reply's last bytes, so that a client that calls again at once finds its slot free."""
-    policy, day = exchange.caller.policy, day_of(exchange.arrived)
-    claim = Claim(exchange.id, policy.tenant, policy.limits, day, outbound.estimated_tokens, outbound.output_tokens)
-    standing, refusal = await state.limiter.admit(claim)
-    exchange.reply.headers.update(rate_headers(claim, standing, taken=refusal is None))
-    if refusal:
-        exchange.limit = refusal.limit
-        wait = {"retry-after": str(max(1, math.ceil(refusal.wait_seconds)))}
-        if claim.tokens > (policy.limits.tokens_per_minute or claim.tokens):
-            wait["x-should-retry"] = "false"
-        raise ApiError("rate_limit_exceeded", refusal.message, headers=wait)
-    status: int | None = 200
-    try:
-        yield
-    except BaseException as error:
-        exchange.note(error)
-        status = exchange.reply.status or (error.status if isinstance(error, ApiError) else None)
-        raise
-    finally:
-        await state.settle(claim, _record(exchange, claim, status))
+
+    def __init__(self, state: State, exchange: Exchange, outbound: Outbound) -> None:
+        policy, day = exchange.caller.policy, day_of(exchange.arrived)
+        self._state = state
+        self._exchange = exchange
+        self._claim = Claim(
+            exchange.id, policy.tenant, policy.limits, day, outbound.estimated_tokens, outbound.output_tokens
+        )
+
+    async def __aenter__(self) -> None:
+        exchange, claim = self._exchange, self._claim
+        standing, refusal = await self._state.limiter.admit(claim)
+        exchange.reply.headers.update(rate_headers(claim, standing, taken=refusal is None))
+        if refusal:
+            exchange.limit = refusal.limit
+            wait = {"retry-after": str(max(1, math.ceil(refusal.wait_seconds)))}
+            if claim.tokens > (claim.limits.tokens_per_minute or claim.tokens):
+                wait["x-should-retry"] = "false"
+            raise ApiError("rate_limit_exceeded", refusal.message, headers=wait)
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        exchange = self._exchange
+        status: int | None = 200
+        if error:
+            exchange.note(error)
+            status = exchange.reply.status or (error.status if isinstance(error, ApiError) else None)
+        await self._state.settle(self._claim, _record(exchange, self._claim, status))
 
 
 def _record(exchange: Exchange, claim: Claim, status: int | None) -> RequestRecord:

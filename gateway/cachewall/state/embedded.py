@@ -6,9 +6,10 @@ import os
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
+from itertools import chain
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -33,7 +34,7 @@ _SCHEMA = f"""
     CREATE TABLE lease (one INTEGER PRIMARY KEY, holder TEXT NOT NULL, until REAL NOT NULL)
 """
 _PUT_TOTALS = f"""
-    INSERT INTO usage VALUES (?, ?, ?, ?{", ?" * len(Counts._fields)})
+    INSERT INTO usage VALUES {{rows}}
     ON CONFLICT DO UPDATE SET {", ".join(f"{name} = max({name}, excluded.{name})" for name in Counts._fields)}
 """
 _SUM_TOTALS = f"""
@@ -62,6 +63,16 @@ def _transaction(
         return await store._on_thread(run)
 
     return call
+
+
+def _insert(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+    """Many rows to a statement. `executemany` gives the interpreter up for each, and then waits to get it back."""
+    start = 0
+    for size in (256, 64, 16, 4, 1):  # so that only a few statements are ever compiled
+        while len(part := rows[start : start + size]) == size:
+            places = ", ".join([f"({', '.join('?' * len(part[0]))})"] * size)
+            db.execute(statement.format(rows=places), list(chain.from_iterable(part)))
+            start += size
 
 
 class EmbeddedStore:
@@ -98,9 +109,10 @@ class EmbeddedStore:
         db = self._db
         before = db.execute("SELECT sequence FROM writers WHERE writer = ?", [batch.writer]).fetchone() or [0]
         db.execute("REPLACE INTO writers VALUES (?, ?)", [batch.writer, max(before[0], batch.sequence)])
-        db.executemany(_PUT_TOTALS, [(*account, batch.writer, *counts) for account, counts in batch.totals])
-        rows = [(record.ended, record.id, msgspec.json.encode(record)) for record in batch.records]
-        db.executemany("INSERT OR IGNORE INTO requests VALUES (?, ?, ?)", rows)
+        totals = [(*account, batch.writer, *counts) for account, counts in batch.totals]
+        records = [(record.ended, record.id, msgspec.json.encode(record)) for record in batch.records]
+        _insert(db, _PUT_TOTALS, totals)
+        _insert(db, "INSERT OR IGNORE INTO requests VALUES {rows}", records)
         db.execute("DELETE FROM requests WHERE ended < ?", [time.time() - keep.seconds])
         db.execute("DELETE FROM requests WHERE rowid <= (SELECT max(rowid) FROM requests) - ?", [keep.records])
         return int(before[0])

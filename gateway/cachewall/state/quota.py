@@ -4,7 +4,7 @@ A limit a minute is a bucket kept as a debt: each request adds to it, and it dra
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from cachewall.config.policy import Limits
 SLOT_SECONDS = 15  # how long a slot outlives a process that has stopped renewing it
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Claim:
     """What one request takes while it runs."""
 
@@ -23,12 +23,12 @@ class Claim:
     day: str
     prompt_tokens: int
     output_tokens: int  # the most that it asks for
+    tokens: int = field(init=False)  # what is set aside
 
-    @property
-    def tokens(self) -> int:
-        """What is set aside. A generous `max_tokens` takes at most a full bucket; it does not bar the request."""
+    def __post_init__(self) -> None:
+        """A generous `max_tokens` takes at most a full bucket; it does not bar the request."""
         asked, limit = self.prompt_tokens + self.output_tokens, self.limits.tokens_per_minute
-        return max(self.prompt_tokens, min(asked, limit or asked))
+        self.tokens = max(self.prompt_tokens, min(asked, limit or asked))
 
     @property
     def slot(self) -> str:
@@ -73,7 +73,7 @@ def refusal(claim: Claim, standing: Standing, now: float) -> Refusal | None:
             wait = _seconds_left(period, now) if spent + claim.prompt_tokens > limit else 1
             message = f"The budget of {limit} tokens a {period} has no room for this request."
             found.append(Refusal(f"tokens_per_{period}", wait, message))
-    return max(found, key=lambda refused: refused.wait_seconds, default=None)
+    return max(found, key=lambda refused: refused.wait_seconds) if found else None
 
 
 def rate_headers(claim: Claim, standing: Standing, *, taken: bool) -> dict[str, str]:

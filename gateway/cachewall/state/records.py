@@ -1,13 +1,19 @@
 """What the ledger holds. These are stored formats: a new field goes last, with a default."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from msgspec import Struct
 
 
 def day_of(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).date().isoformat()
+    return _day(int(moment // 86400))
+
+
+@lru_cache(maxsize=16)
+def _day(number: int) -> str:
+    return datetime.fromtimestamp(number * 86400, UTC).date().isoformat()
 
 
 class Counts(NamedTuple):

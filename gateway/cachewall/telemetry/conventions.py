@@ -9,8 +9,6 @@ from urllib.parse import urlsplit
 
 from opentelemetry.sdk.resources import Resource
 
-from cachewall.telemetry.report import Attempt, Report
-
 Attributes = dict[str, str | int | float | bool]
 
 _PACKAGES = {
@@ -29,14 +27,17 @@ def otlp_module(protocol: str, name: str) -> Any:
     return import_module(f"{_PACKAGES[protocol]}.{name}")
 
 
-def client_attributes(report: Report, attempt: Attempt) -> Attributes:
-    attributes: Attributes = {
-        "gen_ai.operation.name": report.operation,
-        "gen_ai.provider.name": attempt.provider,
-        "gen_ai.request.model": attempt.upstream_model,
-        **_server(attempt.url),
+def call_attributes(operation: str, provider: str, model: str, error: str | None) -> Attributes:
+    named: Attributes = {
+        "gen_ai.operation.name": operation,
+        "gen_ai.provider.name": provider,
+        "gen_ai.request.model": model,
     }
-    return attributes | {"error.type": attempt.error} if attempt.error else attributes
+    return named | {"error.type": error} if error else named
+
+
+def client_attributes(operation: str, provider: str, model: str, url: str, error: str | None) -> Attributes:
+    return call_attributes(operation, provider, model, error) | _server(url)
 
 
 @lru_cache(maxsize=4096)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import CallbackOptions, Histogram, Observation
+from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider, ObservableCounter, ObservableGauge
 from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricReader, PeriodicExportingMetricReader
 from prometheus_client import CollectorRegistry, generate_latest
 
 from cachewall.dialects.base import Usage
-from cachewall.telemetry.conventions import Attributes, client_attributes, otlp_module, resource
+from cachewall.telemetry.conventions import Attributes, call_attributes, client_attributes, otlp_module, resource
+from cachewall.telemetry.histograms import Histograms
 from cachewall.telemetry.report import Readings, Report
 
 _MAX_SERIES = 500_000  # the SDK's own 2,000 would merge tenants
@@ -25,16 +26,21 @@ class Metrics:
     def __init__(self, exporter: str | None, instance: str, worker: int | None) -> None:
         self._registry = CollectorRegistry()
         series: dict[type, int] = dict.fromkeys([ObservableCounter, ObservableGauge], _MAX_SERIES)
-        readers: list[MetricReader] = [
-            PrometheusMetricReader(True, scope_info_enabled=False, registry=self._registry, cardinality_limits=series)
-        ]
+        histograms = Histograms()
+        scraped = PrometheusMetricReader(
+            True, scope_info_enabled=False, registry=self._registry, cardinality_limits=series
+        )
+        scraped._metric_producers = (histograms,)  # Its constructor does not pass them on.
+        readers: list[MetricReader] = [scraped]
         if exporter:
             sink = (
                 ConsoleMetricExporter
                 if exporter == "console"
                 else otlp_module(exporter, "metric_exporter").OTLPMetricExporter
             )
-            readers.append(PeriodicExportingMetricReader(sink(), cardinality_limits=series))
+            readers.append(
+                PeriodicExportingMetricReader(sink(), cardinality_limits=series, metric_producers=[histograms])
+            )
         with _sdk_enabled():
             self._provider = MeterProvider(readers, resource(instance), AlwaysOffExemplarFilter(), False)
         self._meter = self._provider.get_meter("cachewall")
@@ -46,12 +52,17 @@ class Metrics:
         self._cost = self._counter("cost", "Cost at the configured prices", "tenant", "model")
         self._failures = self._counter("upstream.failures", "Attempts that failed", "replica", "error")
         self._holds = self._counter("hold.requests", "Held requests, by whether they overran", "model", "overran")
-        self._delay = self._histogram("cachewall.hold.delay", "s", _SECONDS)
-        self._server_duration = self._histogram("gen_ai.server.request.duration", "s", _SECONDS)
-        self._server_first = self._histogram("gen_ai.server.time_to_first_token", "s", _FIRST_TOKEN_SECONDS)
-        self._client_duration = self._histogram("gen_ai.client.operation.duration", "s", _SECONDS)
-        self._client_first = self._histogram("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS)
-        self._client_tokens = self._histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
+        self._delay = histograms.add(
+            "cachewall.hold.delay", "s", _SECONDS, lambda name: {"model": name, **self._worker}
+        )
+        server, client = self._of_served, self._of_attempt
+        self._server_duration = histograms.add("gen_ai.server.request.duration", "s", _SECONDS, server)
+        self._server_first = histograms.add("gen_ai.server.time_to_first_token", "s", _FIRST_TOKEN_SECONDS, server)
+        self._client_duration = histograms.add("gen_ai.client.operation.duration", "s", _SECONDS, client)
+        self._client_first = histograms.add("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS, client)
+        self._client_tokens = histograms.add(
+            "gen_ai.client.token.usage", "{token}", _TOKENS, lambda key: client(key[0]) | {"gen_ai.token.type": key[1]}
+        )
 
     def gauge(self, name: str, description: str, readings: Readings) -> None:
         self._meter.create_observable_gauge(f"cachewall.{name}", [self._observer(readings)], description=description)
@@ -64,7 +75,7 @@ class Metrics:
         if report.overran is not None:
             self._holds[model, str(report.overran).lower()] += 1
         if report.held_seconds is not None:
-            self._delay.record(report.held_seconds, {"model": model, **self._worker})
+            self._delay.record(model, report.held_seconds)
         if report.cost_nanos:
             self._cost[tenant, model] += report.cost_nanos / 1e9
         for kind, tokens in zip(Usage._fields, report.usage or (), strict=False):
@@ -82,26 +93,28 @@ class Metrics:
 
     def _record_attempts(self, report: Report) -> None:
         for attempt in report.attempts:
-            attributes = client_attributes(report, attempt) | self._worker
-            self._client_duration.record(attempt.ended - attempt.started, attributes)
+            key = report.operation, attempt.provider, attempt.upstream_model, attempt.url, attempt.error
+            self._client_duration.record(key, attempt.ended - attempt.started)
             if attempt.error:
                 self._failures[attempt.replica, attempt.error] += 1
             if attempt.first_chunk:
-                self._client_first.record(attempt.first_chunk - attempt.started, attributes)
+                self._client_first.record(key, attempt.first_chunk - attempt.started)
             if attempt.usage:
-                self._client_tokens.record(attempt.usage.prompt, attributes | {"gen_ai.token.type": "input"})
-                self._client_tokens.record(attempt.usage.output, attributes | {"gen_ai.token.type": "output"})
+                self._client_tokens.record((key, "input"), attempt.usage.prompt)
+                self._client_tokens.record((key, "output"), attempt.usage.output)
 
     def _record_served(self, report: Report) -> None:
-        attributes = self._worker | {
-            "gen_ai.operation.name": report.operation,
-            "gen_ai.provider.name": report.attempts[-1].provider,
-            "gen_ai.request.model": report.model or "",
-        }
+        key = report.operation, report.attempts[-1].provider, report.model or ""
         if report.streamed and report.first_byte:
-            self._server_first.record(report.first_byte - report.arrived, attributes)
-        failure: Attributes = {} if report.outcome == "ok" else {"error.type": report.outcome}
-        self._server_duration.record(report.ended - report.arrived, attributes | failure)
+            self._server_first.record((*key, "ok"), report.first_byte - report.arrived)
+        self._server_duration.record((*key, report.outcome), report.ended - report.arrived)
+
+    def _of_attempt(self, key: tuple[str, str, str, str, str | None]) -> Attributes:
+        return client_attributes(*key) | self._worker
+
+    def _of_served(self, key: tuple[str, str, str, str]) -> Attributes:
+        operation, provider, model, outcome = key
+        return call_attributes(operation, provider, model, None if outcome == "ok" else outcome) | self._worker
 
     def _counter(self, name: str, description: str, *labels: str) -> dict[tuple[str, ...], float]:
         """A plain dictionary that the SDK reads when it collects, which costs a request far less."""
@@ -109,9 +122,6 @@ class Metrics:
         observer = self._observer(lambda: ((n, dict(zip(labels, key, strict=True))) for key, n in dict(sums).items()))
         self._meter.create_observable_counter(f"cachewall.{name}", [observer], description=description)
         return sums
-
-    def _histogram(self, name: str, unit: str, bounds: Iterable[float]) -> Histogram:
-        return self._meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=list(bounds))
 
     def _observer(self, readings: Readings) -> Callable[[CallbackOptions], Iterable[Observation]]:
         return lambda _: [Observation(value, {**labels, **self._worker}) for value, labels in readings()]

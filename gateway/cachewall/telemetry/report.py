@@ -51,5 +51,7 @@ class Report:
     @property
     def usage(self) -> Usage | None:
         """Of all attempts, since one that failed may have been billed."""
+        if len(self.attempts) == 1:
+            return self.attempts[0].usage
         counted = [attempt.usage for attempt in self.attempts if attempt.usage]
-        return Usage(*map(sum, zip(*counted, strict=True))) if counted[1:] else next(iter(counted), None)
+        return Usage(*map(sum, zip(*counted, strict=True))) if counted else None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from cachewall.config.problems import SetupError
 from cachewall.telemetry.history import History
-from cachewall.telemetry.logs import fields, log
+from cachewall.telemetry.logs import log, log_request
 from cachewall.telemetry.report import Readings, Report
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Telemetry:
             self.metrics.record(report)
             self.history.record(report)
         if log.isEnabledFor(logging.INFO):
-            log.info("request", extra=_line(report, trace_id))
+            log_request(report.ended, _line(report, trace_id))
 
     async def aclose(self) -> None:
         await asyncio.gather(*(asyncio.to_thread(part.close) for part in (self.metrics, self._traces) if part))
@@ -85,12 +85,12 @@ def _line(report: Report, trace_id: str | None) -> dict[str, object]:
         line["replica"] = report.attempts[-1].replica
     if failed := [f"{attempt.replica}: {attempt.error}" for attempt in report.attempts if attempt.error]:
         line["failed_attempts"] = failed
-    if report.usage:
-        line["tokens"] = report.usage._asdict()
+    if usage := report.usage:
+        line["tokens"] = usage._asdict()
     if report.held_seconds is not None:
         line |= {"held_seconds": round(report.held_seconds, 4), "overran": report.overran}
     if report.limit:
         line["limit"] = report.limit
     if trace_id:
         line["trace_id"] = trace_id
-    return fields(**line)
+    return line

@@ -55,7 +55,9 @@ class Traces:
         self._provider.shutdown()
 
     def _record_attempt(self, report: Report, attempt: Attempt, parent: Context) -> None:
-        attributes: Attributes = client_attributes(report, attempt) | {
+        attributes: Attributes = client_attributes(
+            report.operation, attempt.provider, attempt.upstream_model, attempt.url, attempt.error
+        ) | {
             "gen_ai.request.stream": report.streamed,
             "cachewall.tenant": report.tenant or "",
             "cachewall.replica": attempt.replica,

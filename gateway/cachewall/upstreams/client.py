@@ -1,13 +1,12 @@
 """Calling a replica as its kind expects: the address, and the account's credential."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlencode
 
 from cachewall.config.settings import Timeouts
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import Endpoint, Response, Transport
+from cachewall.upstreams.transport import Endpoint, Sending, Transport
 
 if TYPE_CHECKING:
     from cachewall.upstreams.entra import EntraTokens
@@ -35,23 +34,20 @@ class UpstreamClient:
             await self._entra.aclose()
         await self.transport.aclose()
 
-    @asynccontextmanager
-    async def send(
-        self, route: Route, endpoint: Endpoint, call: Call, timeouts: Timeouts | None = None
-    ) -> AsyncIterator[Response]:
-        headers = {**call.headers, **route.kind.headers, **await self._credential(route)}
+    def send(self, route: Route, endpoint: Endpoint, call: Call, timeouts: Timeouts | None = None) -> Sending:
+        headers = {**call.headers, **route.kind.headers}
+        if key := route.api_key:
+            name = route.kind.key_header
+            headers[name] = f"Bearer {key.value}" if name == "authorization" else key.value
         endpoint, path = _address(route, endpoint, call)
-        async with self.transport.send(
+        sending = self.transport.send(
             endpoint, call.method, path, headers, call.body, timeouts or route.upstream.timeouts
-        ) as response:
-            yield response
+        )
+        if route.upstream.entra and not (key or route.owner):
+            sending.late_headers = self._entra_credential
+        return sending
 
-    async def _credential(self, route: Route) -> dict[str, str]:
-        if route.api_key:
-            header = route.kind.key_header
-            return {header: f"Bearer {route.api_key.value}" if header == "authorization" else route.api_key.value}
-        if route.owner or not route.upstream.entra:
-            return {}
+    async def _entra_credential(self) -> dict[str, str]:
         if self._entra is None:
             from cachewall.upstreams import entra  # an optional extra
 
@@ -75,4 +71,4 @@ def _address(route: Route, endpoint: Endpoint, call: Call) -> tuple[Endpoint, st
         url = endpoint.root.url + route.kind.messages_prefix
     elif route.kind.self_hosted and url.count("/") == 2:
         url += "/v1"
-    return endpoint._replace(url=url), f"{path}?{urlencode(query)}" if query else path
+    return Endpoint(url, endpoint.host), f"{path}?{urlencode(query)}" if query else path

@@ -5,18 +5,21 @@ import math
 import socket
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from cachewall.config.policy import ReplicaConfig
 from cachewall.telemetry.logs import fields, log
+from cachewall.upstreams.connection import TimedOutError, timed_out
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import QUICK, Endpoint, TimedOutError, Transport, timed_out
+from cachewall.upstreams.transport import QUICK, Endpoint, Transport
 from cachewall_wire.errors import ApiError
+
+Result = TypeVar("Result")
 
 CHECK_EVERY_S = 2.0
 
@@ -49,14 +52,13 @@ class Replica:
             log.warning("a replica is up" if healthy else "a replica is down", extra=fields(replica=self.name))
         self.down_until = 0 if healthy else time.monotonic() + _DOWN_FOR_S
 
-    @asynccontextmanager
-    async def serving(self, movable: Callable[[], bool]) -> AsyncIterator[None]:
+    async def serve(self, work: Awaitable[Result], movable: Callable[[], bool]) -> Result:
         """Counts a request as open here. While `movable()`, `abandon` ends it as if it had timed out."""
         try:
             async with asyncio.timeout(None) as scope:
                 self._open[scope] = movable
                 try:
-                    yield
+                    return await work
                 finally:
                     del self._open[scope]
         except TimeoutError:

@@ -5,30 +5,30 @@ cancels the request upstream and leaves no reply behind for the next caller.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-import aiohttp
+import aiohappyeyeballs
 
 from cachewall.config.settings import Timeouts
+from cachewall.upstreams.connection import Connection, timed_out
 from cachewall_wire.errors import ApiError
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
 QUICK = Timeouts(connect_seconds=10, first_byte_seconds=5, total_seconds=5)  # for all that runs no model
-_KEEP_ALIVE_S = 4  # vLLM and SGLang close an idle connection after 5
 _TRAILER_WAIT_S = 0.02
 _MAX_COPY_BYTES = 1024 * 1024
-_HEADERS = {"accept-encoding": "identity", "content-type": "application/json", "user-agent": "cachewall"}
+_HEADERS = "accept: */*\r\naccept-encoding: identity\r\ncontent-type: application/json\r\nuser-agent: cachewall\r\n"
 
 
 class UnreachableError(ApiError):
     """No connection was made, so the upstream has seen nothing of the request."""
-
-
-class TimedOutError(ApiError):
-    pass
 
 
 class Endpoint(NamedTuple):
@@ -47,62 +47,61 @@ class Endpoint(NamedTuple):
         return self._replace(url=self.url.removesuffix("/v1"))
 
 
+class _Origin(NamedTuple):
+    address: str
+    port: int
+    tls_name: str | None
+
+
 class Response:
-    def __init__(self, raw: aiohttp.ClientResponse, timeouts: Timeouts, sent_at: float) -> None:
-        self.status = raw.status
-        self.headers: Mapping[str, str] = raw.headers
+    def __init__(self, connection: Connection, timeouts: Timeouts, sent_at: float) -> None:
+        self.status = connection.status
+        self.headers: Mapping[str, str] = connection.headers  # by their names in lower case
         self.copy: bytearray | None = None  # if set, it keeps the start of what is read
-        self._content = raw.content
-        self._timeouts = timeouts
+        self._connection = connection
+        self._idle_s = timeouts.idle_seconds
         self._end = sent_at + timeouts.total_seconds
-        self._deadline = min(self._end, sent_at + timeouts.first_byte_seconds)
 
     def made_progress(self) -> None:
         """Restart the idle clock. The reader decides what counts, since keep-alives can go on for ever."""
-        self._deadline = min(self._end, asyncio.get_running_loop().time() + self._timeouts.idle_seconds)
+        self._connection.deadline = min(self._end, self._connection.loop.time() + self._idle_s)
 
     async def chunk(self) -> bytes:
         """The next bytes, or none at the end."""
-        try:
-            if asyncio.get_running_loop().time() > self._deadline:
-                raise TimeoutError
-            async with asyncio.timeout_at(self._deadline):
-                data = await self._content.readany()
-        except TimeoutError:
-            raise timed_out() from None
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
-            raise _broke() from None
+        connection = self._connection
+        if connection.loop.time() > connection.deadline:
+            raise timed_out()
+        while not (data := connection.take()) and not connection.complete:
+            await connection.change()
         if self.copy is not None and len(self.copy) < _MAX_COPY_BYTES:
             self.copy += data
         return data
 
     async def body(self, limit_bytes: int = MAX_REPLY_BYTES) -> bytes:
-        body = bytearray()
-        while chunk := await self.chunk():
-            body += chunk
-            if len(body) > limit_bytes:
+        pieces, size = [], 0
+        while not self._connection.is_drained:
+            pieces.append(piece := await self.chunk())
+            if (size := size + len(piece)) > limit_bytes:
                 raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
-        return bytes(body)
+        return b"".join(pieces)
 
     async def read_trailer(self) -> None:
         """Give the end of the HTTP message a moment to follow the end of the stream, to keep the connection."""
-        if not self._content.at_eof():
-            self._deadline = asyncio.get_running_loop().time() + _TRAILER_WAIT_S
+        if not self._connection.is_drained:
+            self._connection.deadline = self._connection.loop.time() + _TRAILER_WAIT_S
             with suppress(ApiError):
                 await self.body(1024)
 
 
 class Transport:
+    """Tenants' concurrency limits bound the connections; a limit here would queue one behind another."""
+
     def __init__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            # Tenants' concurrency limits bound the connections; a limit here would queue one behind another.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-        )
+        self._idle: dict[_Origin, dict[Connection, None]] = {}
 
     async def aclose(self) -> None:
-        await self._session.close()
+        for connection in [connection for idle in self._idle.values() for connection in idle]:
+            connection.close()
 
     async def fetch(self, url: str) -> bytes:
         """A small public document."""
@@ -111,8 +110,7 @@ class Transport:
                 raise ApiError("upstream_error", f"The answer had status {response.status}.")
             return await response.body(1024 * 1024)
 
-    @asynccontextmanager
-    async def send(
+    def send(
         self,
         endpoint: Endpoint,
         method: str,
@@ -120,41 +118,105 @@ class Transport:
         headers: Mapping[str, str],
         body: bytes | None,
         timeouts: Timeouts,
-    ) -> AsyncIterator[Response]:
-        sent_at = asyncio.get_running_loop().time()
-        server_name = None
-        if endpoint.host:
-            headers = {**headers, "host": endpoint.host}
-            server_name = urlsplit(f"//{endpoint.host}").hostname if endpoint.url.startswith("https") else None
+    ) -> "Sending":
+        """For `async with`. The response is void once the block has ended."""
+        return Sending(self, endpoint, method, path, headers, body, timeouts)
+
+    def idle(self, origin: _Origin) -> Connection | None:
+        while idle := self._idle.get(origin):
+            if (connection := idle.popitem()[0]).is_open:
+                return connection
+        return None
+
+    def give_back(self, origin: _Origin, connection: Connection) -> None:
+        if connection.rest():
+            self._idle.setdefault(origin, {})[connection] = None
+
+    async def connect(self, origin: _Origin, limit_s: float) -> Connection:
+        loop, tls = asyncio.get_running_loop(), self._tls if origin.tls_name else None
         try:
-            async with asyncio.timeout(min(timeouts.first_byte_seconds, timeouts.total_seconds)):
-                raw = await self._session.request(
-                    method,
-                    endpoint.url + path,
-                    server_hostname=server_name,
-                    headers={**_HEADERS, **headers},
-                    data=body,
-                    allow_redirects=False,
-                    timeout=aiohttp.ClientTimeout(total=None, connect=timeouts.connect_seconds),
-                )
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise UnreachableError("upstream_unavailable", "The upstream cannot be reached.") from None
-        except TimeoutError:
-            raise timed_out() from None
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
-            raise _broke() from None
-        try:
-            yield Response(raw, timeouts, sent_at)
-        finally:
-            if raw.content.at_eof():
-                raw.release()
-            else:
-                raw.close()
+            async with asyncio.timeout(limit_s):
+                found = await loop.getaddrinfo(origin.address, origin.port, type=socket.SOCK_STREAM)
+                sock = await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=0.25)
+                protocol = partial(Connection, partial(self._forget, origin))
+                return (await loop.create_connection(protocol, sock=sock, ssl=tls, server_hostname=origin.tls_name))[1]
+        except (OSError, UnicodeError):
+            raise _unreachable() from None
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def _forget(self, origin: _Origin, connection: Connection) -> None:
+        (idle := self._idle.get(origin, {})).pop(connection, None)
+        if not idle:
+            self._idle.pop(origin, None)
 
 
-def timed_out() -> ApiError:
-    return TimedOutError("upstream_error", "The upstream did not answer in time.")
+@dataclass(slots=True)
+class Sending:
+    transport: Transport
+    endpoint: Endpoint
+    method: str
+    path: str
+    headers: Mapping[str, str]
+    body: bytes | None
+    timeouts: Timeouts
+    late_headers: Callable[[], Awaitable[Mapping[str, str]]] | None = None  # that may have to be fetched first
+    _held: tuple[_Origin, Connection] | None = None
+
+    async def __aenter__(self) -> Response:
+        if self.late_headers:
+            self.headers = {**self.headers, **await self.late_headers()}
+        origin, start = _start_of(self.endpoint, self.method, self.path)
+        head, timeouts, sent_at = self._head(start), self.timeouts, asyncio.get_running_loop().time()
+        wait_s, reused = min(timeouts.first_byte_seconds, timeouts.total_seconds), self.transport.idle(origin)
+        while True:
+            connection = reused or await self.transport.connect(origin, min(timeouts.connect_seconds, wait_s))
+            self._held, connection.deadline = (origin, connection), sent_at + wait_s
+            try:
+                connection.send(head, self.body or b"")
+                while not connection.status:
+                    await connection.change()
+                return Response(connection, timeouts, sent_at)
+            except BaseException as error:
+                await self.__aexit__()
+                # The server may have closed an idle connection just then. Only a GET is safe to send twice.
+                if not (reused and self.method == "GET" and type(error) is ApiError and not connection.heard):
+                    raise
+                reused = None
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._held:
+            self.transport.give_back(*self._held)
+            self._held = None
+
+    def _head(self, start: str) -> bytes:
+        lines = [f"{name}: {value}" for name, value in self.headers.items()]
+        if not "".join(lines).isprintable():
+            raise ApiError("upstream_error", "A header for the upstream has a control character.")
+        if self.body is not None or self.method == "POST":
+            lines.append(f"content-length: {len(self.body or b'')}")
+        return (start + "\r\n".join([*lines, "\r\n"])).encode()
 
 
-def _broke() -> ApiError:
-    return ApiError("upstream_error", "The connection to the upstream broke.")
+@lru_cache(maxsize=4096)
+def _start_of(endpoint: Endpoint, method: str, path: str) -> tuple[_Origin, str]:
+    """Where to connect, and the part of the head that every such request has."""
+    try:
+        parts = urlsplit(endpoint.url + path)
+        named, secure = urlsplit(f"//{endpoint.host}") if endpoint.host else parts, parts.scheme == "https"
+        name, port = (named.hostname or "").encode("idna").decode(), parts.port or (443 if secure else 80)
+    except ValueError:
+        raise _unreachable() from None
+    if not (parts.hostname and name.isprintable() and parts.scheme in ("http", "https")):
+        raise _unreachable()
+    host = (f"[{name}]" if ":" in name else name) + (f":{parts.port}" if parts.port else "")
+    target = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), safe="%/?&=:@+,;!$'()*")
+    return _Origin(
+        parts.hostname, port, name if secure else None
+    ), f"{method} {target} HTTP/1.1\r\nhost: {host}\r\n{_HEADERS}"
+
+
+def _unreachable() -> ApiError:
+    return UnreachableError("upstream_unavailable", "The upstream cannot be reached.")

@@ -1,11 +1,15 @@
 """The partition wall: requests of different partitions never share a cached prefix upstream."""
 
 import secrets
+from functools import lru_cache
+from hashlib import sha256
 from typing import NamedTuple
 
 from cachewall.config.policy import Policy
 from cachewall.walls.keyring import Keyring
 from cachewall_wire.errors import invalid
+
+_MAX_NAME_CHARACTERS = 256
 
 
 class Partition(NamedTuple):
@@ -26,11 +30,16 @@ class Partition(NamedTuple):
         return keyring.derive("hint/1", upstream, value, *self.name).hex()
 
     def salt(self, keyring: Keyring, upstream: str) -> str:
-        return keyring.derive("salt/1", upstream, *self.name).hex()
+        return _derived(keyring, "salt/1", upstream, *self.name)
 
     def owner(self, keyring: Keyring, upstream: str) -> str:
         """One tag for all of a tenant's partitions, since a tenant can mint as many as it likes."""
-        return keyring.derive("owner/1", upstream, self.tenant).hex()
+        return _derived(keyring, "owner/1", upstream, self.tenant)
+
+
+@lru_cache(maxsize=16384)
+def _derived(keyring: Keyring, purpose: str, *parts: str) -> str:
+    return keyring.derive(purpose, *parts).hex()
 
 
 def partition_of(policy: Policy, subject: tuple[str, str] | None, user: str | None) -> Partition:
@@ -42,6 +51,8 @@ def partition_of(policy: Policy, subject: tuple[str, str] | None, user: str | No
             return Partition(tenant, ("subject", tenant, *subject))
         if not user:
             raise invalid("This tenant's cache is kept per user, so each request must name its user.", "user")
+        if len(user) > _MAX_NAME_CHARACTERS:  # Partitions are remembered, so their names stay short.
+            return Partition(tenant, ("long user", tenant, sha256(user.encode()).hexdigest()))
         return Partition(tenant, ("user", tenant, user))
     if cache.scope == "group" and cache.group:
         return Partition(tenant, ("group", cache.group))

@@ -40,7 +40,7 @@ def test_init_never_overwrites(tmp_path):
 def test_check_shows_effective_policies_and_no_secret(tmp_path):
     own = {"pool": {"api_key": {"file": "../upstream.key"}}}
     tenants = {"a": {"profile": "strict", "credentials": own}, "b": {"cache": {"partition": "none"}}}
-    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants=tenants)
+    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants=tenants, walled=True)
     text, as_json = cachewall("check", "-c", site.path), cachewall("check", "-c", site.path, "--json")
     assert text.returncode == as_json.returncode == 0
     assert "warning: b has `partition: none`" in text.stdout
@@ -51,7 +51,7 @@ def test_check_shows_effective_policies_and_no_secret(tmp_path):
 
 
 def test_a_bad_configuration_is_status_2_with_the_place(tmp_path):
-    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants={"a": {"timming": "off"}})
+    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants={"a": {"timming": "off"}}, walled=True)
     for command in ("check", "serve"):
         result = cachewall(command, "-c", site.path)
         assert result.returncode == 2

@@ -136,7 +136,7 @@ def test_a_policy_overrides_its_profile_key_by_key(site):
 
 
 def test_timing_off_is_refused_beside_a_strict_tenant_unless_the_account_is_dedicated(site):
-    site.write_policy("wary", profile="strict")
+    site.write_policy("wary", profile="strict", timing="always")
     own = "tenant: a\ntiming: off\ncredentials: {pool: {api_key: {file: ../upstream.key}, dedicated: %s}}"
     with pytest.raises(ConfigError, match="cannot be off: the upstream pool is shared with wary"):
         load(site, own % "false")
