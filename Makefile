@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run demo drill test lint format bench gpu
+.PHONY: run demo drill test stress fuzz lint format bench bench-gateway gpu
 
 run: .venv/.run ## Start the backend and the gateway; ARGS="--port 9000" adds flags
 	@exec $(BIN)/cachewall up --dir local $(ARGS)
@@ -14,7 +14,13 @@ drill: .venv/.dev ## Replay both known KV leaks with the guards out, and then wi
 	$(BIN)/python -m tests.support.drill
 
 test: lint ## Everything that CI runs; ARGS go to pytest
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+stress: .venv/.dev ## 200,000 requests among faults, and then abusive clients
+	$(BIN)/python -m tests.stress $(ARGS)
+
+fuzz: .venv/.dev ## A minute for each parser; ARGS go to libFuzzer
+	$(BIN)/python -m tests.fuzz | xargs -I TARGET $(BIN)/python -m tests.fuzz TARGET -max_total_time=60 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,7 +32,10 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: .venv/.dev
+bench-gateway: .venv/.dev ## Against Portkey, LiteLLM and nginx
+	$(BIN)/python -m benchmarks.gateway_speed $(ARGS)
+
+bench: .venv/.dev ## The backend against transformers and, with ARGS="--vllm PYTHON", vLLM
 	$(BIN)/python -m benchmarks.backend_speed $(ARGS)
 
 gpu: ## The GPU tests and benchmark, with whatever Python has torch; installs nothing

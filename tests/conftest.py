@@ -10,6 +10,8 @@ from tests.support.redis import RedisServer
 from tests.support.standin import StandIn
 
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")  # as `cachewall backend` does, before torch is imported
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # Compute threads that outnumber the cores crawl.
+    os.environ["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // int(workers)))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -13,6 +13,7 @@ from charts.schema import CHART, schema
 from tests.support.auditing import Hosted
 from tests.support.cluster import api_server, run
 from tests.support.deployment import ADMIN, Caller, key_of
+from tests.support.manual import ROOT, examples, run_example
 from tests.support.redis import RedisServer
 from tests.support.servers import CACHEWALL, cachewall, eventually, free_port, process, program, status_of
 
@@ -240,3 +241,13 @@ def test_the_alerts_pass_promtool_and_name_metrics_that_exist(tmp_path, deploy, 
 def test_the_chart_lints_and_its_schema_is_current():
     run("helm", "lint", "--strict", CHART, "-f", EXAMPLES["my-vllm"])
     assert (CHART / "values.schema.json").read_text() == schema(), "run: python -m charts.schema"
+
+
+def test_the_manuals_install_line(cluster):
+    """The lines round it need a container engine."""
+    space = cluster.restricted("manual")
+    [line] = [line for line in examples("docs/kubernetes.md", "sh")[0].splitlines() if line.startswith("helm install")]
+    env = os.environ | {"KUBECONFIG": str(space.kubeconfig), "HELM_NAMESPACE": "manual"}
+    run_example(line, {"REGISTRY": "registry.example.com"}, cwd=ROOT, env=env)
+    [container] = space.get("deployment", "cachewall")["spec"]["template"]["spec"]["containers"]
+    assert container["image"] == "registry.example.com/cachewall:0.1.0"

@@ -121,7 +121,7 @@ class TestAWrongBlockTable:
     @pytest.fixture
     def scene(self, start_backend, deploy, monkeypatch):
         backend = start_backend()
-        gateway = deploy(backend.url, kind="cachewall")
+        gateway = deploy(backend.url, kind="cachewall", upstream={"retries": 0})
         for tenant, code in (("a", 7391), ("b", 2648)):
             assert self.ask(gateway, tenant, code).choices[0].text == f" {code}"
 

@@ -18,7 +18,7 @@ def test_a_tenant_reuses_its_own_text_and_none_of_anothers(deploy, llama, dialec
         assert reply.status_code == 200 and "timings" not in reply.text and '"error":{' not in reply.text
     reused = {tenant: gateway.deployment.counts(1 + (tenant == "a"), tenant).cache_read_tokens for tenant in "abd"}
     assert reused["a"] > 90 and reused["d"] > 90
-    assert reused["b"] < 40  # the template's own opening
+    assert reused["b"] < 60  # the template's opening, and its own marker if an earlier test has left that
 
 
 def test_the_sdks_get_a_real_answer(deploy, llama):

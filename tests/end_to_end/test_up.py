@@ -2,18 +2,17 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.manual import ROOT, examples
 from tests.support.servers import CACHEWALL, eventually, process
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +36,18 @@ def test_a_plain_install_has_no_torch(wheel):
 
 def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(wheel, tmp_path):
     log, env = tmp_path / "log", os.environ | {"PYTHONPATH": str(wheel)}
-    with process([*CACHEWALL, "up", "--port", 0], log, cwd=tmp_path, env=env, start_new_session=True) as up:
+    with process(
+        [*CACHEWALL, "up", "--dir", "local", "--port", 0], log, cwd=tmp_path, env=env, start_new_session=True
+    ) as up:
         eventually(lambda: log.read_text().count("\ncurl ") == 2 or up.poll() is not None, timeout=240)
         lines = [line for line in log.read_text().splitlines() if line.startswith("curl ")]
         assert len(lines) == 2, log.read_text()
         for line in lines:
             reply = json.loads(subprocess.check_output(line, shell=True, timeout=120))
             assert "Paris" in reply["choices"][0]["message"]["content"]
+        address = re.search(r"127\.0\.0\.1:\d+", lines[0])[0]
+        program = examples("README.md", "python")[0].replace("127.0.0.1:8080", address)
+        assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=120).strip()
         children = psutil.Process(up.pid).children(recursive=True)
         os.killpg(up.pid, signal.SIGINT)
         assert up.wait(60) == 0

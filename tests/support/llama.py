@@ -1,6 +1,7 @@
 """A real llama-server on the small model, converted to GGUF from its safetensors."""
 
 import json
+import os
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -82,5 +83,6 @@ def llama_server(folder, *options):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """It shares one cache among all callers, and ignores salts."""
-    with llama_server(tmp_path_factory.mktemp("llama"), "--ctx-size", 2048, "--parallel", 1, "--threads", 2) as url:
+    options = "--ctx-size", 2048, "--parallel", 1, "--threads", os.environ.get("OMP_NUM_THREADS", 2)
+    with llama_server(tmp_path_factory.mktemp("llama"), *options) as url:
         yield url

@@ -5,7 +5,6 @@ import codecs
 import re
 import zlib
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +23,7 @@ LARGE_BODY_BYTES = 480 * 1024  # It is worked on by a thread. A smaller one cann
 
 _SLICE_BYTES = 64 * 1024
 _PIECE_COST_BYTES = 64
+_SHORT_BYTES = 4096  # up to which counting brackets is quicker than walking
 
 _LONE_SURROGATE = re.compile(
     rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab][0-9a-f]{2})\\ud[c-f][0-9a-f]{2}", re.IGNORECASE
@@ -41,12 +41,17 @@ async def read_body(
     declared = headers.get(b"content-length", b"")
     if declared.isdigit() and int(declared) > limit_bytes:
         raise _too_large(limit_bytes)
-    try:
-        async with nullcontext() if connection_of(scope).has_body(scope) else asyncio.timeout(BODY_TIMEOUT_S):
-            body = await _collect(receive, limit_bytes, charge)
-    except TimeoutError:
-        message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
-        raise ApiError("invalid_request", message, status=408, headers={"connection": "close"}) from None
+    if (body := connection_of(scope).take_body(scope)) is None:
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                body = await _collect(receive, limit_bytes, charge)
+        except TimeoutError:
+            message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
+            raise ApiError("invalid_request", message, status=408, headers={"connection": "close"}) from None
+    elif len(body) > limit_bytes:
+        raise _too_large(limit_bytes)
+    else:
+        charge(len(body))
     if encoding != b"gzip":
         return body
     charge(size := min(int.from_bytes(body[-4:], "little"), limit_bytes))  # what a gzip stream says of itself
@@ -72,7 +77,8 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise invalid(f"The request body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise invalid("The request body must be a JSON object.")
-    _check_depth(value)
+    if len(body) > _SHORT_BYTES or body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+        _check_depth(value)
     return value
 
 

@@ -15,20 +15,25 @@ _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close
 
 
 def connection_of(scope: Scope) -> "Connection":
-    return cast(Connection, scope["state"]["connection"])
+    connection: Connection = scope["state"]["connection"]
+    return connection
 
 
-class _HeadWithBody:
-    """A transport for one reply, which sends its head in the same packet as the start of its body."""
+class ReplyTransport:
+    """For one reply. Its head goes out in the same packet as the start of its body."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, *, has_body: bool) -> None:
         self.is_closing = transport.is_closing
+        self.last_lines = b"\r\n"  # of the head, which uvicorn would check and join one by one
         self._transport = transport
+        self._has_body = has_body
         self._head: bytes | None = None
 
     def write(self, data: bytes) -> None:
         if self._head is None and not data.startswith(b"HTTP/1.1 100"):
-            self._head = data
+            self._head = data[:-2] + self.last_lines
+            if not self._has_body:
+                self.write(b"")
         elif self._head:
             self._transport.writelines((self._head, data))
             self._head = b""
@@ -41,24 +46,28 @@ class _HeadWithBody:
 
 
 class Connection(HttpToolsProtocol):
+    on_lost: Callable[[], None] | None = None
+
     _stray_bytes = 0  # since the last that made a request or a piece of a body
     _head_timer: asyncio.TimerHandle | None = None
     _send_timer: asyncio.TimerHandle | None = None
 
-    _on_lost: Callable[[], None] | None = None
-
-    def watch(self, on_lost: Callable[[], None] | None) -> None:
+    def watch(self, on_lost: Callable[[], None]) -> None:
         """Once the body has been read: call `on_lost` when the client leaves, or now if it has."""
-        self._on_lost = on_lost
-        if on_lost and self.transport.is_closing():
-            self._on_lost = None
+        if self.transport.is_closing():
             on_lost()
-        elif on_lost and not self.pipeline:
+            return
+        self.on_lost = on_lost
+        if self.flow.read_paused and not self.pipeline:
             self.flow.resume_reading()  # A large body pauses it, and only a read shows a close.
 
-    def has_body(self, scope: Scope) -> bool:
-        """Whether all of it has arrived."""
-        return self.cycle is not None and self.cycle.scope is cast(Any, scope) and not self.cycle.more_body
+    def take_body(self, scope: Scope) -> bytes | None:
+        """If all of it has arrived, and none has been read."""
+        cycle: Any = self.cycle
+        if cycle is None or cycle.scope is not scope or cycle.more_body:
+            return None
+        body, cycle.body = bytes(cycle.body), bytearray()
+        return body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -74,8 +83,8 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         self.app_state = {}
         self.scope = self.cycle = cast(Any, None)  # Each refers back to this, which would wait for the collector.
-        if self._on_lost:
-            self._on_lost()
+        if self.on_lost:
+            self.on_lost()
 
     def data_received(self, data: bytes) -> None:
         """The head's time also bounds the rest of a body that was refused."""
@@ -96,8 +105,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
-        if self.scope["method"] != "HEAD":
-            self.cycle.transport = cast(Any, _HeadWithBody(self.transport))
+        transport: Any = ReplyTransport(self.transport, has_body=self.scope["method"] != "HEAD")
+        self.cycle.transport = self.scope["state"]["transport"] = transport
 
     def on_body(self, body: bytes) -> None:
         self._stray_bytes = 0

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from types import TracebackType
 
 from starlette.types import Scope
 
-from cachewall_wire.connection import Connection, connection_of
+from cachewall_wire.connection import connection_of
+from cachewall_wire.interruption import Interruptible
 
 
 class ClientGoneError(Exception):
@@ -17,25 +17,20 @@ class UntilClientLeaves:
     """Interrupts its block with `ClientGoneError` when the client leaves, and `linger` has returned."""
 
     def __init__(self, scope: Scope, linger: Callable[[], Awaitable[None]] | None = None) -> None:
-        self._connection: Connection = connection_of(scope)
+        self._connection = connection_of(scope)
         self._linger = linger
-        self._deadline = asyncio.timeout(None)
+        self._block = Interruptible()
         self._leaving: asyncio.Task[None] | None = None
 
-    async def __aenter__(self) -> None:
-        await self._deadline.__aenter__()
+    def __enter__(self) -> None:
+        self._block.__enter__()
         self._connection.watch(self._left)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._connection.watch(None)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._connection.on_lost = None
         if self._leaving:
             self._leaving.cancel()
-        try:
-            await self._deadline.__aexit__(kind, error, trace)
-        except TimeoutError:
-            raise ClientGoneError from None
+        self._block.__exit__(kind)
 
     def _left(self) -> None:
         self._leaving = asyncio.create_task(self._leave())
@@ -43,4 +38,4 @@ class UntilClientLeaves:
     async def _leave(self) -> None:
         if self._linger:
             await self._linger()
-        self._deadline.reschedule(0)
+        self._block.interrupt(ClientGoneError())

@@ -83,7 +83,7 @@ class BackendApp:
                 await asyncio.wait_for(self._supplier.drain(), self._settings.drain_seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http, reply = HttpRequest(scope, receive), Reply(send)
+        http, reply = HttpRequest(scope, receive), Reply(scope, send)
         with suppress(ClientGoneError):
             try:
                 self._authenticate(http)
@@ -132,7 +132,7 @@ class BackendApp:
         render = form(request, self._settings.name, engine.tokenizer, new_reader)
         engine.submit(request)
         try:
-            async with UntilClientLeaves(http.scope):
+            with UntilClientLeaves(http.scope):
                 if not body.stream:
                     await reply.json(render.whole([output async for output in _drain(queue, request)]))
                     return

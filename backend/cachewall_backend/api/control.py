@@ -46,9 +46,10 @@ def _answering(kind: type[Message], answer: Callable[[Message], Awaitable[Any]])
 def _ordering(supplier: Supplier) -> Handler:
     async def handler(http: HttpRequest, reply: Reply) -> None:
         order = await _read(http, Order)
-        async with UntilClientLeaves(http.scope), supplier.prefilled(order) as cached_tokens:
-            await reply.events(event(Prefilled(cached_tokens)))
-            await asyncio.Future()  # until the decode worker hangs up, or goes silent
+        with UntilClientLeaves(http.scope):
+            async with supplier.prefilled(order) as cached_tokens:
+                await reply.events(event(Prefilled(cached_tokens)))
+                await asyncio.Future()  # until the decode worker hangs up, or goes silent
 
     return handler
 

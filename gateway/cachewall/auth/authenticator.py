@@ -2,9 +2,8 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
-
-from starlette.datastructures import Headers
 
 from cachewall.auth.jwks import KeySets
 from cachewall.auth.keys import hash_key
@@ -31,12 +30,12 @@ class Authenticator:
         self._by_hash = {key: Caller(policy) for policy in config.policies.values() for key in policy.api_keys}
         self._verified: OrderedDict[str, tuple[Caller, float]] = OrderedDict()
 
-    async def authenticate(self, headers: Headers, key_sets: KeySets) -> Caller:
+    async def authenticate(self, headers: Iterable[tuple[bytes, bytes]], key_sets: KeySets) -> Caller:
         """Some clients send a placeholder beside their key, so any one valid credential will do."""
         credentials = _credentials(headers)
         if not 0 < len(credentials) <= _MAX_CREDENTIALS:
             raise _refusal("Send one API key or token as `Authorization: Bearer`, `x-api-key` or `api-key`.")
-        callers, refusal = [], _refusal("The API key is not valid.")
+        callers, refusal = [], None
         for given in credentials:
             digest = hash_key(given)
             if caller := self._by_hash.get(digest):
@@ -47,8 +46,8 @@ class Authenticator:
                 except ApiError as error:
                     refusal = error
         if not callers:
-            raise refusal
-        if any(caller.policy is not callers[0].policy for caller in callers):
+            raise refusal or _refusal("The API key is not valid.")
+        if callers[1:] and any(caller.policy is not callers[0].policy for caller in callers):
             raise _refusal("The request carries the credentials of two tenants.")
         return callers[0]
 
@@ -70,14 +69,15 @@ class Authenticator:
         return caller
 
 
-def _credentials(headers: Headers) -> list[str]:
+def _credentials(headers: Iterable[tuple[bytes, bytes]]) -> list[str]:
     found = []
-    for name, value in headers.raw:
-        if name in (b"x-api-key", b"api-key"):
-            found.append(value)
-        elif name == b"authorization" and value[:7].lower() == b"bearer ":
-            found.append(value[7:])
-    return [value.strip().decode("latin-1") for value in found if value.strip()]
+    for name, value in headers:
+        if name in (b"authorization", b"x-api-key", b"api-key"):
+            if name == b"authorization":
+                value = value[7:] if value[:7].lower() == b"bearer " else b""
+            if value := value.strip():
+                found.append(value.decode("latin-1"))
+    return found
 
 
 def _refusal(message: str) -> ApiError:

@@ -10,8 +10,8 @@ from pathlib import Path
 from cachewall.config.load import Config, load_config
 from cachewall.config.problems import ConfigError
 
-POLL_S = 0.5
-
+_POLL_S = 0.5
+_FILES_A_SECOND = 2000
 _SETTLE_S = 0.2  # a file that is still being written is not read
 _RETRY_S = 5  # what mends a broken set may be a file that is not watched yet
 
@@ -24,6 +24,11 @@ class Watcher:
         self.problems: list[str] = []  # with the one on disk
         self._seen: int | None = None  # so the first poll reads the files, which may have changed meanwhile
         self._tried_at = 0.0
+
+    @property
+    def pause_seconds(self) -> float:
+        """Between polls. It grows with the files, so that looking at them takes a fixed share of a core."""
+        return max(_POLL_S, len(self.config.policies) / _FILES_A_SECOND)
 
     def poll(self, *, force: bool = False) -> None:
         """This blocks."""
@@ -67,7 +72,7 @@ class Watcher:
 
 def _stamp(path: Path | str) -> tuple[object, ...]:
     try:
-        status = os.stat(path)  # noqa: PTH116 (a Path for each of thousands of files, twice a second, is dear)
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of thousands of files is dear)
     except OSError:
         return (path,)
     return path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
@@ -18,6 +17,8 @@ Decoded = TypeVar("Decoded")
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
+_SHAPING = frozenset(["text", "output_config", "response_format", "output_format", "tools", "functions"])
+_PLAIN = frozenset(["plain"])
 
 
 class Usage(NamedTuple):
@@ -39,15 +40,14 @@ class Usage(NamedTuple):
 
     @property
     def prompt(self) -> int:
-        return self.uncached + self.cache_read + self.written
+        return self.uncached + self.cache_read + self.cache_write + self.cache_write_long
 
     @property
     def written(self) -> int:
         return self.cache_write + self.cache_write_long
 
 
-@dataclass(slots=True)
-class Envelope:
+class Envelope(msgspec.Struct):
     """What a reply says of itself in place of the upstream's id, clock and model, and the walls that it passes."""
 
     id: str
@@ -138,10 +138,15 @@ class Dialect:
     runs_model: ClassVar[bool] = True  # if not, it touches no cache and spends no token
 
     def user(self, request: Json) -> str | None:
-        return next((user for key in ("user", "safety_identifier") if isinstance(user := request.get(key), str)), None)
+        for key in ("user", "safety_identifier"):
+            if isinstance(user := request.get(key), str):
+                return user
+        return None
 
     def shapes_of(self, request: Json) -> frozenset[str]:
         """The kinds of prompt whose partition must be proven for this request. It need not be valid yet."""
+        if _SHAPING.isdisjoint(request):
+            return _PLAIN
         settings = (request.get(key) for key in ("text", "output_config"))
         formats = [
             request.get("response_format"),

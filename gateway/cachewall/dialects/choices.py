@@ -149,6 +149,7 @@ class ChoicesBuilder(ReplyBuilder):
         self._wire_usage: WireUsage | None = None
         self._finished: dict[int, bool] = {}  # each choice that has begun
         self._chunks: dict[int, list[Any]] = {}  # by choice, for assembly
+        self._chunk_start = b""  # of each event, up to its choices
 
     @abstractmethod
     def _screen_whole(self, choice: Any) -> None: ...
@@ -177,15 +178,15 @@ class ChoicesBuilder(ReplyBuilder):
         return self._wrap(self.whole_object, choices, self._wire_usage)
 
     def feed(self, upstream: Event) -> bytes:
-        if upstream.data.strip() == b"[DONE]":
+        if (body := upstream.data.strip()) == b"[DONE]":
             self.done = True
             return b""
-        if upstream.name == b"error":
-            raise UpstreamSaidError(upstream.data)
-        if upstream.name not in (b"", b"message") or not upstream.data.strip():
+        if upstream.name not in (b"", b"message") or not body:
+            if upstream.name == b"error":
+                raise UpstreamSaidError(body)
             return b""
         before, kept, after = [], [], []
-        for choice in self._read(self.chunk_decoder, upstream.data) or ():
+        for choice in self._read(self.chunk_decoder, body) or ():
             channels, index = self._screen_chunk(choice), choice.index
             if channels is None and not choice.finish_reason and index in self._finished:
                 continue  # How many empty chunks come may tell of a hit.
@@ -220,7 +221,9 @@ class ChoicesBuilder(ReplyBuilder):
         if self.envelope.assemble:
             for choice in choices:
                 self._chunks.setdefault(choice.index, []).append(choice)
-        return event(self._wrap(self.chunk_object, choices, None))
+        if not self._chunk_start:
+            self._chunk_start = event(self._wrap(self.chunk_object, [], None)).removesuffix(b"[]}\n\n")
+        return b"%b%b}\n\n" % (self._chunk_start, msgspec.json.encode(choices))
 
     def _read(self, decoder: msgspec.json.Decoder[WireReply[Any]], body: bytes) -> list[Any] | None:
         reply = decode(decoder, body)

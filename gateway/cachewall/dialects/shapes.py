@@ -26,10 +26,16 @@ _TYPE_NAMES = {
     list: "an array",
     dict: "an object",
 }
+_UNCHANGED: dict[Shape, set[type]] = {}  # the types that each shape returns as they are
+_TEXTS: set[Shape] = set()  # those for which a string is text, and so unchanged unless the walk reads text
 
 
 def data(value: Any, walk: Walk) -> Any:
     return value
+
+
+def _text(value: str, walk: Walk) -> str:
+    return walk.text(value)
 
 
 def either(shapes: Mapping[type, Shape]) -> Shape:
@@ -41,6 +47,9 @@ def either(shapes: Mapping[type, Shape]) -> Shape:
             raise walk.refuse(f"must be {expected}")
         return shape(value, walk)
 
+    _UNCHANGED[rebuild] = {kind for kind, shape in shapes.items() if shape is data}
+    if shapes.get(str) is _text or shapes.get(str) in _TEXTS:
+        _TEXTS.add(rebuild)
     return rebuild
 
 
@@ -51,7 +60,7 @@ BOOLEAN = either({bool: data})
 OBJECT = either({dict: data})
 SCALAR = either({str: data, int: data, float: data, bool: data})
 
-TEXT = either({str: lambda value, walk: walk.text(value)})  # that a model reads or wrote
+TEXT = either({str: _text})  # that a model reads or wrote
 SIGNED = either({str: lambda value, walk: walk.signed(value)})  # text that must not change
 ENCRYPTED = either({str: lambda value, walk: walk.encrypted(value)})  # that only its own account can read
 MEDIA_URL = either({str: lambda value, walk: walk.media(walk.url(value))})
@@ -144,13 +153,18 @@ def values(item: Shape) -> Shape:
 
 def fields(shapes: Mapping[str, Shape], required: Collection[str] = ()) -> Shape:
     """An object. Null is kept as it came, except where a value is required or a reference would stand."""
+    unchanged = {(key, kind) for key, shape in shapes.items() for kind in _UNCHANGED.get(shape, ())}
+    unread = unchanged | {(key, str) for key, shape in shapes.items() if shape in _TEXTS}
 
     def rebuild(value: Any, walk: Walk) -> Json:
         if type(value) is not dict:
             raise walk.refuse("must be an object")
         rebuilt: Json = {}
-        withheld, path = walk.withheld, walk.path
+        withheld, path, kept = walk.withheld, walk.path, unchanged if walk.reads_text else unread
         for key, element in value.items():
+            if (key, type(element)) in kept and key not in withheld:
+                rebuilt[key] = element
+                continue
             shape = None if key in withheld else shapes.get(key)
             if element is None:
                 if shape is not None and shape is not forbidden and shape is not STORED:

@@ -1,14 +1,15 @@
 """An incremental parser of server-sent events: bytes in, events out, however the bytes are split."""
 
 import codecs
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cachewall_wire.errors import ApiError
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 
 
-class Event(NamedTuple):
+class Event(Struct, frozen=True, gc=False):
     name: bytes
     data: bytes
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from starlette.requests import Request
@@ -41,14 +40,7 @@ class _Endpoint:
         dialect = self._entry.dialect or _dialect_of(scope)
         exchange = Exchange(self._gateway.rules, dialect, self._entry.path, scope, receive, send)
         try:
-            with suppress(ClientGoneError):
-                await self._answer(exchange)
-        finally:
-            self._gateway.record(exchange)
-
-    async def _answer(self, exchange: Exchange) -> None:
-        try:
-            if exchange.method != "POST" and exchange.headers.get("upgrade", "").lower() == "websocket":
+            if exchange.method != "POST" and exchange.header("upgrade").lower() == "websocket":
                 raise ApiError("invalid_request", "WebSockets are not served; use HTTP.", status=426)
             if (methods := self._entry.methods) and exchange.method not in methods:
                 allow = ", ".join(methods)
@@ -63,12 +55,22 @@ class _Endpoint:
         except Exception:
             log.exception("a request failed unexpectedly", extra=fields(request_id=exchange.id))
             await exchange.fail(ApiError("internal_error", "The gateway failed. Its log has the request id."))
+        finally:
+            self._gateway.record(exchange)
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    routes = [Route(entry.path or "", _Endpoint(gateway, entry)) for entry in _entries()]
+    endpoints = {entry.path or "": _Endpoint(gateway, entry) for entry in _entries()}
+    fixed = {path: endpoint for path, endpoint in endpoints.items() if "{" not in path}
+    routes = [Route(path, endpoint) for path, endpoint in endpoints.items() if path not in fixed]
     default = _Endpoint(gateway, _Entry((), None, None, _no_route))
-    return Router([*routes, *health_routes(gateway)], redirect_slashes=False, default=default)
+    router = Router([*health_routes(gateway), *routes], redirect_slashes=False, default=default)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path_params"] = {}
+        await fixed.get(scope["path"], router)(scope, receive, send)
+
+    return app
 
 
 def health_routes(gateway: Gateway) -> list[Route]:

@@ -51,6 +51,7 @@ class Assessor:
         self._fleet = fleet
         self._assessed: dict[tuple[str, str | None, str], tuple[Route, Assessment]] = {}
         self._curves: dict[tuple[str, str | None, bool], tuple[Route, Curve | None]] = {}
+        self._noted: set[tuple[str, str, str]] = set()
         self._generation = -1
         self._until = 0.0
 
@@ -105,6 +106,9 @@ class Assessor:
     def note_use(self, route: Route, dialect: Dialect, shapes: frozenset[str]) -> None:
         """A hosted route is probed only while it is in use."""
         for shape in shapes:
+            if (route.key, dialect.name, shape) in self._noted:
+                continue
+            self._noted.add((route.key, dialect.name, shape))
             key, now = key_of(route.key, dialect.name, shape), time.time()
             if now - self._facts.in_use.get(key, 0) > _NOTE_USE_EVERY_S:
                 self._facts.in_use.put(key, now)
@@ -114,6 +118,7 @@ class Assessor:
         if generation != self._generation or now > self._until:
             self._assessed.clear()
             self._curves.clear()
+            self._noted.clear()
             self._generation, self._until = generation, now + _FRESH_S
 
     def _assess(self, route: Route, dialect: Dialect) -> Assessment:

@@ -21,7 +21,7 @@ from cachewall.proxy.relay import AccountRefusedError, builder_for, relay, tenan
 from cachewall.telemetry.report import Attempt
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.connection import TimedOutError
-from cachewall.upstreams.fleet import Affinity, Fleet, Replica
+from cachewall.upstreams.fleet import Affinity, Fleet, Replica, Serving
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import UnreachableError
 from cachewall.walls.canary import LeakError
@@ -86,7 +86,8 @@ class Dispatcher:
         affinity = _affinity(outlet.exchange, plan.outbound) if plan.replicas[1:] else None
         untried = deque(self._fleet.order(plan.replicas, affinity) if affinity else plan.replicas)
         again: deque[Replica] = deque()
-        retries, failure = 0, _no_replica()
+        retries = 0
+        failure: ApiError | None = None
         while (untried or again) and retries <= plan.outbound.route.upstream.retries:
             if not untried:
                 await asyncio.sleep(_BACKOFF_S * retries)
@@ -108,7 +109,7 @@ class Dispatcher:
                     and not error.headers
                 ):
                     again.append(replica)
-        raise failure
+        raise failure or _no_replica()
 
     async def _attempt(self, outlet: Outlet, plan: Plan, replica: Replica) -> Ending:
         exchange, outbound, route = outlet.exchange, plan.outbound, plan.outbound.route
@@ -118,9 +119,8 @@ class Dispatcher:
         exchange.builder = builder
         exchange.attempts.append(attempt)
         try:
-            last = await replica.serve(
-                self._relay(outlet, outbound, replica, builder, attempt), lambda: not outlet.begun
-            )
+            with Serving(replica, lambda: not outlet.begun):
+                last = await self._relay(outlet, outbound, replica, builder, attempt)
             if plan.size:
                 self._check(exchange, route, attempt, plan.size)
         except ApiError as error:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from cachewall.auth.authenticator import Caller
@@ -32,16 +31,22 @@ class Exchange(Report):
         self.rules = rules
         self.dialect = dialect
         self.scope = scope
-        self.headers = Headers(scope=scope)
-        self.traceparent = self.headers.get("traceparent")
+        self.headers: list[tuple[bytes, bytes]] = scope["headers"]
+        for name, value in self.headers:
+            if name == b"traceparent":
+                self.traceparent = value.decode("latin-1")
         self.receive = receive
-        self.reply = Reply(send)
+        self.reply = Reply(scope, send)
         self.reply.headers["x-request-id"] = self.id
         if dialect.name == "messages":
             self.reply.headers["request-id"] = self.id
         self.builder: ReplyBuilder | None = None
         self.on_leaving: Callable[[], Awaitable[None]] | None = None  # before the upstream request is cancelled
         self.released_tokens = 0  # an estimate of the output that the tenant has been given
+
+    def header(self, name: str) -> str:
+        wanted = name.encode()
+        return b",".join(value for key, value in self.headers if key == wanted).decode("latin-1")
 
     def release(self, tokens_so_far: int) -> None:
         """From here on, the request cannot be tried elsewhere."""

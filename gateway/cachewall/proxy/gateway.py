@@ -80,7 +80,7 @@ class Gateway:
             raise ApiError("upstream_unavailable", "The gateway is not ready.", headers={"retry-after": "1"})
         exchange.model = plan.outbound.route.model
         exchange.streamed = exchange.dialect.streams and exchange.request.get("stream") is True
-        async with Metered(self.state, exchange, plan.outbound), UntilClientLeaves(exchange.scope, exchange.linger):
-            with Heartbeats(exchange):
+        async with Metered(self.state, exchange, plan.outbound):
+            with UntilClientLeaves(exchange.scope, exchange.linger), Heartbeats(exchange):
                 ending = await self.dispatcher.send(exchange, plan)
         await ending()

@@ -1,8 +1,9 @@
 """Admitting a request within its tenant's limits, and accounting for it however it ends."""
 
 import math
+import operator
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from cachewall.config.settings import Model, Prices
 from cachewall.dialects.base import Usage
@@ -59,32 +60,29 @@ def _counts(exchange: Exchange, claim: Claim, models: Mapping[str, Model]) -> Co
     the upstream's count happened to arrive before the reply was cut short."""
     attempts, complete = exchange.attempts, exchange.outcome == "ok"
     partial = not complete and (exchange.outcome == "client_gone" or exchange.first_byte is not None)
-    last, timeouts = attempts and attempts[-1].usage, sum(attempt.error == "timeout" for attempt in attempts)
-    guess, quota = Usage(timeouts * claim.prompt_tokens), claim.prompt_tokens * bool(timeouts)
+    last, timeouts, cost = attempts[-1].usage if attempts else None, 0, 0
+    for attempt in attempts:
+        timeouts += attempt.error == "timeout"
+        cost += _cost(attempt.usage, models[attempt.model].prices) if attempt.usage else 0
+    guessed_in, guessed_out, quota = timeouts * claim.prompt_tokens, 0, claim.prompt_tokens if timeouts else 0
     if complete and last:
-        quota = last.prompt + last.output
+        quota = sum(last)
     elif (complete or partial) and exchange.dialect.runs_model:
         quota = claim.prompt_tokens + exchange.released_tokens
-        output = max(0, exchange.released_tokens - (last.output if last else 0))
-        guess = Usage(guess.uncached or (0 if last else claim.prompt_tokens), output=output)
-    cost = sum(_cost(attempt.usage, models[attempt.model].prices) for attempt in attempts if attempt.usage)
+        guessed_in = guessed_in or (0 if last else claim.prompt_tokens)
+        guessed_out = max(0, exchange.released_tokens - (last.output if last else 0))
+    guessed = guessed_in + guessed_out
+    guessed_cost = guessed and _cost(Usage(guessed_in, output=guessed_out), models[exchange.model or ""].prices)
     outcomes = 1, int(not complete and not partial), int(partial)
-    return Counts(
-        *outcomes,
-        *exchange.usage or Usage(),
-        sum(guess),
-        quota,
-        cost,
-        _cost(guess, models[exchange.model or ""].prices),
-    )
+    return Counts(*outcomes, *exchange.usage or Usage(), guessed, quota, cost, guessed_cost)
 
 
 def _cost(usage: Usage, prices: Prices | None) -> int:
     """In billionths of the currency; prices are for a million tokens."""
-    if prices is None or not any(usage):
+    if prices is None:
         return 0
     read = prices.input if prices.cache_read is None else prices.cache_read
     write = prices.input if prices.cache_write is None else prices.cache_write
     write_long = write if prices.cache_write_long is None else prices.cache_write_long
-    each = zip(usage, (prices.input, read, write, write_long, prices.output), strict=True)
-    return round(sum(tokens * price for tokens, price in each) * 1000)
+    each: Iterator[float] = map(operator.mul, usage, (prices.input, read, write, write_long, prices.output))
+    return round(sum(each) * 1000)

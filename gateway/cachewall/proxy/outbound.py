@@ -1,7 +1,6 @@
 """Building the request that goes upstream. Nothing of the tenant's is copied unless it is declared safe."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote
@@ -39,8 +38,7 @@ class Walls(NamedTuple):
     hints_of: Partition | None = None  # for a probe, whose stranger must be routed as the owner is
 
 
-@dataclass(slots=True)
-class Outbound:
+class Outbound(msgspec.Struct):
     route: Route
     walls: Walls
     call: Call
@@ -120,7 +118,9 @@ def _shape(dialect: Dialect, kind: Kind, allowed: tuple[str, ...]) -> tuple[Shap
     return fields(extra | known, dialect.required), dialect.optional_inside - taken
 
 
-def _header_list(names: Iterable[str]) -> str:
+def _header_list(names: Collection[str]) -> str:
+    if not names:
+        return ""
     listed = ", ".join(quote(name, safe="") for name in names)
     if len(listed) <= _MAX_HEADER_CHARACTERS:
         return listed

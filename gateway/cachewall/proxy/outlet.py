@@ -2,11 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from cachewall.dialects.base import ReplyBuilder
 from cachewall.proxy.exchange import Exchange
-from cachewall_wire.disconnect import ClientGoneError
 
 # Sends a reply's last bytes. It runs once all is given back, since the client may call again at once.
 Ending = Callable[[], Awaitable[None]]
@@ -23,9 +21,9 @@ class Outlet:
         self.begun = False  # Something has been written, so the request cannot be tried again.
         self.generated = asyncio.Event()  # The tenant has, or could have had, the first token.
 
-    async def deliver(self, work: Work) -> Ending:
+    def deliver(self, work: Work) -> Awaitable[Ending]:
         """Run `work`, which writes here."""
-        return await work()
+        return work()
 
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
         if builder.generated:
@@ -60,9 +58,10 @@ class Heartbeats:
             self._wait()
 
     def __exit__(self, *_: object) -> None:
-        for pending in (self._timer, self._beating):
-            if pending:
-                pending.cancel()
+        if self._timer:
+            self._timer.cancel()
+        if self._beating:
+            self._beating.cancel()
         self._timer = self._beating = None
 
     def _wait(self) -> None:
@@ -75,6 +74,5 @@ class Heartbeats:
         self._wait()
 
     async def _beat(self) -> None:
-        with suppress(ClientGoneError):
-            await self._exchange.reply.events(self._exchange.dialect.heartbeat)
+        await self._exchange.reply.events(self._exchange.dialect.heartbeat)
         self._writes = self._exchange.reply.writes

@@ -2,9 +2,9 @@
 
 import asyncio
 import re
-from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct
 from starlette.datastructures import QueryParams
 
 from cachewall.dialects.base import UpstreamSaidError
@@ -28,8 +28,7 @@ _API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
 _FIRST_READING_S = 2
 
 
-@dataclass(slots=True)
-class Plan:
+class Plan(Struct):
     outbound: Outbound
     assessment: Assessment
     replicas: list[Replica]
@@ -56,11 +55,12 @@ class Preparer:
 
     async def prepare(self, exchange: Exchange, route: Route) -> Plan:
         policy, dialect, request = exchange.caller.policy, exchange.dialect, exchange.request
-        if self._assessor.assess(route, dialect).unread:
+        assessment, shapes = self._assessor.assess(route, dialect), dialect.shapes_of(request)
+        if assessment.unread:
             await asyncio.wait(
                 [asyncio.ensure_future(self._survey.refresh([route], known_too=False))], timeout=_FIRST_READING_S
             )
-        assessment, shapes = self._assessor.assess(route, dialect), dialect.shapes_of(request)
+            assessment = self._assessor.assess(route, dialect)
         proven = assessment.is_proven(policy, route, shapes)
         held = dialect.runs_model and is_held(policy, proven=proven)
         walls = Walls(
@@ -130,7 +130,7 @@ def _at(replicas: list[Replica], route: Route, place: bytes) -> list[Replica]:
 def _with_versions(call: Call, exchange: Exchange) -> Call:
     """The few headers and parameters of the tenant's that choose an API's version."""
     for name, default in exchange.dialect.headers.items():
-        if value := ",".join(exchange.headers.getlist(name)) or default:
+        if value := exchange.header(name) or default:
             if not _HEADER_VALUE.fullmatch(value):
                 raise invalid(f"The header {name} must be at most 4096 characters of ASCII.")
             call = call._replace(headers={**call.headers, name: value})

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from cachewall.config.load import Config
-from cachewall.config.watch import POLL_S, Watcher
+from cachewall.config.watch import Watcher
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.rules import Rules
 from cachewall.state.state import retention
@@ -30,7 +30,7 @@ class Reloader:
 
     async def watch(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._asked.wait(), POLL_S)
+            await asyncio.wait_for(self._asked.wait(), self.watcher.pause_seconds)
         asked, config, problems = self._asked.is_set(), self.watcher.config, self.watcher.problems
         self._asked.clear()
         await asyncio.to_thread(self.watcher.poll, force=asked)

@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 
 from cachewall.config.load import Config
-from cachewall.config.watch import POLL_S, Watcher
+from cachewall.config.watch import Watcher
 from cachewall.telemetry.logs import fields, log
 
 Work = Callable[[int, Config, bool], None]
@@ -54,7 +54,7 @@ def supervise(count: int, config: Config, work: Work, on_stop: Callable[[], None
     for index in range(count):
         start(index)
     while workers:
-        ended = wait([process.sentinel for process in workers.values()], POLL_S)
+        ended = wait([process.sentinel for process in workers.values()], watcher.pause_seconds)
         watcher.poll()
         for index in [index for index, process in workers.items() if process.sentinel in ended]:
             process = workers.pop(index)

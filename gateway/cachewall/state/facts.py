@@ -96,8 +96,8 @@ class Facts:
     @property
     def generation(self) -> int:
         """Rises whenever something changes that decides a request's walls."""
-        deciding = self.proofs, self.capacities, self.boundaries, self.quarantines, self.calibrations
-        return sum(shelf.generation for shelf in deciding)
+        walls = self.proofs.generation + self.quarantines.generation + self.calibrations.generation
+        return walls + self.capacities.generation + self.boundaries.generation
 
 
 def key_of(*parts: str) -> str:

@@ -139,17 +139,14 @@ class Tally:
 
     def _drain(self, limits: Limits, now: float) -> None:
         minutes, self.at = max(0, now - self.at) / 60, now
-        self.requests = _drained(self.requests, limits.requests_per_minute, minutes)
-        self.tokens = _drained(self.tokens, limits.tokens_per_minute, minutes)
+        requests, tokens = limits.requests_per_minute, limits.tokens_per_minute
+        self.requests = max(0, self.requests - minutes * requests) if requests else 0
+        self.tokens = max(0, self.tokens - minutes * tokens) if tokens else 0
 
     def _turn_to(self, day: str) -> None:
         if day > self.day:
             self.tokens_this_month *= day[:7] == self.day[:7]
             self.day, self.tokens_today = day, 0
-
-
-def _drained(debt: float, limit: int | None, minutes: float) -> float:
-    return max(0, debt - minutes * limit) if limit else 0
 
 
 def _seconds_left(period: str, now: float) -> float:

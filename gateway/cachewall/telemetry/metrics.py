@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import CallbackOptions, Observation
@@ -78,8 +79,8 @@ class Metrics:
             self._delay.record(model, report.held_seconds)
         if report.cost_nanos:
             self._cost[tenant, model] += report.cost_nanos / 1e9
-        for kind, tokens in zip(Usage._fields, report.usage or (), strict=False):
-            if tokens:
+        if usage := report.usage:
+            for kind, tokens in compress(zip(Usage._fields, usage, strict=True), usage):
                 self._tokens[tenant, model, kind] += tokens
         if report.attempts:
             self._record_attempts(report)

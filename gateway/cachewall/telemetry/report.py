@@ -1,17 +1,17 @@
 """What may be told of a request. There is no place here for a prompt, a reply, a credential or a salt."""
 
-import secrets
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from cachewall.dialects.base import Usage
 
 Readings = Callable[[], Iterable[tuple[float, Mapping[str, str]]]]  # a gauge's values, each with its labels
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct, gc=False):
     """One send to one replica."""
 
     provider: str
@@ -29,7 +29,7 @@ class Attempt:
 
 class Report:
     def __init__(self, method: str, http_route: str | None, operation: str) -> None:
-        self.id = secrets.token_hex(16)
+        self.id = os.urandom(16).hex()
         self.arrived = time.time()
         self.method = method
         self.http_route = http_route

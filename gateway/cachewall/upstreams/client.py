@@ -71,4 +71,5 @@ def _address(route: Route, endpoint: Endpoint, call: Call) -> tuple[Endpoint, st
         url = endpoint.root.url + route.kind.messages_prefix
     elif route.kind.self_hosted and url.count("/") == 2:
         url += "/v1"
-    return Endpoint(url, endpoint.host), f"{path}?{urlencode(query)}" if query else path
+    endpoint = endpoint if url == endpoint.url else Endpoint(url, endpoint.host)
+    return endpoint, f"{path}?{urlencode(query)}" if query else path

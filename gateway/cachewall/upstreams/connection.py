@@ -33,14 +33,15 @@ class Connection(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.deadline = 0.0  # of a wait; or, with no reply due, of the connection
         self.status = 0
-        self.headers: dict[str, str] = {}
+        self.fields: list[tuple[bytes, bytes]] = []
         self.is_open = True
         self.heard = False  # anything of this reply
         self.complete = True  # The reply has all arrived.
         self._on_closed = on_closed
+        self._unread: list[bytes] = []
+        self.on_body = self._unread.append
         self._parser = httptools.HttpResponseParser(self)
         self._reusable = False
-        self._unread: list[bytes] = []
         self._unread_bytes = self._stray_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -52,14 +53,15 @@ class Connection(asyncio.Protocol):
         return self.complete and not self._unread
 
     def send(self, head: bytes, body: bytes) -> None:
-        self.status, self.headers, self._stray_bytes = 0, {}, 0
+        self.status, self.fields, self._stray_bytes = 0, [], 0
         self.heard = self.complete = self._resting = self._reusable = False
         if self.is_open:
             self._transport.writelines((head, body))
 
     def take(self) -> bytes:
         """What has arrived of the body."""
-        data, self._unread = b"".join(self._unread), []
+        data = b"".join(self._unread)
+        self._unread.clear()
         if self._unread_bytes > _MAX_UNREAD_BYTES and self.is_open:
             self._transport.resume_reading()
         self._unread_bytes = 0
@@ -77,7 +79,7 @@ class Connection(asyncio.Protocol):
     def rest(self) -> bool:
         """Whether it may carry another request. If not, it is closed, which cancels the one that it has."""
         self._resting = (
-            self.is_open and self._reusable and self.is_drained and not self._transport.get_write_buffer_size()
+            self.is_open and self._reusable and not self._unread and not self._transport.get_write_buffer_size()
         )
         if not self._resting:
             self.close()
@@ -94,7 +96,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        unframed = "content-length" not in self.headers and "transfer-encoding" not in self.headers
+        unframed = not any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.fields)
         self.complete = self.complete or (self.is_open and exc is None and self.status >= 200 and unframed)
         self.is_open = False
         if self._timer:
@@ -107,11 +109,15 @@ class Connection(asyncio.Protocol):
         if self.complete:
             self.close()
             return
-        self.heard, self._stray_bytes = True, self._stray_bytes + len(data)
+        self.heard, pieces = True, len(self._unread)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
+        if len(self._unread) > pieces:
+            self._stray_bytes, self._unread_bytes = 0, self._unread_bytes + len(data)
+        else:
+            self._stray_bytes += len(data)
         if self._stray_bytes > _MAX_HEAD_BYTES:
             self.close()
         elif self._unread_bytes > _MAX_UNREAD_BYTES and self.is_open:
@@ -124,19 +130,13 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # and so not a trailer
-            key, text = name.decode("latin-1").lower(), value.decode("latin-1").strip()
-            self.headers[key] = f"{self.headers[key]}, {text}" if key in self.headers else text
+            self.fields.append((name, value))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self.status = status
         else:
-            self.headers = {}
-
-    def on_body(self, body: bytes) -> None:
-        self._unread.append(body)
-        self._unread_bytes += len(body)
-        self._stray_bytes = 0
+            self.fields = []
 
     def on_message_complete(self) -> None:
         if self.status:

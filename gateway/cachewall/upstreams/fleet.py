@@ -5,11 +5,11 @@ import math
 import socket
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from cachewall.config.policy import ReplicaConfig
@@ -18,8 +18,7 @@ from cachewall.upstreams.connection import TimedOutError, timed_out
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import QUICK, Endpoint, Transport
 from cachewall_wire.errors import ApiError
-
-Result = TypeVar("Result")
+from cachewall_wire.interruption import Interruptible
 
 CHECK_EVERY_S = 2.0
 
@@ -37,11 +36,11 @@ class Replica:
     workers: tuple[str, ...]
     down_until: float = 0
     silent_checks: int = 0
-    _open: dict[asyncio.Timeout, Callable[[], bool]] = field(default_factory=dict)
+    serving: set["Serving"] = field(default_factory=set)
 
     @property
     def open_requests(self) -> int:
-        return len(self._open)
+        return len(self.serving)
 
     @property
     def healthy(self) -> bool:
@@ -52,22 +51,26 @@ class Replica:
             log.warning("a replica is up" if healthy else "a replica is down", extra=fields(replica=self.name))
         self.down_until = 0 if healthy else time.monotonic() + _DOWN_FOR_S
 
-    async def serve(self, work: Awaitable[Result], movable: Callable[[], bool]) -> Result:
-        """Counts a request as open here. While `movable()`, `abandon` ends it as if it had timed out."""
-        try:
-            async with asyncio.timeout(None) as scope:
-                self._open[scope] = movable
-                try:
-                    return await work
-                finally:
-                    del self._open[scope]
-        except TimeoutError:
-            raise timed_out() from None
-
     def abandon(self) -> None:
-        for scope, movable in self._open.items():
-            if movable() and not scope.expired():
-                scope.reschedule(0)
+        for request in self.serving:
+            if request.movable():
+                request.interrupt(timed_out())
+
+
+class Serving(Interruptible):
+    """Counts a request as open at a replica. While `movable()`, `abandon` ends it as if it had timed out."""
+
+    def __init__(self, replica: Replica, movable: Callable[[], bool]) -> None:
+        self.movable = movable
+        self._open = replica.serving
+
+    def __enter__(self) -> Interruptible:
+        self._open.add(self)
+        return super().__enter__()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._open.remove(self)
+        super().__exit__(kind)
 
 
 class Affinity(NamedTuple):

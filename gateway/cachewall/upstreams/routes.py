@@ -1,6 +1,7 @@
 """Where a tenant's request for a model goes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from cachewall.config.policy import Policy, ReplicaConfig
@@ -10,7 +11,7 @@ from cachewall.upstreams.kinds import KINDS, Kind
 from cachewall.walls.ownership import account_of
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Route:
     model: str  # as tenants name it
     upstream_model: str
@@ -25,16 +26,16 @@ class Route:
     tokenizer: Path | None = None
     deadlines: tuple[Deadline, ...] = ()
 
-    @property
+    @cached_property
     def account(self) -> bytes:
         return account_of(self.upstream_name, self.owner)
 
-    @property
+    @cached_property
     def key(self) -> str:
         """The same for all names of one upstream model on one account."""
         return f"{self.upstream_name}\t{self.owner or ''}\t{self.upstream_model}"
 
-    @property
+    @cached_property
     def remote_media(self) -> bool:
         allowed = self.upstream.remote_media
         return not (self.kind.self_hosted or self.upstream.kind == "generic") if allowed is None else allowed

@@ -9,12 +9,12 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 import aiohappyeyeballs
+from msgspec import Struct
 
 from cachewall.config.settings import Timeouts
 from cachewall.upstreams.connection import Connection, timed_out
@@ -56,11 +56,19 @@ class _Origin(NamedTuple):
 class Response:
     def __init__(self, connection: Connection, timeouts: Timeouts, sent_at: float) -> None:
         self.status = connection.status
-        self.headers: Mapping[str, str] = connection.headers  # by their names in lower case
         self.copy: bytearray | None = None  # if set, it keeps the start of what is read
-        self._connection = connection
+        self._connection, self._fields = connection, connection.fields
         self._idle_s = timeouts.idle_seconds
         self._end = sent_at + timeouts.total_seconds
+
+    @cached_property
+    def headers(self) -> Mapping[str, str]:
+        """By their names in lower case."""
+        headers: dict[str, str] = {}
+        for name, value in self._fields:
+            key, text = name.decode("latin-1").lower(), value.decode("latin-1").strip()
+            headers[key] = f"{headers[key]}, {text}" if key in headers else text
+        return headers
 
     def made_progress(self) -> None:
         """Restart the idle clock. The reader decides what counts, since keep-alives can go on for ever."""
@@ -78,11 +86,13 @@ class Response:
         return data
 
     async def body(self, limit_bytes: int = MAX_REPLY_BYTES) -> bytes:
-        pieces, size = [], 0
-        while not self._connection.is_drained:
-            pieces.append(piece := await self.chunk())
-            if (size := size + len(piece)) > limit_bytes:
-                raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+        pieces = [await self.chunk()]
+        size = len(pieces[0])
+        while size <= limit_bytes and not self._connection.is_drained:
+            pieces.append(await self.chunk())
+            size += len(pieces[-1])
+        if size > limit_bytes:
+            raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
         return b"".join(pieces)
 
     async def read_trailer(self) -> None:
@@ -153,8 +163,7 @@ class Transport:
             self._idle.pop(origin, None)
 
 
-@dataclass(slots=True)
-class Sending:
+class Sending(Struct):
     transport: Transport
     endpoint: Endpoint
     method: str
@@ -192,7 +201,7 @@ class Sending:
             self._held = None
 
     def _head(self, start: str) -> bytes:
-        lines = [f"{name}: {value}" for name, value in self.headers.items()]
+        lines = list(map(": ".join, self.headers.items()))
         if not "".join(lines).isprintable():
             raise ApiError("upstream_error", "A header for the upstream has a control character.")
         if self.body is not None or self.method == "POST":

@@ -13,7 +13,9 @@ class Door(NamedTuple):
     prompt_tokens: int | None = None
 
     def narrowed(self, prompt_tokens: int | None) -> "Door":
-        return self._replace(prompt_tokens=min(filter(None, (self.prompt_tokens, prompt_tokens)), default=None))
+        if not prompt_tokens:
+            return self
+        return self._replace(prompt_tokens=min(self.prompt_tokens or prompt_tokens, prompt_tokens))
 
     def admits(self, prompt_tokens: int, output_tokens: int) -> bool:
         fits_total = self.total_tokens is None or prompt_tokens + output_tokens <= self.total_tokens

@@ -31,6 +31,7 @@ FAMILIES = {
 def test_a_sharded_checkpoint_of_each_family_matches_transformers(tmp_path, monkeypatch, family, kernels):
     if kernels == "pytorch":
         monkeypatch.setattr(cpu, "LANES", 7)  # which no model's sizes suit
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that the kernels share out their work
     reference = write_tiny_model(tmp_path, FAMILIES[family][0], "200KB", **FAMILIES[family][1])
     engine = load_engine(Settings(str(tmp_path), kv_tokens=256, chunk_tokens=24, device="cpu"))
     assert engine.model.kernels == kernels and len(list(tmp_path.glob("*.safetensors"))) > 1

@@ -68,9 +68,8 @@ def test_an_otlp_receiver_gets_spans_and_metrics_and_nothing_private_is_anywhere
     assert attributes(traces[0].resource_spans[0].resource)["service.name"] == "edge"
     assert receiver.seen[0].headers["k"] == "v"
     exported = next(seen.raw for seen in receiver.seen if seen.path == "/v1/metrics")
-    names = {
-        m.name for m in ExportMetricsServiceRequest.FromString(exported).resource_metrics[0].scope_metrics[0].metrics
-    }
+    groups = ExportMetricsServiceRequest.FromString(exported).resource_metrics
+    names = {metric.name for group in groups for scope in group.scope_metrics for metric in scope.metrics}
     assert names >= {"gen_ai.client.token.usage", "gen_ai.server.time_to_first_token", "cachewall.tokens"}
 
     lines = [json.loads(line) for line in gateway.log.read_text().splitlines()]

@@ -131,6 +131,10 @@ class ChatBuilder(ChoicesBuilder):
 
     def _screen_chunk(self, choice: _ChunkChoice) -> list[Hashable] | None:
         delta = choice.delta = choice.delta or _Delta()
+        if (text := delta.content) and delta == _Delta(role=delta.role, content=text):  # as nearly all chunks are
+            self._count(text)
+            delta.content = self.screen.feed(channel := (choice.index, "", 0, "content"), text)
+            return [channel]
         more = self._screen_fixed(delta)
         channels: list[Hashable] = []
         for place, holder, name in _texts(delta):
