@@ -57,7 +57,8 @@ class Tally:
         return (self.most_tokens or 2**62) - self.tokens
 
     def take(self, tokens: int) -> None:
-        if tokens + self._worst_shortfall > self.left:
+        """It leaves room for the estimate to be half of the truth."""
+        if tokens + max(tokens, self._worst_shortfall) > self.left:
             raise OutOfBudgetError
         self.tokens += tokens
 

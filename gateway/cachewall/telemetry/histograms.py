@@ -47,4 +47,5 @@ class Histograms(export.MetricProducer):
 
     def produce(self, timeout_millis: float = 10_000) -> list[export.ScopeMetrics]:
         metrics = [metric for histogram in self._all if (metric := histogram.metric())]
-        return [export.ScopeMetrics(InstrumentationScope("cachewall"), metrics, "")]
+        # The OTLP encoder keeps only one of two scopes with the same name.
+        return [export.ScopeMetrics(InstrumentationScope("cachewall.histograms"), metrics, "")]

@@ -27,8 +27,9 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kernels", ["numba", "pytorch"])
-def test_a_sharded_checkpoint_of_each_family_matches_transformers(tmp_path, monkeypatch, family, kernels):
+@pytest.mark.parametrize(("kernels", "wide"), [("numba", False), ("numba", True), ("pytorch", False)])
+def test_a_sharded_checkpoint_of_each_family_matches_transformers(tmp_path, monkeypatch, family, kernels, wide):
+    monkeypatch.setattr(cpu, "WIDE_REGISTERS", wide)
     if kernels == "pytorch":
         monkeypatch.setattr(cpu, "LANES", 7)  # which no model's sizes suit
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that the kernels share out their work

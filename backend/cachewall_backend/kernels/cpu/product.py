@@ -1,5 +1,6 @@
 """Matrix products. A weight is packed in panels of 16 outputs, each panel contiguous along the inputs."""
 
+import numpy as np
 from numba import prange
 
 from cachewall_backend.kernels.cpu.simd import (
@@ -59,19 +60,47 @@ def _share(
                     a0, a1, a2, a3, a4 = a1, a2, a3, a4, a5
 
 
+@kernel
+def _share_in_pairs(
+    x: Array, weight: Array, out: Array, rows: int, inner: int, outer: int, adding: bool, first: int, last: int
+) -> None:
+    """Two panels at a time, since six sums are too few to keep AVX-512 busy."""
+    panel_size = inner * LANES
+    for top in range(0, rows, _BLOCK_ROWS):
+        bottom = min(rows, top + _BLOCK_ROWS)
+        for panel in range(first, last, 2):
+            base = panel * panel_size
+            for row in range(top, bottom, 6):
+                a0 = a1 = a2 = a3 = a4 = a5 = b0 = b1 = b2 = b3 = b4 = b5 = splat(0)
+                r0, left = row * inner, bottom - row
+                r1, r2, r3 = r0 + min(1, left - 1) * inner, r0 + min(2, left - 1) * inner, r0 + min(3, left - 1) * inner
+                r4, r5 = r0 + min(4, left - 1) * inner, r0 + min(5, left - 1) * inner
+                ahead = base + (2 + (row - top) // 6 % 2) * panel_size
+                for k in range(inner):
+                    prefetch(weight, ahead + k * LANES)
+                    one, two = load_halves(weight, base + k * LANES), load_halves(weight, base + panel_size + k * LANES)
+                    x0, x1, x2 = load_one(x, r0 + k), load_one(x, r1 + k), load_one(x, r2 + k)
+                    x3, x4, x5 = load_one(x, r3 + k), load_one(x, r4 + k), load_one(x, r5 + k)
+                    a0, a1, a2 = fma(x0, one, a0), fma(x1, one, a1), fma(x2, one, a2)
+                    a3, a4, a5 = fma(x3, one, a3), fma(x4, one, a4), fma(x5, one, a5)
+                    b0, b1, b2 = fma(x0, two, b0), fma(x1, two, b1), fma(x2, two, b2)
+                    b3, b4, b5 = fma(x3, two, b3), fma(x4, two, b4), fma(x5, two, b5)
+                for i in range(min(6, left)):
+                    at = (row + i) * outer + panel * LANES
+                    store(out, at, add(a0, load(out, at)) if adding else a0)
+                    store(out, at + LANES, add(b0, load(out, at + LANES)) if adding else b0)
+                    a0, a1, a2, a3, a4 = a1, a2, a3, a4, a5
+                    b0, b1, b2, b3, b4 = b1, b2, b3, b4, b5
+
+
 @kernel(parallel=True)
-def product(x: Array, weight: Array, out: Array, rows: int, inner: int, adding: bool, parts: int) -> None:
+def product(
+    x: Array, weight: Array, out: Array, rows: int, inner: int, adding: bool, parts: int, in_pairs: bool
+) -> None:
     """`out` becomes, or gains, `x` times the weight. All three are flat."""
     panels = len(weight) // (inner * LANES)
     for part in prange(parts):
-        _share(
-            x,
-            weight,
-            out,
-            rows,
-            inner,
-            panels * LANES,
-            adding,
-            panels * int(part) // parts,
-            panels * (int(part) + 1) // parts,
-        )
+        first, last = panels * np.int64(part) // parts, panels * (np.int64(part) + 1) // parts
+        middle = last - (last - first) % 2 if in_pairs and rows > 1 else first
+        _share_in_pairs(x, weight, out, rows, inner, panels * LANES, adding, first, middle)
+        _share(x, weight, out, rows, inner, panels * LANES, adding, middle, last)
