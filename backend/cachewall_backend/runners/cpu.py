@@ -88,7 +88,7 @@ class CpuRunner:
         spans, tables, turns = self._describe(access)
         count, size, parts, eps = len(step.tokens), config.hidden_size, self._parts, config.norm_eps
         hidden, narrow, wide, shape = self._hidden, self._narrow, self._wide, self._shape
-        tokens, pairs = np.array(step.tokens), WIDE_REGISTERS
+        tokens = np.array(step.tokens)
         hidden[: count * size] = (
             model.embedding.view(np.float16).reshape(-1, size, LANES)[tokens // LANES, :, tokens % LANES].ravel()
         )
@@ -97,7 +97,7 @@ class CpuRunner:
         with _ONE_AT_A_TIME:
             for index, (layer, pool) in enumerate(zip(model.layers, self._pool, strict=True)):
                 rows.norm(hidden, 0, layer.attention_norm, eps, narrow, count)
-                product(narrow, layer.qkv, wide, count, size, False, parts, pairs)
+                product(narrow, layer.qkv, wide, count, size, False, parts, WIDE_REGISTERS)
                 access.begin_write(index)
                 rows.rotate_and_write(wide, pool, spans, tables, shape, layer.qkv_bias, layer.qk_norm, turns, eps)
                 access.end_write()
@@ -105,14 +105,14 @@ class CpuRunner:
                     count = self._keep_last_rows(spans)
                 attend(wide, pool, spans, tables, narrow, shape, partials, parts)
                 merge(spans, narrow, shape, partials)
-                product(narrow, layer.out, hidden, count, config.query_width, True, parts, pairs)
+                product(narrow, layer.out, hidden, count, config.query_width, True, parts, WIDE_REGISTERS)
                 rows.norm(hidden, 0, layer.mlp_norm, eps, narrow, count)
-                product(narrow, layer.gate_up, wide, count, size, False, parts, pairs)
+                product(narrow, layer.gate_up, wide, count, size, False, parts, WIDE_REGISTERS)
                 rows.gate(wide, narrow, count, config.intermediate_size)
-                product(narrow, layer.down, hidden, count, config.intermediate_size, True, parts, pairs)
+                product(narrow, layer.down, hidden, count, config.intermediate_size, True, parts, WIDE_REGISTERS)
             rows.norm(hidden, 0, model.norm, eps, narrow, count)
             logits = np.empty(count * len(model.head) // size, np.float32)
-            product(narrow, model.head, logits, count, size, False, parts, pairs)
+            product(narrow, model.head, logits, count, size, False, parts, WIDE_REGISTERS)
         return Result(torch.from_numpy(logits).view(count, -1)[:, : config.vocab_size])
 
     def scratch(self) -> list[Tensor]:

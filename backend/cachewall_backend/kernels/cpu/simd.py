@@ -47,7 +47,13 @@ def _operation(result: Any, arity: int, emit: Callable[..., Any]) -> Any:
         return result(*kinds), generate
 
     # Numba reads the number of arguments from the function's own signature.
-    return intrinsic([lambda _, a: typed(a), lambda _, a, b: typed(a, b), lambda _, a, b, c: typed(a, b, c)][arity - 1])
+    signatures = {
+        1: lambda _, a: typed(a),
+        2: lambda _, a, b: typed(a, b),
+        3: lambda _, a, b, c: typed(a, b, c),
+        6: lambda _, a, b, c, d, e, f: typed(a, b, c, d, e, f),
+    }
+    return intrinsic(signatures[arity])
 
 
 def _call(builder: Any, name: str, result: Any, *values: Any, fastmath: tuple[str, ...] = ()) -> Any:
@@ -93,6 +99,10 @@ def _exp(builder: Any, x: Any) -> Any:
     return builder.fmul(series, builder.bitcast(exponent, _FLOATS))
 
 
+def _halves(builder: Any, data: Any, index: Any) -> Any:
+    return builder.fpext(builder.load(_at(builder, data, index, ir.VectorType(ir.HalfType(), LANES)), align=2), _FLOATS)
+
+
 def _store(builder: Any, data: Any, index: Any, value: Any) -> None:
     builder.store(value, _at(builder, data, index, _FLOATS), align=4)
 
@@ -104,11 +114,7 @@ def _prefetch(builder: Any, data: Any, index: Any) -> None:
 
 
 load = _operation(_VECTOR, 2, lambda b, data, i: b.load(_at(b, data, i, _FLOATS), align=4))
-load_halves = _operation(
-    _VECTOR,
-    2,
-    lambda b, data, i: b.fpext(b.load(_at(b, data, i, ir.VectorType(ir.HalfType(), LANES)), align=2), _FLOATS),
-)
+load_halves = _operation(_VECTOR, 2, _halves)
 load_one = _operation(_VECTOR, 2, lambda b, data, i: _splat(b, b.load(b.gep(data, [i]))))  # into every lane
 store = _operation(types.void, 3, _store)
 prefetch = _operation(types.void, 2, _prefetch)
@@ -130,3 +136,37 @@ total = _operation(
 hidden_past = _operation(
     _VECTOR, 3, lambda b, x, at, last: b.select(b.fcmp_ordered(">", at, last), _FLOATS([-1e30] * LANES), x)
 )
+
+
+def tile_of(height: int, width: int) -> Any:
+    """The heart of a matrix product: `height` rows by `width` panels, with every sum in a register.
+
+    Where fewer than `height` rows are `left`, the first is repeated and not stored. It prefetches a panel at `ahead`.
+    """
+
+    def emit(b: Any, x: Any, weight: Any, out: Any, places: Any, sizes: Any, adding: Any) -> None:
+        (x_at, weight_at, out_at, ahead), (left, inner, outer) = (cgutils.unpack_tuple(b, t) for t in (places, sizes))
+
+        def plus(start: Any, count: Any, step: Any) -> Any:
+            return b.add(start, b.mul(inner.type(count) if isinstance(count, int) else count, step))
+
+        lanes = inner.type(LANES)
+        exists = [b.icmp_signed(">", left, inner.type(row)) for row in range(height)]
+        rows = [b.gep(x, [b.select(exists[row], plus(x_at, row, inner), x_at)]) for row in range(height)]
+        panels = [b.gep(weight, [plus(weight_at, panel * LANES, inner)]) for panel in range(width)]
+        sums = [[cgutils.alloca_once_value(b, _FLOATS([0] * LANES)) for _ in panels] for _ in rows]
+        with cgutils.for_range(b, inner) as loop:
+            _prefetch(b, weight, plus(ahead, loop.index, lanes))
+            columns = [_halves(b, panel, b.mul(loop.index, lanes)) for panel in panels]
+            for row, cells in zip(rows, sums, strict=True):
+                value = _splat(b, b.load(b.gep(row, [loop.index])))
+                for column, cell in zip(columns, cells, strict=True):
+                    b.store(_fma(b, value, column, b.load(cell)), cell)
+        for row, cells in enumerate(sums):
+            with b.if_then(exists[row]):
+                for panel, cell in enumerate(cells):
+                    at = plus(plus(out_at, row, outer), panel, lanes)
+                    before = b.select(adding, b.load(_at(b, out, at, _FLOATS), align=4), _FLOATS([0] * LANES))
+                    _store(b, out, at, b.fadd(before, b.load(cell)))
+
+    return _operation(types.void, 6, emit)
