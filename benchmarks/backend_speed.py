@@ -143,6 +143,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vllm", metavar="PYTHON", help="the Python of an environment that has vLLM for the CPU")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose names have it")
     options = parser.parse_args()
     print(f"{describe()}, torch {torch.__version__}; tokens a second, prefill included")
     with ExitStack() as stack:
@@ -163,7 +164,7 @@ def main() -> int:
         for engine in engines.values():
             with engine.turn():
                 engine.generate([[100] * 40] * 2, 8)
-        holds = [measure(case, engines, options.rounds, rng) for case in CASES]
+        holds = [measure(case, engines, options.rounds, rng) for case in CASES if options.only in case.name]
         bare = "import psutil, torch; print(psutil.Process().memory_info().rss)"
         own_bytes = psutil.Process(ours.pid).memory_info().rss - int(
             subprocess.check_output([sys.executable, "-c", bare])

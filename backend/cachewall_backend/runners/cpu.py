@@ -13,15 +13,13 @@ from torch import Tensor
 from cachewall_backend.kernels.cpu import rows
 from cachewall_backend.kernels.cpu.attention import attend, merge
 from cachewall_backend.kernels.cpu.product import product
-from cachewall_backend.kernels.cpu.simd import LANES, Array
+from cachewall_backend.kernels.cpu.simd import LANES, WIDE_REGISTERS, Array
 from cachewall_backend.memory.store import Access, KVStore
 from cachewall_backend.model.config import ModelConfig
 from cachewall_backend.model.weights import Weights
 from cachewall_backend.runners.base import Limits, Result, Step
 
 _ONE_AT_A_TIME = threading.Lock()  # Numba's simplest thread pool aborts if two threads enter it.
-
-WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class UnpackableError(Exception):

@@ -9,6 +9,7 @@ from numba import prange
 
 from cachewall_backend.kernels.cpu.simd import (
     LANES,
+    WIDE_REGISTERS,
     Array,
     add,
     divide,
@@ -26,9 +27,12 @@ from cachewall_backend.kernels.cpu.simd import (
     subtract,
     total,
 )
+from cachewall_backend.kernels.cpu.tiles import sums_of
 from cachewall_backend.memory.layout import PAGE_TOKENS
 
 _LOWEST = -1e30
+_AT_ONCE = 8 if WIDE_REGISTERS else 4
+_score, _weigh = sums_of(_AT_ONCE, faded=False), sums_of(_AT_ONCE, faded=True)
 
 
 @kernel
@@ -51,37 +55,20 @@ def _tile(
     for begin in range(0, length, PAGE_TOKENS):
         keys = tables[span[3] + begin // PAGE_TOKENS] * PAGE_TOKENS * slot_width + head * dim
         tokens, higher = min(PAGE_TOKENS, length - begin), highest
-        for token in range(0, tokens, 4):
-            k0, s0, s1, s2, s3 = keys + token * slot_width, splat(0), splat(0), splat(0), splat(0)
-            for d in range(dim):
-                queries = load(work, d * LANES)
-                s0 = fma(load_one(pool, k0 + d), queries, s0)
-                s1 = fma(load_one(pool, k0 + slot_width + d), queries, s1)
-                s2 = fma(load_one(pool, k0 + 2 * slot_width + d), queries, s2)
-                s3 = fma(load_one(pool, k0 + 3 * slot_width + d), queries, s3)
-            for i in range(4):
-                score = hidden_past(s0, splat(begin + token + i), last)
-                store(work, scores + (token + i) * LANES, score)
-                higher, s0, s1, s2 = greater(higher, score), s1, s2, s3
+        for token in range(0, tokens, _AT_ONCE):
+            _score(pool, work, (keys + token * slot_width, slot_width, 1), (0, dim, scores + token * LANES), splat(0))
+            for i in range(token, token + _AT_ONCE):
+                score = hidden_past(load(work, scores + i * LANES), splat(begin + i), last)
+                store(work, scores + i * LANES, score)
+                higher = greater(higher, score)
         fade, highest = exp(subtract(highest, higher)), higher
         weight = multiply(weight, fade)
         for token in range(tokens):
             share = exp(subtract(load(work, scores + token * LANES), highest))
             store(work, scores + token * LANES, share)
             weight = add(weight, share)
-        for d in range(0, dim, 4):
-            at = sums + d * LANES
-            s0, s1 = multiply(load(work, at), fade), multiply(load(work, at + LANES), fade)
-            s2, s3 = multiply(load(work, at + 2 * LANES), fade), multiply(load(work, at + 3 * LANES), fade)
-            for token in range(tokens):
-                share, v0 = load(work, scores + token * LANES), keys + kv_heads * dim + token * slot_width + d
-                s0 = fma(load_one(pool, v0), share, s0)
-                s1 = fma(load_one(pool, v0 + 1), share, s1)
-                s2 = fma(load_one(pool, v0 + 2), share, s2)
-                s3 = fma(load_one(pool, v0 + 3), share, s3)
-            for i in range(4):
-                store(work, at + i * LANES, s0)
-                s0, s1, s2 = s1, s2, s3
+        for d in range(0, dim, _AT_ONCE):
+            _weigh(pool, work, (keys + kv_heads * dim + d, 1, slot_width), (scores, tokens, sums + d * LANES), fade)
     for d in range(dim):
         store(work, sums + d * LANES, divide(load(work, sums + d * LANES), weight))
     for lane in range(count):
@@ -147,7 +134,8 @@ def _share(
     part: int,
     parts: int,
 ) -> None:
-    work, turn = np.empty((2 * shape[2] + PAGE_TOKENS + 1) * LANES, np.float32), 0
+    work, turn = np.empty((2 * shape[2] + PAGE_TOKENS + 2) * LANES, np.float32), 0
+    work = work[LANES - np.int64(work.ctypes.data) // 4 % LANES :]  # on a cache line
     for index in range(len(spans)):
         span, splits = spans[index], partials.shape[1]
         if span[1] - span[0] == 1:

@@ -15,8 +15,8 @@ from cachewall_backend.kernels.cpu.simd import (
     prefetch,
     splat,
     store,
-    tile_of,
 )
+from cachewall_backend.kernels.cpu.tiles import tile_of
 
 _BLOCK_ROWS = 96  # of the input, which stay in the cache while the panels go by
 _six_by_one, _eight_by_three = tile_of(6, 1), tile_of(8, 3)  # which fill the registers of AVX2, and of AVX-512
