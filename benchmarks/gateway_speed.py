@@ -93,10 +93,10 @@ def compare(case: Case, names: list[str], upstream: str, root: Path, rounds: int
         target = f"{upstream}/{'stream' if case.stream else 'whole'}/v1"
         gateways = {name: GATEWAYS[name](stack, folder, target) for name, folder in folders.items()}
         idle = {name: gateway.megabytes() for name, gateway in gateways.items()}
-        runs = [  # The first round warms up.
+        runs = [  # The first round warms up, and every other one goes backwards.
             {
-                name: load(one, 5000 if "5,000" in name else 2, case, root, seconds if turn else 2)
-                for name, one in gateways.items()
+                name: load(one, 5000 if "5,000" in name else 2, case, root, seconds)
+                for name, one in list(gateways.items())[:: 1 if turn % 2 else -1]
             }
             for turn in range(1 + rounds)
         ][1:]
@@ -118,6 +118,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--only", nargs="*", choices=GATEWAYS, default=list(GATEWAYS), help="beside cachewall")
+    parser.add_argument("--case", default="", metavar="TEXT", help="the cases whose names have it")
     options = parser.parse_args()
     if {"Portkey", "LiteLLM"} & set(options.only) and any(name != "lo" for _, name in socket.if_nameindex()):
         peers.install_peers()
@@ -140,7 +141,8 @@ def main() -> int:
             list(dict.fromkeys(["cachewall", *options.only])),
         )
         upstream = peers.upstream(stack, root)
-        return int(not min(compare(case, names, upstream, root, options.rounds, options.seconds) for case in CASES))
+        cases = [case for case in CASES if options.case in case.name]
+        return int(not min(compare(case, names, upstream, root, options.rounds, options.seconds) for case in cases))
 
 
 if __name__ == "__main__":

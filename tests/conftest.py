@@ -19,6 +19,11 @@ settings.load_profile("seeded")
 pytest_plugins = ["tests.support.model", "tests.support.llama"]
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "end_to_end")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """CI installs every outside program, so a skip there hides a test. Only a GPU or others' data may be missing."""

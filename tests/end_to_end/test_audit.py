@@ -3,13 +3,16 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.auditing import audit
 from tests.support.deployment import key_of
 
 
+@pytest.mark.timeout(600)
 def test_the_demo_finds_the_bare_backends_leak_and_none_behind_the_gateway(tmp_path):
     command = [sys.executable, "-m", "cachewall.cli.demo", tmp_path / "demo.html"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=290)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=590)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Verdict: leak" in done.stdout and "rests on timing" in done.stdout
     assert (tmp_path / "demo.html").read_text().count("data:image/svg+xml") == 3

@@ -1,6 +1,7 @@
 """`make stress`: the long forms. `make test` has the short ones."""
 
 import argparse
+import logging
 import sys
 import tempfile
 import time
@@ -8,17 +9,18 @@ from pathlib import Path
 
 from tests.stress import abuse, traffic
 
-MOST_GROWTH = 1.1  # of the workers' memory, from the third tenth of the run to its end
+MOST_GROWTH = 1.1  # of the workers' memory, over the run's last four tenths, once the routing table is full
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=200_000)
     parser.add_argument("--seed", type=int, default=0)
+    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)  # of the stand-ins, whose callers hang up
     options, started = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         results = traffic.run(Path(folder), options.requests, options.seed)
-    if results.megabytes[-1] > MOST_GROWTH * results.megabytes[2]:
+    if results.megabytes[-1] > MOST_GROWTH * results.megabytes[5]:
         results.problems["memory grows"] += 1
     print(f"{options.requests} requests in {time.monotonic() - started:.0f} s: {dict(results.counts)}")
     print(f"The workers' memory after each tenth, in MB: {results.megabytes}")

@@ -17,7 +17,10 @@ class Interruptible:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task, self._task = self._task, None
         if task and self._error and task.uncancel() <= self._cancels and kind is asyncio.CancelledError:
-            raise self._error from None
+            try:
+                raise self._error from None
+            finally:
+                self._error = None  # Its traceback leads back here, and a cycle would wait for the collector.
 
     def interrupt(self, error: Exception) -> None:
         """Only the first call counts, and only while the block runs. It must come from outside the block's task."""

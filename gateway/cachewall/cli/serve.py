@@ -57,7 +57,7 @@ def _allow_many_connections() -> None:
 def _quieten_collector() -> None:
     """A collection stalls every stream, so young ones stay small and full ones rare. Requests leave few cycles."""
     gc.freeze()
-    gc.set_threshold(700, 3, 600)
+    gc.set_threshold(700, 3, 150)
 
 
 def open_listener(address: Address, remedy: str) -> socket.socket:

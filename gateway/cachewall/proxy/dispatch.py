@@ -50,7 +50,7 @@ class Dispatcher:
         except ApiError as error:
             if exchange.first_byte or not _is_transient(error) or not exchange.dialect.runs_model:
                 raise
-            failure = error
+            failure = error.with_traceback(None)
         for route in exchange.rules.fallbacks(exchange.caller.policy, outbound.route):
             if outbound.account_bound and route.upstream_name != outbound.route.upstream_name:
                 continue
@@ -60,7 +60,10 @@ class Dispatcher:
                 if exchange.first_byte or isinstance(error, LeakError):
                     raise
         exchange.model = outbound.route.model
-        raise failure
+        try:
+            raise failure
+        finally:
+            del failure  # Its traceback leads back here, and a cycle would wait for the collector.
 
     async def _send_to_route(self, exchange: Exchange, plan: Plan) -> Ending:
         if not plan.replicas:
@@ -98,18 +101,21 @@ class Dispatcher:
                 return await self._attempt(outlet, plan, replica)
             except UnreachableError as error:
                 replica.mark(healthy=False)
-                failure = failure if retries else error
+                failure = failure if retries else error.with_traceback(None)
             except ApiError as error:
                 if outlet.begun or not _is_transient(error):
                     raise
-                retries, failure = retries + 1, error
+                retries, failure = retries + 1, error.with_traceback(None)
                 if (
                     error.status == 502
                     and not isinstance(error, TimedOutError | AccountRefusedError)
                     and not error.headers
                 ):
                     again.append(replica)
-        raise failure or _no_replica()
+        try:
+            raise failure or _no_replica()
+        finally:
+            del failure
 
     async def _attempt(self, outlet: Outlet, plan: Plan, replica: Replica) -> Ending:
         exchange, outbound, route = outlet.exchange, plan.outbound, plan.outbound.route

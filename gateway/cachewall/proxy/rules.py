@@ -1,6 +1,6 @@
 """One configuration and what derives from it. A request keeps the one that it arrived under."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from cachewall.auth.authenticator import Authenticator
 from cachewall.config.load import Config
@@ -9,13 +9,15 @@ from cachewall.upstreams.routes import Route, route_for
 from cachewall.walls.keyring import Keyring
 from cachewall_wire.errors import ApiError
 
+_keyring = lru_cache(maxsize=1)(Keyring)  # The same one after a reload, so that what was derived stays cached.
+
 
 class Rules:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.settings = config.settings
         self.authenticator = Authenticator(config)
-        self.keyring = Keyring(*(secret.value for secret in (self.settings.secret, *self.settings.previous_secrets)))
+        self.keyring = _keyring(*(secret.value for secret in (self.settings.secret, *self.settings.previous_secrets)))
         self._shared = {model: route_for(self.settings, None, model) for model in self.settings.models}
         self._own: dict[tuple[str, str], Route] = {}
         self._users: dict[str, list[Policy]] = {}
