@@ -85,7 +85,12 @@ def plot(runs, path: Path) -> None:
     for axes, run, title in zip(rows, runs, ("Hold off", "Held"), strict=True):
         for kind, colour in (("hit", "#d95f02"), ("miss", "#1f6fb2")):
             axes.hist(
-                [s * 1000 for s in run[kind]["first token"]], 70, (0, longest), color=colour, alpha=0.6, label=kind
+                [s * 1000 for s in run[kind]["first token"]],
+                70,
+                range=(0, longest),
+                color=colour,
+                alpha=0.6,
+                label=kind,
             )
         axes.set_title(
             f"{title}: AUC {judge(run['hit']['first token'], run['miss']['first token']).auc:.2f}", loc="left"

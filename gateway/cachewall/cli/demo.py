@@ -24,7 +24,7 @@ from cachewall.service.process import Listeners, gateway_service
 from cachewall.telemetry.logs import configure_logging
 from cachewall_wire.server import url_of
 
-_PLAN = Plan(n=16, workers=8, trials=8, samples=18, alpha=1e-5, prompt_tokens=96, context_tokens=256)
+_PLAN = Plan(n=16, workers=8, trials=8, samples=18, alpha=1e-5, prompt_tokens=96, context_tokens=512)
 _TENANTS = ("acme", "globex")
 
 
@@ -35,7 +35,7 @@ async def demo(folder: Path) -> list[Audit]:
     policies = {name: replace(policy, timing="auto") for name, policy in config.policies.items()}
     backend = replace(local_backend(config), api_key=None)  # Bare, it takes any key.
     config = backend.apply(replace(config, policies=policies))
-    async with running(backend, "--unsalted", "shared", "--max-model-len", "256") as process:
+    async with running(backend, "--unsalted", "shared", "--max-model-len", "512") as process:
         ready, died = asyncio.create_task(wait_until_ready(backend)), asyncio.create_task(process.wait())
         await asyncio.wait([ready, died], return_when=asyncio.FIRST_COMPLETED)
         if died.done():
