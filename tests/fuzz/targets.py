@@ -142,6 +142,8 @@ def canaries(given):
     """Text passes unchanged, and no whole foreign canary passes, however either is split."""
     before, after, gap = (given.ConsumeUnicodeNoSurrogates(30) for _ in range(3))
     canary = re.sub(r"[^\W_]", "", gap).join(pieces(given, canary_of(OTHER, KEYRING))) * given.ConsumeBool()
+    if any(canary_of(one, KEYRING)[18:] in re.sub(r"[\W_]", "", before + after).lower() for one in (OWN, OTHER)):
+        return  # The fuzzer can read a genuine canary off the comparisons, and that is no ordinary text.
     text, screen, passed = before + canary + after, Screen(KEYRING, OWN, b""), ""
     try:
         for piece in pieces(given, text):

@@ -58,3 +58,8 @@ def test_the_own_canary_stays_in_a_signed_block_and_another_users_is_foreign():
     assert Screen(KEYRING, OWN, b"").whole(f"a {own}", signed=True) == f"a {own}"
     with pytest.raises(LeakError):
         Screen(KEYRING, OWN, b"").whole(colleague, signed=True)
+
+
+@given(st.lists(st.integers(0, 200)))
+def test_the_own_canary_is_removed_however_it_is_split(cuts):
+    assert through(Screen(KEYRING, OWN, b""), f"\x7f{canary_of(OWN, KEYRING)}\x7f", cuts, []) == "\x7f\x7f"
