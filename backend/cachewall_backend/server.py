@@ -16,6 +16,8 @@ from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.grammar import STACK_BYTES
 from cachewall_backend.settings import Settings
+from cachewall_wire.errors import UnsupportedLibraryError
+from cachewall_wire.selfcheck import check_uvicorn
 from cachewall_wire.server import Server, url_of
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: boo
     """Serve until a signal or a failure, and return the exit status. A download may still be running."""
     threading.stack_size(STACK_BYTES)
     try:
+        await check_uvicorn()
         server = Server(app := BackendApp(settings), settings.drain_seconds)
         server.stop_on_signals(signal.SIGHUP, first=app.before_closing)  # A closed terminal must not skip the wipe.
         if watch_stdin:
@@ -39,7 +42,7 @@ async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: boo
             if loading.done():
                 _greet(engine := loading.result(), settings, listener)
                 await _run(engine, thread, app, serving)
-    except StartupError as error:
+    except (StartupError, UnsupportedLibraryError) as error:
         log.error("error: %s", error)
         return 2
     except Exception:

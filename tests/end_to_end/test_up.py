@@ -31,7 +31,7 @@ def is_gone(child):
 def test_a_plain_install_has_no_torch(wheel):
     metadata = next(wheel.glob("*.dist-info/METADATA")).read_text().splitlines()
     [torch] = [line for line in metadata if line.startswith("Requires-Dist: torch")]
-    assert torch.replace("'", '"') == 'Requires-Dist: torch>=2.11; extra == "backend"'
+    assert torch.replace("'", '"') == 'Requires-Dist: torch<2.14,>=2.11; extra == "backend"'
 
 
 def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(wheel, tmp_path):

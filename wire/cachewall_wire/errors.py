@@ -1,6 +1,7 @@
-"""The one exception that becomes an error reply."""
+"""The one exception that becomes an error reply, and the one that stops a start."""
 
 from collections.abc import Mapping
+from importlib.metadata import version
 
 STATUS = {
     "invalid_request": 400,
@@ -26,6 +27,8 @@ _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rat
 class ApiError(Exception):
     """A failure whose message may be shown to the caller. The status follows from the code unless given."""
 
+    cause = ""  # what went wrong upstream, for the operator only
+
     def __init__(
         self,
         code: str,
@@ -41,6 +44,19 @@ class ApiError(Exception):
         self.status = status or STATUS[code]
         self.param = param
         self.headers = dict(headers or {})
+
+    def because(self, cause: str) -> "ApiError":
+        self.cause = cause
+        return self
+
+
+class UnsupportedLibraryError(Exception):
+    """A wall needs a part of a library that the installed release lacks, so the server must not start."""
+
+    def __init__(self, library: str, reason: str) -> None:
+        super().__init__(
+            f"{library} {version(library)} cannot be used: {reason}. Install the release that constraints.txt names"
+        )
 
 
 def invalid(message: str, param: str | None = None) -> ApiError:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.files import read_json
 from cachewall_backend.model.grammar import Grammars
 from cachewall_wire.chat_template import ChatTemplate
-from cachewall_wire.errors import invalid
+from cachewall_wire.errors import UnsupportedLibraryError, invalid
+from cachewall_wire.tokenizer import TokenizerFile
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -21,16 +20,12 @@ class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         spec = read_json(folder, "tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        if resize := getattr(self._tokenizer.model, "_resize_cache", None):
-            resize(0)  # Its cache of words would be shared by every partition.
+            self._tokenizer = TokenizerFile(folder / "tokenizer.json")
+        except (ValueError, UnsupportedLibraryError) as error:
+            raise StartupError(str(error)) from error
         self.grammars = Grammars(folder, vocab_size)
 
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self._tokenizer.added
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         to_bytes = _byte_level if "ByteLevel" in json.dumps(spec.get("decoder")) else _sentencepiece
         # Each token's own bytes: a character can be split between two, and log probabilities report them.
@@ -54,9 +49,7 @@ class Tokenizer:
         return len(text) // self._longest_token
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        # The batch call is the one that releases the GIL.
-        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
-        return tokens
+        return self._tokenizer.encode(text, add_special=add_special)
 
     def render_chat(
         self, messages: Sequence[dict[str, Any]], tools: Sequence[object] = (), *, add_generation_prompt: bool = True

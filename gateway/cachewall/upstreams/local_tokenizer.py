@@ -4,11 +4,10 @@ import json
 from functools import lru_cache
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from cachewall.config.problems import SetupError
 from cachewall.dialects.transcript import Transcript, flat_text, framing_tokens
 from cachewall_wire.chat_template import ChatTemplate
+from cachewall_wire.tokenizer import TokenizerFile
 
 
 class LocalTokenizer:
@@ -16,17 +15,15 @@ class LocalTokenizer:
         file = path / "tokenizer.json" if path.is_dir() else path
         settings = file.with_name("tokenizer_config.json")
         try:
-            self._tokenizer = Tokenizer.from_file(str(file))
+            self._tokenizer = TokenizerFile(file)
             self.template = ChatTemplate.load(
                 file.parent, json.loads(settings.read_bytes()) if settings.exists() else {}
             )
-        except Exception as error:  # The library raises nothing narrower.
-            raise SetupError(f"cannot read {file}: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        except (ValueError, OSError) as error:
+            raise SetupError(f"the tokenizer {path} cannot be used: {error}") from error
 
     def count_text(self, text: str, *, special: bool = True) -> int:
-        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0])  # which frees the GIL
+        return len(self._tokenizer.encode(text, add_special=special))
 
     def count_chat(self, transcript: Transcript) -> int:
         if self.template is None:
