@@ -12,7 +12,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.machine import describe
-from cachewall.walls.timing import DITHER_S
+from cachewall.walls.timing import most_dither
 from tests.support.deployment import HELLO, Deployment, key_of
 from tests.support.standin import chunk, frame
 
@@ -58,8 +58,9 @@ async def measure(folder: Path) -> None:
     with Deployment(folder, url, kind="generic", tenants=tenants, settings={"models": models}).serving() as gateway:
         await asyncio.gather(*(client(number, int(gateway.url.rpartition(":")[2])) for number in range(STREAMS)))
     marks = statistics.quantiles(late, n=100)
+    dither_ms = most_dither(DEADLINE_S) * 1000
     print(describe())
-    print(f"{peak[1]} streams open at once. After the deadline, with 0 to {DITHER_S * 1000:.0f} ms of dither included:")
+    print(f"{peak[1]} streams open at once. After the deadline, with 0 to {dither_ms:.0f} ms of dither included:")
     figures = {"least": min(late), "median": marks[49], "p99": marks[98], "most": max(late)}
     print(", ".join(f"{name} {seconds * 1000:.1f} ms" for name, seconds in figures.items()))
 

@@ -105,7 +105,7 @@ def requests(given):
     walls = Walls(KEYRING, OWN, True, given.ConsumeBool(), plant=True, redactor=redactor_for(policy.redact))
     with suppress(ApiError):
         request = parse_object(json.dumps(request).encode())
-        dialect.user(request), dialect.shapes_of(request)
+        dialect.user(request)
         outbound = build_outbound(dialect, request, found.route(policy, "chat"), walls)
         sent = json.loads(outbound.call.body)
         assert sent.pop("cache_salt") == OWN.salt(KEYRING, "pool")

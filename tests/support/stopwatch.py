@@ -10,8 +10,9 @@ from scipy import stats
 
 from cachewall.config.settings import HoldSettings
 from cachewall.proxy.hold import Holds
+from cachewall.proxy.hold_terms import HoldTerms
 from cachewall.proxy.outlet import Outlet
-from cachewall.walls.timing import Point, fit
+from cachewall.walls.curves import fit
 
 
 class Judgement(NamedTuple):
@@ -57,7 +58,7 @@ class Bench:
 
     def __init__(self, cold_seconds, *, held=True, seed=0, dither=None, bounds=None):
         self.loop = VirtualLoop()
-        self.curve = fit((1000, Point(1000, seconds)) for seconds in cold_seconds)
+        self.curve = fit((1000, 1000, seconds) for seconds in cold_seconds)
         self.holds = Holds(self.loop.time, dither or random.Random(seed).random)
         self.overruns = []
         self._held = held
@@ -79,7 +80,9 @@ class Bench:
             pieces.append(self.loop.time() - started)
 
         async def upstream():
-            builder = SimpleNamespace(generated=False, output_tokens=0, envelope=SimpleNamespace(assemble=not stream))
+            builder = SimpleNamespace(
+                generated=False, generated_unseen=False, output_tokens=0, envelope=SimpleNamespace(assemble=not stream)
+            )
             await asyncio.sleep(first_s)
             builder.generated = True
             for gap in gaps:
@@ -89,12 +92,8 @@ class Bench:
                 raise error
 
         exchange = SimpleNamespace(tenant=tenant, rules=self._rules, release=int, reply=SimpleNamespace(events=events))
-        route = SimpleNamespace(model="chat")
-        outlet = (
-            self.holds.outlet(exchange, route, self.curve, 1000, self.overruns.append)
-            if self._held
-            else Outlet(exchange)
-        )
+        terms = HoldTerms(self.curve.deadline(1000))
+        outlet = self.holds.outlet(exchange, "chat", terms, self.overruns.append) if self._held else Outlet(exchange)
         try:
             await outlet.deliver(upstream)
         except Exception as raised:  # noqa: BLE001

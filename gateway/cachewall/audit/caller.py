@@ -124,6 +124,10 @@ class Caller(Sender):
             request["messages"][0]["content"].append({"type": "text", "text": suffix})
         return await self.send(request, self.walls(new_partition()), stream=stream)
 
+    def _timeouts(self, tokens: int) -> Timeouts:
+        """An audit waits, since it puts the endpoint under load itself."""
+        return self.route.upstream.timeouts
+
     async def advertised_tokens(self) -> int | None:
         """It spends no token."""
         server = Server(self.client, self.route, self.replica.endpoint, [])

@@ -3,20 +3,29 @@
 import asyncio
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachewall.cli.output import print_json, print_table, printable
 from cachewall.cli.session import idle_gateway
 from cachewall.config.load import Config, load_config
 from cachewall.config.policy import Policy
 from cachewall.config.problems import ConfigError
-from cachewall.probes.budget import daily_tokens
+from cachewall.isolation.report import report_of
+from cachewall.probes.costs import DayOfProbes, day_of_probes
+from cachewall.probes.prober import Prober
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.measure import load_tokenizers
-from cachewall.proxy.posture import partitions_of, walls_of
 from cachewall.state.embedded import FILE_NAME
+from cachewall.state.store import StoreDownError
 
 _ROTATION = "a new secret changes every marker, which breaks signed thinking blocks in conversations begun before it"
+_READING_S = 3
+
+
+class _Findings(NamedTuple):
+    tenants: dict[str, Any]
+    budgets: dict[str, DayOfProbes]
+    state_failure: str | None
 
 
 def run_check(path: Path, *, as_json: bool) -> int:
@@ -26,31 +35,66 @@ def run_check(path: Path, *, as_json: bool) -> int:
         if as_json:
             print_json({"ok": False, "errors": [problem._asdict() for problem in error.problems]})
         raise
-    tenants = asyncio.run(_describe_all(config))
-    budgets = {
-        name: {"probe_tokens_per_day": daily_tokens(upstream)} for name, upstream in config.settings.upstreams.items()
-    }
+    tenants, budgets, state_failure = asyncio.run(_describe_all(config))
     warnings = [*config.warnings, *([_ROTATION] if config.settings.previous_secrets else [])]
+    if state_failure:
+        warnings.append(f"Redis was not read, so no proof is shown and everything counts as unproven: {state_failure}")
     if as_json:
-        print_json({"ok": True, "errors": [], "warnings": warnings, "upstreams": budgets, "tenants": tenants})
+        upstreams = {name: budget._asdict() for name, budget in budgets.items()}
+        found = {"state_failure": state_failure, "upstreams": upstreams, "tenants": tenants}
+        print_json({"ok": True, "errors": [], "warnings": warnings, **found})
         return 0
     for tenant, description in tenants.items():
         _print_tenant(tenant, description)
     for name, budget in budgets.items():
-        print(printable(f"upstream {name}: probes may spend {budget['probe_tokens_per_day']} tokens a day"))
+        print(printable(f"upstream {name}: {_budget_text(budget)}"))
     for warning in warnings:
         print(f"warning: {printable(warning)}")
     print(f"{printable(str(path))} is valid. Tenants: {len(tenants)}. Models: {len(config.settings.models)}.")
     return 0
 
 
-async def _describe_all(config: Config) -> dict[str, Any]:
-    """It stays offline, so it shows the proofs of an embedded store and not those in Redis."""
-    state = config.settings.state
-    stored = isinstance(state, Path) and (state / FILE_NAME).is_file()
+async def _describe_all(config: Config) -> _Findings:
+    """It writes nothing to the store, and sends no prompt."""
     load_tokenizers(config)
-    async with idle_gateway(config, with_state=stored) as gateway:
-        return {tenant: _describe(gateway, policy) for tenant, policy in sorted(config.policies.items())}
+    async with idle_gateway(config, with_state=False) as gateway:
+        state_failure = await _read_state(gateway)
+        prober = Prober(gateway)
+        # A stored proof stands only if the engine is still the same, so those that have one are asked.
+        proved = {tuple(key.split("\t")[:3]) for key in gateway.facts.proofs}
+        routes = [route for route in prober.routes() if tuple(route.key.split("\t")) in proved]
+        await gateway.fleet.discover(routes)
+        await gateway.isolation.engines.read_due(routes, _READING_S)
+        tenants = {tenant: _describe(gateway, policy) for tenant, policy in sorted(config.policies.items())}
+        budgets = {name: day_of_probes(prober, name) for name in config.settings.upstreams}
+        return _Findings(tenants, budgets, state_failure)
+
+
+async def _read_state(gateway: Gateway) -> str | None:
+    """Returns why Redis could not be read, if it could not. A folder that has no store yet is left without one."""
+    location = gateway.rules.settings.state
+    if isinstance(location, Path):
+        if (location / FILE_NAME).is_file():
+            await gateway.state.read_once()
+        return None
+    try:
+        await gateway.state.read_once()
+    except StoreDownError as error:
+        return error.reason
+    return None
+
+
+def _budget_text(budget: DayOfProbes) -> str:
+    def amount(tokens: int, cost: object) -> str:
+        return f"{tokens} tokens" if cost is None else f"{tokens} tokens (costing {cost})"
+
+    text = f"probes may spend {amount(budget.probe_tokens_per_day, budget.most_cost)} a day"
+    if budget.probe_tokens_per_day:
+        text += f"; expect about {amount(budget.first_day_tokens, budget.first_day_cost)} on the first day of use"
+        text += f", and {amount(budget.later_day_tokens, budget.later_day_cost)} a day after"
+    if budget.probe_tokens_per_day and budget.most_cost is None:
+        text += ". Give its models `prices` to see the cost"
+    return text
 
 
 def _describe(gateway: Gateway, policy: Policy) -> dict[str, Any]:
@@ -67,10 +111,7 @@ def _describe(gateway: Gateway, policy: Policy) -> dict[str, Any]:
         route.model: {
             "upstream": route.upstream_name,
             "kind": route.upstream.kind,
-            "partition": {
-                name: wall._asdict() for name, wall in partitions_of(policy, route, gateway.assessor).items()
-            },
-            "walls": {name: wall._asdict() for name, wall in walls_of(policy, route, gateway.assessor).items()},
+            **report_of(policy, route, gateway.isolation, gateway.rules.group_of(policy)),
         }
         for route in routes
     }
@@ -82,7 +123,9 @@ def _print_tenant(tenant: str, description: dict[str, Any]) -> None:
     settings = {key: value for key, value in description["policy"].items() if key not in ("tenant", "version")}
     print_table([(key, _brief(value)) for key, value in settings.items()], indent="  ")
     for name, model in description["models"].items():
-        print(printable(f"  model {name}, on {model['upstream']} ({model['kind']})"))
+        print(
+            printable(f"  model {name}, on {model['upstream']} ({model['kind']}): {model['level']} ({model['label']})")
+        )
         rows = [
             (
                 f"partition: {dialect}",

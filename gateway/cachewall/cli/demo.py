@@ -43,7 +43,7 @@ async def demo(folder: Path) -> list[Audit]:
         bare = await _audit("The backend alone, with one cache for all", backend.url, backend.model, _TENANTS)
         print("\nThe gateway is proving its walls ...", flush=True)
         async with idle_gateway(config) as gateway:
-            await probe_everything(Prober(gateway), intrusive=False)
+            await probe_everything(Prober(gateway), print, intrusive=False)
         listeners = Listeners(listen_near(0), None)
         async with (
             gateway_service(config, listeners, adjust=lambda _: config) as service,

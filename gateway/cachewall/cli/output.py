@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from cachewall.config.problems import ConfigError, SetupError
+from cachewall_wire.errors import UnsupportedLibraryError
 
 Format = Literal["table", "json", "csv"]
 
@@ -30,7 +31,7 @@ def usage_errors() -> Iterator[None]:
         for problem in error.problems:
             print_error(str(problem))
         sys.exit(2)
-    except SetupError as error:
+    except (SetupError, UnsupportedLibraryError) as error:
         print_error(str(error))
         sys.exit(2)
 

@@ -1,6 +1,7 @@
 """`cachewall probe`."""
 
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -24,8 +25,6 @@ _SUMMARIES = {
 def run_probe(path: Path, *, as_json: bool, intrusive: bool) -> int:
     config = load_config(path)
     configure_logging("critical")
-    if not as_json:
-        print("Probing. This can take some minutes on a slow engine.", file=sys.stderr)
     results = uvloop.run(_probe(config, intrusive=intrusive))
     if as_json:
         print_json({"ok": results.status == 0, **asdict(results)})
@@ -35,8 +34,13 @@ def run_probe(path: Path, *, as_json: bool, intrusive: bool) -> int:
 
 
 async def _probe(config: Config, *, intrusive: bool) -> Results:
+    started = time.monotonic()
+
+    def progress(line: str) -> None:
+        print(printable(f"[{time.monotonic() - started:4.0f} s] {line}"), file=sys.stderr, flush=True)
+
     async with idle_gateway(config) as gateway:
-        results = await probe_everything(Prober(gateway), intrusive=intrusive)
+        results = await probe_everything(Prober(gateway), progress, intrusive=intrusive)
         await deliver_incidents(gateway.facts, gateway.client.transport, config.settings.webhook)
         return results
 
@@ -64,7 +68,11 @@ def _print(results: Results) -> None:
         print_table(rows, indent="  ")
     for curve in results.calibration:
         deadlines = ", ".join(f"{point['deadline_seconds']} s at {point['tokens']} tokens" for point in curve["points"])
-        print(printable(f"hold on {curve['model']}: {deadlines or 'not calibrated, so a generous fixed curve'}"))
+        print(
+            printable(
+                f"hold on {curve['model']}, {curve['work']}: {deadlines or 'not calibrated, so a generous fixed curve'}"
+            )
+        )
     for finding in results.findings:
         print(printable(f"finding on {finding['replica']}: {finding['detail']}. Fix: {finding['fix']}"))
     print(_SUMMARIES[results.status])

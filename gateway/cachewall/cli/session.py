@@ -17,5 +17,5 @@ async def idle_gateway(config: Config, *, with_state: bool = True) -> AsyncItera
     state = State(config.settings)
     async with aclosing(UpstreamClient(Transport())) as client:
         gateway = Gateway(Rules(config), state, client, Telemetry(scraped=False, instance=state.writer, exports=False))
-        async with state.visiting() if with_state else aclosing(state.store):
+        async with state.visiting() if with_state else aclosing(state.store), aclosing(gateway.isolation.engines):
             yield gateway

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cachewall.config import rules
+from cachewall.config.accounts import with_walls_closed
 from cachewall.config.document import Document, read_document
 from cachewall.config.policy import BUILT_IN_PROFILES, Policy, Profile
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
@@ -39,8 +40,8 @@ def load_config(path: Path) -> Config:
     problems += rules.policy_problems(loaded, settings)
     if problems:
         raise ConfigError(*problems)
-    policies = {policy.tenant: policy for _, policy in loaded}
-    warnings = [f"{stray} is not read: a policy is a .yaml or .yml file directly in the folder" for stray in strays]
+    policies, warnings = with_walls_closed(settings, {policy.tenant: policy for _, policy in loaded})
+    warnings += [f"{stray} is not read: a policy is a .yaml or .yml file directly in the folder" for stray in strays]
     secret_files = frozenset(document.secret_files).union(*(each.secret_files for each, _ in loaded))
     return Config(path, settings, policies, (*warnings, *rules.warnings(settings, policies)), secret_files)
 

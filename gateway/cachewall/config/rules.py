@@ -2,17 +2,21 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
+from cachewall.config.accounts import shared_upstreams
 from cachewall.config.document import Document
 from cachewall.config.policy import Policy
 from cachewall.config.problems import Problem, quoted, suggest
 from cachewall.config.reader import Keys
 from cachewall.config.settings import Settings
+from cachewall.upstreams.kinds import KINDS
 
 MIN_SECRET_CHARACTERS = 32
+MIN_TOKEN_CHARACTERS = 12  # of the admin token; a shorter one opens nothing
+_ADVISED_CHARACTERS = 16
 
 Loaded = Sequence[tuple[Document, Policy]]
 
@@ -62,6 +66,7 @@ def policy_problems(loaded: Loaded, settings: Settings) -> Iterator[Problem]:
 def warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
     if not policies:
         yield f"{settings.policies} holds no policy, so every request is refused"
+    yield from _weak_secrets(settings)
     for issuer in settings.issuers:
         source = urlsplit(issuer.jwks_url or issuer.issuer)
         if source.scheme == "http" and source.hostname not in ("127.0.0.1", "::1", "localhost"):
@@ -80,6 +85,19 @@ def warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str
             yield f"{tenant} is the only member of the group {policy.cache.group}"
 
 
+def _weak_secrets(settings: Settings) -> Iterator[str]:
+    advice = f"use a random one of {_ADVISED_CHARACTERS} characters or more"
+    if settings.admin and len(settings.admin.token.value) < MIN_TOKEN_CHARACTERS:
+        yield f"UNSAFE: `admin.token` is too short to keep anyone out, so the console and /metrics are closed; {advice}"
+    elif settings.admin and len(settings.admin.token.value) < _ADVISED_CHARACTERS:
+        yield f"`admin.token` is short; {advice}"
+    if settings.webhook and len(settings.webhook.secret.value) < _ADVISED_CHARACTERS:
+        yield f"UNSAFE: `webhook.secret` is so short that others could sign an incident; {advice}"
+    for name, upstream in settings.upstreams.items():
+        if KINDS[upstream.kind].self_hosted and upstream.api_key and len(upstream.api_key.value) < MIN_TOKEN_CHARACTERS:
+            yield f"the `api_key` of {name} is short, and whoever guesses it can go round the gateway; {advice}"
+
+
 def _entra_lacks() -> str:
     if not (find_spec("azure") and find_spec("azure.identity")):
         return "cachewall's extra `azure`: pip install '.[azure]'"
@@ -92,21 +110,15 @@ def _untrusted_stopwatches(loaded: Loaded, settings: Settings) -> Iterator[Probl
     wary: dict[str, list[str]] = defaultdict(list)
     for _, policy in loaded:
         if policy.timing == "always":
-            for upstream in _shared_upstreams(policy, settings):
+            for upstream in shared_upstreams(policy, settings):
                 wary[upstream].append(policy.tenant)
     for document, policy in loaded:
         if policy.timing == "off":
-            for upstream in sorted(_shared_upstreams(policy, settings) & wary.keys()):
+            for upstream in sorted(shared_upstreams(policy, settings) & wary.keys()):
                 neighbour = f"{wary[upstream][0]}, which has `timing: always`"
                 yield document.problem(
                     ("timing",), f"cannot be off: the upstream {upstream} is shared with {neighbour}"
                 )
-
-
-def _shared_upstreams(policy: Policy, settings: Settings) -> set[str]:
-    """A key of its own does not take a tenant out of a shared cache; only a dedicated account does."""
-    used: Iterable[str] = (model.upstream for name, model in settings.models.items() if policy.allows(name))
-    return set(used) - {name for name, credential in policy.credentials.items() if credential.dedicated}
 
 
 def _unknown(document: Document, keys: Keys, noun: str, name: str, known: Collection[str]) -> Iterator[Problem]:

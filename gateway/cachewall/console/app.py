@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from cachewall.console import login
 from cachewall.console.page import render_console, render_login, stylesheet
 from cachewall.console.status import Query, status_of
+from cachewall.console.tenants import LevelGauge
 from cachewall.proxy.app import health_routes
 from cachewall.proxy.gateway import Gateway
 from cachewall.upstreams.transport import QUICK, Endpoint, Transport
@@ -34,7 +35,9 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 class AdminApp:
-    def __init__(self, gateway: Gateway, transport: Transport, siblings: Sequence[str]) -> None:
+    def __init__(self, gateway: Gateway, transport: Transport, siblings: Sequence[str], levels: LevelGauge) -> None:
+        self._levels = levels
+        self._guesses = login.Guesses()
         self._gateway = gateway
         self._transport = transport
         self._siblings = siblings  # the private addresses of this server's other workers
@@ -53,12 +56,14 @@ class AdminApp:
     def _guarded(self, handler: Handler, refusal: Callable[[], Response]) -> Handler:
         async def guarded(request: Request) -> Response:
             settings = self._gateway.rules.settings
-            if not (settings.admin and login.is_admitted(request, settings.admin.token.value, settings.secret.value)):
+            if not settings.admin:
                 return refusal()
             try:
-                return await handler(request)
+                if await login.is_admitted(request, settings.admin.token.value, settings.secret.value, self._guesses):
+                    return await handler(request)
             except ApiError as error:
-                return JSONResponse(openai_error(error), error.status)
+                return _error_response(error)
+            return refusal()
 
         return guarded
 
@@ -78,8 +83,13 @@ class AdminApp:
         with suppress(ApiError, ClientGoneError):
             form = await read_body(request.scope, request.receive, _MAX_FORM_BYTES)
             given = QueryParams(form).get("token", "")
-        if not (settings.admin and login.is_token(given.encode(), settings.admin.token.value)):
-            return _login_page(refused=True)
+        try:
+            if not (
+                settings.admin and await self._guesses.is_token(request, given.encode(), settings.admin.token.value)
+            ):
+                return _login_page(refused=True)
+        except ApiError as error:
+            return _error_response(error)
         response, session = (
             RedirectResponse("./", 303),
             login.new_session(settings.admin.token.value, settings.secret.value),
@@ -90,6 +100,7 @@ class AdminApp:
 
     async def _metrics(self, request: Request) -> Response:
         metrics = self._gateway.telemetry.metrics
+        await self._levels.refresh()
         pages = [await asyncio.to_thread(metrics.exposition)] if metrics else []
         if self._siblings and "own" not in request.query_params:
             pages += await asyncio.gather(*(self._metrics_of(url, request) for url in self._siblings))
@@ -118,6 +129,10 @@ async def _log_out(request: Request) -> Response:
 
 def _login_page(*, refused: bool) -> Response:
     return HTMLResponse(render_login(refused=refused), 401, _PRIVATE | {"www-authenticate": "Bearer"})
+
+
+def _error_response(error: ApiError) -> Response:
+    return JSONResponse(openai_error(error), error.status, error.headers)
 
 
 def _refusal() -> Response:

@@ -35,7 +35,7 @@ async def status_of(gateway: Gateway, query: Query) -> Json:
             rows.append({"tenant": name, "level": found[name], "models": cells(gateway, policy)})
         await asyncio.sleep(0)
     replicas, incidents = sorted(_replicas(gateway), key=_trouble), gateway.facts.incidents.newest_first()
-    upstreams = gateway.rules.settings.upstreams
+    settings = gateway.rules.settings
     return {
         "time": time.time(),
         "summary": {"tenants": len(found), **tally(found), "replicas": len(replicas), "incidents": len(incidents)},
@@ -45,8 +45,8 @@ async def status_of(gateway: Gateway, query: Query) -> Json:
         "tenants": rows,
         "replicas": replicas[: max(_MAX_REPLICAS, query.limit)],
         "probe_budgets": {
-            name: {"spent_today": spent_today(gateway.facts, name), "tokens_per_day": daily_tokens(one)}
-            for name, one in upstreams.items()
+            name: {"spent_today": spent_today(gateway.facts, name), "tokens_per_day": daily_tokens(settings, name)}
+            for name in settings.upstreams
         },
         "incidents": [msgspec.structs.asdict(incident) for incident in incidents[:_MAX_INCIDENTS]],
         "history": _history(gateway),
@@ -63,7 +63,7 @@ def _replicas(gateway: Gateway) -> Iterator[Json]:
 
 
 def _replica(gateway: Gateway, route: Route, replica: Replica, key: str) -> Json:
-    facts, readings = gateway.facts, gateway.assessor.readings(route, replica)
+    facts, readings = gateway.facts, gateway.isolation.engines.readings(route, replica)
     stored = {
         "quarantine": facts.quarantines.get(replica.name),
         "canary": facts.canaries.get(key),
@@ -77,7 +77,7 @@ def _replica(gateway: Gateway, route: Route, replica: Replica, key: str) -> Json
         "open_requests": replica.open_requests,
         "advertised_tokens": max((reading.advertised_tokens or 0 for reading in readings), default=0) or None,
         "pool_tokens": least(reading.pool_tokens for reading in readings),
-        "door_tokens": gateway.assessor.door(route, [replica]).total_tokens,
+        "door_tokens": gateway.isolation.engines.door(route, [replica]).total_tokens,
         **msgspec.to_builtins(stored),
     }
 

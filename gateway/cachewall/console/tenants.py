@@ -2,32 +2,41 @@
 
 import asyncio
 from collections import Counter
-from typing import Any, Literal
+from typing import Any
 
 from cachewall.config.policy import Policy
+from cachewall.isolation.report import LEVELS, Level, level_of, report_of
 from cachewall.proxy.gateway import Gateway
-from cachewall.proxy.posture import PartitionWall, partitions_of, walls_of
-from cachewall.state.facts import key_of
-from cachewall.upstreams.routes import Route
 
 Json = dict[str, Any]
-Level = Literal["exposed", "held", "apart"]
 
-LEVELS: tuple[Level, ...] = ("exposed", "held", "apart")  # worst first
+_TENANTS_A_TURN = 200
+
+
+async def levels_by_model(gateway: Gateway) -> dict[str, dict[str, Level]]:
+    """By tenant and model. Tenants that agree in policy and in what they send are worked out once."""
+    rules, isolation = gateway.rules, gateway.isolation
+    found: dict[str, dict[str, Level]] = {}
+    known: dict[object, Level] = {}
+    for tenant, policy in rules.config.policies.items():
+        found[tenant] = {}
+        for model in rules.models_of(policy):
+            route = rules.route(policy, model)
+            alike = model, route.owner, policy.cache, policy.timing, isolation.use.of_tenant(tenant, model)
+            if alike not in known:
+                known[alike] = level_of(policy, route, isolation, rules.group_of(policy))
+            found[tenant][model] = known[alike]
+        if len(found) % _TENANTS_A_TURN == 0:
+            await asyncio.sleep(0)
+    return found
 
 
 async def levels(gateway: Gateway) -> dict[str, Level]:
-    """Each tenant's on its worst model, worst first. Tenants whose policies agree on that are worked out once."""
-    found: dict[str, Level] = {}
-    known: dict[object, Level] = {}
-    for tenant, policy in gateway.rules.config.policies.items():
-        alike = policy.models, policy.cache, policy.timing, (policy.credentials and tenant) or None
-        if alike not in known:
-            known[alike] = min(
-                (cell["level"] for cell in cells(gateway, policy).values()), key=LEVELS.index, default="apart"
-            )
-            await asyncio.sleep(0)
-        found[tenant] = known[alike]
+    """Each tenant's on its worst model, worst first."""
+    found: dict[str, Level] = {
+        tenant: min(by_model.values(), key=LEVELS.index, default="apart")
+        for tenant, by_model in (await levels_by_model(gateway)).items()
+    }
     return dict(sorted(found.items(), key=lambda item: (LEVELS.index(item[1]), item[0])))
 
 
@@ -38,31 +47,25 @@ def tally(found: dict[str, Level]) -> dict[str, int]:
 
 def cells(gateway: Gateway, policy: Policy) -> dict[str, Json]:
     rules = gateway.rules
-    return {name: _cell(gateway, policy, rules.route(policy, name)) for name in rules.models_of(policy)}
-
-
-def _cell(gateway: Gateway, policy: Policy, route: Route) -> Json:
-    """It is judged by the dialects in use; before any is, by the first that the upstream serves."""
-    partitions = partitions_of(policy, route, gateway.assessor)
-    served = [name for name, wall in partitions.items() if wall.verdict != "not served"] or list(partitions)
-    used = [name for name in served if key_of(route.key, name, "plain") in gateway.facts.in_use] or served[:1]
-    level, label, checked_at = min(
-        ((*_judge(partitions[name]), partitions[name].checked_at) for name in used),
-        key=lambda judged: LEVELS.index(judged[0]),
-    )
-    if not gateway.assessor.in_service(route):
-        level, label, checked_at = "held", "no replica in service", None
     return {
-        "level": level,
-        "label": label,
-        "checked_at": checked_at,
-        "partition": {name: wall._asdict() for name, wall in partitions.items()},
-        "walls": {name: wall._asdict() for name, wall in walls_of(policy, route, gateway.assessor).items()},
+        name: report_of(policy, rules.route(policy, name), gateway.isolation, rules.group_of(policy))
+        for name in rules.models_of(policy)
     }
 
 
-def _judge(wall: PartitionWall) -> tuple[Level, str]:
-    if wall.verdict in ("proven", "operator's word"):
-        return "apart", f"{wall.state}, {wall.verdict}" + ", held" * wall.held
-    what = "no partition" if wall.state == "none" else f"{wall.state} {wall.verdict}"
-    return ("held", f"{what}, held") if wall.held else ("exposed", f"{what}, not held")
+class LevelGauge:
+    """The levels for the metrics, which are read on another thread and so get a copy."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._levels: dict[str, dict[str, Level]] = {}
+
+    async def refresh(self) -> None:
+        self._levels = await levels_by_model(self._gateway)
+
+    def readings(self) -> list[tuple[float, dict[str, str]]]:
+        return [
+            (1, {"tenant": tenant, "model": model, "level": level})
+            for tenant, by_model in self._levels.items()
+            for model, level in by_model.items()
+        ]

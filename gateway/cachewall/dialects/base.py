@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
+from cachewall.dialects.forms import TEXT, Form, Rendering
+from cachewall.dialects.marking import Marker
 from cachewall.dialects.shapes import Json, Shape
 from cachewall.dialects.sse import Event
 from cachewall.dialects.walk import ReplyWalk, garbled
@@ -17,8 +19,6 @@ Decoded = TypeVar("Decoded")
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
-_SHAPING = frozenset(["text", "output_config", "response_format", "output_format", "tools", "functions"])
-_PLAIN = frozenset(["plain"])
 
 
 class Usage(NamedTuple):
@@ -33,7 +33,8 @@ class Usage(NamedTuple):
     @classmethod
     def within(cls, prompt: int, read: int, written: int, written_long: int, output: int) -> "Usage":
         """From counts that overlap: the prompt includes reads and writes, and writes include the long ones."""
-        read = min(read, prompt)
+        if read > prompt:  # This upstream leaves its hits out of the prompt's count.
+            prompt += read
         written = min(written, prompt - read)
         written_long = min(written_long, written)
         return cls(prompt - read - written, read, written - written_long, written_long, output)
@@ -57,7 +58,12 @@ class Envelope(msgspec.Struct):
     seal: Callable[[str, int], str]  # an upstream's id and the time to remember with it
     dedicated: bool = False
     show_cache: bool = False
-    assemble: bool = False  # the upstream streams a reply that the tenant gets whole
+    assemble: bool = False  # the upstream streams a reply that the tenant gets all at once
+    prompt_tokens: int | None = None  # the gateway's own count, to show where the upstream's could tell of a hit
+    plain_reasoning: bool = False  # The upstream's `encrypted_content` is plain text.
+
+    def shown_prompt(self, reported_tokens: int) -> int:
+        return reported_tokens if self.prompt_tokens is None else self.prompt_tokens
 
 
 class UpstreamSaidError(Exception):
@@ -87,11 +93,18 @@ class ReplyBuilder(ABC):
         self.usage: Usage | None = None
         self.output_tokens = 0  # an estimate
         self.generated = False  # a token has come, which a role or an empty block is not
+        self.generated_unseen = False  # a chunk has come that seems to stand for a token with no text
+        self.reasoned = False  # the first token was reasoning
         self.done = False  # the upstream has marked the end of its stream
 
     @property
     def only_usage_left(self) -> bool:
         return False
+
+    @property
+    def longest_choice_tokens(self) -> int:
+        """The output of the choice that has the most, hidden tokens included where they were reported."""
+        return self.usage.output if self.usage else self.output_tokens
 
     @abstractmethod
     def whole(self, body: bytes) -> object:
@@ -115,11 +128,25 @@ class ReplyBuilder(ABC):
 
     def _walk(self) -> ReplyWalk:
         envelope = self.envelope
-        return ReplyWalk(self.screen, lambda name: envelope.seal(name, 0), dedicated=envelope.dedicated)
+        return ReplyWalk(
+            self.screen,
+            lambda name: envelope.seal(name, 0),
+            dedicated=envelope.dedicated,
+            plain_reasoning=envelope.plain_reasoning,
+        )
 
     def _count(self, text: str) -> None:
         self.generated = True
         self.output_tokens += len(text) // 4 or 1
+
+
+class Pacing(NamedTuple):
+    """What a request asks for that puts something between the end of its prefill and its first text."""
+
+    prompts: int = 1
+    choices: int = 1  # for each prompt
+    stop_bytes: int = 0  # of the longest stop string; an engine keeps that much text back
+    may_reason_unseen: bool = False
 
 
 class Dialect:
@@ -134,8 +161,15 @@ class Dialect:
     headers: ClassVar[Mapping[str, str | None]] = {}  # those of the tenant's that go upstream, with defaults
     heartbeat: ClassVar[bytes] = b": keep-alive\n\n"
     markable: ClassVar[bool] = False
+    layouts: ClassVar[tuple[str, ...]] = (TEXT,)  # those that a probe tries; the first is the commonest
+    work: ClassVar[str] = "generation"  # Each kind of work has cold times of its own.
     streams: ClassVar[bool] = True
     runs_model: ClassVar[bool] = True  # if not, it touches no cache and spends no token
+
+    @property
+    def proof_path(self) -> str:
+        """The path whose proofs cover this one. A counting route goes with the route that it counts for."""
+        return self.name
 
     def user(self, request: Json) -> str | None:
         for key in ("user", "safety_identifier"):
@@ -143,22 +177,16 @@ class Dialect:
                 return user
         return None
 
-    def shapes_of(self, request: Json) -> frozenset[str]:
-        """The kinds of prompt whose partition must be proven for this request. It need not be valid yet."""
-        if _SHAPING.isdisjoint(request):
-            return _PLAIN
-        settings = (request.get(key) for key in ("text", "output_config"))
-        formats = [
-            request.get("response_format"),
-            request.get("output_format"),
-            *(s.get("format") for s in settings if isinstance(s, dict)),
-        ]
-        has = {
-            "plain": True,
-            "tools": request.get("tools") or request.get("functions"),
-            "schema": any(isinstance(one, dict) and one.get("type") not in ("text", "json_object") for one in formats),
-        }
-        return frozenset(shape for shape, present in has.items() if present)
+    def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
+        """The shapes and the layout of a rebuilt request."""
+        return Form(("plain",), TEXT)
+
+    def pacing(self, request: Json) -> Pacing:
+        return Pacing()
+
+    def logprobs_field(self, request: Json) -> str | None:
+        """The field by which a rebuilt request asks for log probabilities, if it does."""
+        return None
 
     def opening(self, request: Json) -> tuple[str, str]:
         """The system text and the first turn of a valid request, which later turns repeat."""
@@ -171,8 +199,8 @@ class Dialect:
     def plant(self, request: Json, line: str) -> None:
         """Put `line` at the front of a rebuilt request's system text or first message."""
 
-    def mark(self, request: Json, line: str) -> None:
-        """Put it at the front of all else that may come first in the prompt: the tools and the output schema."""
+    def mark(self, request: Json, marker: Marker) -> None:
+        """Put the marker there, and at the front of all else that may come first in the prompt."""
 
     def complete(self, request: Json) -> None:
         """Add to a rebuilt request what the gateway itself needs of the upstream."""
@@ -182,6 +210,11 @@ class Dialect:
 
     def error_event(self, error: ApiError) -> bytes:
         return event(self.error_body(error))
+
+
+def longest_bytes(stop: str | list[str] | None) -> int:
+    strings = [stop] if isinstance(stop, str) else stop or []
+    return max((len(string.encode()) for string in strings), default=0)
 
 
 def named_event(value: Json) -> bytes:
@@ -211,7 +244,9 @@ def convert(value: object, shape: type[Decoded]) -> Decoded:
 
 
 def stopped_short() -> ApiError:
-    return ApiError("upstream_error", "The upstream ended its stream before the reply was complete.")
+    return ApiError("upstream_error", "The upstream ended its stream before the reply was complete.").because(
+        "it ended its stream before the reply was complete"
+    )
 
 
 def error_text(body: bytes) -> ErrorText:

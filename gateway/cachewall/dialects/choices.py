@@ -13,11 +13,13 @@ from msgspec import Meta, Struct
 from cachewall.dialects.base import (
     Dialect,
     Envelope,
+    Pacing,
     ReplyBuilder,
     Tokens,
     UpstreamSaidError,
     Usage,
     decode,
+    longest_bytes,
     stopped_short,
 )
 from cachewall.dialects.shapes import (
@@ -25,11 +27,11 @@ from cachewall.dialects.shapes import (
     HINT,
     INTEGER,
     NUMBER,
+    OPAQUE,
     STRING,
     Json,
     Shape,
     array,
-    data,
     either,
     fields,
     forbidden,
@@ -42,7 +44,7 @@ from cachewall_wire.reply import DONE, event
 ENGINE_STATE: dict[str, Shape] = dict.fromkeys(["session_params", "cached_content", "cachedContent"], forbidden)
 
 COMMON: dict[str, Shape] = {
-    "model": STRING,
+    "model": OPAQUE,
     "stream": BOOLEAN,
     "stream_options": fields({"include_usage": BOOLEAN}),
     "max_tokens": INTEGER,
@@ -50,7 +52,7 @@ COMMON: dict[str, Shape] = {
     "temperature": NUMBER,
     "top_p": NUMBER,
     "seed": INTEGER,
-    "stop": either({str: data, list: array(STRING)}),
+    "stop": either({str: STRING, list: array(STRING)}),
     "presence_penalty": NUMBER,
     "frequency_penalty": NUMBER,
     "logit_bias": values(NUMBER),
@@ -108,14 +110,10 @@ class WireUsage(Part):
         written = details.cache_write_tokens or details.created_cache_tokens or 0
         return Usage.within(self.prompt_tokens, read, written, 0, self.completion_tokens or 0)
 
-    def shown(self, *, cache: bool) -> Json:
-        output = self.completion_tokens or 0
-        shown: Json = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": output,
-            "total_tokens": self.prompt_tokens + output,
-        }
-        if cache:
+    def shown(self, envelope: Envelope) -> Json:
+        prompt, output = envelope.shown_prompt(self.truth().prompt), self.completion_tokens or 0
+        shown: Json = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+        if envelope.show_cache:
             shown["prompt_tokens_details"] = {"cached_tokens": self.truth().cache_read}
         if self.completion_tokens_details:
             shown["completion_tokens_details"] = self.completion_tokens_details
@@ -165,6 +163,15 @@ class ChoicesBuilder(ReplyBuilder):
     @abstractmethod
     def _join(self, chunks: list[Any]) -> Choice: ...
 
+    def _is_opening(self, choice: Any) -> bool:
+        """Whether an empty chunk is of the kind that an upstream may send before its prefill has ended."""
+        return False
+
+    @property
+    def longest_choice_tokens(self) -> int:
+        most_chunks = max(map(len, self._chunks.values()), default=0)
+        return max(most_chunks, super().longest_choice_tokens // max(1, len(self._finished)))
+
     @property
     def only_usage_left(self) -> bool:
         return bool(self._finished) and all(self._finished.values())
@@ -189,6 +196,8 @@ class ChoicesBuilder(ReplyBuilder):
         for choice in self._read(self.chunk_decoder, body) or ():
             channels, index = self._screen_chunk(choice), choice.index
             if channels is None and not choice.finish_reason and index in self._finished:
+                if not self.generated and not self._is_opening(choice):
+                    self.generated_unseen = True
                 continue  # How many empty chunks come may tell of a hit.
             self._finished[index] = bool(choice.finish_reason) or self._finished.get(index, False)
             kept.append(choice)
@@ -205,13 +214,19 @@ class ChoicesBuilder(ReplyBuilder):
         if not self._finished or not (self.done or all(self._finished.values())):
             raise stopped_short()
         tails = b"".join(self._emit([tail]) for index in self._finished for tail in self._tails(index, ()))
-        if self._wire_usage and (self.request.get("stream_options") or {}).get("include_usage"):
-            return tails + event(self._wrap(self.chunk_object, [], self._wire_usage)) + DONE
-        return tails + DONE
+        return tails + self._stream_ending()
 
     def assembled(self) -> object:
-        choices = [self._join(chunks) for _, chunks in sorted(self._chunks.items())]
-        return self._wrap(self.whole_object, choices, self._wire_usage)
+        """For a stream, its events: one choice after another, since their interleaving shows when each began."""
+        by_choice = [chunks for _, chunks in sorted(self._chunks.items())]
+        if self.request.get("stream"):
+            return b"".join(self._event([chunk]) for chunks in by_choice for chunk in chunks) + self._stream_ending()
+        return self._wrap(self.whole_object, list(map(self._join, by_choice)), self._wire_usage)
+
+    def _stream_ending(self) -> bytes:
+        if self._wire_usage and (self.request.get("stream_options") or {}).get("include_usage"):
+            return event(self._wrap(self.chunk_object, [], self._wire_usage)) + DONE
+        return DONE
 
     def _tails(self, index: int, but: Collection[Hashable]) -> list[Choice]:
         tails = self.screen.flush(lambda channel: channel[0] == index and channel not in but)
@@ -221,6 +236,9 @@ class ChoicesBuilder(ReplyBuilder):
         if self.envelope.assemble:
             for choice in choices:
                 self._chunks.setdefault(choice.index, []).append(choice)
+        return self._event(choices)
+
+    def _event(self, choices: list[Any]) -> bytes:
         if not self._chunk_start:
             self._chunk_start = event(self._wrap(self.chunk_object, [], None)).removesuffix(b"[]}\n\n")
         return b"%b%b}\n\n" % (self._chunk_start, msgspec.json.encode(choices))
@@ -242,7 +260,7 @@ class ChoicesBuilder(ReplyBuilder):
             "model": envelope.model,
             "choices": choices,
         }
-        return reply | {"usage": usage.shown(cache=envelope.show_cache)} if usage else reply
+        return reply | {"usage": usage.shown(envelope)} if usage else reply
 
 
 def join_lists(parts: list[Any]) -> Any:
@@ -265,6 +283,10 @@ def last(chunks: list[Any], name: str) -> Any:
 class ChoicesDialect(Dialect):
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_completion_tokens") or request.get("max_tokens") or 0)
+
+    def pacing(self, request: Json) -> Pacing:
+        choices = max(1, request.get("n") or 1, request.get("best_of") or 1)
+        return Pacing(choices=choices, stop_bytes=longest_bytes(request.get("stop")))
 
     def complete(self, request: Json) -> None:
         if request.get("stream"):

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from cachewall.dialects import forms
+from cachewall.dialects.base import Pacing
 from cachewall.dialects.choices import (
     COMMON,
     ENGINE_SAMPLING,
@@ -51,10 +53,16 @@ class _Builder(ChoicesBuilder):
     whole_decoder = chunk_decoder = msgspec.json.Decoder(WireReply[_Choice])
 
     def _screen_whole(self, choice: _Choice) -> None:
+        self._watch_logprobs(choice)
         self._count(choice.text)
         choice.text = self.screen.whole(choice.text)
 
+    def _watch_logprobs(self, choice: _Choice) -> None:
+        if choice.logprobs:
+            self.screen.watch(choice.index, "".join(choice.logprobs.tokens or ()))
+
     def _screen_chunk(self, choice: _Choice) -> list[Hashable] | None:
+        self._watch_logprobs(choice)
         if not choice.text:
             return [(choice.index,)] if choice.logprobs else None
         self._count(choice.text)
@@ -76,6 +84,7 @@ class Completions(ChoicesDialect):
     required = ("model", "prompt")
     optional = frozenset(ENGINE_SAMPLING)
     builder = _Builder
+    layouts = (forms.TEXT, forms.TOKEN_IDS, forms.BATCH)
     shapes = {
         **COMMON,
         **ENGINE_SAMPLING,
@@ -85,6 +94,20 @@ class Completions(ChoicesDialect):
         "best_of": INTEGER,
         "logprobs": INTEGER,
     }
+
+    def form(self, request: Json, rendering: forms.Rendering, *, has_media: bool) -> forms.Form:
+        prompt = request["prompt"]
+        if isinstance(prompt, str):
+            return forms.Form(("plain",), forms.TEXT)
+        return forms.Form(("plain",), forms.TOKEN_IDS if type(prompt[0]) is int else forms.BATCH)
+
+    def pacing(self, request: Json) -> Pacing:
+        prompt = request["prompt"]
+        is_batch = isinstance(prompt, list) and type(prompt[0]) is not int
+        return super().pacing(request)._replace(prompts=len(prompt) if is_batch else 1)
+
+    def logprobs_field(self, request: Json) -> str | None:
+        return None if request.get("logprobs") is None else "logprobs"
 
     def opening(self, request: Json) -> tuple[str, str]:
         prompt = request["prompt"]

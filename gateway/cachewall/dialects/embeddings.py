@@ -5,7 +5,7 @@ import msgspec
 from cachewall.dialects.base import Dialect, ReplyBuilder, UpstreamSaidError, decode
 from cachewall.dialects.choices import WireUsage
 from cachewall.dialects.completions import PROMPTS
-from cachewall.dialects.shapes import HINT, INTEGER, STRING, Json
+from cachewall.dialects.shapes import HINT, INTEGER, OPAQUE, STRING, Json
 from cachewall.dialects.walk import garbled
 
 
@@ -31,7 +31,7 @@ class _Builder(ReplyBuilder):
         if reply.data is None:
             raise garbled()
         self.usage = reply.usage.truth() if reply.usage else None
-        tokens = self.usage.prompt if self.usage else 0
+        tokens = self.envelope.shown_prompt(self.usage.prompt if self.usage else 0)
         return {
             "object": "list",
             "data": [{"object": "embedding", "index": one.index, "embedding": one.embedding} for one in reply.data],
@@ -41,12 +41,12 @@ class _Builder(ReplyBuilder):
 
 
 class Embeddings(Dialect):
-    name = operation = "embeddings"
+    name = operation = work = "embeddings"
     path = "/embeddings"
     required = ("model", "input")
     builder = _Builder
     streams = False
-    shapes = {"model": STRING, "input": PROMPTS, "dimensions": INTEGER, "encoding_format": STRING, "user": HINT}
+    shapes = {"model": OPAQUE, "input": PROMPTS, "dimensions": INTEGER, "encoding_format": STRING, "user": HINT}
 
     def opening(self, request: Json) -> tuple[str, str]:
         return "", str(request["input"][:256])

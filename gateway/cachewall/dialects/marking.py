@@ -1,11 +1,23 @@
-"""Putting a line of the gateway's at the very front of a rebuilt request's parts."""
+"""Putting the partition's canary at the very front of each part of a request that may open its prompt."""
 
-from itertools import takewhile
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from cachewall.dialects.forms import SYSTEM_ROLES, Rendering, opening_user_turns
 from cachewall.dialects.shapes import Json
+from cachewall.walls.canary import line_of
 
-SYSTEM_ROLES = ("system", "developer")
+_MAX_NAME_CHARACTERS = 64
+
+
+class Marker(NamedTuple):
+    canary: str
+    rendering: Rendering
+    system_only: bool = False  # for a probe that tests whether the system text covers the turns behind it
+
+    @property
+    def line(self) -> str:
+        return line_of(self.canary)
 
 
 def marked(content: Any, line: str, part_type: str = "text") -> Any:
@@ -13,32 +25,46 @@ def marked(content: Any, line: str, part_type: str = "text") -> Any:
     if not isinstance(content, list):
         return line + (content or "")
     if content and content[0].get("type") == part_type:
-        return [content[0] | {"text": line + (content[0].get("text") or "")}, *content[1:]]
+        text = line + (content[0].get("text") or "")
+        return [{"type": part_type, "text": text, **(content[0] | {"text": text})}, *content[1:]]
     return [{"type": part_type, "text": line}, *content]
 
 
-def opening_messages(messages: list[Json]) -> list[Json]:
-    """Those that a chat template may put first: some keep only the last system message, and some hoist one."""
-    leading = list(takewhile(lambda message: message.get("role") in SYSTEM_ROLES, messages))
-    return leading or [messages[0], *[message for message in messages if message.get("role") in SYSTEM_ROLES][:1]]
+def messages_to_mark(turns: Sequence[Json], marker: Marker, *, system_leads: bool) -> list[Json]:
+    """Every system message and the user's opening turns, since a template may keep or hoist any one of them.
+
+    The choice does not change as a conversation grows, so each turn's prompt still extends the one before.
+    """
+    messages = [turn for turn in turns if turn.get("type") in (None, "message")]
+    chosen = [message for message in messages if message.get("role") in SYSTEM_ROLES]
+    starts_with_system = system_leads or (bool(chosen) and chosen[0] is turns[0])
+    if marker.system_only or (starts_with_system and marker.rendering.keeps_order):
+        return chosen
+    return chosen + opening_user_turns(messages)
 
 
-def describe(target: Json, line: str, *ahead_of: str) -> None:
-    """Start `target`'s description with `line`. It moves only if it would follow one of the keys named."""
-    description = target.get("description")
-    text = line + (description if isinstance(description, str) else "")
-    keys = list(target)
-    at = next((i for i, key in enumerate(keys) if key == "description" or key in ahead_of), len(keys))
-    rest = {key: target.pop(key) for key in keys[at:]}
-    rest.pop("description", None)
-    target.update({"description": text} | rest)
+def mark_name(holder: Json, prefix: str) -> None:
+    """Start the name of a speaker or of an output schema with `prefix`. A name within providers' limit stays so."""
+    if name := holder.get("name"):
+        limit = _MAX_NAME_CHARACTERS if len(name) <= _MAX_NAME_CHARACTERS else None
+        holder["name"] = (prefix + name)[:limit]
 
 
-def mark_format(wrapper: Json, line: str) -> None:
-    """Providers differ on whether the wrapper's description or the schema's own comes first, or at all."""
+def describe(target: Json, line: str) -> None:
+    """Start `target`'s description with `line`, and make that its first key."""
+    description = target.pop("description", None)
+    front = {"description": line + (description if isinstance(description, str) else "")}
+    rest = dict(target)
+    target.clear()
+    target.update(front | rest)
+
+
+def mark_format(wrapper: Json, marker: Marker) -> None:
+    """Providers differ on which comes first: the schema's name, the wrapper's description or the schema's own."""
     schema = wrapper.get("schema")
+    mark_name(wrapper, marker.canary)
     if wrapper.get("description") or not schema:
-        describe(wrapper, line, "schema")
+        describe(wrapper, marker.line)
     if schema:
         wrapper["schema"] = dict(schema)  # The tenant's own is not rebuilt, and a fallback starts from it again.
-        describe(wrapper["schema"], line, *schema)
+        describe(wrapper["schema"], marker.line)

@@ -11,11 +11,13 @@ from typing import Any
 
 import msgspec
 
+from cachewall.dialects.media import MediaKind
 from cachewall.dialects.walk import DROP, Walk
 
 Json = dict[str, Any]
 Shape = Callable[[Any, Walk], Any]
 
+_WORD = re.compile(r"[a-z_]{0,20}")
 _DATE = re.compile(r"(_\d{4}_?\d\d_?\d\d)?$")
 
 _TYPE_NAMES = {
@@ -38,6 +40,10 @@ def _text(value: str, walk: Walk) -> str:
     return walk.text(value)
 
 
+def _string(value: str, walk: Walk) -> str:
+    return walk.string(value)
+
+
 def either(shapes: Mapping[type, Shape]) -> Shape:
     """A shape chosen by the value's JSON type."""
     expected = " or ".join(_TYPE_NAMES[kind] for kind in shapes if kind is not int or float not in shapes)
@@ -48,28 +54,57 @@ def either(shapes: Mapping[type, Shape]) -> Shape:
         return shape(value, walk)
 
     _UNCHANGED[rebuild] = {kind for kind, shape in shapes.items() if shape is data}
-    if shapes.get(str) is _text or shapes.get(str) in _TEXTS:
+    if shapes.get(str) in (_text, _string) or shapes.get(str) in _TEXTS:
         _TEXTS.add(rebuild)
     return rebuild
 
 
-STRING = either({str: data})
+STRING = either({str: _string})  # a name, an id or a setting
+OPAQUE = either({str: data})  # a signature or a credential, of which no byte may change
 INTEGER = either({int: data})
 NUMBER = either({int: data, float: data})
 BOOLEAN = either({bool: data})
 OBJECT = either({dict: data})
-SCALAR = either({str: data, int: data, float: data, bool: data})
+SCALAR = either({str: _string, int: data, float: data, bool: data})
 
 TEXT = either({str: _text})  # that a model reads or wrote
 SIGNED = either({str: lambda value, walk: walk.signed(value)})  # text that must not change
 ENCRYPTED = either({str: lambda value, walk: walk.encrypted(value)})  # that only its own account can read
-MEDIA_URL = either({str: lambda value, walk: walk.media(walk.url(value))})
-MEDIA_DATA = either({str: lambda value, walk: walk.media(value)})
 URL = either({str: lambda value, walk: walk.url(value)})  # that the upstream would fetch
 HINT = either({str: lambda value, walk: walk.hint(value)})  # by which an upstream routes, or knows a user
 OWNED = either({str: lambda value, walk: walk.owned(value)})  # a stored response or item
 STORED = either({str: lambda value, walk: walk.stored(value)})  # a file, a container or the like
 LABEL = either({str: lambda value, walk: walk.label(value)})  # the id of an item that is given in full
+
+
+def media_data(kind: MediaKind) -> Shape:
+    """An image, a sound, a video or a file, in base64."""
+    return either({str: lambda value, walk: walk.media(kind, value)})
+
+
+def media_url(kind: MediaKind) -> Shape:
+    """The same as a URL, which may be a `data:` one."""
+    return either({str: lambda value, walk: walk.media(kind, walk.url(value))})
+
+
+def one_of(*words: str) -> Shape:
+    """A string from a fixed list, such as a role. A chat template may print it ahead of the marker."""
+
+    def rebuild(value: str, walk: Walk) -> str:
+        return value if value in words else walk.unexpected(value, "must be one of " + ", ".join(words))
+
+    return either({str: rebuild})
+
+
+def _word(value: str, walk: Walk) -> str:
+    return value if is_word(value) else walk.unexpected(value, "must be one short word in lower case")
+
+
+def is_word(text: str) -> bool:
+    return _WORD.fullmatch(text) is not None
+
+
+WORD = either({str: _word})  # a setting whose values differ by provider, and which a template may print
 
 
 def document(value: Any, walk: Walk) -> Any:
@@ -146,7 +181,7 @@ def values(item: Shape) -> Shape:
     """An object whose keys are the tenant's."""
 
     def rebuild(value: Any, walk: Walk) -> Json:
-        return {key: item(element, walk) for key, element in OBJECT(value, walk).items()}
+        return {walk.string(key): item(element, walk) for key, element in OBJECT(value, walk).items()}
 
     return rebuild
 
@@ -218,7 +253,7 @@ def nested(plain: str = "", text: str = "", **special: Shape) -> Shape:
         arrays = array(rebuild)
         return rebuild
 
-    anything, texts = tree(data), tree(TEXT)
+    anything, texts = tree(STRING), tree(TEXT)
     objects = fields(dict.fromkeys(plain.split(), anything) | dict.fromkeys(text.split(), texts) | special)
     return anything
 

@@ -9,3 +9,6 @@ from cachewall.dialects.responses.request import Compaction, Responses, Response
 
 DIALECTS: dict[str, Dialect] = {one.name: one for one in (Chat(), Completions(), Embeddings(), Responses(), Messages())}
 SIDE_ROUTES: tuple[Dialect, ...] = (Compaction(), ResponsesCount(), MessagesCount())
+
+# The paths that run a model, by the name that their proofs have.
+PATHS: dict[str, Dialect] = {one.proof_path: one for one in (*DIALECTS.values(), *SIDE_ROUTES) if one.runs_model}

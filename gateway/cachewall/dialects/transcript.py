@@ -12,6 +12,10 @@ _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_PROMPT = 8
 _FREE, _LETTERS = b" ", bytes(byte for byte in range(128) if chr(byte).isalpha())
 _ASCII = bytes(range(128))
+_WORDS = bytes(ord("a") if byte in _LETTERS else ord(" ") for byte in range(256))
+_CONSONANTS = bytes(ord("c") if byte in _LETTERS and byte not in b"aeiouyAEIOUY" else ord(" ") for byte in range(256))
+_CASES = bytes(ord(" ") if byte not in _LETTERS else ord("a" if chr(byte).islower() else "A") for byte in range(256))
+_RARE_LETTERS, _DIGITS = b"jqxzJQXZ", b"0123456789"
 _UNREAD = (
     "type",
     "id",
@@ -69,6 +73,29 @@ def estimate_tokens(text: str) -> int:
     rest = data.translate(None, _LETTERS)
     letters, spaces, wide = len(data) - len(rest), rest.count(_FREE), len(rest.translate(None, _ASCII))
     return math.ceil(letters / 3 + spaces / 16 + 1.25 * (len(rest) - spaces - wide) + wide / 2)
+
+
+def likely_tokens(text: str) -> int:
+    """A close guess for the hold, whose deadline must be neither short nor long.
+
+    A common word is one token. Long words, runs of consonants, rare letters and changes of case mark the text that
+    tokenizers split finely.
+    """
+    data = text.encode()
+    words = (b" " + data).translate(_WORDS)
+    rest = data.translate(None, _LETTERS)
+    of_words = (
+        words.count(b" a")
+        + words.count(b"a" * 11)
+        + data.translate(_CONSONANTS).count(b"cccc")
+        + 1.5 * data.translate(_CASES).count(b"aA")
+        + len(data)
+        - len(data.translate(None, _RARE_LETTERS))
+    )
+    letters, wide = len(data) - len(rest), len(rest.translate(None, _ASCII))
+    digits, spaces = len(rest) - len(rest.translate(None, _DIGITS)), rest.count(_FREE)
+    signs = len(rest) - wide - digits - spaces
+    return math.ceil(max(of_words, letters / 6) + 0.6 * digits + 0.8 * signs + data.count(b"    ") / 2 + wide / 2)
 
 
 def _chat_message(message: Json) -> Json:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from cachewall.dialects.media import MediaKind, MediaPart
+from cachewall.dialects.reasoning_state import ReasoningState
 from cachewall.walls.canary import Screen
 from cachewall.walls.ownership import ElsewhereError, Place, Sealer, not_found
 from cachewall.walls.redaction import Redactor, SensitiveTextError
@@ -33,10 +35,17 @@ class Walk:
         """In a reply, its place is kept, since later events count on it."""
         return {"type": value["type"]} if isinstance(value.get("type"), str) else {}
 
+    def unexpected(self, value: str, reason: str) -> str:
+        """Handle a value that is not among those known. In a reply it is kept."""
+        return value
+
+    def media(self, kind: MediaKind, value: str) -> str:
+        return value
+
     def keep(self, value: str) -> str:
         return value
 
-    text = signed = encrypted = media = url = hint = owned = stored = label = keep
+    text = string = signed = encrypted = url = hint = owned = stored = label = keep
 
 
 class RequestWalk(Walk):
@@ -50,6 +59,7 @@ class RequestWalk(Walk):
         sealer: Sealer,
         account: bytes,
         hint: Callable[[str], str],
+        reasoning: ReasoningState,
     ) -> None:
         super().__init__()
         self.withheld = withheld
@@ -62,8 +72,11 @@ class RequestWalk(Walk):
         self._hint = hint
         self.dropped: dict[str, None] = {}  # an ordered set of dotted names
         self.injected: list[str] = []
-        self.media_parts = 0
-        self.media_bytes = 0
+        self._reasoning = reasoning
+        self.media_parts: list[MediaPart] = []
+        self.reasoning_texts: list[str] = []  # what an engine reads out of `encrypted_content`
+        self.unreadable_bytes = 0  # of `encrypted_content` that only the provider can read
+        self.stored_objects = 0  # files and the like, whose size is not known
         self.refers = False  # to something stored, whose size the body does not show
         self.account_bound = False
         self.place: Place | None = None  # where what it refers to was made
@@ -89,13 +102,26 @@ class RequestWalk(Walk):
         except SensitiveTextError as found:
             raise self.refuse(f"holds {found}, which this tenant's policy keeps out of prompts") from None
 
-    def encrypted(self, value: str) -> str:
-        self.account_bound = self.refers = True
-        return value
+    string = text
 
-    def media(self, value: str) -> str:
-        self.media_parts += 1
-        self.media_bytes += len(value)
+    def unexpected(self, value: str, reason: str) -> str:
+        raise self.refuse(reason)
+
+    def encrypted(self, value: str) -> str:
+        """Where an engine only packs its reasoning, that is prompt text like any other."""
+        self.account_bound = self.refers = True
+        try:
+            text = self._reasoning.unpack(value)
+        except ValueError as error:
+            raise self.refuse(str(error)) from None
+        if text is None:
+            self.unreadable_bytes += len(value)
+            return value
+        self.reasoning_texts.append(redacted := self.text(text))
+        return value if redacted == text else self._reasoning.pack(redacted)
+
+    def media(self, kind: MediaKind, value: str) -> str:
+        self.media_parts.append(MediaPart(kind, value))
         return value
 
     def url(self, value: str) -> str:
@@ -116,6 +142,7 @@ class RequestWalk(Walk):
     def stored(self, value: str) -> str:
         if (opened := self._open(value, pin=True)) is None and not self._dedicated:
             raise self.refuse("names a stored object, which needs a dedicated account", "forbidden")
+        self.stored_objects += 1
         return opened or value
 
     def label(self, value: str) -> str:
@@ -147,8 +174,11 @@ class RequestWalk(Walk):
 class ReplyWalk(Walk):
     reads_text = True
 
-    def __init__(self, screen: Screen, seal: Callable[[str], str], *, dedicated: bool) -> None:
+    def __init__(
+        self, screen: Screen, seal: Callable[[str], str], *, dedicated: bool, plain_reasoning: bool = False
+    ) -> None:
         super().__init__()
+        self._plain_reasoning = plain_reasoning
         self._screen = screen
         self._seal = seal
         self._dedicated = dedicated
@@ -158,6 +188,14 @@ class ReplyWalk(Walk):
 
     def signed(self, value: str) -> str:
         return self._screen.whole(value, signed=True)
+
+    def encrypted(self, value: str) -> str:
+        try:
+            text = ReasoningState(is_plain=self._plain_reasoning).unpack(value)
+        except ValueError:
+            raise garbled() from None
+        self.signed(text or "")
+        return value
 
     def hint(self, value: str) -> str:
         return DROP  # type: ignore[no-any-return]
@@ -172,4 +210,6 @@ class ReplyWalk(Walk):
 
 
 def garbled() -> ApiError:
-    return ApiError("upstream_error", "The upstream sent a reply that could not be read.")
+    return ApiError("upstream_error", "The upstream sent a reply that could not be read.").because(
+        "its reply is not in the form of this API; check the URL and `kind`"
+    )

@@ -3,23 +3,27 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from cachewall.isolation.engines import findings
 from cachewall.probes import calibration
-from cachewall.probes.budget import OutOfBudgetError
+from cachewall.probes.budget import OutOfBudgetError, account_name
+from cachewall.probes.calibrator import WORKS, Calibrator
 from cachewall.probes.prober import Prober
-from cachewall.proxy.survey import findings
+from cachewall.state.facts import Sample
 from cachewall.upstreams.fleet import Replica
 from cachewall.upstreams.routes import Route
-from cachewall.walls.timing import LEAST_SAMPLES
+from cachewall.walls.curves import LEAST_SAMPLES
 
 Row = dict[str, Any]
+Progress = Callable[[str], None]
 
-_CALIBRATION_S = 40.0  # for one route; the background goes on from there
+_CALIBRATION_S = 60.0  # for one route; the background goes on from there
 
 
 @dataclass
@@ -41,26 +45,40 @@ class Results:
         return 1 if self.findings else 3 if unsettled or any(one["unread"] for one in self.capacity) else 0
 
 
-async def probe_everything(prober: Prober, *, intrusive: bool) -> Results:
-    gateway, results, by_upstream = prober.gateway, Results(), defaultdict(list)
+async def probe_everything(prober: Prober, progress: Progress, *, intrusive: bool) -> Results:
+    """`progress` is given a line for each step."""
+    gateway, results, by_account = prober.gateway, Results(), defaultdict(list)
+    engines, calibrator = gateway.isolation.engines, Calibrator(prober)
+    progress("reading the engines")
     await gateway.fleet.discover(gateway.rules.all_routes)
-    await gateway.survey.refresh(prober.routes(), known_too=True)
+    await engines.read_due(prober.routes())
     for route in prober.routes():
-        by_upstream[route.upstream_name].append(route)
+        by_account[account_name(route)].append(route)
 
-    async def upstream(routes: list[Route]) -> None:
+    async def keep_reading() -> None:
+        while True:
+            await asyncio.sleep(1)
+            engines.start_due(prober.routes())
+
+    async def account(routes: list[Route]) -> None:
         """Proofs come first, since they have first call on the budget."""
         targets = [(route, replica) for route in routes for replica in gateway.fleet.replicas(route)]
         for route, replica in targets:
             _capacity(prober, route, replica, results)
-            await _proofs(prober, route, replica, results)
+            await _proofs(prober, route, replica, results, progress)
         for route, replica in targets:
+            progress(f"{route.model} on {replica.name}: the canary and boundary probes")
             await _faults(prober, route, replica, results, intrusive=intrusive)
         for route in routes:
-            if prober.needs_calibration(route):
-                await _calibrate(prober, route, results)
+            for work in WORKS:
+                if calibrator.is_needed(route, work, asked=True):
+                    await _calibrate(prober, calibrator, route, work, results, progress)
 
-    await asyncio.gather(*map(upstream, by_upstream.values()))
+    reading = asyncio.create_task(keep_reading())
+    try:
+        await asyncio.gather(*map(account, by_account.values()))
+    finally:
+        reading.cancel()
     return results
 
 
@@ -69,10 +87,10 @@ def _where(route: Route, replica: Replica) -> Row:
 
 
 def _capacity(prober: Prober, route: Route, replica: Replica, results: Results) -> None:
-    assessor, where = prober.gateway.assessor, _where(route, replica)
-    readings, door = assessor.readings(route, replica), assessor.door(route, [replica])
-    unread = 1 + len(replica.workers) - len(readings) if route.kind.capacity else 0
-    servers = [msgspec.structs.asdict(reading) for reading in readings]
+    engines, where = prober.gateway.isolation.engines, _where(route, replica)
+    capacity, door = engines.capacity(route, replica), engines.door(route, [replica])
+    unread = 1 + len(capacity.workers or replica.workers) - len(capacity.readings) if route.kind.capacity else 0
+    servers = [msgspec.structs.asdict(reading) for reading in capacity.readings.values()]
     results.capacity.append(
         where
         | {
@@ -82,16 +100,24 @@ def _capacity(prober: Prober, route: Route, replica: Replica, results: Results) 
             "unread": unread,
         }
     )
-    results.findings += [where | finding._asdict() for finding in findings(route, readings)]
+    results.findings += [where | finding._asdict() for finding in findings(route, capacity)]
 
 
-async def _proofs(prober: Prober, route: Route, replica: Replica, results: Results) -> None:
-    for subject in prober.subjects(route, replica) if not route.dedicated else ():
+async def _proofs(prober: Prober, route: Route, replica: Replica, results: Results, progress: Progress) -> None:
+    for subject in prober.subjects(route, replica, common_too=True) if prober.needs_proofs(route) else ():
         proof, where = await prober.prove(subject), _where(route, replica)
-        named = {"dialect": subject.dialect, "shape": subject.shape, "mechanism": subject.mechanism}
+        progress(
+            f"{route.model} on {replica.name}: {subject.mechanism}, {subject.path}, {subject.shape}: {proof.verdict}"
+        )
+        named = {
+            "dialect": subject.path,
+            "shape": subject.shape,
+            "mechanism": subject.mechanism,
+            "layouts": proof.layouts,
+        }
         results.proofs.append(where | named | {"verdict": proof.verdict, "evidence": proof.evidence, "fix": proof.fix})
         if proof.verdict == "broken":
-            detail = f"on {subject.dialect} ({subject.shape}), {proof.evidence}"
+            detail = f"on {subject.path} ({subject.shape}), {proof.evidence}"
             results.findings.append(where | {"kind": f"broken_{subject.mechanism}", "detail": detail, "fix": proof.fix})
 
 
@@ -118,41 +144,34 @@ async def _faults(prober: Prober, route: Route, replica: Replica, results: Resul
         )
 
 
-async def _calibrate(prober: Prober, route: Route, results: Results) -> None:
-    """Anew, since an operator may be asking because the upstream has changed."""
-    assessor, started = prober.gateway.assessor, time.time()
+async def _calibrate(
+    prober: Prober, calibrator: Calibrator, route: Route, work: str, results: Results, progress: Progress
+) -> None:
+    """From nothing, since an operator may be asking because the upstream has changed."""
+    deadlines, started = prober.gateway.isolation.deadlines, time.time()
+    samples: list[Sample] = []
     with suppress(OutOfBudgetError):
-        for size in calibration.sizes_for(assessor.door(route, assessor.in_service(route))):
-            needed_s = LEAST_SAMPLES * calibration.expected_seconds(size, prober.samples(route))
-            if (
-                time.time() - started + needed_s > _CALIBRATION_S
-                or prober.budget(route, "asked").left < 2 * LEAST_SAMPLES * size
-            ):
+        while time.time() - started < _CALIBRATION_S:
+            size = calibration.next_size(samples, calibrator.means(route, work, "asked"))
+            if size is None:
                 break
-            for taken in range(calibration.SAMPLES_PER_SIZE):
-                if (taken >= LEAST_SAMPLES and time.time() - started > _CALIBRATION_S) or not await prober.calibrate(
-                    route, size, "asked"
-                ):
-                    break
-            prober.forget_samples(route, size, before=started)
-    curve = assessor.calibrated(route, exact=True)
-    points = (
-        [
-            {
-                "tokens": round(p.tokens),
-                "cold_seconds": round(p.seconds, 4),
-                "deadline_seconds": round(curve.deadline(p.tokens), 4),
-            }
-            for p in curve.points
-        ]
-        if curve
-        else []
-    )
-    results.calibration.append(
+            if all(sample.step != size for sample in samples):
+                progress(f"{route.model}: timing cold prompts of {size} tokens for {work}")
+            if sample := await calibrator.probe(route, work, size, "asked"):
+                samples.append(sample)
+            elif not any(replica.healthy for replica in prober.gateway.isolation.statuses.in_service(route)):
+                break
+    if len(samples) >= LEAST_SAMPLES:
+        deadlines.store(route, work, samples)
+    curve = deadlines.calibrated(route, work, exact=True)
+    points = [
         {
-            "model": route.model,
-            "account": route.owner or "shared",
-            "samples": len(prober.samples(route)),
-            "points": points,
+            "tokens": round(point.tokens),
+            "cold_seconds": round(point.seconds, 4),
+            "deadline_seconds": round(curve.deadline(point.tokens), 4),
         }
-    )
+        for point in (curve.points if curve else ())
+        if curve
+    ]
+    where = {"model": route.model, "account": route.owner or "shared", "work": work}
+    results.calibration.append(where | {"samples": len(deadlines.samples(route, work)), "points": points})

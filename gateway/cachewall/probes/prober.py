@@ -1,26 +1,30 @@
 """Running one probe, storing what it found, and acting on it."""
 
-import itertools
+import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from cachewall.dialects.table import DIALECTS
-from cachewall.probes import boundary, calibration, crossing, wall
-from cachewall.probes.budget import Budget, Purpose, daily_tokens
+from cachewall.dialects.forms import SHAPES
+from cachewall.dialects.table import PATHS
+from cachewall.probes import boundary, crossing, wall
+from cachewall.probes.budget import Budget, Purpose, account_name, daily_tokens, share_of
 from cachewall.probes.sender import Sender
-from cachewall.proxy.assessor import SHAPES, is_held, route_fingerprint
 from cachewall.proxy.gateway import Gateway
-from cachewall.state.facts import Calibration, Outcome, Proof, Quarantine, Sample, key_of
+from cachewall.state.facts import Outcome, Proof, Quarantine, key_of
+from cachewall.telemetry.logs import fields, log
 from cachewall.upstreams.fleet import Replica
 from cachewall.upstreams.routes import Route
 from cachewall.walls.canary import Found
 from cachewall.walls.partition import Partition
-from cachewall.walls.timing import LEAST_SAMPLES
 
-_DAY_S = 86400
-_RETRY_S, _TRANSIENT_RETRY_S = 3600, 60
+_HOUR_S, _DAY_S = 3600, 86400
+_TRANSIENT_RETRY_S = 30
+_RENEW_AT = 0.8  # of a proof's lifetime
+_COMMON_SHAPES = ("plain", "tools", "schema")
 
 
 class Subject(NamedTuple):
@@ -28,91 +32,175 @@ class Subject(NamedTuple):
 
     route: Route
     replica: Replica
-    dialect: str
+    path: str
     mechanism: str
     shape: str
 
     @property
     def key(self) -> str:
-        return key_of(self.route.key, self.replica.name, self.dialect, self.mechanism, self.shape)
+        return key_of(self.route.key, self.replica.name, self.path, self.mechanism, self.shape)
 
 
 class Prober:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.facts = gateway.facts
-        self._turn = itertools.count()
+        self._isolation = gateway.isolation
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._not_before: dict[str, float] = {}  # by subject, where the last run left an older proof standing
 
     def routes(self) -> list[Route]:
         """Each account and upstream model once, if some tenant may use it."""
         rules = self.gateway.rules
-        return list({route.key: route for route in reversed(rules.all_routes) if rules.users(route)}.values())[::-1]
+        found: dict[str, Route] = {}
+        for route in rules.all_routes:
+            if route.key not in found and rules.users(route):
+                found[route.key] = route
+        return list(found.values())
 
-    def subjects(self, route: Route, replica: Replica) -> Iterator[Subject]:
-        """Lazily, so that a salt which has just been found broken is followed by the marker."""
-        for name, salt_field in route.kind.dialects.items():
-            dialect = DIALECTS[name]
-            for mechanism in ("salt", "marker") if name != "embeddings" else ():  # which report no cache counts
-                if (
-                    salt_field
-                    if mechanism == "salt"
-                    else self.gateway.assessor.assess(route, dialect).mechanism == "marker"
-                ):
-                    for shape in SHAPES if dialect.markable else SHAPES[:1]:
-                        yield Subject(route, replica, name, mechanism, shape)
+    def subjects(self, route: Route, replica: Replica, *, common_too: bool) -> Iterator[Subject]:
+        """What is in use, and with `common_too` the usual shapes of every dialect.
 
-    def budget(self, route: Route, purpose: Purpose) -> Budget:
-        return Budget(self.facts, self.gateway.state.writer, route.upstream_name, daily_tokens(route.upstream), purpose)
+        They come lazily, so that a salt which has just been found broken is followed by the marker.
+        """
+        for path, dialect in PATHS.items():
+            if dialect.name not in route.kind.dialects or dialect.work == "embeddings":  # which report no cache counts
+                continue
+            common = _COMMON_SHAPES if common_too and path == dialect.name else ()
+            shapes = SHAPES if dialect.markable else SHAPES[:1]
+            wanted = [shape for shape in shapes if shape in common or self._isolation.use.since(route, path, shape)]
+            if route.kind.dialects[dialect.name]:
+                yield from (Subject(route, replica, path, "salt", shape) for shape in wanted)
+            if wanted and self._isolation.statuses.of(route, dialect).mechanism == "marker":
+                yield from (Subject(route, replica, path, "marker", shape) for shape in wanted)
 
-    def dialects(self, route: Route, replica: Replica) -> list[str]:
-        """Those to try for the other probes, best first."""
-        names = [
-            name
-            for name in ("chat", "messages", "responses", "completions", "embeddings")
-            if name in route.kind.dialects
+    def due(self, route: Route) -> list[Subject]:
+        """The proofs to run unasked. Those in use come first."""
+        if not self.needs_proofs(route):
+            return []
+        subjects = [
+            subject
+            for replica in self._isolation.statuses.in_service(route)
+            if replica.healthy
+            for subject in self.subjects(route, replica, common_too=route.kind.self_hosted)
+            if self._is_due(subject)
         ]
 
-        def rank(name: str) -> tuple[bool, bool]:
-            proofs = [
-                self.gateway.assessor.proof(route, replica, name, mechanism, "plain")
-                for mechanism in ("salt", "marker")
-            ]
-            unused = key_of(route.key, name, "plain") not in self.facts.in_use
-            return any(proof and proof.verdict == "not served" for proof in proofs), unused
+        def rank(subject: Subject) -> tuple[bool, bool, bool]:
+            in_use = self._isolation.use.since(route, subject.path, subject.shape) is not None
+            mechanism = self._isolation.statuses.of(route, PATHS[subject.path]).mechanism
+            return not in_use, subject.mechanism != mechanism, subject.shape != "plain"
 
-        return sorted(names, key=rank)
+        return sorted(subjects, key=rank)
+
+    def budget(self, route: Route, purpose: Purpose) -> Budget:
+        """Proofs spend first: every other unasked probe leaves what the account's due proofs will take."""
+        daily = daily_tokens(self.gateway.rules.settings, route.upstream_name)
+        kept = 0
+        if purpose not in ("proof", "asked"):
+            kept = sum(len(self.due(one)) * wall.proof_tokens(one.kind) for one in self._on_same_account(route))
+        writer = self.gateway.state.writer
+        return Budget(self.facts, writer, account_name(route), daily, purpose, share_of(route, purpose), kept)
+
+    def _on_same_account(self, route: Route) -> list[Route]:
+        rules = self.gateway.rules
+        policy = rules.config.policies.get(route.owner or "")
+        routes = [rules.route(policy, name) for name in rules.models_of(policy)] if policy else rules.shared_routes
+        same = [one for one in routes if account_name(one) == account_name(route) and rules.users(one)]
+        return list({one.key: one for one in same}.values())
+
+    def turn(self, route: Route, replica: Replica) -> AbstractAsyncContextManager[object]:
+        """Probes take turns on an engine, where one would slow another down or evict its prompt."""
+        return self._locks[replica.endpoint.url] if route.kind.self_hosted else nullcontext()
+
+    def dialects(self, route: Route, replica: Replica) -> list[str]:
+        """Those to try for the other probes, best first. No tenant's request changes the order."""
+
+        def is_refused(name: str) -> bool:
+            proofs = [self._isolation.statuses.proof(route, replica, name, one, "plain") for one in ("salt", "marker")]
+            return any(proof and proof.verdict == "not served" for proof in proofs)
+
+        names = ("chat", "messages", "responses", "completions", "embeddings")
+        return sorted((name for name in names if name in route.kind.dialects), key=is_refused)
 
     async def prove(self, subject: Subject) -> Proof:
         """Returns this run's result. One that settles nothing replaces neither a current proof nor a broken one."""
-        route, replica, assessor = subject.route, subject.replica, self.gateway.assessor
-        fingerprint = assessor.fingerprint(route, replica)
-        result = await wall.prove(
-            self._sender(route, replica, subject.dialect, "proof", watchful=True), subject.mechanism, subject.shape
+        route, replica = subject.route, subject.replica
+        fingerprint = self._isolation.engines.fingerprint(route, replica)
+        sender = self.sender(route, replica, subject.path, "proof", watchful=True)
+        result = await wall.prove(sender, subject.mechanism, subject.shape, partial(self.turn, route, replica))
+        if result.verdict == "proven" and fingerprint is None:
+            result = wall.Result("inconclusive", "the engine could not be read", "check the replica's URL", True)
+        now = time.time()
+        expires = now + self._lifetime(subject, result)
+        proof = Proof(
+            result.verdict,
+            result.evidence,
+            result.fix,
+            now,
+            expires,
+            fingerprint or "",
+            result.layouts,
+            result.steady_counts,
         )
-        lifetime = _DAY_S if route.kind.self_hosted else 7 * _DAY_S
-        if result.verdict in ("inconclusive", "not served"):
-            lifetime = _TRANSIENT_RETRY_S if result.transient else _RETRY_S if route.kind.self_hosted else _DAY_S
-        proof = Proof(result.verdict, result.evidence, result.fix, time.time(), time.time() + lifetime, fingerprint)
         old = self.facts.proofs.get(subject.key)
-        stands = old and (
-            old.verdict == "broken"
-            or (result.transient and old.verdict == "proven" and assessor.is_current(old, route, replica))
+        old_stands = old is not None and (
+            old.verdict == "broken" or (result.transient and old.verdict == "proven" and self._is_current(subject, old))
         )
-        if result.verdict in ("proven", "broken") or not stands:
+        if result.verdict in ("proven", "broken") or not old_stands:
             self.facts.proofs.put(subject.key, proof)
-        if result.verdict == "broken":
-            detail = f"on {subject.dialect}, {result.evidence}"
-            self.facts.incidents.record(
-                f"broken_{subject.mechanism}", replica.name, route.model, detail, result.fix, subject=subject.dialect
-            )
+            self._not_before.pop(subject.key, None)
+        else:
+            self._not_before[subject.key] = expires
+        self._tell(subject, proof, old)
         return proof
+
+    def needs_proofs(self, route: Route) -> bool:
+        """A dedicated account needs none, unless its tenant keeps its own users apart."""
+        return not route.dedicated or any(one.cache.scope != "tenant" for one in self.gateway.rules.users(route))
+
+    def _is_due(self, subject: Subject) -> bool:
+        proof = self.facts.proofs.get(subject.key)
+        if time.time() < self._not_before.get(subject.key, 0):
+            return False
+        if self._isolation.engines.fingerprint(subject.route, subject.replica) is None:
+            return False
+        if proof is None or not self._is_current(subject, proof):
+            return True
+        return proof.verdict == "proven" and time.time() > proof.at + _RENEW_AT * (proof.expires - proof.at)
+
+    def _is_current(self, subject: Subject, proof: Proof) -> bool:
+        fingerprint = self._isolation.engines.fingerprint(subject.route, subject.replica)
+        return time.time() < proof.expires and proof.fingerprint == fingerprint
+
+    def _lifetime(self, subject: Subject, result: wall.Result) -> float:
+        """How long a proof stands; or, for any other result, until the next try."""
+        route = subject.route
+        if result.transient:
+            return _TRANSIENT_RETRY_S
+        if not route.kind.self_hosted:
+            return 7 * _DAY_S if result.verdict in ("proven", "broken") else _DAY_S
+        # An engine that gives no version could be replaced with no sign of it.
+        is_known = any(reading.version for reading in self._isolation.engines.readings(route, subject.replica))
+        return _DAY_S if is_known and result.verdict in ("proven", "broken") else _HOUR_S
+
+    def _tell(self, subject: Subject, proof: Proof, old: Proof | None) -> None:
+        replica, model = subject.replica.name, subject.route.model
+        if proof.verdict == "broken":
+            detail = f"on {subject.path} ({subject.shape}), {proof.evidence}"
+            kind = f"broken_{subject.mechanism}"
+            self.facts.incidents.record(kind, replica, model, detail, proof.fix, subject=subject.path)
+        elif proof.verdict == "inconclusive" and (old is None or old.evidence != proof.evidence):
+            where = {"replica": replica, "model": model, "path": subject.path, "shape": subject.shape}
+            log.warning("a proof is inconclusive", extra=fields(**where, reason=proof.evidence, fix=proof.fix))
 
     async def cross(
         self, route: Route, replica: Replica, purpose: Purpose, dialect: str | None = None, *, intrusive: bool = False
     ) -> Outcome:
         """Only a probe's own canary quarantines: no tenant can know one."""
-        sender = self._sender(route, replica, dialect or self.dialects(route, replica)[0], purpose)
-        result = await crossing.cross(sender, 4 if purpose == "suspicion" else 1, intrusive=intrusive)
+        sender = self.sender(route, replica, dialect or self.dialects(route, replica)[0], purpose)
+        async with self.turn(route, replica):
+            result = await crossing.cross(sender, 4 if purpose == "suspicion" else 1, intrusive=intrusive)
         outcome = Outcome(result.result, result.evidence, time.time())
         self.facts.canaries.put(key_of(replica.name, route.upstream_model), outcome)
         if result.foreign:
@@ -132,12 +220,11 @@ class Prober:
 
     async def sweep(self, route: Route, replica: Replica, purpose: Purpose, *, intrusive: bool = False) -> Outcome:
         """A cap stays until the operator lifts it, or an intrusive sweep, which goes past it, finds nothing."""
-        assessor, key = self.gateway.assessor, key_of(replica.name, route.upstream_model)
-        pool_known = any(reading.pool_tokens for reading in assessor.readings(route, replica))
-        sender = self._sender(route, replica, self.dialects(route, replica)[0], purpose)
-        result = await boundary.sweep(
-            sender, assessor.door(route, [replica], capped=not intrusive), pool_known=pool_known, intrusive=intrusive
-        )
+        engines, key = self._isolation.engines, key_of(replica.name, route.upstream_model)
+        pool_known = any(reading.pool_tokens for reading in engines.readings(route, replica))
+        sender = self.sender(route, replica, self.dialects(route, replica)[0], purpose)
+        door = engines.door(route, [replica], capped=not intrusive)
+        result = await boundary.sweep(sender, door, pool_known=pool_known, intrusive=intrusive)
         outcome, old = (
             Outcome(result.result, result.evidence, time.time(), result.cap_tokens),
             self.facts.boundaries.get(key),
@@ -152,64 +239,17 @@ class Prober:
         self.facts.boundaries.put(key, outcome)
         return outcome
 
-    def samples(self, route: Route) -> list[Sample]:
-        stored = self.facts.calibrations.get(route.key)
-        return stored.samples if stored and stored.fingerprint == route_fingerprint(route) else []
-
-    async def calibrate(self, route: Route, size: int, purpose: Purpose) -> Sample | None:
-        """One cold probe, on each replica in turn. Raises `OutOfBudgetError`."""
-        replicas = [replica for replica in self.gateway.assessor.in_service(route) if replica.healthy]
-        if not replicas:
-            return None
-        replica = replicas[next(self._turn) % len(replicas)]
-        for dialect in self.dialects(route, replica):
-            if sample := await calibration.sample(self._sender(route, replica, dialect, purpose, watchful=True), size):
-                samples = calibration.kept([*self.samples(route), sample])
-                self.facts.calibrations.put(route.key, Calibration(samples, route_fingerprint(route)))
-                return sample
-        return None
-
-    def forget_samples(self, route: Route, size: int, *, before: float) -> None:
-        """Those of one size, if there are enough newer ones."""
-        rest = [sample for sample in self.samples(route) if sample.step != size or sample.at >= before]
-        if sum(sample.step == size for sample in rest) >= LEAST_SAMPLES:
-            self.facts.calibrations.put(route.key, Calibration(rest, route_fingerprint(route)))
-
-    def needs_calibration(self, route: Route) -> bool:
-        """Whether some tenant's replies there are held by a curve that probes decide."""
-        if route.deadlines:
-            return False
-        replicas = self.gateway.assessor.in_service(route)
-        name = self.dialects(route, replicas[0])[0] if replicas else next(iter(route.kind.dialects))
-        used = [
-            (dialect, shape)
-            for dialect in route.kind.dialects
-            for shape in SHAPES
-            if key_of(route.key, dialect, shape) in self.facts.in_use
-        ]
-        kinds = {(policy.timing, policy.cache): policy for policy in self.gateway.rules.users(route)}.values()
-        return any(
-            is_held(
-                policy,
-                proven=self.gateway.assessor.assess(route, DIALECTS[dialect]).is_proven(
-                    policy, route, frozenset([shape])
-                ),
-            )
-            for dialect, shape in [(name, "plain"), *used]
-            for policy in kinds
-        )
-
-    def _sender(
-        self, route: Route, replica: Replica, dialect: str, purpose: Purpose, *, watchful: bool = False
-    ) -> Sender:
+    def sender(self, route: Route, replica: Replica, path: str, purpose: Purpose, *, watchful: bool = False) -> Sender:
         """A watchful one reports a foreign canary itself. The canary and boundary probes judge their own."""
-        gateway, report = self.gateway, partial(self._report_foreign, route, replica) if watchful else None
+        engines = self._isolation.engines
         return Sender(
-            gateway.client,
-            gateway.rules.keyring,
+            self.gateway.client,
+            self.gateway.rules.keyring,
             route,
             replica,
-            DIALECTS[dialect],
+            PATHS[path],
             self.budget(route, purpose),
-            report,
+            partial(self._report_foreign, route, replica) if watchful else None,
+            counting=engines.counting_endpoints(route, [replica]),
+            router=engines.capacity(route, replica).router,
         )

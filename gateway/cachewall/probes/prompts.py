@@ -1,9 +1,10 @@
-"""Synthetic prompts, in each dialect and shape."""
+"""Synthetic text, and plain requests of it in each dialect."""
 
 import random
 import re
 import secrets
 
+from cachewall.dialects.base import Dialect
 from cachewall.dialects.shapes import Json
 
 # Each is one token in the common vocabularies.
@@ -12,6 +13,8 @@ more when will would about other into time some could them than first after most
 water market number system public school report change service during without against another question government
 important program company problem business history country example research process general""".split()  # noqa: SIM905
 _EXAMPLES = ("k7m2 p9d4 w3h8", "b5n1 t6r0 c8f2")
+
+BREAKPOINT = {"cache_control": {"type": "ephemeral"}}
 
 Turns = list[tuple[str, str]]  # roles and texts
 
@@ -39,44 +42,27 @@ def holds(text: str, code: str) -> bool:
     return re.sub(r"[\W_]", "", code).lower() in re.sub(r"[\W_]", "", text).lower()
 
 
-def request_of(
-    dialect: str, turns: Turns, output_tokens: int, *, hosted: bool, part: tuple[str, str] | None = None
-) -> Json:
-    """`part` is a shape, and the text of its tool or schema."""
-    shape, text = part or ("plain", "")
-    schema = {"type": "object", "description": text, "properties": {}, "additionalProperties": False}
-    messages: list[Json] = [{"role": role, "content": words} for role, words in turns]
+def request_of(dialect: Dialect, turns: Turns, output_tokens: int, *, hosted: bool) -> Json:
     limit = max(16, output_tokens) if hosted else output_tokens  # Reasoning models refuse fewer.
     sampling = {} if hosted else {"temperature": 0}
-    if dialect == "embeddings":
+    if dialect.name == "embeddings":
         return {"input": turns[0][1]}
-    if dialect == "completions":
-        return {
-            "prompt": "\n".join(words for _, words in turns) + "\n" * (len(turns) > 1),
-            "max_tokens": limit,
-            **sampling,
-        }
-    if dialect == "messages":
-        cached = {"cache_control": {"type": "ephemeral"}}
-        longest = max(messages, key=lambda message: len(message["content"]))
-        longest["content"] = [{"type": "text", "text": longest["content"], **cached}]
-        extras: Json = {
-            "tools": {"tools": [{"name": "note", "input_schema": schema, **cached}]},
-            "schema": {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
-        }
-        return {"messages": messages, "max_tokens": limit, **sampling, **extras.get(shape, {})}
-    function, named = {"name": "note", "parameters": schema}, {"name": "note", "schema": schema}
-    if dialect == "responses":
-        extras = {
-            "tools": {"tools": [{"type": "function", **function}]},
-            "schema": {"text": {"format": {"type": "json_schema", **named}}},
-        }
-        return {"input": messages, "max_output_tokens": limit, "store": False, **sampling, **extras.get(shape, {})}
-    extras = {
-        "tools": {"tools": [{"type": "function", "function": function}]},
-        "schema": {"response_format": {"type": "json_schema", "json_schema": named}},
-    }
-    return {"messages": messages, "max_tokens": limit, **sampling, **extras.get(shape, {})}
+    if dialect.name == "completions":
+        prompt = "\n".join(words for _, words in turns) + ("\n" if len(turns) > 1 else "")
+        return {"prompt": prompt, "max_tokens": limit, **sampling}
+    messages: list[Json] = [{"role": role, "content": words} for role, words in turns]
+    if dialect.name == "chat":
+        return {"messages": messages, "max_tokens": limit, **sampling}
+    if dialect.name == "responses":
+        system = {"instructions": messages.pop(0)["content"]} if turns[0][0] == "system" else {}
+        if not dialect.streams:  # Compaction takes no settings.
+            return {**system, "input": messages}
+        return {**system, "input": messages, "max_output_tokens": limit, "store": False, **sampling}
+    # Anthropic caches only up to a breakpoint. One follows the longest text, which a stranger would share.
+    longest = max(messages, key=lambda message: len(message["content"]))
+    longest["content"] = [{"type": "text", "text": longest["content"], **BREAKPOINT}]
+    system = {"system": messages.pop(0)["content"]} if turns[0][0] == "system" else {}
+    return {**system, "messages": messages, "max_tokens": limit, **sampling}
 
 
 def text_in(reply: object) -> str:

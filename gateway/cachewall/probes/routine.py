@@ -2,131 +2,86 @@
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
 from cachewall.dialects.table import DIALECTS
-from cachewall.probes import calibration
-from cachewall.probes.budget import OutOfBudgetError
-from cachewall.probes.prober import Prober, Subject
+from cachewall.isolation.use import TENANT_USE_S
+from cachewall.probes.budget import OutOfBudgetError, daily_tokens
+from cachewall.probes.calibrator import WORKS, Calibrator
+from cachewall.probes.prober import Prober
 from cachewall.state.facts import Outcome, key_of
 from cachewall.state.records import day_of
-from cachewall.telemetry.logs import log
 from cachewall.upstreams.routes import Route
+from cachewall.upstreams.tasks import Tasks
 
 FIRST_SCHEDULED_S = 300.0  # after a start, which has enough to do
 
 _HOUR_S, _DAY_S = 3600, 86400
-_RENEW_AT = 0.8  # of a proof's lifetime
-_QUICK_S = 1.0  # A slower calibration probe waits for the trickle.
-_TRICKLE_S, _DUTY = 60, 50
 
 
 class Routine:
-    """Upstreams are probed side by side, and each one probe at a time."""
+    """Each route of each account has tasks of its own, so that no upstream can keep another's probes waiting."""
 
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
+        self._calibrator = Calibrator(prober)
+        self._gateway = prober.gateway
         self._facts = prober.facts
         self._started = time.monotonic()
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._not_before: dict[str, float] = {}
+        self._tasks = Tasks()
+        self._tidy_at = 0.0
 
     async def tick(self) -> None:
-        gateway = self._prober.gateway
+        gateway = self._gateway
         for replica in gateway.fleet:
             if replica.name in self._facts.quarantines:
                 replica.abandon()
         if not gateway.state.holds_lease or gateway.draining():
             await self.aclose()
             return
-        by_upstream = defaultdict(list)
+        in_use = {key.rsplit("\t", 2)[0] for key in self._facts.in_use}
+        suspected = {suspicion.route for suspicion in self._facts.suspicions.values() if not suspicion.probed}
         for route in self._prober.routes():
-            by_upstream[route.upstream_name].append(route)
-        for name, routes in by_upstream.items():
-            self._ensure(key_of("upstream", name), partial(self._probe_upstream, routes))
-        self._ensure("suspicions", self._follow_up)
+            if route.key in suspected:
+                self._tasks.start((route.key, "suspicions"), partial(self._follow_up, route))
+            is_used = route.kind.self_hosted or route.key in in_use
+            if is_used and daily_tokens(gateway.rules.settings, route.upstream_name):
+                self._start_probes(route)
         self._tidy()
 
     async def aclose(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        self._tasks.clear()
+        await self._tasks.aclose()
 
-    def _ensure(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        if (task := self._tasks.get(name)) is None or task.done():
-            if task and not task.cancelled() and task.exception():
-                log.error("a probe failed unexpectedly", exc_info=task.exception())
-                self._not_before[name] = time.time() + _TRICKLE_S
-                del self._tasks[name]
-            if time.time() >= self._not_before.get(name, 0):
-                self._tasks[name] = asyncio.create_task(work())
+    def _start_probes(self, route: Route) -> None:
+        self._tasks.start((route.key, "proofs"), partial(self._prove, route))
+        for work in WORKS:
+            self._tasks.start((route.key, work), partial(self._calibrate, route, work))
+        if time.monotonic() - self._started >= FIRST_SCHEDULED_S:
+            self._tasks.start((route.key, "scheduled"), partial(self._run_scheduled, route))
 
-    async def _probe_upstream(self, routes: list[Route]) -> None:
-        gateway = self._prober.gateway
-        await gateway.survey.refresh(routes, known_too=False)
-        rules = gateway.rules
-        for route in routes:
-            for replica in gateway.assessor.in_service(route) if not route.dedicated else ():
-                for subject in self._prober.subjects(route, replica):
-                    if gateway.rules is not rules:
-                        return
-                    if replica.healthy and self._is_due(subject):
-                        proof = await self._prober.prove(subject)
-                        stored = self._facts.proofs[subject.key] == proof  # If not, an older verdict stands.
-                        self._not_before[subject.key] = 0 if stored else proof.expires
-        for route in routes:
-            if self._is_used(route):
-                with suppress(OutOfBudgetError):
-                    await self._calibrate(route)
-                if time.monotonic() - self._started >= FIRST_SCHEDULED_S:
-                    await self._run_scheduled(route)
+    async def _prove(self, route: Route) -> None:
+        rules = self._gateway.rules
+        while self._gateway.rules is rules and (due := self._prober.due(route)):
+            await self._prober.prove(due[0])
+            await asyncio.sleep(0)  # A proof that finds no budget never waits.
 
-    def _is_due(self, subject: Subject) -> bool:
-        route, proof = subject.route, self._facts.proofs.get(subject.key)
-        if not route.kind.self_hosted and key_of(route.key, subject.dialect, subject.shape) not in self._facts.in_use:
-            return False
-        if time.time() < self._not_before.get(subject.key, 0) or not self._prober.budget(route, "proof").left:
-            return False
-        if proof is None or not self._prober.gateway.assessor.is_current(proof, route, subject.replica):
-            return True
-        return proof.verdict == "proven" and time.time() > proof.at + _RENEW_AT * (proof.expires - proof.at)
-
-    def _is_used(self, route: Route) -> bool:
-        used = route.kind.self_hosted or any(key.startswith(key_of(route.key, "")) for key in self._facts.in_use)
-        return used and self._prober.budget(route, "routine").left > 0
-
-    async def _calibrate(self, route: Route) -> None:
-        """Quick sizes are filled in at once. After that comes a trickle, which spreads the budget over the day."""
-        prober = self._prober
-        while time.time() >= self._not_before.get(route.key, 0) and prober.needs_calibration(route):
-            samples, budget = prober.samples(route), prober.budget(route, "routine")
-            door = prober.gateway.assessor.door(route, prober.gateway.assessor.in_service(route))
-            size = calibration.next_size(calibration.sizes_for(door), samples, budget.left // 2)
-            expected = calibration.expected_seconds(size, samples)
-            pause = max(_TRICKLE_S, _DUTY * expected, _DAY_S * size / (budget.daily_tokens / 8))
-            urgent = not calibration.is_complete(size, samples) and (
-                expected < _QUICK_S or size == min(s.step for s in samples)
-            )
-            if not urgent and time.time() < max(sample.at for sample in samples) + pause:
-                return
-            self._not_before[route.key] = time.time() + _TRICKLE_S
-            if await prober.calibrate(route, size, "routine"):
-                self._not_before[route.key] = 0
+    async def _calibrate(self, route: Route, work: str) -> None:
+        rules = self._gateway.rules
+        with suppress(OutOfBudgetError):
+            while self._gateway.rules is rules and self._calibrator.is_needed(route, work):
+                if not await self._calibrator.step(route, work):
+                    return
 
     async def _run_scheduled(self, route: Route) -> None:
         def is_older(outcome: Outcome | None, seconds: float) -> bool:
-            if outcome and outcome.result in ("not run", "incomplete"):
+            if route.kind.self_hosted and outcome and outcome.result in ("not run", "incomplete"):
                 seconds = _HOUR_S
             return outcome is None or time.time() - outcome.at > seconds * (1 if route.kind.self_hosted else 7)
 
-        for replica in self._prober.gateway.assessor.in_service(route):
+        for replica in self._gateway.isolation.statuses.in_service(route):
             key = key_of(replica.name, route.upstream_model)
             if replica.healthy and is_older(self._facts.canaries.get(key), _HOUR_S):
                 await self._prober.cross(route, replica, "routine")
@@ -134,30 +89,29 @@ class Routine:
             if in_service and is_older(self._facts.boundaries.get(key), _DAY_S):
                 await self._prober.sweep(route, replica, "routine")
 
-    async def _follow_up(self) -> None:
-        routes = {route.key: route for route in self._prober.routes()}
+    async def _follow_up(self, route: Route) -> None:
         for tenant, suspicion in list(self._facts.suspicions.items()):
-            if not suspicion.probed:
-                route, dialect = routes.get(suspicion.route), DIALECTS.get(suspicion.dialect)
-                for replica in self._prober.gateway.assessor.in_service(route) if route else ():
-                    if route and replica.name == suspicion.replica:
-                        await self._prober.cross(
-                            route, replica, "suspicion", dialect.name if dialect and dialect.streams else None
-                        )
-                self._facts.suspicions.put(tenant, replace(suspicion, probed=True))
+            if suspicion.route != route.key or suspicion.probed:
+                continue
+            dialect = DIALECTS.get(suspicion.dialect)
+            name = dialect.name if dialect and dialect.streams else None
+            for replica in self._gateway.isolation.statuses.in_service(route):
+                if replica.name == suspicion.replica:
+                    await self._prober.cross(route, replica, "suspicion", name)
+            self._facts.suspicions.put(tenant, replace(suspicion, probed=True))
 
     def _tidy(self) -> None:
         """Forget what concerns past days and replicas that are long gone. Quarantines and caps stay."""
         facts, now = self._facts, time.time()
-        if now < self._not_before.get("tidy", 0):
+        if now < self._tidy_at:
             return
-        self._not_before = {key: moment for key, moment in self._not_before.items() if moment > now} | {
-            "tidy": now + _HOUR_S
-        }
-        old = now - 8 * _DAY_S
+        self._tidy_at = now + _HOUR_S
+        old, names = now - 8 * _DAY_S, {replica.name for replica in self._gateway.fleet}
         for shelf, keys in (
             (facts.probe_tokens, [key for key in facts.probe_tokens if key[:10] < day_of(now)]),
             (facts.in_use, [key for key, at in facts.in_use.items() if at < old]),
+            (facts.forms_in_use, [key for key, at in facts.forms_in_use.items() if at < now - TENANT_USE_S]),
+            (facts.restarts, [key for key, one in facts.restarts.items() if one.at < old and key not in names]),
             (facts.suspicions, [key for key, one in facts.suspicions.items() if one.at < old]),
             (facts.proofs, [key for key, one in facts.proofs.items() if one.expires < old and one.verdict != "broken"]),
             (facts.capacities, [key for key, one in facts.capacities.items() if one.at < old]),

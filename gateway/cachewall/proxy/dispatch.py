@@ -9,10 +9,11 @@ from hashlib import blake2b
 import msgspec
 
 from cachewall.dialects.base import ReplyBuilder, UpstreamSaidError
+from cachewall.isolation.deadlines import Deadlines
 from cachewall.proxy.alarms import Alarms, ShortCountError
-from cachewall.proxy.assessor import Assessor
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.hold import HoldFullError, Holds
+from cachewall.proxy.hold_terms import terms_for
 from cachewall.proxy.measure import Size
 from cachewall.proxy.outbound import Outbound
 from cachewall.proxy.outlet import Ending, Outlet
@@ -22,7 +23,6 @@ from cachewall.telemetry.report import Attempt
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.connection import TimedOutError
 from cachewall.upstreams.fleet import Affinity, Fleet, Replica, Serving
-from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import UnreachableError
 from cachewall.walls.canary import LeakError
 from cachewall_wire.errors import ApiError
@@ -33,13 +33,13 @@ _PREFIX_CHARACTERS = 1024
 
 class Dispatcher:
     def __init__(
-        self, fleet: Fleet, client: UpstreamClient, preparer: Preparer, assessor: Assessor, alarms: Alarms
+        self, fleet: Fleet, client: UpstreamClient, preparer: Preparer, deadlines: Deadlines, alarms: Alarms
     ) -> None:
         self.holds = Holds()
         self._fleet = fleet
         self._client = client
         self._preparer = preparer
-        self._assessor = assessor
+        self._deadlines = deadlines
         self._alarms = alarms
 
     async def send(self, exchange: Exchange, plan: Plan) -> Ending:
@@ -72,17 +72,34 @@ class Dispatcher:
         route, outlet = plan.outbound.route, Outlet(exchange)
         exchange.model = route.model
         exchange.reply.set_or_clear("x-cachewall-dropped", plan.outbound.dropped)
-        if plan.held and plan.size:
-            curve = self._assessor.curve(route, exact=plan.size.counted)
-            outlet = self.holds.outlet(exchange, route, curve, plan.size.total, partial(self._alarms.held, route))
+        if plan.held:
+            outlet = self._held_outlet(exchange, plan)
         # Cancelling during the hand-off from prefill to decode is what trips SGLang's late writes.
-        exchange.on_leaving = partial(outlet.linger, for_first_token=plan.assessment.disaggregated)
+        exchange.on_leaving = partial(outlet.linger, for_first_token=plan.status.disaggregated)
         try:
             ending = await outlet.deliver(partial(self._try_replicas, outlet, plan))
         finally:
             exchange.on_leaving = None
         exchange.release(exchange.builder.output_tokens if exchange.builder else 0)
         return ending
+
+    def _held_outlet(self, exchange: Exchange, plan: Plan) -> Outlet:
+        outbound, size, dialect = plan.outbound, plan.size, exchange.dialect
+        if size is None or plan.decision is None:
+            raise RuntimeError("a held request has not been measured")
+        route = outbound.route
+        curve = self._deadlines.curve(route, dialect.work, exact=size.counted)
+        if curve.source != "calibration":  # No probe has tied the close estimate to this curve, so the high one counts.
+            size = size._replace(most=max(size.most, size.total))
+        terms = terms_for(dialect, outbound, size, plan.status.door, curve, proven=plan.decision.proven)
+        outbound.gathered = terms.gathered == "yes"
+        exchange.deadline_seconds = terms.deadline + terms.stop_seconds
+        exchange.deadline_source = curve.source
+        if curve.is_far_beyond(size.most):
+            exchange.deadline_source = "extrapolation"
+            self._alarms.far_beyond_calibration(route, curve, size.most)
+        curve_key = route.model, dialect.work, curve.source
+        return self.holds.outlet(exchange, curve_key, terms, partial(self._alarms.held, route))
 
     async def _try_replicas(self, outlet: Outlet, plan: Plan) -> Ending:
         """A replica that cannot be reached has seen nothing of the request, and uses up no retry."""
@@ -100,7 +117,7 @@ class Dispatcher:
             try:
                 return await self._attempt(outlet, plan, replica)
             except UnreachableError as error:
-                replica.mark(healthy=False)
+                replica.mark_unreachable(error)
                 failure = failure if retries else error.with_traceback(None)
             except ApiError as error:
                 if outlet.begun or not _is_transient(error):
@@ -123,20 +140,22 @@ class Dispatcher:
         provider = route.kind.provider or route.upstream.kind
         attempt = Attempt(provider, route.model, route.upstream_model, replica.name, replica.endpoint.url)
         exchange.builder = builder
+        exchange.own_count = outbound.own_count
         exchange.attempts.append(attempt)
         try:
             with Serving(replica, lambda: not outlet.begun):
                 last = await self._relay(outlet, outbound, replica, builder, attempt)
+            body = last if isinstance(last, bytes) else msgspec.json.encode(last)
+            builder.screen.check(body)
             if plan.size:
-                self._check(exchange, route, attempt, plan.size)
+                self._check(exchange, outbound, attempt, plan.size)
         except ApiError as error:
             attempt.error = attempt.error or ("timeout" if isinstance(error, TimedOutError) else error.code)
             if isinstance(error, LeakError):
                 self._alarms.foreign_canary(exchange, route, replica.name, error.found)
             raise
         if isinstance(last, bytes):
-            return partial(exchange.reply.events, last, last=True)
-        body = msgspec.json.encode(last)
+            return partial(exchange.reply.events, body, last=True)
         outlet.keep(0 if builder.envelope.assemble else len(body))
         return partial(exchange.reply.json, msgspec.Raw(body))
 
@@ -154,11 +173,12 @@ class Dispatcher:
             if outlet.exchange.dialect.runs_model and builder.usage and builder.usage.prompt:  # Some send zeros.
                 attempt.usage = builder.usage
 
-    def _check(self, exchange: Exchange, route: Route, attempt: Attempt, size: Size) -> None:
-        if size.exact:
-            self._alarms.check_count(exchange, attempt, size.total)
-        if curve := self._assessor.calibrated(route, exact=size.counted):
-            self._alarms.check_speed(exchange, attempt, curve, size.total)
+    def _check(self, exchange: Exchange, outbound: Outbound, attempt: Attempt, size: Size) -> None:
+        if size.exact and (outbound.own_count is None or outbound.route.kind.steady_counts):
+            # A count that may be short only because of a hit must not fail the reply.
+            self._alarms.check_count(exchange, attempt, size.total, fail=outbound.own_count is None)
+        if curve := self._deadlines.calibrated(outbound.route, exchange.dialect.work, exact=size.counted):
+            self._alarms.check_speed(exchange, attempt, curve, size.likely)
 
 
 def _no_replica() -> ApiError:

@@ -42,6 +42,7 @@ class Exchange(Report):
             self.reply.headers["request-id"] = self.id
         self.builder: ReplyBuilder | None = None
         self.on_leaving: Callable[[], Awaitable[None]] | None = None  # before the upstream request is cancelled
+        self.own_count: int | None = None  # of the prompt, where the upstream's could tell of a hit
         self.released_tokens = 0  # an estimate of the output that the tenant has been given
 
     def header(self, name: str) -> str:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from cachewall.auth.jwks import KeySets
+from cachewall.isolation.knowledge import Isolation
 from cachewall.proxy.alarms import Alarms
-from cachewall.proxy.assessor import Assessor
 from cachewall.proxy.dispatch import Dispatcher
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.intake import Intake
@@ -15,7 +15,6 @@ from cachewall.proxy.outlet import Heartbeats
 from cachewall.proxy.prepare import Plan, Preparer
 from cachewall.proxy.rules import Rules
 from cachewall.proxy.stored import stored_outbound
-from cachewall.proxy.survey import Survey
 from cachewall.state.state import State
 from cachewall.telemetry.telemetry import Telemetry
 from cachewall.upstreams.client import UpstreamClient
@@ -37,11 +36,10 @@ class Gateway:
         self.key_sets = KeySets(client.transport.fetch)
         self.client = client
         self.facts = state.facts
-        self.assessor = Assessor(self.facts, self.fleet)
-        self.survey = Survey(self.facts, self.fleet, client)
+        self.isolation = Isolation(self.facts, self.fleet, client)
         self._arriving_bytes: Counter[str] = Counter()
-        self._preparer = Preparer(self.assessor, self.survey, self.fleet, client)
-        self.dispatcher = Dispatcher(self.fleet, client, self._preparer, self.assessor, Alarms(self.facts))
+        self._preparer = Preparer(self.isolation, self.fleet, client)
+        self.dispatcher = Dispatcher(self.fleet, client, self._preparer, self.isolation.deadlines, Alarms(self.facts))
 
     async def generate(self, exchange: Exchange) -> None:
         await self.authenticate(exchange)

@@ -4,17 +4,17 @@ import asyncio
 import random
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
 from cachewall.config.settings import HoldSettings
 from cachewall.dialects.base import ReplyBuilder
 from cachewall.proxy.exchange import Exchange
+from cachewall.proxy.hold_terms import HoldTerms
 from cachewall.proxy.outlet import Ending, Outlet, Work
-from cachewall.proxy.relay import UpstreamWordsError
-from cachewall.upstreams.routes import Route
-from cachewall.walls.timing import DITHER_S, Curve, Escalation, Schedule, rounded_wait
+from cachewall.proxy.relay import RATE_LIMITED, UpstreamWordsError
+from cachewall.walls.timing import Escalation, Schedule, most_dither, rounded_wait
 from cachewall_wire.errors import ApiError
 
 _RANDOM = random.SystemRandom()
@@ -35,19 +35,21 @@ class Holds:
         self.total_bytes = 0
         self._dither = dither
         self._tenant_bytes: Counter[str] = Counter()
-        self._escalations: dict[tuple[str, str], Escalation] = defaultdict(Escalation)
+        self._escalations: dict[tuple[str, Hashable], Escalation] = defaultdict(Escalation)
 
     def outlet(
-        self, exchange: Exchange, route: Route, curve: Curve, tokens: int, report: Callable[[bool], None]
+        self, exchange: Exchange, curve_key: Hashable, terms: HoldTerms, report: Callable[[bool], None]
     ) -> "HeldOutlet":
-        escalation = self._escalations[exchange.tenant or "", route.model]
+        """A tenant's deadlines escalate apart for each `curve_key`. `report` is told whether the reply overran."""
+        escalation = self._escalations[exchange.tenant or "", curve_key]
 
-        def at_deadline(overran: bool) -> None:
+        def on_release(overran: bool) -> None:
             escalation.observe(overran=overran)
             report(overran)
 
-        schedule = Schedule(self.clock(), curve.deadline(tokens, escalation.steps), self._dither() * DITHER_S)
-        return HeldOutlet(exchange, self, schedule, at_deadline)
+        deadline = terms.deadline * escalation.factor
+        schedule = Schedule(self.clock(), deadline + terms.stop_seconds, self._dither() * most_dither(deadline))
+        return HeldOutlet(exchange, self, schedule, terms, on_release)
 
     def take(self, tenant: str, size: int, request_bytes: int, bounds: HoldSettings) -> None:
         tenant_bytes = self._tenant_bytes[tenant] + size
@@ -75,15 +77,17 @@ class HeldOutlet(Outlet):
     """Reads the upstream eagerly on a task of its own, and passes each piece on when its time has come."""
 
     def __init__(
-        self, exchange: Exchange, holds: Holds, schedule: Schedule, at_deadline: Callable[[bool], None]
+        self, exchange: Exchange, holds: Holds, schedule: Schedule, terms: HoldTerms, on_release: Callable[[bool], None]
     ) -> None:
         super().__init__(exchange)
         self._holds = holds
         self._schedule = schedule
-        self._at_deadline = at_deadline
+        self._terms = terms
+        self._on_release = on_release
         self._queue: deque[_Piece] = deque()
         self._bytes = 0
         self._first_token: float | None = None
+        self._unseen_token: float | None = None  # the first chunk that seemed to stand for a token with no text
         self._ended: float | None = None
         self._changed = asyncio.Event()
 
@@ -97,18 +101,24 @@ class HeldOutlet(Outlet):
         except UpstreamWordsError as error:
             raise _in_our_words(error) from None
         finally:
+            if not self.generated.is_set():  # The client left first.
+                began = self._began()
+                self.exchange.held_seconds = 0 if began is None else self._holds.clock() - began
             reading.cancel()
             self._free(self._bytes)
             await asyncio.gather(reading, return_exceptions=True)
 
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
-        now, streamed = self._holds.clock(), not builder.envelope.assemble
-        if builder.generated and self._first_token is None:
-            self._first_token = now
+        now = self._holds.clock()
+        if self._first_token is None:
+            if builder.generated_unseen and self._unseen_token is None:
+                self._unseen_token = now
+            if builder.generated or self._terms.opens_late:
+                self._first_token = now
         self._take(len(events))
-        self.begun = self.begun or streamed or builder.generated
-        if streamed:
+        if events and not builder.envelope.assemble:
             self._queue.append(_Piece(now, events, builder.output_tokens))
+        self.begun = self.begun or bool(self._queue) or self._first_token is not None or builder.generated_unseen
         self._changed.set()
 
     def keep(self, size: int) -> None:
@@ -127,20 +137,46 @@ class HeldOutlet(Outlet):
             self._changed.set()
 
     async def _wait_for_release(self, reading: asyncio.Task[Ending]) -> float:
-        """An error, or a reply that is not a stream, counts as the first token."""
-        schedule = self._schedule
-        await self._sleep_until(schedule.dispatched + schedule.deadline)
-        began = self._began()
-        self.exchange.overran = began is None or schedule.overruns(began)
-        self._at_deadline(self.exchange.overran)
+        """Wait until the reply's first bytes may leave, and return the delay of all that follows.
+
+        An error, or a reply that is not a stream, counts as the first token.
+        """
         while (began := self._began()) is None:
             await self._next_change()
+        if self._is_gathered():
+            while self._ended is None:
+                await self._next_change()
+            began, generating = self._ended, self._generation_seconds()
+            prefilled = began - generating
+        elif self._unseen_token is not None and not self._terms.opens_late:
+            # That chunk may have come before the prefill after all. A whole deadline after it covers both cases.
+            prefilled = self._unseen_token
+            generating = max(began - prefilled, self._schedule.deadline - self._terms.stop_seconds)
+        else:
+            prefilled, generating = began, 0
+        release = self._schedule.release(prefilled) + generating
+        await self._sleep_until(release)
         if self._first_token is None and reading.exception():
             self._queue.clear()  # The tenant gets a plain error, with its status.
-        await self._sleep_until(schedule.release(began))
-        self.exchange.held_seconds = schedule.shift(began)
+        self.exchange.held_seconds, self.exchange.overran = release - began, self._schedule.overruns(prefilled)
+        self._on_release(self.exchange.overran)
         self._queue = deque(piece._replace(arrived=max(began, piece.arrived)) for piece in self._queue)
-        return schedule.shift(began)
+        return release - began
+
+    def _is_gathered(self) -> bool:
+        if self._terms.gathered != "unless its reasoning shows":
+            return self._terms.gathered == "yes"
+        builder = self.exchange.builder
+        reasoning_shows = self._unseen_token is not None or (builder is not None and builder.reasoned)
+        return not (reasoning_shows or self._terms.opens_late)
+
+    def _generation_seconds(self) -> float:
+        """No less than the generation took, from the number of tokens alone."""
+        builder = self.exchange.builder
+        if builder is None:
+            return 0
+        all_tokens = builder.usage.output if builder.usage else builder.output_tokens
+        return self._terms.token_seconds * (all_tokens if self._terms.in_turn else builder.longest_choice_tokens)
 
     async def _pass_on(self, shift: float) -> None:
         while self._queue or self._ended is None:
@@ -184,5 +220,5 @@ def _in_our_words(error: UpstreamWordsError) -> ApiError:
     headers = {}
     with suppress(KeyError):
         headers["retry-after"] = str(rounded_wait(int(error.headers["retry-after"])))
-    message = "The upstream's rate limit is reached." if error.status == 429 else "The upstream failed."
+    message = RATE_LIMITED if error.status == 429 else "The upstream failed."
     return ApiError(error.code, message, status=error.status, headers=headers)

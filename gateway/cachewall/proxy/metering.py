@@ -66,7 +66,7 @@ def _counts(exchange: Exchange, claim: Claim, models: Mapping[str, Model]) -> Co
         cost += _cost(attempt.usage, models[attempt.model].prices) if attempt.usage else 0
     guessed_in, guessed_out, quota = timeouts * claim.prompt_tokens, 0, claim.prompt_tokens if timeouts else 0
     if complete and last:
-        quota = sum(last)
+        quota = (last.prompt if exchange.own_count is None else exchange.own_count) + last.output
     elif (complete or partial) and exchange.dialect.runs_model:
         quota = claim.prompt_tokens + exchange.released_tokens
         guessed_in = guessed_in or (0 if last else claim.prompt_tokens)

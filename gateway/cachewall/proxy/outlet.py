@@ -28,7 +28,7 @@ class Outlet:
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
         if builder.generated:
             self.generated.set()
-        if not builder.envelope.assemble:
+        if events and not builder.envelope.assemble:
             self.begun = True
             self.exchange.release(builder.output_tokens)
             await self.exchange.reply.events(events)

@@ -2,44 +2,54 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from msgspec import Struct
 from starlette.datastructures import QueryParams
 
-from cachewall.dialects.base import UpstreamSaidError
-from cachewall.proxy.assessor import Assessment, Assessor, is_held
+from cachewall.dialects.base import Dialect, UpstreamSaidError
+from cachewall.dialects.shapes import Json
+from cachewall.isolation.knowledge import Isolation
+from cachewall.isolation.status import Decision, RouteStatus, decide
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.measure import Size, estimate, measure
-from cachewall.proxy.outbound import Outbound, Walls, build_outbound
+from cachewall.proxy.outbound import Outbound, Walls, apply_walls, rebuild
 from cachewall.proxy.relay import screen_for, tenant_error
-from cachewall.proxy.survey import Survey
 from cachewall.upstreams.client import Call, UpstreamClient
 from cachewall.upstreams.fleet import Fleet, Replica
 from cachewall.upstreams.routes import Route
 from cachewall.walls.door import most_tokens
 from cachewall.walls.ownership import ElsewhereError, place_of
+from cachewall.walls.partition import Partition
 from cachewall.walls.redaction import redactor_for
 from cachewall_wire.body import LARGE_BODY_BYTES
 from cachewall_wire.errors import ApiError, invalid
 
+Result = TypeVar("Result")
+
 _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
 _FIRST_READING_S = 2
+_MAX_HELD_STOP_BYTES = 1024
 
 
 class Plan(Struct):
     outbound: Outbound
-    assessment: Assessment
+    status: RouteStatus
     replicas: list[Replica]
-    held: bool = False
-    size: Size | None = None  # if the door or the hold needed it
+    decision: Decision | None = None  # for a request that runs the model
+    size: Size | None = None  # if the door, the hold or the usage needed it
+
+    @property
+    def held(self) -> bool:
+        return self.decision is not None and self.decision.held
 
 
 class Preparer:
-    def __init__(self, assessor: Assessor, survey: Survey, fleet: Fleet, client: UpstreamClient) -> None:
-        self._assessor = assessor
-        self._survey = survey
+    def __init__(self, isolation: Isolation, fleet: Fleet, client: UpstreamClient) -> None:
+        self._isolation = isolation
         self._fleet = fleet
         self._client = client
 
@@ -54,73 +64,107 @@ class Preparer:
             raise
 
     async def prepare(self, exchange: Exchange, route: Route) -> Plan:
-        policy, dialect, request = exchange.caller.policy, exchange.dialect, exchange.request
-        assessment, shapes = self._assessor.assess(route, dialect), dialect.shapes_of(request)
-        if assessment.unread:
-            await asyncio.wait(
-                [asyncio.ensure_future(self._survey.refresh([route], known_too=False))], timeout=_FIRST_READING_S
-            )
-            assessment = self._assessor.assess(route, dialect)
-        proven = assessment.is_proven(policy, route, shapes)
-        held = dialect.runs_model and is_held(policy, proven=proven)
+        policy, dialect, keyring = exchange.caller.policy, exchange.dialect, exchange.rules.keyring
+        if self._isolation.statuses.of(route, dialect).unread:
+            await self._isolation.engines.read_due([route], _FIRST_READING_S)
+        redactor = redactor_for(policy.redact)
+        rebuilt = await _off_loop_if_large(
+            exchange, partial(rebuild, dialect, exchange.request, route, keyring, exchange.partition, redactor)
+        )
+        status = self._isolation.statuses.of(route, dialect)
+        decision = decide(policy, route, dialect, status, rebuilt.form)
+        held = dialect.runs_model and decision.held
+        if dialect.runs_model:
+            self._isolation.use.note(policy.tenant, route, dialect.proof_path, rebuilt.form)
+            exchange.held_reason = decision.reason
+        if held:
+            _refuse_what_cannot_be_held(dialect, rebuilt.request, decision)
+        # Log probabilities differ in their last digits after a hit, so a held request that has them must have none.
+        cold = held and dialect.logprobs_field(rebuilt.request) is not None
         walls = Walls(
-            exchange.rules.keyring,
-            exchange.partition,
-            salt=policy.cache.partition != "none",
-            marker=assessment.mechanism_for(policy) == "marker",
+            keyring,
+            Partition.single_use(policy.tenant) if cold and decision.marker else exchange.partition,
+            salt=decision.salt,
+            marker=decision.marker,
             plant=policy.canaries == "plant" and policy.cache.partition != "none",
             scan=policy.canaries != "off",
-            show_cache=proven and policy.cache.signals == "show",
-            redactor=redactor_for(policy.redact),
+            show_cache=decision.proven and policy.cache.signals == "show",
+            cold=cold,
         )
         # Only a stream shows when the first token comes.
-        watched = dialect.streams and (held or assessment.disaggregated) and not request.get("background")
-        build = partial(build_outbound, dialect, request, route, walls, force_stream=watched)
-        outbound = await asyncio.to_thread(build) if len(exchange.body) > LARGE_BODY_BYTES else build()
-        if held and outbound.request.get("background"):
-            raise invalid("`background` is not available while this model's replies are held.", "background")
-        if dialect.runs_model:
-            self._assessor.note_use(route, dialect, shapes)
-        return self._plan(exchange, outbound, assessment, held=held)
+        watched = dialect.streams and (held or status.disaggregated) and not rebuilt.request.get("background")
+        outbound = await _off_loop_if_large(
+            exchange, partial(apply_walls, dialect, rebuilt, route, walls, force_stream=watched)
+        )
+        return self._plan(exchange, outbound, status, decision if dialect.runs_model else None)
 
     def stored(self, exchange: Exchange, outbound: Outbound) -> Plan:
-        return self._plan(exchange, outbound, self._assessor.assess(outbound.route, exchange.dialect), held=False)
+        return self._plan(exchange, outbound, self._isolation.statuses.of(outbound.route, exchange.dialect), None)
 
     async def admit(self, exchange: Exchange, plan: Plan) -> None:
-        """The door. It counts only if the body's size does not settle the matter, or the hold needs the count."""
+        """Pass the door. The prompt is counted only if its bytes do not settle that, or something needs the count."""
         outbound, dialect = plan.outbound, exchange.dialect
-        door = plan.assessment.door.narrowed(exchange.caller.policy.limits.max_prompt_tokens)
-        if not dialect.runs_model or not (any(door) or plan.held):
+        if not dialect.runs_model:
             return
+        door = plan.status.door.narrowed(exchange.caller.policy.limits.max_prompt_tokens)
         bound = most_tokens(outbound.call.body or b"", has_tools=bool(outbound.request.get("tools")))
-        fits = not any(door) or (
-            not (outbound.media_parts or outbound.refers) and door.admits(bound, outbound.output_tokens)
-        )
-        if fits and not plan.held:
+        fits = not any(door) or (not (outbound.media or outbound.refers) and door.admits(bound, outbound.output_tokens))
+        distrusted = _distrusts_counts(plan)
+        if fits and not (plan.held or distrusted):
             return
-        try:
-            plan.size = await measure(self._client, dialect, outbound, plan.replicas)
-        except (UpstreamSaidError, ApiError) as failure:
-            error = (
-                tenant_error(failure, outbound, screen_for(outbound))
-                if isinstance(failure, UpstreamSaidError)
-                else failure
-            )
-            # An estimate can be too low, and an engine must never get more than it holds.
-            if error.code == "context_length_exceeded" or (outbound.route.kind.self_hosted and not fits):
-                raise error from None
-            plan.size = await estimate(dialect, outbound)
+        size = plan.size = await self._measure(dialect, plan, must_count=not fits)
         if not fits:
-            door.check(plan.size.longest, outbound.output_tokens, exact=plan.size.counted)
+            door.check(size.longest, outbound.output_tokens, exact=size.counted and not outbound.media)
+        # With an exact count at hand, a held route need not take even the documents' word.
+        unverified = plan.held and size.exact and plan.status.steady_counts is not True
+        if distrusted or (unverified and not outbound.walls.show_cache):
+            outbound.own_count = size.likely
 
-    def _plan(self, exchange: Exchange, outbound: Outbound, assessment: Assessment, *, held: bool) -> Plan:
-        route, replicas = outbound.route, assessment.replicas
+    async def _measure(self, dialect: Dialect, plan: Plan, *, must_count: bool) -> Size:
+        outbound = plan.outbound
+        endpoints = self._isolation.engines.counting_endpoints(outbound.route, plan.replicas)
+        try:
+            return await measure(self._client, dialect, outbound, endpoints, router=plan.status.router)
+        except UpstreamSaidError as said:
+            error = tenant_error(said, outbound, screen_for(outbound))
+        except ApiError as failure:
+            error = failure
+        # An estimate can be too low, and an engine must never get more than it holds.
+        if error.code == "context_length_exceeded" or (outbound.route.kind.self_hosted and must_count):
+            raise error
+        return await estimate(dialect, outbound)
+
+    def _plan(self, exchange: Exchange, outbound: Outbound, status: RouteStatus, decision: Decision | None) -> Plan:
+        route, replicas = outbound.route, status.replicas
         if outbound.place:
             if not _at(self._fleet.replicas(route), route, outbound.place):
                 raise ElsewhereError(outbound.place)
             replicas = _at(replicas, route, outbound.place)
         outbound.call = _with_versions(outbound.call, exchange)
-        return Plan(outbound, assessment, replicas, held)
+        return Plan(outbound, status, replicas, decision)
+
+
+async def _off_loop_if_large(exchange: Exchange, work: Callable[[], Result]) -> Result:
+    return await asyncio.to_thread(work) if len(exchange.body) > LARGE_BODY_BYTES else work()
+
+
+def _refuse_what_cannot_be_held(dialect: Dialect, request: Json, decision: Decision) -> None:
+    if request.get("background"):
+        raise invalid("`background` is not available while this model's replies are held.", "background")
+    if (field := dialect.logprobs_field(request)) and not decision.proven:
+        message = "Log probabilities can show a cache hit, so they are available only while your cache is proven apart."
+        raise invalid(message, field)
+    if dialect.pacing(request).stop_bytes > _MAX_HELD_STOP_BYTES:
+        raise invalid(f"While this model's replies are held, a stop string has at most {_MAX_HELD_STOP_BYTES} bytes.")
+
+
+def _distrusts_counts(plan: Plan) -> bool:
+    """Whether the upstream's count of the prompt may leave out a hit, while the tenant must not learn of one."""
+    if plan.outbound.walls.show_cache or (plan.decision and plan.decision.verdict == "operator's word"):
+        return False
+    if plan.status.steady_counts is None:
+        return not plan.outbound.route.kind.steady_counts
+    return not plan.status.steady_counts
 
 
 def _at(replicas: list[Replica], route: Route, place: bytes) -> list[Replica]:

@@ -19,8 +19,16 @@ from cachewall_wire.errors import ApiError
 
 Write = Callable[[bytes, ReplyBuilder], Awaitable[None]]
 
+RATE_LIMITED = "The upstream's rate limit is reached."
+
 _MAX_ERROR_BYTES = 1024 * 1024
 _TOO_LONG = re.compile(r"context (length|size|window)|maximum allowed length|prompt is too long", re.IGNORECASE)
+_ACCOUNT_WORDS = re.compile(
+    r"\b(organi[sz]ation|(your|the|this|for|in) (account|workspace|project|subscription|plan)|billing|credits?|quota"
+    r"|balance|rate.?limit|pricing tier|(tokens|requests) per (min|day)|[TR]P[MD]\b"
+    r"|(org|proj|wrkspc)[-_]\w|projects?[/ `]+\w*\d)",
+    re.IGNORECASE,
+)
 _CODES = {404: "not_found", 413: "too_large", 429: "rate_limit_exceeded"}
 _STREAM_STATUS = {
     "overloaded_error": 529,
@@ -62,7 +70,9 @@ def builder_for(
     envelope = Envelope(
         request_id, outbound.created or int(arrived), route.model, screen, seal, route.dedicated, walls.show_cache
     )
-    envelope.assemble = bool(outbound.request.get("stream")) and not request.get("stream")
+    envelope.assemble = bool(outbound.request.get("stream")) and (outbound.gathered or not request.get("stream"))
+    envelope.prompt_tokens = outbound.own_count
+    envelope.plain_reasoning = route.kind.plain_reasoning
     return dialect.builder(request, envelope)
 
 
@@ -77,7 +87,7 @@ async def relay(
         return builder.whole(await response.body())
     if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
         whole = builder.whole(await response.body())  # raises the upstream's error, if that is what it is
-        if assemble:
+        if assemble and not builder.request.get("stream"):
             return whole
         raise garbled()
     parser, kept_bytes = EventParser(), 0
@@ -86,13 +96,16 @@ async def relay(
         try:
             for event in parser.feed(chunk):
                 if not builder.done:
-                    rebuilt.append(builder.feed(event))
+                    builder.screen.check(encoded := builder.feed(event))
+                    rebuilt.append(encoded)
         finally:  # What came before an error in the same read is still the tenant's.
             if events := b"".join(rebuilt):
                 attempt.first_chunk = attempt.first_chunk or time.time()
                 attempt.first_token = attempt.first_token or (time.time() if builder.generated else None)
                 await write(events, builder)
                 response.made_progress()
+            elif builder.generated_unseen and not builder.generated:
+                await write(b"", builder)
         if assemble and (kept_bytes := kept_bytes + len(events)) > MAX_REPLY_BYTES:
             raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
     last = builder.finish()
@@ -112,14 +125,18 @@ def tenant_error(said: UpstreamSaidError, outbound: Outbound, screen: Screen) ->
 
     screen.whole(said.body.decode(errors="replace"))
     if status in (401, 402, 403, 407):
-        return AccountRefusedError("upstream_error", "The upstream refused the gateway's own account.")
+        refusal = AccountRefusedError("upstream_error", "The upstream refused the gateway's own account.")
+        return refusal.because(f"it answered {status}; check its key, and that the account may use this model")
     message = cleaned(text.message) if text.message else f"The upstream failed with status {status}."
+    too_long = text.code == "context_length_exceeded" or (status == 400 and _TOO_LONG.search(message))
+    if not outbound.route.owner and (status == 429 or _ACCOUNT_WORDS.search(message)):  # Others use this account too.
+        message = RATE_LIMITED if status == 429 else f"The upstream refused the request with status {status}."
     headers = {"retry-after": said.retry_after} if said.retry_after else {}
     if status in (503, 529):
         return UpstreamWordsError("upstream_unavailable", message, status=status, headers=headers)
     if not 400 <= status < 500:
         return UpstreamWordsError("upstream_error", message, headers=headers)
-    if text.code == "context_length_exceeded" or (status == 400 and _TOO_LONG.search(message)):
+    if too_long:
         code = "context_length_exceeded"
     else:
         code = text.code if text.code and text.code in _KEPT_CODES else _CODES.get(status, "invalid_request")

@@ -1,5 +1,6 @@
 """One configuration and what derives from it. A request keeps the one that it arrived under."""
 
+from collections import defaultdict
 from functools import cached_property, lru_cache
 
 from cachewall.auth.authenticator import Authenticator
@@ -23,6 +24,10 @@ class Rules:
         self._users: dict[str, list[Policy]] = {}
 
     @cached_property
+    def shared_routes(self) -> list[Route]:
+        return list(self._shared.values())
+
+    @cached_property
     def all_routes(self) -> list[Route]:
         """Each model on the operator's account, and on each tenant's own."""
         own = [
@@ -31,16 +36,24 @@ class Rules:
             if policy.credentials
             for model in self.models_of(policy)
         ]
-        return [*self._shared.values(), *(route for route in own if route.owner)]
+        return [*self.shared_routes, *(route for route in own if route.owner)]
+
+    def group_of(self, policy: Policy) -> list[str]:
+        """The members of the tenant's group, itself included. Empty if it is in no group."""
+        return self._groups.get(policy.cache.group or "", []) if policy.cache.partition != "none" else []
+
+    @cached_property
+    def _groups(self) -> dict[str, list[str]]:
+        members = defaultdict(list)
+        for tenant, policy in sorted(self.config.policies.items()):
+            if policy.cache.group and policy.cache.partition != "none":
+                members[policy.cache.group].append(tenant)
+        return dict(members)
 
     def users(self, route: Route) -> list[Policy]:
         """The tenants whose requests for the route's upstream model go through its account."""
         if route.key not in self._users:
-            names = [
-                name
-                for name, shared in self._shared.items()
-                if (shared.upstream_name, shared.upstream_model) == (route.upstream_name, route.upstream_model)
-            ]
+            names = self.names_of(route)
             policies = [self.config.policies[route.owner]] if route.owner else self.config.policies.values()
             self._users[route.key] = [
                 policy
@@ -48,6 +61,14 @@ class Rules:
                 if any(map(policy.allows, names)) and (route.owner or route.upstream_name not in policy.credentials)
             ]
         return self._users[route.key]
+
+    def names_of(self, route: Route) -> list[str]:
+        """All that tenants may call the route's upstream model."""
+        return [
+            name
+            for name, shared in self._shared.items()
+            if (shared.upstream_name, shared.upstream_model) == (route.upstream_name, route.upstream_model)
+        ]
 
     def models_of(self, policy: Policy) -> list[str]:
         return [name for name in self.settings.models if policy.allows(name)]

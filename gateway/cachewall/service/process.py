@@ -5,11 +5,12 @@ import socket
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import NamedTuple
 
 from cachewall.config.load import Config
 from cachewall.console.app import AdminApp
+from cachewall.console.tenants import LevelGauge
 from cachewall.probes.prober import Prober
 from cachewall.probes.routine import Routine
 from cachewall.probes.webhook import deliver_incidents
@@ -23,10 +24,12 @@ from cachewall.telemetry.telemetry import Telemetry
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.fleet import CHECK_EVERY_S
 from cachewall.upstreams.transport import Transport
+from cachewall_wire.selfcheck import check_uvicorn
 from cachewall_wire.server import Server, url_of
 
 _TICK_S = 1.0
-_FIRST_SURVEY_S = 1.0
+_FIRST_READING_S = 1.0
+_LEVELS_S = 15.0
 
 
 class Listeners(NamedTuple):
@@ -46,6 +49,7 @@ async def gateway_service(
     config: Config, listeners: Listeners, *, worker: int | None = None, adjust: Adjust = lambda config: config
 ) -> AsyncIterator[Service]:
     """The caller runs the tenants' server. All else outlasts it, so that a drain is recorded and can be watched."""
+    await check_uvicorn()
     state = State(config.settings)
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(aclosing(UpstreamClient(Transport())))
@@ -58,12 +62,16 @@ async def gateway_service(
         reloader = Reloader(config, gateway, server, adjust)
         await _start_background(stack, gateway, reloader)
         _add_gauges(gateway, reloader)
+        levels = LevelGauge(gateway)
+        telemetry.gauge("isolation", "Each tenant's level on each model, as the console shows it", levels.readings)
+        if telemetry.exports_metrics:  # A scrape refreshes them itself.
+            await stack.enter_async_context(_repeating(levels.refresh, _LEVELS_S))
         where = {"url": url_of(listeners.tenants)}
         if listeners.admin:
             where["admin_url"] = url_of(listeners.admin)
             own = [listener for i, listener in enumerate(listeners.private) if i == worker]
             siblings = [url_of(listener) for listener in listeners.private if listener not in own]
-            admin = Server(AdminApp(gateway, client.transport, siblings).router(), drain_s=1)
+            admin = Server(AdminApp(gateway, client.transport, siblings, levels).router(), drain_s=1)
             await stack.enter_async_context(admin.serving([listeners.admin, *own]))
         log.info("listening", extra=fields(**where, tenants=len(config.policies)))
         yield Service(gateway, server, reloader)
@@ -74,17 +82,20 @@ async def _start_background(stack: AsyncExitStack, gateway: Gateway, reloader: R
         if gateway.state.holds_lease:
             await deliver_incidents(gateway.facts, gateway.client.transport, gateway.rules.settings.webhook)
 
+    async def read_engines() -> None:
+        engines.start_due(gateway.rules.all_routes)
+
     await gateway.fleet.discover(gateway.rules.all_routes)
-    await stack.enter_async_context(aclosing(gateway.survey))
+    await stack.enter_async_context(aclosing(gateway.fleet))
+    engines = await stack.enter_async_context(aclosing(gateway.isolation.engines))
     routine = await stack.enter_async_context(aclosing(Routine(Prober(gateway))))
-    with suppress(TimeoutError):  # A stored reading may be of an engine that has since been changed.
-        await asyncio.wait_for(gateway.survey.refresh(gateway.rules.all_routes, known_too=True), _FIRST_SURVEY_S)
+    await engines.read_due(gateway.rules.all_routes, _FIRST_READING_S)
     for pause_s, work in (
         (0, reloader.watch),
         (CHECK_EVERY_S, lambda: gateway.fleet.discover(gateway.rules.all_routes)),
         (CHECK_EVERY_S, lambda: gateway.fleet.check_health(gateway.rules.all_routes)),
         (CHECK_EVERY_S, lambda: gateway.key_sets.refresh_stale(gateway.rules.settings.issuers)),
-        (_TICK_S, lambda: gateway.survey.refresh(gateway.rules.all_routes, known_too=gateway.state.holds_lease)),
+        (_TICK_S, read_engines),
         (_TICK_S, routine.tick),
         (_TICK_S, tell_webhook),
     ):

@@ -1,12 +1,12 @@
 """Small shared documents, mirrored in every process so that the request path never waits for one."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 
 from cachewall.state.store import Store
+from cachewall.telemetry.logs import fields, log
 
 Document = TypeVar("Document")
 
@@ -14,7 +14,10 @@ Document = TypeVar("Document")
 class Shelf(Mapping[str, Document]):
     """One collection. A change holds here at once, and elsewhere after the next sync."""
 
-    def __init__(self, shape: type[Document]) -> None:
+    def __init__(self, shape: type[Document], unreadable: Document | None = None) -> None:
+        """`unreadable` stands for a stored document that cannot be read. Without it, that one is left out."""
+        self._unreadable = unreadable
+        self._reported: set[str] = set()
         self.generation = 0  # rises with every change
         self._decoder = msgspec.json.Decoder(shape)
         self._documents: dict[str, Document] = {}
@@ -23,6 +26,9 @@ class Shelf(Mapping[str, Document]):
 
     def __getitem__(self, key: str) -> Document:
         return self._documents[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._documents
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._documents))
@@ -54,11 +60,21 @@ class Shelf(Mapping[str, Document]):
         if revision != self._revision:
             documents: dict[str, Document | None] = {}
             for key, data in (await store.read(name)).items():
-                with suppress(msgspec.DecodeError):
-                    documents[key] = self._decoder.decode(data)
+                documents[key] = self._decoded(name, key, data)
             self._documents = {key: value for key, value in (documents | self._unsent).items() if value is not None}
             self._revision = revision
             self.generation += 1
+
+    def _decoded(self, name: str, key: str, data: bytes) -> Document | None:
+        try:
+            return self._decoder.decode(data)
+        except (msgspec.DecodeError, UnicodeError, TypeError) as error:
+            if key not in self._reported:
+                self._reported.add(key)
+                effect = "is ignored" if self._unreadable is None else "closes its wall until it is replaced"
+                message = f"a stored record cannot be read, and {effect}"
+                log.error(message, extra=fields(collection=name, key=key, reason=str(error)))
+            return self._unreadable
 
 
 class Shelves:
@@ -69,8 +85,8 @@ class Shelves:
         self._shelves: dict[str, Shelf[Any]] = {}
         self._epoch: str | None = None
 
-    def open(self, name: str, shape: type[Document]) -> Shelf[Document]:
-        return self._shelves.setdefault(name, Shelf(shape))
+    def open(self, name: str, shape: type[Document], unreadable: Document | None = None) -> Shelf[Document]:
+        return self._shelves.setdefault(name, Shelf(shape, unreadable))
 
     async def sync(self) -> None:
         revisions = await self._store.revisions()

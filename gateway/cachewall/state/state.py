@@ -97,6 +97,11 @@ class State:
                 await asyncio.wait([syncing])
                 await sync()
 
+    async def read_once(self) -> None:
+        """For a command that changes nothing: read the shared documents. Raises if the store cannot be used."""
+        await self.store.connect()
+        await self.shelves.sync()
+
     async def _keep_up(self, stopping: asyncio.Event) -> None:
         while not stopping.is_set():
             with suppress(TimeoutError):

@@ -45,6 +45,9 @@ class Report:
         self.outcome = "ok"  # or `client_gone`, or an error's code
         self.limit: str | None = None  # the one that refused it
         self.cost_nanos = 0
+        self.held_reason: str | None = None  # why it is held, or need not be
+        self.deadline_seconds: float | None = None
+        self.deadline_source: str | None = None
         self.held_seconds: float | None = None
         self.overran: bool | None = None  # its deadline, if it was held that long
 

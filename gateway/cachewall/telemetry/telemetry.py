@@ -23,6 +23,7 @@ class Telemetry:
         self.history = History()
         self._traces: Traces | None = None
         metrics_to, traces_to = (exporter_of(signal) if exports else None for signal in ("METRICS", "TRACES"))
+        self.exports_metrics = metrics_to is not None
         if scraped or metrics_to:
             from cachewall.telemetry import metrics
 
@@ -80,7 +81,10 @@ def _line(report: Report, trace_id: str | None) -> dict[str, object]:
         "status": report.status,
         "outcome": report.outcome,
         "seconds": round(report.ended - report.arrived, 4),
+        "held": report.held_seconds is not None,
     }
+    if report.held_reason:
+        line["held_reason"] = report.held_reason
     if report.attempts:
         line["replica"] = report.attempts[-1].replica
     if failed := [f"{attempt.replica}: {attempt.error}" for attempt in report.attempts if attempt.error]:
@@ -89,6 +93,7 @@ def _line(report: Report, trace_id: str | None) -> dict[str, object]:
         line["tokens"] = usage._asdict()
     if report.held_seconds is not None:
         line |= {"held_seconds": round(report.held_seconds, 4), "overran": report.overran}
+        line |= {"deadline_seconds": round(report.deadline_seconds or 0, 4), "deadline_source": report.deadline_source}
     if report.limit:
         line["limit"] = report.limit
     if trace_id:

@@ -19,11 +19,11 @@ class TimedOutError(ApiError):
 
 
 def timed_out() -> ApiError:
-    return TimedOutError("upstream_error", "The upstream did not answer in time.")
+    return TimedOutError("upstream_error", "The upstream did not answer in time.").because("it did not answer in time")
 
 
-def broke() -> ApiError:
-    return ApiError("upstream_error", "The connection to the upstream broke.")
+def broke(cause: str) -> ApiError:
+    return ApiError("upstream_error", "The connection to the upstream broke.").because(cause)
 
 
 class Connection(asyncio.Protocol):
@@ -41,7 +41,8 @@ class Connection(asyncio.Protocol):
         self._unread: list[bytes] = []
         self.on_body = self._unread.append
         self._parser = httptools.HttpResponseParser(self)
-        self._reusable = False
+        self._reusable = self._asked_to_close = False
+        self._fault = "it closed the connection before its reply was complete"
         self._unread_bytes = self._stray_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -52,7 +53,9 @@ class Connection(asyncio.Protocol):
     def is_drained(self) -> bool:
         return self.complete and not self._unread
 
-    def send(self, head: bytes, body: bytes) -> None:
+    def send(self, head: bytes, body: bytes, *, close: bool = False) -> None:
+        """Write a request. With `close`, its head says `connection: close`, which a server need not repeat."""
+        self._asked_to_close = close
         self.status, self.fields, self._stray_bytes = 0, [], 0
         self.heard = self.complete = self._resting = self._reusable = False
         if self.is_open:
@@ -70,7 +73,7 @@ class Connection(asyncio.Protocol):
     def change(self) -> "asyncio.Future[None]":
         """Until more has arrived. Raises if nothing more can, or once the deadline has passed."""
         if not self.is_open:
-            raise broke()
+            raise broke(self._fault)
         self._waiter = self.loop.create_future()
         if self._timer is None or self.deadline < self._timer_at:
             self._set_timer()
@@ -99,6 +102,8 @@ class Connection(asyncio.Protocol):
         unframed = not any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.fields)
         self.complete = self.complete or (self.is_open and exc is None and self.status >= 200 and unframed)
         self.is_open = False
+        if isinstance(exc, ConnectionError):
+            self._fault = "it reset the connection"
         if self._timer:
             self._timer.cancel()
         del self._parser  # They refer to each other.
@@ -113,6 +118,7 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fault = "its reply is not HTTP; check the URL's scheme and port"
             self.close()
         if len(self._unread) > pieces:
             self._stray_bytes, self._unread_bytes = 0, self._unread_bytes + len(data)
@@ -140,7 +146,8 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if self.status:
-            self.complete, self._reusable = True, self._parser.should_keep_alive()
+            self.complete = True
+            self._reusable = self._parser.should_keep_alive() and not self._asked_to_close
 
     def _wake(self, error: ApiError | None = None) -> None:
         waiter, self._waiter = self._waiter, None

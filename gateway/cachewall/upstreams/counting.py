@@ -95,7 +95,7 @@ async def _llamacpp(counter: Counter, body: Json) -> int:
     text = (await counter._ask("/apply-template", body, at_root=True)).prompt if "messages" in body else body["prompt"]
     if text is None:
         raise garbled()
-    return await _at_root(counter, {"content": text, "add_special": True})
+    return await _at_root(counter, {"model": body["model"], "content": text, "add_special": True})
 
 
 TOKENIZERS: dict[str, Callable[[Counter, Json], Awaitable[int]]] = {

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import blake2b
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -16,7 +17,8 @@ from cachewall.config.policy import ReplicaConfig
 from cachewall.telemetry.logs import fields, log
 from cachewall.upstreams.connection import TimedOutError, timed_out
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import QUICK, Endpoint, Transport
+from cachewall.upstreams.tasks import Tasks
+from cachewall.upstreams.transport import QUICK, REFUSED, Endpoint, Transport
 from cachewall_wire.errors import ApiError
 from cachewall_wire.interruption import Interruptible
 
@@ -36,6 +38,7 @@ class Replica:
     workers: tuple[str, ...]
     down_until: float = 0
     silent_checks: int = 0
+    was_away: bool = False  # Its engine was gone, and has not been read since.
     serving: set["Serving"] = field(default_factory=set)
 
     @property
@@ -50,6 +53,11 @@ class Replica:
         if healthy != self.healthy:
             log.warning("a replica is up" if healthy else "a replica is down", extra=fields(replica=self.name))
         self.down_until = 0 if healthy else time.monotonic() + _DOWN_FOR_S
+
+    def mark_unreachable(self, error: ApiError) -> None:
+        """A timeout may be only load, which a tenant can cause. A refusal means that the engine has stopped."""
+        self.was_away = self.was_away or error.cause == REFUSED
+        self.mark(healthy=False)
 
     def abandon(self) -> None:
         for request in self.serving:
@@ -87,6 +95,7 @@ class Fleet:
         self.generation = 0  # rises when a replica comes or goes
         self._transport = transport
         self._found: dict[tuple[str, ReplicaConfig, str], list[Replica]] = {}
+        self._checks = Tasks()
         self._last_served: OrderedDict[bytes, str] = OrderedDict()
 
     def __iter__(self) -> Iterator[Replica]:
@@ -124,8 +133,13 @@ class Fleet:
         await asyncio.gather(*(self._resolve(route, key[1]) for key, route in listed.items() if key[2] == "dns"))
 
     async def check_health(self, routes: Iterable[Route]) -> None:
-        checks = {replica: route for route in routes if route.kind.health_path for replica in self.replicas(route)}
-        await asyncio.gather(*(self._check(replica, route) for replica, route in checks.items()))
+        """Start a check of each replica that has none running, so that a silent one delays no other's."""
+        for route in routes:
+            for replica in self.replicas(route) if route.kind.health_path else ():
+                self._checks.start(replica, partial(self._check, replica, route))
+
+    async def aclose(self) -> None:
+        await self._checks.aclose()
 
     def _behind(self, route: Route, listed: ReplicaConfig) -> list[Replica]:
         """Until its host is first resolved, a URL stands for itself."""
@@ -154,9 +168,10 @@ class Fleet:
             async with self._transport.send(endpoint, "GET", path, {}, None, QUICK) as response:
                 await response.body(65536)
                 replica.mark(healthy=response.status < 500 or response.status == 501)
+                replica.was_away = replica.was_away or response.status in (502, 503)  # from a proxy, or while it loads
                 replica.silent_checks = 0
         except ApiError as error:
-            replica.mark(healthy=False)
+            replica.mark_unreachable(error)
             # One that refuses connections may be draining, and will still answer what it has.
             replica.silent_checks = replica.silent_checks + 1 if isinstance(error, TimedOutError) else 0
             if replica.silent_checks >= _SILENT_CHECKS and any(other.healthy for other in self.replicas(route)):

@@ -22,6 +22,14 @@ class Kind:
     capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
     tokenizer: str | None = None  # its tokenizing route, by a name in `counting.TOKENIZERS`
     counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
+    counts_media: bool = True  # Its counts include images and files, and not just their placeholders.
+    steady_counts: bool = True  # It documents a count of the prompt that is the same on a hit and on a miss.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # request fields that it knows by another name
+    keeps_order: bool = False  # See `dialects.forms.Rendering` for this and the next two.
+    caches_at_breakpoints: bool = False
+    drops_turns: bool = False
+    plain_reasoning: bool = False  # Its `encrypted_content` is plain text.
+    has_routers: bool = False  # A router may stand in front of it and answer in its place.
     least_cached_tokens: int = 1024  # the shortest prefix that it may cache; a probe tries up to four times this
     warm_sends: int = 1  # before a prefix hits
     cache_report: str = ""  # how to make it report cached tokens
@@ -68,6 +76,7 @@ KINDS: Mapping[str, Kind] = {
         tokenizer="root",
         counts=("messages",),
         least_cached_tokens=64,
+        has_routers=True,
         cache_report="start vLLM with --enable-prompt-tokens-details",
     ),
     "sglang": Kind(
@@ -80,6 +89,8 @@ KINDS: Mapping[str, Kind] = {
         tokenizer="v1",
         counts=("messages",),
         least_cached_tokens=64,
+        counts_media=False,
+        has_routers=True,
         cache_report="start SGLang with --enable-cache-report",
     ),
     "llamacpp": Kind(
@@ -105,6 +116,9 @@ KINDS: Mapping[str, Kind] = {
         health_path="/api/version",
         capacity="ollama",
         least_cached_tokens=16,
+        renamed={"max_completion_tokens": "max_tokens"},
+        drops_turns=True,
+        plain_reasoning=True,
         cache_report="upgrade Ollama to a release that reports cached tokens",
     ),
     "openai": Kind(
@@ -113,6 +127,7 @@ KINDS: Mapping[str, Kind] = {
         hint_field="prompt_cache_key",
         fields=_OPENAI,
         counts=("responses",),
+        keeps_order=True,
         warm_sends=2,
     ),
     "azure": Kind(
@@ -120,6 +135,7 @@ KINDS: Mapping[str, Kind] = {
         shared_by="the whole Azure subscription, across its resources and keys",
         fields=_OPENAI,
         key_header="api-key",
+        keeps_order=True,
         warm_sends=3,
         provider="azure.ai.openai",
     ),
@@ -130,6 +146,8 @@ KINDS: Mapping[str, Kind] = {
         key_header="x-api-key",
         messages_prefix="/v1",
         counts=("messages",),
+        keeps_order=True,
+        caches_at_breakpoints=True,
     ),
     "gemini": Kind(
         dialects=_speaks("chat embeddings"),
@@ -175,7 +193,12 @@ KINDS: Mapping[str, Kind] = {
         shared_by="callers that the provider does not state",
         warm_sends=2,
     ),
-    "generic": Kind(dialects=_speaks(_ALL), shared_by="callers that are not known", fields=_names("reasoning_content")),
+    "generic": Kind(
+        dialects=_speaks(_ALL),
+        shared_by="callers that are not known",
+        fields=_names("reasoning_content"),
+        steady_counts=False,
+    ),
 }
 
 _UNSAFE = {

@@ -1,12 +1,13 @@
 """Where a tenant's request for a model goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from cachewall.config.policy import Policy, ReplicaConfig
 from cachewall.config.settings import Deadline, Settings, Upstream
 from cachewall.config.values import Secret
+from cachewall.dialects.forms import Rendering
 from cachewall.upstreams.kinds import KINDS, Kind
 from cachewall.walls.ownership import account_of
 
@@ -36,6 +37,10 @@ class Route:
         return f"{self.upstream_name}\t{self.owner or ''}\t{self.upstream_model}"
 
     @cached_property
+    def rendering(self) -> Rendering:
+        return Rendering(self.kind.keeps_order, self.kind.caches_at_breakpoints, self.kind.drops_turns)
+
+    @cached_property
     def remote_media(self) -> bool:
         allowed = self.upstream.remote_media
         return not (self.kind.self_hosted or self.upstream.kind == "generic") if allowed is None else allowed
@@ -52,11 +57,20 @@ def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
         upstream_name=entry.upstream,
         upstream=upstream,
         kind=KINDS[upstream.kind],
-        replicas=own.urls if own and own.urls else upstream.urls,
+        replicas=_named_apart(own.urls, upstream) if own and own.urls else upstream.urls,
         api_key=own.api_key if own else upstream.api_key,  # The shared key never goes to a tenant's own URL.
         owner=policy.tenant if policy and own else None,
         dedicated=bool(own and own.dedicated),
         context_tokens=entry.context_tokens,
         tokenizer=entry.tokenizer,
         deadlines=entry.deadlines,
+    )
+
+
+def _named_apart(own: tuple[ReplicaConfig, ...], upstream: Upstream) -> tuple[ReplicaConfig, ...]:
+    """Findings are stored by a replica's name, so a tenant's own server cannot have that of a shared one."""
+    shared_urls = {replica.name: replica.url for replica in upstream.urls if replica.name}
+    return tuple(
+        replica if shared_urls.get(replica.name or "", replica.url) == replica.url else replace(replica, name=None)
+        for replica in own
     )

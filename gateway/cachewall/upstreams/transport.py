@@ -5,6 +5,8 @@ cancels the request upstream and leaves no reply behind for the next caller.
 """
 
 import asyncio
+import errno
+import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
@@ -22,6 +24,7 @@ from cachewall_wire.errors import ApiError
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
 QUICK = Timeouts(connect_seconds=10, first_byte_seconds=5, total_seconds=5)  # for all that runs no model
+REFUSED = "it refused the connection"
 _TRAILER_WAIT_S = 0.02
 _MAX_COPY_BYTES = 1024 * 1024
 _HEADERS = "accept: */*\r\naccept-encoding: identity\r\ncontent-type: application/json\r\nuser-agent: cachewall\r\n"
@@ -150,8 +153,8 @@ class Transport:
                 sock = await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=0.25)
                 protocol = partial(Connection, partial(self._forget, origin))
                 return (await loop.create_connection(protocol, sock=sock, ssl=tls, server_hostname=origin.tls_name))[1]
-        except (OSError, UnicodeError):
-            raise _unreachable() from None
+        except (OSError, UnicodeError) as error:
+            raise _unreachable(_why_no_connection(error)) from None
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -184,7 +187,7 @@ class Sending(Struct):
             connection = reused or await self.transport.connect(origin, min(timeouts.connect_seconds, wait_s))
             self._held, connection.deadline = (origin, connection), sent_at + wait_s
             try:
-                connection.send(head, self.body or b"")
+                connection.send(head, self.body or b"", close=self.headers.get("connection") == "close")
                 while not connection.status:
                     await connection.change()
                 return Response(connection, timeouts, sent_at)
@@ -217,9 +220,9 @@ def _start_of(endpoint: Endpoint, method: str, path: str) -> tuple[_Origin, str]
         named, secure = urlsplit(f"//{endpoint.host}") if endpoint.host else parts, parts.scheme == "https"
         name, port = (named.hostname or "").encode("idna").decode(), parts.port or (443 if secure else 80)
     except ValueError:
-        raise _unreachable() from None
+        raise _unreachable("its URL is not valid") from None
     if not (parts.hostname and name.isprintable() and parts.scheme in ("http", "https")):
-        raise _unreachable()
+        raise _unreachable("its URL is not valid")
     host = (f"[{name}]" if ":" in name else name) + (f":{parts.port}" if parts.port else "")
     target = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), safe="%/?&=:@+,;!$'()*")
     return _Origin(
@@ -227,5 +230,22 @@ def _start_of(endpoint: Endpoint, method: str, path: str) -> tuple[_Origin, str]
     ), f"{method} {target} HTTP/1.1\r\nhost: {host}\r\n{_HEADERS}"
 
 
-def _unreachable() -> ApiError:
-    return UnreachableError("upstream_unavailable", "The upstream cannot be reached.")
+def _unreachable(cause: str) -> ApiError:
+    return UnreachableError("upstream_unavailable", "The upstream cannot be reached.").because(cause)
+
+
+def _why_no_connection(error: Exception) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"TLS failed: its certificate is not trusted ({error.verify_message})"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason}); check that the port speaks https"
+    if isinstance(error, socket.gaierror | UnicodeError):
+        return "its host name does not resolve"
+    if isinstance(error, TimeoutError):
+        return "the connection timed out"
+    number = error.errno if isinstance(error, OSError) else None
+    if number == errno.ECONNREFUSED:
+        return REFUSED
+    if isinstance(error, ConnectionError):
+        return "it reset the connection; if the URL is https, check that the port speaks TLS"
+    return f"no connection could be made ({os.strerror(number) if number else 'every address failed'})"

@@ -23,6 +23,8 @@ _START = re.compile(
     rf"[zZ]{_GAP}(?:\Z|[qQ]{_GAP}(?:\Z|[xX](?:((?:{_GAP}[0-9a-zA-Z]){{21}})|(?:{_GAP}[0-9a-zA-Z]){{0,20}}+{_GAP}\Z)))"
 )
 _SEPARATORS = re.compile(r"\\[nrt]|[\W_]")
+_ESCAPES = re.compile(rb"\\[nrt]")
+_LENGTH = 24
 _NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
 
 
@@ -97,6 +99,18 @@ class Screen:
         self._scan = scan
         self._history = history  # The request continues something stored, with the tenant's earlier canaries in it.
         self._tails: dict[Hashable, _Tail] = {}
+        self._watched: dict[Hashable, bytes] = {}  # the last letters of each channel that is only watched
+
+    def check(self, encoded: bytes) -> None:
+        """Raise at another partition's canary anywhere in encoded JSON, such as an id. Nothing is removed."""
+        self._check_letters(_letters_of(encoded))
+
+    def watch(self, channel: Hashable, text: str) -> None:
+        """The same for text that comes in pieces and is passed on as it is."""
+        letters = self._watched.pop(channel, b"") + _letters_of(text.encode())
+        self._check_letters(letters)
+        if b"z" in (tail := letters[1 - _LENGTH :]):
+            self._watched[channel] = tail
 
     def whole(self, text: str, *, signed: bool = False) -> str:
         return self._pass(text, 0, signed=signed, final=True)[0] if "z" in text or "Z" in text else text
@@ -139,17 +153,27 @@ class Screen:
                     start = max(start, at + (final and text.startswith("\n", at)))
         return "".join([*kept, text[start:end]]), end
 
+    def _check_letters(self, letters: bytes) -> None:
+        at = letters.find(b"zqx")
+        while at >= 0:
+            if found := verify(letters[at : at + _LENGTH].decode().translate(_LOOKALIKES), self._keyring):
+                self._is_own(found)
+            at = letters.find(b"zqx", at + 1)
+
     def _is_own(self, found: Found) -> bool:
         """Raises unless it is the partition's own or an echo."""
         if found.belongs_to(self._partition) or (self._history and found.is_kin_of(self._partition)):
             return True
         if self._scan:
             if self._request_letters is None:
-                unescaped = re.sub(rb"\\+[nrt]", b"", self._request)
-                self._request_letters = unescaped.translate(None, _NOT_ALPHANUMERIC).lower()
+                self._request_letters = _letters_of(self._request)
             if found.text.encode() not in self._request_letters:
                 raise LeakError(found)
         return False
+
+
+def _letters_of(encoded: bytes) -> bytes:
+    return _ESCAPES.sub(b"", encoded).translate(None, _NOT_ALPHANUMERIC).lower()
 
 
 @lru_cache(maxsize=64)

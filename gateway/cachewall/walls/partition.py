@@ -21,6 +21,11 @@ class Partition(NamedTuple):
         """The tenant's or its group's, to which all of its canaries are kin."""
         return cls(policy.tenant, ("group", policy.cache.group) if policy.cache.group else ("tenant", policy.tenant))
 
+    @classmethod
+    def single_use(cls, tenant: str) -> "Partition":
+        """One that has nothing cached, and that no later request can reach."""
+        return cls(tenant, ("request", tenant, secrets.token_hex(16)))
+
     @property
     def is_probe(self) -> bool:
         return self.name[0] == "probe"
@@ -56,4 +61,4 @@ def partition_of(policy: Policy, subject: tuple[str, str] | None, user: str | No
         return Partition(tenant, ("user", tenant, user))
     if cache.scope == "group" and cache.group:
         return Partition(tenant, ("group", cache.group))
-    return Partition(tenant, ("request", tenant, secrets.token_hex(16)))
+    return Partition.single_use(tenant)

@@ -12,7 +12,16 @@ import re2
 
 from cachewall.config.policy import Redact
 
-_EDGE = r"(?:\\[nrt]|\b|_)"  # `\n` as it stands in JSON text is a boundary too
+# An escape ends in a letter or a digit, so no word boundary follows it.
+_ESCAPE = "|".join(
+    [
+        r"\\(?:[abefnrtv]|[0-7]{3}|0|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8})",  # as in JSON, C and Python
+        r"%(?:25)*[0-9A-Fa-f]{2}|=[0-9A-F]{2}",  # in a URL, and in quoted-printable mail
+        r"[\[\x{9b}][0-9;:?]*[A-Za-z]|\x1b[()]?[0-9A-Za-z]",  # a terminal's, whose ESC may be spelt out or lost
+    ]
+)
+_EDGE = rf"(?:{_ESCAPE}|\b|_)"
+_CARD = r"(\d+\.\d{13,}|\d{13,19}|\d{4}(?:(?:[ -]|\x{a0})\d{1,6}){2,})\b"
 _KEYS = "|".join(
     [
         r"sk-[A-Za-z0-9_-]{20,}",  # OpenAI, Anthropic, DeepSeek, OpenRouter
@@ -40,7 +49,8 @@ _DETECTORS = {
         ("private key", rf"(-----BEGIN {_PEM})"),
         ("password", r"""[A-Za-z0-9]://[^\s:/@"<>]*:([^\s/"<>]+)@"""),
     ],
-    "cards": [("card", rf"{_EDGE}(\d+\.\d{{13,}}|\d{{13,19}}|\d{{4}}(?:(?:[ -]|\x{{a0}})\d{{1,6}}){{2,}})\b")],
+    # Twice, since an escape can take the first digits of a number.
+    "cards": [("card", rf"(?:\b|_){_CARD}"), ("card", rf"(?:{_ESCAPE}){_CARD}")],
     "emails": [("email", r"(?:\\[nrt])?([\pL\pN._%+-]+@[\pL\pN-]+(?:\.[\pL\pN-]+)*\.\pL{2,})")],
 }
 _HARMLESS = re.compile(rb"sk(-[a-z]{1,12})++|git@.*|.*@\dx\.(png|jpe?g|webp|gif|svg)")

@@ -6,67 +6,19 @@ traffic could be read and poisoned.
 """
 
 import math
-import statistics
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
-DITHER_S = 0.010
-LEAST_SAMPLES = 3  # of one size, before it counts
-
-_MARGIN = 1.1
+_MOST_DITHER_S, _LEAST_DITHER_S, _DITHER_SHARE = 0.010, 0.002, 0.02
 _STEPS_PER_DOUBLING = 8
-_MAX_STEPS = 16  # fourfold
+_FREE_STEPS = 1  # A lone overrun is to be expected, and says nothing of a slowdown.
+_MAX_STEPS = 16 + _FREE_STEPS  # fourfold
 _STEP_DOWN = 1 / 19  # which balances at one overrun in twenty
-_GROWTH = 1.5
 
 
-class Point(NamedTuple):
-    tokens: float
-    seconds: float
-
-
-class Curve(NamedTuple):
-    points: tuple[Point, ...]  # by rising size
-    margin: float = 1
-
-    def cold_seconds(self, tokens: float) -> float:
-        first, last = self.points[0], self.points[-1]
-        if tokens <= first.tokens:
-            return first.seconds
-        if tokens >= last.tokens:
-            return last.seconds * math.pow(tokens / last.tokens, _GROWTH)
-        above = bisect_left(self.points, tokens, key=lambda point: point.tokens)
-        low, high = self.points[above - 1], self.points[above]
-        return low.seconds + (high.seconds - low.seconds) * (tokens - low.tokens) / (high.tokens - low.tokens)
-
-    def deadline(self, tokens: float, steps: float = 0) -> float:
-        grid = math.ceil(math.log2(self.cold_seconds(tokens) * self.margin) * _STEPS_PER_DOUBLING - 1e-9)
-        return math.pow(2, (grid + math.ceil(steps - 1e-9)) / _STEPS_PER_DOUBLING)
-
-
-UNCALIBRATED = Curve((Point(256, 1), Point(4096, 2), Point(32768, 8), Point(1048576, 128)))
-
-
-def fit(samples: Iterable[tuple[int, Point]]) -> Curve | None:
-    """From cold probes, each with the size that it was aimed at."""
-    groups = defaultdict(list)
-    for size, point in samples:
-        groups[size].append(point)
-    medians, ratios = [], []
-    for points in groups.values():
-        if len(points) >= LEAST_SAMPLES:
-            median = Point(*(max(1e-4, statistics.median(column)) for column in zip(*points, strict=True)))
-            medians.append(median)
-            ratios += [point.seconds / median.seconds for point in points]
-    if not medians:
-        return None
-    medians.sort()
-    rising = map(Point, (point.tokens for point in medians), accumulate((point.seconds for point in medians), max))
-    return Curve(tuple(rising), _MARGIN * statistics.quantiles(ratios, n=10, method="inclusive")[-1])
+def most_dither(deadline: float) -> float:
+    """The random delay that hides the gateway's own small differences in handling a hit and a miss."""
+    return min(_MOST_DITHER_S, max(_LEAST_DITHER_S, _DITHER_SHARE * deadline))
 
 
 @dataclass(slots=True)
@@ -74,6 +26,10 @@ class Escalation:
     """One tenant's own correction. It moves only on what that tenant can see anyway."""
 
     steps: float = 0
+
+    @property
+    def factor(self) -> float:
+        return math.pow(2, max(0, math.ceil(self.steps - 1e-9) - _FREE_STEPS) / _STEPS_PER_DOUBLING)
 
     def observe(self, *, overran: bool) -> None:
         self.steps = min(_MAX_STEPS, self.steps + 1) if overran else max(0, self.steps - _STEP_DOWN)

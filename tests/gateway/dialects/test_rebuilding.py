@@ -86,7 +86,7 @@ def test_a_rich_request_passes_intact_and_in_order(dialect):
 @pytest.mark.parametrize("dialect", MARKABLE)
 def test_marking_leaves_the_tenants_own_request_as_it_was(dialect):
     request = rich(dialect)
-    assert build(dialect, request, marker=True).call.body.count(b"zqx") == 3
+    assert build(dialect, request, marker=True).call.body.count(b"zqx") == (4 if dialect == "messages" else 5)
     assert request == rich(dialect)
 
 

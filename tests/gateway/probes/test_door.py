@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from cachewall.dialects.transcript import estimate_tokens
-from cachewall.proxy import survey
+from cachewall.isolation import engines
 from tests.support.engine import TEMPLATE, words
 from tests.support.model import MODEL
 from tests.support.requests import IMAGE, PATHS, plain
@@ -13,10 +13,12 @@ from tests.support.servers import eventually
 from tests.support.standin import chunk, events_of, json_route
 
 OUTPUT = {"chat": "max_tokens", "completions": "max_tokens", "responses": "max_output_tokens", "messages": "max_tokens"}
+MARKERS = {"chat": 1, "responses": 2, "messages": 2}  # The last two get a system text that holds one.
 
 
 def of_length(dialect, tokens, output=16):
-    text = words(tokens - len(TEMPLATE) * (dialect not in ("completions", "embeddings")))
+    """A request that the engine counts at `tokens`, with its template and the marker."""
+    text = words(tokens - (len(TEMPLATE) + MARKERS[dialect] if dialect in MARKERS else 0))
     return plain(dialect, text, **({OUTPUT[dialect]: output} if dialect in OUTPUT else {}))
 
 
@@ -36,11 +38,11 @@ def test_a_prompt_at_the_limit_passes_and_one_token_more_never_reaches_the_model
     )
 
 
-def test_the_least_of_policy_configuration_and_replicas_counts_and_so_does_the_canary(deploy, engine, start_engine):
-    tenants = {"a": {}, "b": {"limits": {"max_prompt_tokens": 100}}, "c": {"canaries": "plant"}}
+def test_the_least_of_policy_configuration_and_replicas_counts_and_so_does_the_marker(deploy, engine, start_engine):
+    tenants = {"a": {}, "b": {"limits": {"max_prompt_tokens": 100}}, "c": {"cache": {"partition": "none"}}}
     models = {"chat": {"upstream": "pool"}, "short": {"upstream": "pool", "context_tokens": 500}}
     gateway = deploy([engine.url, start_engine(2048).url], tenants=tenants, settings={"models": models})
-    for tenant, model, most in (("a", "chat", 2032), ("a", "short", 484), ("b", "chat", 100), ("c", "chat", 2031)):
+    for tenant, model, most in (("a", "chat", 2032), ("a", "short", 484), ("b", "chat", 100), ("c", "chat", 2033)):
         statuses = [
             gateway.chat(tenant, **of_length("chat", most + more) | {"model": model}).status_code for more in (0, 1)
         ]
@@ -56,7 +58,7 @@ def test_counting_is_skipped_only_where_the_size_proves_the_fit(deploy, engine):
 
 
 def test_a_count_that_fails_closes_the_door_and_a_reading_that_fails_keeps_it(deploy, engine, monkeypatch):
-    monkeypatch.setattr(survey, "READ_EVERY_S", 0)
+    monkeypatch.setattr(engines, "READ_EVERY_S", 0)
     gateway, reads = deploy(engine.url), engine.fetched.count("/metrics")
     engine.pages |= {"/metrics": 404, "/v1/models": 404}
     eventually(lambda: engine.fetched.count("/metrics") > reads + 1)
@@ -80,7 +82,7 @@ def test_the_cloudflare_gap_never_reaches_the_engine_and_counting_stalls_no_stre
         for pool, mode in ((None, "null"), (681_280, "prefill"), (None, "decode"))
     )
     gateway = deploy({"url": router.url, "workers": [prefill.root, decode.root]}, kind="sglang")
-    counting, count = router.side_gate("/v1/tokenize")
+    counting, count = prefill.side_gate("/v1/tokenize")
     with ThreadPoolExecutor(1) as thread:
         long = thread.submit(gateway.chat, **of_length("chat", 700_000))
         assert counting.wait(60) and events_of(gateway.chat("b", stream=True).text)[-1] == "[DONE]"
@@ -142,7 +144,7 @@ def test_a_configured_tokenizer_counts_exactly_and_the_estimate_errs_high(deploy
     messages = [{"role": "user", "content": "The door admits only what the engine can hold. " * 5}]
     tokens = len(loaded.tokenizer.encode(loaded.tokenizer.render_chat(messages), add_special=False))
     models = {"chat": {"upstream": "pool", "tokenizer": folder, "context_tokens": tokens + 1}}
-    gateway = deploy(upstream.url, settings={"models": models})
+    gateway = deploy(upstream.url, tenants={"a": {"cache": {"partition": "none"}}}, settings={"models": models})
     assert [gateway.chat(messages=messages, max_tokens=output).status_code for output in (1, 2)] == [200, 400]
     for text in (messages[0]["content"], Path(__file__).read_text(), "12345 67890 " * 50):
         assert estimate_tokens(text) >= len(loaded.tokenizer.encode(text, add_special=False))

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from cachewall.dialects.table import DIALECTS
+from cachewall.isolation import engines
 from cachewall.probes.budget import spent_today
-from cachewall.proxy import survey
 from tests.support.engine import words
 from tests.support.requests import PATHS, plain
 from tests.support.servers import eventually, free_port
@@ -21,9 +21,9 @@ def is_proven(gateway, dialect="chat", shape="plain"):
     inner = gateway.gateway
 
     async def read():
-        return inner.assessor.assess(inner.rules.all_routes[0], DIALECTS[dialect]).proven
+        return inner.isolation.statuses.of(inner.rules.all_routes[0], DIALECTS[dialect]).coverage[shape].verdict
 
-    return shape in gateway.run(read())
+    return gateway.run(read()) == "proven"
 
 
 def test_a_healthy_engine_is_proven_and_raises_nothing(write, engine):
@@ -52,7 +52,7 @@ def test_a_salt_that_is_ignored_on_one_route_is_found_and_tenants_stop_sharing_t
     engine.ignores_salt_on = ("/messages",)
     deployment = write(engine.url, tenants=SHOWING)
     with deployment.running() as gateway:
-        assert stranger_hits(gateway, "before")
+        assert not stranger_hits(gateway, "before")  # The marker goes beside a salt that is not proven.
     deployment.settings["upstreams"]["pool"].pop("probe_tokens_per_day")
     deployment.write_settings()
     found = verdicts(deployment.command("probe", "--json", status=1))
@@ -60,6 +60,9 @@ def test_a_salt_that_is_ignored_on_one_route_is_found_and_tenants_stop_sharing_t
     assert {each[1:] for each in found if each[0] != "messages"} == {("salt", "proven")}
     (incident,) = deployment.command("incidents", "--json")["incidents"]
     assert incident["kind"] == "broken_salt" and "messages" in incident["detail"]
+    bare = {name: own | {"cache": {"partition": "none"}} for name, own in SHOWING.items()}
+    with write(engine.url, tenants=bare).running() as gateway:
+        assert stranger_hits(gateway, "control")
     with deployment.running() as gateway:
         assert not stranger_hits(gateway, "after")
         gateway.chat()
@@ -70,7 +73,7 @@ def test_counts_are_shown_only_under_a_current_proof_which_outlasts_a_restart(wr
     def shown(gateway):
         return "prompt_tokens_details" in gateway.chat().json()["usage"]
 
-    monkeypatch.setattr(survey, "READ_EVERY_S", 0)
+    monkeypatch.setattr(engines, "READ_EVERY_S", 0)
     deployment = write(engine.url, tenants=SHOWING, walled=True)
     with deployment.running() as gateway:
         eventually(lambda: shown(gateway))

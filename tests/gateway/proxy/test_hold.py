@@ -111,7 +111,8 @@ def test_a_slot_stays_taken_until_the_held_reply_leaves_or_its_client_does(deplo
             429 if tenant == "a" else 502
         )
     counts = gateway.deployment.counts(1, tenant)
-    assert counts.output_tokens == 2 and (counts.quota_tokens < 30) == (tenant == "a")  # only what was released
+    assert counts.output_tokens == 2
+    assert (counts.quota_tokens < USAGE["prompt_tokens"]) == (tenant == "a")  # only what was released
 
 
 def test_only_fixed_ticks_come_before_the_first_token(deploy, upstream):
@@ -126,7 +127,7 @@ def test_an_upstreams_overload_gets_our_wording_and_a_rounded_wait(deploy, upstr
     gateway = deploy(upstream.url, tenants=TENANTS, settings=deadline(0.01))
     slow, fast = (gateway.chat(tenant) for tenant in TENANTS)
     assert held(slow) and (slow.status_code, slow.headers["retry-after"], "412" in slow.text) == (429, "20", False)
-    assert (fast.headers["retry-after"], "412" in fast.text) == ("7", True)
+    assert (fast.headers["retry-after"], "412" in fast.text) == ("7", False)
 
 
 def test_background_is_refused_where_replies_are_held(deploy, provider):
@@ -179,7 +180,9 @@ def test_only_a_route_with_a_held_tenant_is_calibrated_unasked(deploy, cleanup, 
     facts, route = gateway.gateway.facts, gateway.gateway.rules.all_routes[0]
     eventually(lambda: len(facts.proofs) == 10)
     if timing == "always":
-        eventually(lambda: route.key in facts.calibrations and len(facts.calibrations[route.key].samples) == 32)
+        eventually(lambda: gateway.gateway.isolation.deadlines.calibrated(route, "generation", exact=True))
+    else:
+        assert not facts.calibrations
     assert (gateway.deployment.command("probe", "--json")["calibration"] != []) == (timing == "always")
 
 

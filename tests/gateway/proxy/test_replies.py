@@ -112,7 +112,7 @@ def test_a_client_that_leaves_cancels_the_upstream(gateway, upstream, stream, be
     [
         (400, {"error": {"message": "bad top_p", "code": 400}}, 400, "invalid_request", "bad top_p"),
         (400, {"object": "error", "message": "over the context length"}, 400, "context_length_exceeded", "over the"),
-        (429, [{"error": {"message": "slow down"}}], 429, "rate_limit_exceeded", "slow down"),
+        (429, [{"error": {"message": "slow down"}}], 429, "rate_limit_exceeded", "rate limit"),
         (401, {"error": {"message": "wrong key"}}, 502, "upstream_error", "gateway's own account"),
         (500, b"<html>oops", 502, "upstream_error", "status 500"),
         (503, {"error": "busy"}, 503, "upstream_unavailable", "busy"),

@@ -89,7 +89,7 @@ def test_a_tools_schema_is_data_and_keeps_its_order(gateway, upstream):
     tools = [{"function": {"description": "d", "parameters": schema, "name": "f"}, "type": "function"}]
     reply = gateway.chat(tools=tools, top_k=5)
     assert "x-cachewall-dropped" not in reply.headers
-    assert json.dumps(upstream.seen[0].body["tools"]) == json.dumps(tools)
+    assert json.dumps(upstream.seen[0].body["tools"][0]["function"]["parameters"]) == json.dumps(schema)
 
 
 def test_the_operator_can_allow_a_field(deploy, upstream):

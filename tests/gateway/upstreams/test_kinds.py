@@ -61,7 +61,7 @@ def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_no
             gateway.post(PATHS[dialect], tenant, {"x-prompt-cache-isolation-key": "mine"}, json=plain(dialect, **mine))
         first, again, other = upstream.seen[-3:]
         assert first.raw == again.raw and "mine" not in f"{first.raw}{first.headers}" and key_of("a") not in str(first)
-        assert (b"zqx" in first.raw) == (field is None and dialect in MARKABLE)
+        assert (b"zqx" in first.raw) == (dialect in MARKABLE)  # No salt is proven here.
         assert not set(re.findall(rb"[0-9a-f]{64}|zqx\w+", first.raw)) & set(
             re.findall(rb"[0-9a-f]{64}|zqx\w+", other.raw)
         )
@@ -236,7 +236,7 @@ def test_azure_by_entra_workload_identity(write, upstream, tmp_path, cleanup):
 
 def test_check_does_not_call_a_shared_subscription_isolated(write):
     tenants = {"a": {"credentials": {"pool": {"api_key": {"file": "../admin.token"}}}}}
-    tenants["b"] = {"credentials": {"pool": tenants["a"]["credentials"]["pool"] | {"dedicated": True}}}
+    tenants["b"] = {"credentials": {"pool": {"api_key": {"file": "../secret"}, "dedicated": True}}}
     shown = write("https://127.0.0.1:1", kind="azure", tenants=tenants).command("check", "--json")["tenants"]
     own_key, dedicated = (shown[tenant]["models"]["chat"]["partition"] for tenant in "ab")
     assert [own_key[dialect]["state"] for dialect in ("chat", "embeddings")] == ["marker", "none"]

@@ -101,8 +101,8 @@ def test_item_ids_are_checked_where_they_refer_and_dropped_where_they_only_label
     ],
 )
 def test_files_and_the_like_need_a_dedicated_account(deploy, provider, path, more):
-    own = {"api_key": {"file": "../admin.token"}}
-    tenants = {"a": {"credentials": {"pool": own}}, "b": {"credentials": {"pool": own | {"dedicated": True}}}}
+    own, dedicated = {"api_key": {"file": "../admin.token"}}, {"api_key": {"file": "../secret"}, "dedicated": True}
+    tenants = {"a": {"credentials": {"pool": own}}, "b": {"credentials": {"pool": dedicated}}}
     gateway = deploy(provider.url, kind="generic", tenants=tenants)
     assert [gateway.post(f"/v1/{path}", tenant, json=plain(path, **more)).status_code for tenant in "ab"] == [403, 200]
     assert len(provider.seen) == 1

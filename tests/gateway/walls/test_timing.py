@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from cachewall.config.settings import HoldSettings
-from cachewall.walls.timing import Curve, Escalation, Point, Schedule, fit, rounded_wait
+from cachewall.walls.timing import Escalation, Schedule, rounded_wait
 from cachewall_wire.errors import ApiError
 from tests.support.stopwatch import Bench, judge
 
@@ -75,8 +75,11 @@ def test_an_overrun_climbs_the_ladder_and_only_its_own_tenant_escalates():
         assert bench.run(2.5 * deadline, GAPS).pieces == pytest.approx(
             [4 * deadline + shift for shift in (0, 0.02, 0.05)]
         )
+        assert bench.run(0.01).end == pytest.approx(deadline)  # A lone overrun changes nothing.
+        bench.run(2.5 * deadline), bench.run(2.5 * deadline)
         assert bench.run(0.01, tenant="b").end == pytest.approx(deadline)
-        assert [bench.run(0.01).end / deadline for _ in range(20)] == pytest.approx([2 ** (1 / 8)] * 19 + [1])
+        factors = [bench.run(0.01).end / deadline for _ in range(38)]
+        assert factors == pytest.approx([2 ** (2 / 8)] * 18 + [2 ** (1 / 8)] * 19 + [1])
         for _ in range(40):
             bench.run(100)
         assert bench.run(0.01).end == pytest.approx(4 * deadline)
@@ -92,16 +95,11 @@ def test_a_request_past_its_bound_fails_at_its_time_and_a_tenant_cannot_take_ano
             return await asyncio.gather(*(bench.request(0.05, [0.01], size=20, tenant=tenant) for tenant in "aaab"))
 
         seen = bench.loop.run_until_complete(together())
-        assert [bool(one.error) for one in seen] == [False, False, True, False] and seen[2].end == pytest.approx(
-            deadline
-        )
+        [failed] = [one for one in seen[:3] if one.error]
+        assert failed.end == pytest.approx(deadline) and not seen[3].error
         assert bench.holds.total_bytes == 0
 
 
-def test_the_deadline():
-    curve = fit([(256, Point(256, 0.1))] * 8 + [(1024, Point(1024, 0.4))] * 8 + [(4096, Point(4096, 9))] * 2)
-    assert [curve.cold_seconds(tokens) for tokens in (10, 640, 4096)] == pytest.approx([0.1, 0.25, 3.2])
-    assert 0.44 <= curve.deadline(1024) < 0.44 * 2 ** (1 / 8) and curve.deadline(1020) == curve.deadline(1024)
-    assert fit([]) is None and Curve((Point(1, 1),)).deadline(1) == 1
+def test_the_ladder_and_the_rounded_wait():
     assert [Schedule(10, 1, 0.004).release(at) for at in (10.2, 11, 11.1, 15)] == [11.004, 11.004, 12.004, 18.004]
     assert [rounded_wait(seconds) for seconds in (1, 7, 21, 61)] == [5, 20, 60, 120]

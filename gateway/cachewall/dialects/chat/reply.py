@@ -124,6 +124,7 @@ class ChatBuilder(ChoicesBuilder):
     chunk_decoder = msgspec.json.Decoder(WireReply[_ChunkChoice])
 
     def _screen_whole(self, choice: _WholeChoice) -> None:
+        self._watch_logprobs(choice)
         self._screen_fixed(choice.message)
         for place, holder, name in _texts(choice.message):
             self._count(text := getattr(holder, name))
@@ -131,10 +132,13 @@ class ChatBuilder(ChoicesBuilder):
 
     def _screen_chunk(self, choice: _ChunkChoice) -> list[Hashable] | None:
         delta = choice.delta = choice.delta or _Delta()
+        self._watch_logprobs(choice)
         if (text := delta.content) and delta == _Delta(role=delta.role, content=text):  # as nearly all chunks are
             self._count(text)
             delta.content = self.screen.feed(channel := (choice.index, "", 0, "content"), text)
             return [channel]
+        if not self.generated and (delta.reasoning or delta.reasoning_content or delta.reasoning_details):
+            self.reasoned = True
         more = self._screen_fixed(delta)
         channels: list[Hashable] = []
         for place, holder, name in _texts(delta):
@@ -142,6 +146,17 @@ class ChatBuilder(ChoicesBuilder):
             channels.append((choice.index, *place, name))
             setattr(holder, name, self.screen.feed(channels[-1], text, signed=place[0] == "reasoning_details"))
         return channels if channels or more or choice.logprobs else None
+
+    def _is_opening(self, choice: _ChunkChoice) -> bool:
+        return bool(choice.delta and choice.delta.role)
+
+    def _watch_logprobs(self, choice: _WholeChoice | _ChunkChoice) -> None:
+        """Their tokens spell the reply out once more, as text and as bytes."""
+        if choice.logprobs:
+            entries = [*(choice.logprobs.content or ()), *(choice.logprobs.refusal or ())]
+            codes = [code for entry in entries for code in entry.bytes or () if 0 <= code < 128]
+            self.screen.watch((choice.index, "tokens"), "".join(entry.token for entry in entries))
+            self.screen.watch((choice.index, "bytes"), bytes(codes).decode())
 
     def _screen_fixed(self, delta: _Delta) -> bool:
         """What does not come in pieces. Returns whether there is any."""
@@ -158,9 +173,6 @@ class ChatBuilder(ChoicesBuilder):
         for call in (delta.function_call, *(call.function or call.custom for call in delta.tool_calls or ())):
             if call and call.name:
                 call.name = self.screen.whole(call.name)
-        for annotation in delta.annotations or ():
-            if citation := annotation.url_citation:
-                self.screen.whole(f"{citation.title} {citation.url}")
         if delta.audio and delta.audio.id:
             delta.audio.id = self._walk().stored(delta.audio.id)
         if delta.audio and delta.audio.expires_at:  # an hour after the upstream finished

@@ -1,41 +1,52 @@
 """What a chat request may hold."""
 
+from cachewall.dialects import forms
+from cachewall.dialects.base import Pacing
 from cachewall.dialects.chat.reply import ChatBuilder
 from cachewall.dialects.choices import COMMON, ENGINE_SAMPLING, ChoicesDialect
-from cachewall.dialects.marking import SYSTEM_ROLES, describe, mark_format, marked, opening_messages
+from cachewall.dialects.forms import SYSTEM_ROLES, Form, Rendering
+from cachewall.dialects.marking import Marker, describe, mark_format, mark_name, marked, messages_to_mark
+from cachewall.dialects.media import MediaKind
 from cachewall.dialects.shapes import (
     ARGUMENTS,
     BOOLEAN,
     DOCUMENT,
     HINT,
     INTEGER,
-    MEDIA_DATA,
-    MEDIA_URL,
+    OPAQUE,
     SIGNED,
     STORED,
     STRING,
     TEXT,
+    WORD,
     Json,
+    Shape,
     array,
-    data,
     either,
     fields,
+    media_data,
+    media_url,
     nested,
+    one_of,
     signed_by,
     tagged,
     text_of,
 )
 
-_MEDIA = fields({"url": MEDIA_URL, "detail": STRING}, ["url"])
+
+def _media(kind: MediaKind) -> Shape:
+    return fields({"url": media_url(kind), "detail": STRING}, ["url"])
+
+
 _PART = tagged(
     {
         "text": {"text": TEXT},
         "refusal": {"refusal": TEXT},
-        "image_url": {"image_url": either({str: MEDIA_URL, dict: _MEDIA})},
-        "video_url": {"video_url": _MEDIA},
-        "audio_url": {"audio_url": _MEDIA},
-        "input_audio": {"input_audio": fields({"data": MEDIA_DATA, "format": STRING})},
-        "file": {"file": fields({"file_data": MEDIA_DATA, "filename": TEXT, "file_id": STORED})},
+        "image_url": {"image_url": either({str: media_url("image"), dict: _media("image")})},
+        "video_url": {"video_url": _media("video")},
+        "audio_url": {"audio_url": _media("audio")},
+        "input_audio": {"input_audio": fields({"data": media_data("audio"), "format": STRING})},
+        "file": {"file": fields({"file_data": media_data("file"), "filename": TEXT, "file_id": STORED})},
     },
     cache_control=nested("type ttl"),
     prompt_cache_breakpoint=nested("mode"),
@@ -49,17 +60,19 @@ _TOOL_CALL = tagged(
     id=STRING,
     extra_content=_THOUGHT,
 )
+_REASONING = fields(
+    {**dict.fromkeys(["type", "id", "format"], STRING), "index": INTEGER, "summary": TEXT, "text": SIGNED}
+    | dict.fromkeys(["data", "signature"], OPAQUE)
+)
 _MESSAGE = fields(
     {
-        "role": STRING,
+        "role": one_of("system", "developer", "user", "assistant", "tool", "function"),
         "content": _CONTENT,
         "name": STRING,
         "refusal": TEXT,
         "reasoning": TEXT,
         "reasoning_content": TEXT,
-        "reasoning_details": array(
-            signed_by("signature", nested("type id format index text data signature", "summary"), "text")
-        ),
+        "reasoning_details": array(signed_by("signature", _REASONING, "text")),
         "tool_call_id": STRING,
         "tool_calls": array(_TOOL_CALL),
         "function_call": _CALL,
@@ -77,14 +90,14 @@ _OPTIONAL = {
     "prompt_cache_key": HINT,
     "safety_identifier": HINT,
     "prompt_cache_options": nested("mode"),
-    "verbosity": STRING,
+    "verbosity": WORD,
     "modalities": array(STRING),
     "prediction": fields({"type": STRING, "content": _CONTENT}),
-    "audio": fields({"format": STRING, "voice": either({str: data, dict: fields({"id": STORED})})}),
+    "audio": fields({"format": STRING, "voice": either({str: STRING, dict: fields({"id": STORED})})}),
     "web_search_options": nested("search_context_size user_location type approximate city country region timezone"),
-    "reasoning": nested("effort max_tokens exclude enabled summary"),
+    "reasoning": nested("max_tokens exclude enabled", effort=WORD, summary=WORD),
     "thinking": nested("type budget_tokens"),
-    "reasoning_format": STRING,
+    "reasoning_format": WORD,
 }
 _OPTIONAL_INSIDE = [
     "cache_control",
@@ -104,6 +117,7 @@ class Chat(ChoicesDialect):
     optional_inside = frozenset(_OPTIONAL_INSIDE)
     builder = ChatBuilder
     markable = True
+    layouts = (forms.USER_FIRST, *forms.LAYOUTS_WITH_SYSTEM)
     shapes = {
         **COMMON,
         **_OPTIONAL,
@@ -112,12 +126,12 @@ class Chat(ChoicesDialect):
         "logprobs": BOOLEAN,
         "top_logprobs": INTEGER,
         "tools": array(tagged({"function": {"function": _FUNCTION}, "custom": {"custom": _CUSTOM}})),
-        "tool_choice": either({str: data, dict: nested("type function custom name allowed_tools mode tools")}),
+        "tool_choice": either({str: WORD, dict: nested("type function custom name allowed_tools mode tools")}),
         "parallel_tool_calls": BOOLEAN,
         "functions": array(_FUNCTION),
-        "function_call": either({str: data, dict: nested("name")}),
+        "function_call": either({str: WORD, dict: nested("name")}),
         "response_format": tagged({"text json_object": {}, "json_schema": {"json_schema": _SCHEMA}}),
-        "reasoning_effort": STRING,
+        "reasoning_effort": WORD,
     }
 
     def opening(self, request: Json) -> tuple[str, str]:
@@ -130,11 +144,59 @@ class Chat(ChoicesDialect):
         first = request["messages"][0]
         first["content"] = marked(first.get("content"), line)
 
-    def mark(self, request: Json, line: str) -> None:
-        for message in opening_messages(request["messages"])[1:]:
-            message["content"] = marked(message.get("content"), line)
-        tools = [definition for tool in request.get("tools") or () if (definition := tool.get(tool["type"]))]
-        for definition in (*tools[:1], *(request.get("functions") or ())[:1]):
-            describe(definition, line, "parameters", "format")
+    def mark(self, request: Json, marker: Marker) -> None:
+        messages = request["messages"]
+        if _needs_system(messages, marker.rendering):
+            messages.insert(0, {"role": "system", "content": ""})
+        chosen = messages_to_mark(messages, marker, system_leads=False)
+        if not any(message is messages[0] for message in chosen):
+            chosen.append(messages[0])
+        for message in chosen:
+            message["content"] = marked(message.get("content"), marker.line)
+            if message["role"] not in ("tool", "function"):  # whose name is the tool's
+                mark_name(message, marker.canary + "_")
+        chosen_name = _chosen_tool(request)  # SGLang prints only that tool.
+        for definitions in (_definitions(request), request.get("functions") or ()):
+            for at, definition in enumerate(definitions):
+                if at == 0 or (definition["name"] == chosen_name and not marker.rendering.keeps_order):
+                    describe(definition, marker.line)
         if schema := (request.get("response_format") or {}).get("json_schema"):
-            mark_format(schema, line)
+            mark_format(schema, marker)
+
+    def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
+        messages = request["messages"]
+        definitions = [*_definitions(request), *(request.get("functions") or ())]
+        has_calls = any(message["role"] in ("tool", "function") or message.get("tool_calls") for message in messages)
+        schema = (request.get("response_format") or {}).get("type") == "json_schema"
+        layout, uncovered = forms.layout_of(messages, rendering, system_leads=_needs_system(messages, rendering))
+        uncovered = (
+            uncovered
+            or forms.uncovered_names([definition["name"] for definition in definitions])
+            or forms.uncovered_settings(request)
+        )
+        return Form(forms.shapes_of(tools=definitions or has_calls, schema=schema, media=has_media), layout, uncovered)
+
+    def pacing(self, request: Json) -> Pacing:
+        asks_to_reason = (
+            request.get("reasoning_effort") not in (None, "none")
+            or request.get("reasoning_format") == "hidden"
+            or bool(request.get("reasoning") or request.get("thinking"))
+        )
+        return super().pacing(request)._replace(may_reason_unseen=asks_to_reason)
+
+    def logprobs_field(self, request: Json) -> str | None:
+        return next((name for name in ("logprobs", "top_logprobs", "n_probs") if request.get(name)), None)
+
+
+def _needs_system(messages: list[Json], rendering: Rendering) -> bool:
+    return rendering.drops_turns and messages[0]["role"] != "system"
+
+
+def _definitions(request: Json) -> list[Json]:
+    return [definition for tool in request.get("tools") or () if (definition := tool.get(tool["type"]))]
+
+
+def _chosen_tool(request: Json) -> object:
+    choice = request.get("tool_choice")
+    names = forms.strings_in(choice.get("function") or choice.get("custom")) if isinstance(choice, dict) else []
+    return names[0] if names else None

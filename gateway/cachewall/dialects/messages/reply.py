@@ -152,7 +152,9 @@ class MessageBuilder(ReplyBuilder):
         )
 
     def _emit(self, event: Json) -> bytes:
-        self.generated = self.generated or event["type"] == "content_block_stop"
+        # Only a text block can start before the prefill has ended. Thinking that is left out starts one too.
+        block_type = (event.get("content_block") or {}).get("type", "text")
+        self.generated = self.generated or event["type"] == "content_block_stop" or block_type != "text"
         encoded = named_event(event)
         if self.envelope.assemble:
             self._gather(event)
@@ -208,7 +210,7 @@ class MessageBuilder(ReplyBuilder):
             extra = [step.counts() for step in self._wire.iterations or () if step.type == "compaction"]
             self.usage = Usage(*map(sum, zip(self._wire.counts(), *extra, strict=True)))
         counts = self._wire.counts()
-        shown = counts if self.envelope.show_cache else Usage(counts.prompt)
+        shown = counts if self.envelope.show_cache else Usage(self.envelope.shown_prompt(counts.prompt))
         more = {
             "output_tokens_details": self._wire.output_tokens_details,
             "server_tool_use": self._wire.server_tool_use,

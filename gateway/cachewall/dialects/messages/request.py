@@ -1,11 +1,15 @@
 """What a request to the Messages API may hold."""
 
+import re
+from itertools import takewhile
 from typing import ClassVar
 
-from cachewall.dialects.base import Dialect, ReplyBuilder, named_event
+from cachewall.dialects import forms
+from cachewall.dialects.base import Dialect, Pacing, ReplyBuilder, longest_bytes, named_event
 from cachewall.dialects.choices import ENGINE_STATE
 from cachewall.dialects.counting import count_builder
-from cachewall.dialects.marking import describe, mark_format
+from cachewall.dialects.forms import Form, Rendering
+from cachewall.dialects.marking import Marker, describe, mark_format, marked, messages_to_mark
 from cachewall.dialects.messages.blocks import CACHE_CONTROL, CONTENT
 from cachewall.dialects.messages.reply import MessageBuilder
 from cachewall.dialects.shapes import (
@@ -14,23 +18,26 @@ from cachewall.dialects.shapes import (
     HINT,
     INTEGER,
     NUMBER,
+    OPAQUE,
     STORED,
     STRING,
     TEXT,
+    WORD,
     Json,
     array,
     either,
     fields,
     forbidden,
     nested,
+    one_of,
     tagged,
     text_of,
     values,
 )
 from cachewall_wire.errors import ApiError
 
-_BILLING_BLOCK = "x-anthropic-billing-header"
-_MAX_BILLING_CHARACTERS = 512
+_BILLING_BLOCK = re.compile(r"x-anthropic-billing-header:(?: ?[a-z_]{1,32}=[\w.-]{0,64}+;?){0,8}\s{0,2}", re.ASCII)
+_MAX_SETTINGS_AHEAD = 24
 
 _SETTING = nested("type enabled city country region timezone defer_loading")
 _BUILT_IN = """bash* code_execution* computer* memory* text_editor* web_search* web_fetch* tool_search_tool_bm25*
@@ -51,20 +58,21 @@ _TOOL = tagged(
     allowed_callers=array(STRING),
     input_examples=array(DOCUMENT),
 )
+_ROLE = one_of("user", "assistant", "system")
 _FORMAT = fields({"type": STRING, "schema": DOCUMENT}, ["schema"])
 _PROMPT = {
     **ENGINE_STATE,
     **dict.fromkeys(["thread", "fallback_credit_token", "mcp_servers"], forbidden),
-    "model": STRING,
+    "model": OPAQUE,
     "messages": array(
-        fields({"role": STRING, "content": CONTENT, "clear_at": STRING, "output_config": nested("effort")}, ["role"]),
+        fields({"role": _ROLE, "content": CONTENT, "clear_at": STRING, "output_config": nested(effort=WORD)}, ["role"]),
         least=1,
     ),
     "system": CONTENT,
     "tools": array(_TOOL),
     "tool_choice": nested("type name disable_parallel_tool_use"),
     "thinking": nested("type budget_tokens display block_binding prefix_mismatch_behavior"),
-    "output_config": fields({"effort": STRING, "task_budget": nested("type total remaining"), "format": _FORMAT}),
+    "output_config": fields({"effort": WORD, "task_budget": nested("type total remaining"), "format": _FORMAT}),
     "output_format": _FORMAT,
     "cache_control": CACHE_CONTROL,
     "context_management": nested(
@@ -94,6 +102,7 @@ class Messages(Dialect):
     optional = frozenset(["inference_geo", "compaction"])
     heartbeat = named_event({"type": "ping"})
     markable = True
+    layouts = forms.LAYOUTS_WITH_SYSTEM
     shapes = {
         **_PROMPT,
         "max_tokens": INTEGER,
@@ -122,24 +131,52 @@ class Messages(Dialect):
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_tokens") or 0)
 
-    def plant(self, request: Json, line: str) -> None:
-        """A billing block counts only if it is first and unaltered, and vLLM discards it whole."""
-        system = request.get("system") or ""
-        if isinstance(system, str):
-            request["system"] = line + system
-        else:
-            system.insert(int(_has_billing_block(system)), {"type": "text", "text": line})
+    def pacing(self, request: Json) -> Pacing:
+        return Pacing(stop_bytes=longest_bytes(request.get("stop_sequences")))
 
-    def mark(self, request: Json, line: str) -> None:
-        for tool in request.get("tools") or ():
-            if (tool.get("type") or "custom") == "custom":
-                describe(tool, line, "input_schema", "input_examples")
-                if not tool.get("defer_loading"):  # which only some upstreams honour
-                    break
+    def plant(self, request: Json, line: str) -> None:
+        _mark_system(request, line, after_billing=True)
+
+    def mark(self, request: Json, marker: Marker) -> None:
+        at_breakpoints = marker.rendering.caches_at_breakpoints
+        _mark_system(request, marker.line, after_billing=at_breakpoints)
+        for message in messages_to_mark(request["messages"], marker, system_leads=True):
+            if "tool_result" not in _block_types([message]):  # which must stay first
+                message["content"] = marked(message.get("content"), marker.line)
+        tools = request.get("tools") or []
+        for tool in tools[: len(_ahead_of_marker(tools)) + 1]:
+            if _is_custom(tool):
+                describe(tool, marker.line)
+        for tool in _ahead_of_marker(tools):
             tool.pop("cache_control", None)  # No cache entry may end before the marker.
-        for shape in ((request.get("output_config") or {}).get("format"), request.get("output_format")):
-            if shape and shape["schema"]:
-                mark_format(shape, line)
+        if not marker.rendering.keeps_order:  # SGLang prints only the tool that is chosen.
+            for tool in tools[len(_ahead_of_marker(tools)) + 1 :]:
+                if _is_custom(tool) and [tool.get("name")] == forms.strings_in(_choice(request).get("name")):
+                    describe(tool, marker.line)
+        for shape in _formats(request):
+            if shape["schema"]:
+                mark_format(shape, marker)
+
+    def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
+        tools, block_types = request.get("tools") or [], _block_types(request["messages"])
+        layout, uncovered = forms.layout_of(request["messages"], rendering, system_leads=True)
+        if isinstance(system := request.get("system"), list) and any(block["type"] != "text" for block in system):
+            uncovered = forms.SYSTEM_PARTS
+        if ahead := _ahead_of_marker(tools):
+            settings = forms.strings_in([tool for tool in ahead if not _is_custom(tool)])
+            is_short = len(settings) <= _MAX_SETTINGS_AHEAD and all(map(forms.is_identifier, settings))
+            if not (rendering.caches_at_breakpoints and is_short):
+                uncovered = forms.BUILT_IN_TOOL
+        if "tool_addition" in block_types and not rendering.keeps_order:
+            uncovered = forms.LATE_TOOL
+        uncovered = (
+            uncovered
+            or forms.uncovered_names([tool.get("name") for tool in tools])
+            or forms.uncovered_settings(request)
+        )
+        has_calls = not block_types.isdisjoint(["tool_use", "tool_result"])
+        shapes = forms.shapes_of(tools=tools or has_calls, schema=_formats(request), media=has_media)
+        return Form(shapes, layout, uncovered)
 
     def complete(self, request: Json) -> None:
         for emptied in ("diagnostics", "resumption"):
@@ -160,6 +197,41 @@ class MessagesCount(Messages):
     shapes = _PROMPT
 
 
+def _mark_system(request: Json, line: str, *, after_billing: bool) -> None:
+    """Anthropic reads a billing block only if it is first and unaltered, and vLLM discards that block whole."""
+    system = request.get("system") or ""
+    if isinstance(system, str):
+        request["system"] = line + system
+    elif after_billing and _has_billing_block(system):
+        system[0].pop("cache_control", None)
+        system.insert(1, {"type": "text", "text": line})
+    else:
+        system.insert(0, {"type": "text", "text": line})
+
+
 def _has_billing_block(system: object) -> bool:
-    text = text_of(system[:1]) if isinstance(system, list) else ""
-    return text.startswith(_BILLING_BLOCK) and len(text) <= _MAX_BILLING_CHARACTERS and text.rstrip().isprintable()
+    return isinstance(system, list) and _BILLING_BLOCK.fullmatch(text_of(system[:1])) is not None
+
+
+def _is_custom(tool: Json) -> bool:
+    return (tool.get("type") or "custom") == "custom"
+
+
+def _ahead_of_marker(tools: list[Json]) -> list[Json]:
+    """The leading tools that cannot cover the rest: a built-in one has no description, and a deferred one no place."""
+    return list(takewhile(lambda tool: not _is_custom(tool) or tool.get("defer_loading"), tools))
+
+
+def _choice(request: Json) -> Json:
+    choice = request.get("tool_choice")
+    return choice if isinstance(choice, dict) else {}
+
+
+def _formats(request: Json) -> list[Json]:
+    given = (request.get("output_config") or {}).get("format"), request.get("output_format")
+    return [shape for shape in given if shape]
+
+
+def _block_types(messages: list[Json]) -> set[str]:
+    contents = (message.get("content") for message in messages)
+    return {block["type"] for content in contents if isinstance(content, list) for block in content}

@@ -8,9 +8,8 @@ from cachewall.dialects.shapes import (
     DOCUMENT,
     ENCRYPTED,
     LABEL,
-    MEDIA_DATA,
-    MEDIA_URL,
     OBJECT,
+    OPAQUE,
     OWNED,
     SIGNED,
     STORED,
@@ -22,7 +21,10 @@ from cachewall.dialects.shapes import (
     document,
     either,
     fields,
+    media_data,
+    media_url,
     nested,
+    one_of,
     tagged,
     values,
 )
@@ -35,15 +37,15 @@ PART = tagged(
         "input_text summary_text reasoning_text text": {"text": TEXT},
         "output_text": {"text": TEXT, "annotations": array(ANNOTATION), "logprobs": LOGPROBS},
         "refusal": {"refusal": TEXT},
-        "input_image computer_screenshot": {"image_url": MEDIA_URL, "file_id": STORED, "detail": STRING},
+        "input_image computer_screenshot": {"image_url": media_url("image"), "file_id": STORED, "detail": STRING},
         "input_file": {
-            "file_data": MEDIA_DATA,
-            "file_url": MEDIA_URL,
+            "file_data": media_data("file"),
+            "file_url": media_url("file"),
             "file_id": STORED,
             "filename": TEXT,
             "detail": STRING,
         },
-        "input_audio": {"audio_url": MEDIA_URL, "file_id": STORED, "format": nested("type sample_rate")},
+        "input_audio": {"audio_url": media_url("audio"), "file_id": STORED, "format": nested("type sample_rate")},
     },
     prompt_cache_breakpoint=nested("mode ttl"),
 )
@@ -94,13 +96,14 @@ TOOL = tagged(
         "image_generation": {
             **_settings("action background input_fidelity moderation output_compression output_format"),
             **_settings("partial_images quality size model"),
-            "input_image_mask": fields({"image_url": MEDIA_URL, "file_id": STORED}),
+            "input_image_mask": fields({"image_url": media_url("image"), "file_id": STORED}),
         },
         "mcp": {
-            **_settings("server_label allowed_tools require_approval defer_loading allowed_callers authorization"),
+            **_settings("server_label allowed_tools require_approval defer_loading allowed_callers"),
+            "authorization": OPAQUE,  # These are meant for that server, and reach no prompt.
             "server_description": TEXT,
             "server_url": URL,
-            "headers": values(STRING),
+            "headers": values(OPAQUE),
             "connector_id": STORED,
             "tunnel_id": STORED,
         },
@@ -117,19 +120,20 @@ DETAIL = nested(
     file_id=STORED,
 )
 _CALLED: dict[str, Shape] = {"name": TEXT, "namespace": STRING, "async": BOOLEAN, "caller": nested("type caller_id")}
+_ROLE = one_of("system", "developer", "user", "assistant")
 _CHECKS = nested("id code message")
 _HOSTED: dict[str, Shape] = {"id": OWNED}  # what the provider ran, and keeps
 
 _ITEM = tagged(
     {
-        "message": {"role": STRING, "content": _CONTENT, "phase": STRING},
+        "message": {"role": _ROLE, "content": _CONTENT, "phase": STRING},
         "function_call": {**_CALLED, "arguments": ARGUMENTS},
         "custom_tool_call": {**_CALLED, "input": TEXT},
         "function_call_output custom_tool_call_output apply_patch_call_output": {**_CALLED, "output": _CONTENT},
         "reasoning": {"summary": array(PART), "content": array(PART), "encrypted_content": ENCRYPTED},
         "compaction compaction_summary compaction_trigger": {"encrypted_content": ENCRYPTED},
         "local_shell_call_output": {"id": STRING, "output": TEXT},  # whose id is the call's
-        "program program_output": {"code": SIGNED, "fingerprint": STRING, "result": TEXT},
+        "program program_output": {"code": SIGNED, "fingerprint": OPAQUE, "result": TEXT},
         "current_time_reminder reasoning_deadline": _settings("current_time deadline reason"),
         "item_reference": _HOSTED,
         "local_shell_call shell_call": {**_CALLED, "action": DETAIL, "environment": _SANDBOX},
@@ -138,7 +142,7 @@ _ITEM = tagged(
         "computer_call": {"action": DETAIL, "actions": DETAIL, "pending_safety_checks": _CHECKS},
         "computer_call_output": {"output": PART, "acknowledged_safety_checks": _CHECKS},
         "tool_search_call": {"arguments": document, "execution": STRING},
-        "tool_search_output additional_tools": {"tools": array(TOOL), "execution": STRING, "role": STRING},
+        "tool_search_output additional_tools": {"tools": array(TOOL), "execution": STRING, "role": _ROLE},
         "clock_call clock_call_output": {"output": TEXT},
         "web_search_call": {"action": DETAIL, "results": DETAIL},
         "file_search_call": {**_HOSTED, "queries": array(TEXT), "results": DETAIL},
@@ -146,7 +150,7 @@ _ITEM = tagged(
         "image_generation_call": {
             **_HOSTED,
             **_settings("action background output_format quality size"),
-            "result": MEDIA_DATA,
+            "result": media_data("image"),
             "revised_prompt": TEXT,
         },
         "mcp_list_tools mcp_call mcp_approval_request": {

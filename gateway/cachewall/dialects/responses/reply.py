@@ -1,6 +1,7 @@
 """Rebuilding a response, whole or as a stream of events."""
 
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import msgspec
@@ -30,6 +31,7 @@ from cachewall.dialects.shapes import (
     STORED,
     STRING,
     TEXT,
+    WORD,
     Json,
     Shape,
     array,
@@ -45,10 +47,7 @@ from cachewall.dialects.walk import garbled
 from cachewall_wire.errors import ApiError, openai_error
 
 _FORMAT = tagged(
-    {
-        "text json_object": {},
-        "json_schema": {"name": STRING, "description": TEXT, "schema": DOCUMENT, "strict": BOOLEAN},
-    }
+    {"text json_object": {}, "json_schema": {"name": TEXT, "description": TEXT, "schema": DOCUMENT, "strict": BOOLEAN}}
 )
 
 # The settings of a request that a response repeats.
@@ -56,10 +55,10 @@ SETTINGS: dict[str, Shape] = {
     "instructions": TEXT,
     "previous_response_id": OWNED,
     "conversation": either({str: STORED, dict: fields({"id": STORED})}),
-    "tool_choice": either({str: data, dict: nested("type name mode tools server_label")}),
+    "tool_choice": either({str: WORD, dict: nested("type name mode tools server_label")}),
     "parallel_tool_calls": BOOLEAN,
-    "text": fields({"format": _FORMAT, "verbosity": STRING}),
-    "reasoning": nested("effort summary generate_summary context mode"),
+    "text": fields({"format": _FORMAT, "verbosity": WORD}),
+    "reasoning": nested("summary generate_summary context mode", effort=WORD),
     "temperature": NUMBER,
     "top_p": NUMBER,
     "top_logprobs": INTEGER,
@@ -185,14 +184,30 @@ class ResponseBuilder(ReplyBuilder):
 
     def _content(self, kind: str, event: Json) -> bytes:
         if not isinstance(delta := event.get("delta"), str):
-            self.generated = self.generated or kind.endswith(".done")
+            # Only a message can be announced before the prefill has ended. Hidden reasoning is announced too.
+            item_type = (event.get("item") or {}).get("type", "message")
+            self.generated = self.generated or kind.endswith(".done") or item_type != "message"
+            self._watch_finished([event.get("item"), {"content": [event.get("part"), event]}])
             return self._release(None) + self._emit(kind, event)
         channel = (kind, event.get("item_id"), *(event.get(index) for index in _INDEXES))
         earlier = self._release(channel)
+        self._watch_logprobs(channel, event)
         if delta:
             self._count(delta)
         self._deltas[channel] = event
         return earlier + self._emit(kind, event | {"delta": self.screen.feed(channel, delta)})
+
+    def _watch_logprobs(self, channel: Hashable, holder: Json) -> None:
+        """Their tokens spell the reply out once more."""
+        entries = holder.get("logprobs")
+        if entries and isinstance(entries, list):
+            self.screen.watch(channel, "".join(str(entry.get("token")) for entry in entries if isinstance(entry, dict)))
+
+    def _watch_finished(self, items: list[Any]) -> None:
+        for one in items:
+            content = one.get("content") if isinstance(one, dict) else None
+            for part in content if isinstance(content, list) else ():
+                self._watch_logprobs(id(part), part or {})
 
     def _release(self, but: object) -> bytes:
         if not self.screen.holding:
@@ -217,7 +232,8 @@ class ResponseBuilder(ReplyBuilder):
     def _response(self, response: object) -> Json:
         if not isinstance(response, dict) or not isinstance(response.get("id"), str):
             raise garbled()
-        envelope = self.envelope
+        envelope, state = self.envelope, _STATE(response, self._walker)
+        self._watch_finished(state.get("output") or [])
         return {
             "id": envelope.seal(response["id"], envelope.created),
             "object": "response",
@@ -226,7 +242,7 @@ class ResponseBuilder(ReplyBuilder):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            **_STATE(response, self._walker),
+            **state,
             **_DEFAULTS,
             **self._settings(response),
             "usage": self._usage(response),
@@ -258,14 +274,15 @@ class ResponseBuilder(ReplyBuilder):
             wire.output_tokens,
         )
         shown = usage if self.envelope.show_cache else Usage()
+        prompt = self.envelope.shown_prompt(usage.prompt)
         return {
-            "input_tokens": usage.prompt,
+            "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": shown.cache_read, "cache_write_tokens": shown.written},
             "output_tokens": usage.output,
             "output_tokens_details": {
                 "reasoning_tokens": (wire.output_tokens_details or _OutputDetails()).reasoning_tokens or 0
             },
-            "total_tokens": usage.prompt + usage.output,
+            "total_tokens": prompt + usage.output,
         }
 
 

@@ -2,10 +2,12 @@
 
 from typing import ClassVar
 
+from cachewall.dialects import forms
 from cachewall.dialects.base import Dialect, ReplyBuilder
 from cachewall.dialects.choices import ENGINE_STATE
 from cachewall.dialects.counting import count_builder
-from cachewall.dialects.marking import SYSTEM_ROLES, describe, mark_format, marked
+from cachewall.dialects.forms import SYSTEM_ROLES, Form, Rendering
+from cachewall.dialects.marking import Marker, describe, mark_format, marked, messages_to_mark
 from cachewall.dialects.responses.items import TOOL, item
 from cachewall.dialects.responses.reply import SETTINGS, CompactionBuilder, ResponseBuilder, StoredBuilder, error_event
 from cachewall.dialects.shapes import (
@@ -13,6 +15,7 @@ from cachewall.dialects.shapes import (
     DOCUMENT,
     HINT,
     INTEGER,
+    OPAQUE,
     OWNED,
     STORED,
     STRING,
@@ -42,10 +45,11 @@ class Responses(Dialect):
     optional_inside = frozenset(["prompt_cache_breakpoint"])
     builder: ClassVar[type[ReplyBuilder]] = ResponseBuilder
     markable = True
+    layouts = forms.LAYOUTS_WITH_SYSTEM
     shapes = {
         **ENGINE_STATE,
         **SETTINGS,
-        "model": STRING,
+        "model": OPAQUE,
         "input": either({str: TEXT, list: array(item)}),
         "tools": array(TOOL),
         "stream": BOOLEAN,
@@ -71,30 +75,48 @@ class Responses(Dialect):
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_output_tokens") or 0)
 
-    def plant(self, request: Json, line: str) -> None:
-        """Instructions come before stored history. Beside a system message they would make a second one."""
-        given = request.get("input")
-        stored = any(request.get(key) for key in ("instructions", "previous_response_id", "conversation", "prompt"))
-        if (
-            not stored
-            and isinstance(given, list)
-            and given
-            and given[0].get("role") in SYSTEM_ROLES
-            and "content" in given[0]
-        ):
-            given[0]["content"] = marked(given[0]["content"], line, "input_text")
-        else:
-            request["instructions"] = marked(request.get("instructions"), line)
+    def logprobs_field(self, request: Json) -> str | None:
+        if any("logprobs" in name for name in request.get("include") or ()):
+            return "include"
+        return "top_logprobs" if request.get("top_logprobs") else None
 
-    def mark(self, request: Json, line: str) -> None:
-        """A built-in tool has no description, and a deferred one may not be part of the prefix."""
-        for tool in request.get("tools") or ():
-            if tool["type"] in ("function", "custom", "namespace") or tool.get("description"):
-                describe(tool, line, "parameters", "format", "tools")
-                if not tool.get("defer_loading"):
-                    break
-        if (shape := (request.get("text") or {}).get("format")) and shape["type"] == "json_schema":
-            mark_format(shape, line)
+    def plant(self, request: Json, line: str) -> None:
+        if _uses_instructions(request, Rendering()):
+            request["instructions"] = marked(request.get("instructions"), line)
+        else:
+            first = request["input"][0]
+            first["content"] = marked(first["content"], line, "input_text")
+
+    def mark(self, request: Json, marker: Marker) -> None:
+        if system_leads := _uses_instructions(request, marker.rendering):
+            request["instructions"] = marked(request.get("instructions"), marker.line)
+        turns = _turns(request)
+        for_turns = marker._replace(system_only=marker.system_only or _continues(request))
+        for message in messages_to_mark(turns, for_turns, system_leads=system_leads):
+            message["content"] = marked(message.get("content"), marker.line, "input_text")
+        if isinstance(request.get("input"), str):
+            request["input"] = turns[0]["content"]
+        _mark_tools(request, marker)
+        if schema := _schema(request):
+            mark_format(schema, marker)
+
+    def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
+        turns, tools = _turns(request), request.get("tools") or []
+        layout, uncovered = forms.layout_of(
+            turns, rendering, system_leads=_uses_instructions(request, rendering), continues=_continues(request)
+        )
+        if tools and not any(map(_can_lead, tools)):
+            uncovered = forms.BUILT_IN_TOOL
+        if not rendering.keeps_order and any(turn.get("tools") for turn in turns):
+            uncovered = forms.LATE_TOOL
+        uncovered = (
+            uncovered
+            or forms.uncovered_names([tool.get("name") for tool in tools])
+            or forms.uncovered_settings(request)
+        )
+        has_calls = any(turn.get("call_id") for turn in turns)
+        shapes = forms.shapes_of(tools=tools or has_calls, schema=_schema(request), media=has_media)
+        return Form(shapes, layout, uncovered)
 
     def error_event(self, error: ApiError) -> bytes:
         return error_event(error, 0)
@@ -105,6 +127,10 @@ class Compaction(Responses):
     builder = CompactionBuilder
     streams = False
     shapes = {name: Responses.shapes[name] for name in _COMPACTED.split()}
+
+    @property
+    def proof_path(self) -> str:
+        return "compaction"
 
 
 class ResponsesCount(Responses):
@@ -119,3 +145,48 @@ class StoredResponse(Responses):
 
     builder = StoredBuilder
     runs_model = False
+
+
+def _turns(request: Json) -> list[Json]:
+    given = request.get("input")
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+
+
+def _continues(request: Json) -> bool:
+    return any(request.get(key) for key in ("previous_response_id", "conversation", "prompt"))
+
+
+def _uses_instructions(request: Json, rendering: Rendering) -> bool:
+    """Instructions come before stored history. Beside a leading system message they would make a second one."""
+    turns = _turns(request)
+    if request.get("instructions") or _continues(request) or not turns or "content" not in turns[0]:
+        return True
+    return turns[0].get("role") not in (("system",) if rendering.drops_turns else SYSTEM_ROLES)
+
+
+def _schema(request: Json) -> Json | None:
+    shape = (request.get("text") or {}).get("format")
+    return shape if shape and shape["type"] == "json_schema" else None
+
+
+def _can_lead(tool: Json) -> bool:
+    """A built-in tool has no description, and a deferred one may not be part of the prefix."""
+    return tool["type"] in ("function", "custom", "namespace") and not tool.get("defer_loading")
+
+
+def _mark_tools(request: Json, marker: Marker) -> None:
+    """Move the first tool that can carry the marker to the front, and mark what an engine may print in its place."""
+    tools = request.get("tools") or []
+    leader = next(filter(_can_lead, tools), None)
+    if leader is None:
+        return
+    request["tools"] = [leader, *(tool for tool in tools if tool is not leader)]
+    chosen = [leader]
+    if not marker.rendering.keeps_order:  # Engines leave out the tools that they do not know, and unpack a namespace.
+        choice = request.get("tool_choice")
+        chosen_name = choice.get("name") if isinstance(choice, dict) else None
+        functions = [tool for tool in tools if tool["type"] == "function"]
+        chosen += [*functions[:1], *(tool for tool in functions if tool.get("name") == chosen_name)]
+        chosen += (leader.get("tools") or [])[:1]
+    for tool in {id(tool): tool for tool in chosen}.values():
+        describe(tool, marker.line)

@@ -1,0 +1,1 @@
+"""What is known of each route's walls, and the one status that follows from it."""
