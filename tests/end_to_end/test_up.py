@@ -34,10 +34,20 @@ def test_a_plain_install_has_no_torch(wheel):
     assert torch.replace("'", '"') == 'Requires-Dist: torch<2.14,>=2.11; extra == "backend"'
 
 
-def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(wheel, tmp_path):
-    log, env = tmp_path / "log", os.environ | {"PYTHONPATH": str(wheel)}
+@pytest.fixture(params=["with the tested versions", "with the newest versions"])
+def command_and_env(request):
+    """The `cachewall` command from a wheel, and the environment to run it in."""
+    if request.param == "with the tested versions":
+        return CACHEWALL, os.environ | {"PYTHONPATH": str(request.getfixturevalue("wheel"))}
+    if not (installed := os.environ.get("CACHEWALL_INSTALLED")):
+        pytest.skip("needs an installed wheel: run `.ci/install-wheel FOLDER`, and set CACHEWALL_INSTALLED=FOLDER")
+    return [f"{installed}/bin/cachewall"], os.environ
+
+
+def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(command_and_env, tmp_path):
+    (command, env), log = command_and_env, tmp_path / "log"
     with process(
-        [*CACHEWALL, "up", "--dir", "local", "--port", 0], log, cwd=tmp_path, env=env, start_new_session=True
+        [*command, "up", "--dir", "local", "--port", 0], log, cwd=tmp_path, env=env, start_new_session=True
     ) as up:
         eventually(lambda: log.read_text().count("\ncurl ") == 2 or up.poll() is not None, timeout=240)
         lines = [line for line in log.read_text().splitlines() if line.startswith("curl ")]
