@@ -6,9 +6,14 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "An upstream may have mixed up tenants' text ({{ $labels.kind }}). Run: cachewall incidents"}
       - alert: CachewallWallWeakened
-        expr: max by (kind) (cachewall_incidents{OWN, kind=~"broken_.*|short_pool|silent_truncation|known_fault|overruns"}) > 0
+        expr: max by (kind) (cachewall_incidents{OWN, kind=~"broken_.*|short_pool|silent_truncation|known_fault|unread_workers|overruns"}) > 0
         labels: {severity: warning}
         annotations: {summary: "A probe or the hold has a finding ({{ $labels.kind }}). Run: cachewall incidents"}
+      - alert: CachewallTenantExposed
+        expr: count by (model) (max by (tenant, model) (cachewall_isolation{OWN, level="exposed"})) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Tenants on {{ $labels.model }} are neither proven apart nor held ({{ $value }}). Run: cachewall check"}
       - alert: CachewallReplicaQuarantined
         expr: max by (replica) (cachewall_replica_quarantined{OWN}) > 0
         labels: {severity: warning}

@@ -22,6 +22,7 @@ existingTenantConfigMaps: []
 # A Secret of your own with the keys `secret` and `admin-token`, and `backend-key` and `redis-password` for the bundled
 # backend and Redis. Without one the chart makes it, and keeps it through upgrades and after an uninstall. Tools that
 # only render the chart, such as Argo CD, would make it anew each time, so they need this.
+# The admin token should have 16 characters or more; one under 12 closes the console and /metrics.
 # The Redis password goes into a URL, so it may have only letters and digits, and no newline.
 existingSecret: ""
 # More Secrets, each mounted whole. In `config` and `tenants`, key KEY of Secret NAME is {file: ../keys/NAME/KEY}.

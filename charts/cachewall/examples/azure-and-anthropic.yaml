@@ -1,5 +1,6 @@
 # In front of Azure and Anthropic. First:
 #   kubectl create secret generic providers --from-file=azure=azure.key --from-file=anthropic=anthropic.key
+# Probes may spend 1,500,000 tokens a day for each model. An upstream's probe_tokens_per_day sets another bound.
 image:
   repository: registry.example.com/cachewall   # where you pushed it
 replicaCount: 2
