@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from cachewall.dialects.shapes import Json, is_word
@@ -23,6 +24,8 @@ TEXT, TOKEN_IDS, BATCH = "text", "token ids", "batch"
 
 # What a chat template may print ahead of the marker. Each is followed by "may come ahead of the marker".
 OPENING_TURN = "an opening turn that is not the user's plain text"
+LATER_TURN = "a later turn, once the upstream has dropped the oldest,"
+UNLED_MEDIA = "an image or a file that no `system` message leads"
 SYSTEM_PARTS = "a part of a system message that is not text"
 TOOL_NAME = "a tool's name that is not a plain identifier"
 BUILT_IN_TOOL = "a built-in or deferred tool"
@@ -30,14 +33,15 @@ LATE_TOOL = "a tool that is defined within the conversation"
 FREE_SETTING = "a setting with free text"
 
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_.-]{0,64}")
+_DATE = re.compile(r"_\d{8}$")  # as in `code_execution_20250825`
+_KEY = re.compile(r"[a-z0-9_]{1,32}")
+_MOST_WORDS = 12  # in one setting
 _TEXT_PARTS = frozenset(["text", "input_text"])
-_MEDIA_PARTS = frozenset(
-    ["image", "image_url", "input_image", "audio_url", "input_audio", "video_url", "file", "input_file"]
-)
+_IMAGE_PARTS = frozenset(["image", "image_url", "input_image"])  # the only media that a probe sends
 _MARKED_OR_UNPRINTED = frozenset(["role", "content", "name", "type", "id"])  # of a message
 # The top-level fields that are marked, that are the gateway's own, or that no template prints.
 _NOT_SETTINGS = frozenset(
-    """model messages input system instructions tools functions response_format output_format
+    """model messages input system instructions tools functions response_format
     tool_choice function_call stop stop_sequences stop_token_ids logit_bias metadata prediction include
     context_management compaction cache_control container
     previous_response_id conversation background_options user safety_identifier
@@ -65,25 +69,51 @@ def shapes_of(*, tools: object, schema: object, media: object) -> tuple[str, ...
 
 
 def layout_of(
-    turns: Sequence[Json], rendering: Rendering, *, system_leads: bool, continues: bool = False
+    turns: Sequence[Json],
+    rendering: Rendering,
+    *,
+    system_leads: bool,
+    has_media: bool,
+    defines_tools: bool,
+    continues: bool = False,
 ) -> tuple[str, str]:
     """The layout of a conversation, and what the marker cannot cover in it.
 
     With `system_leads`, there is a system text apart from the turns. With `continues`, stored turns come first.
     """
     systems = [turn for turn in turns if turn.get("role") in SYSTEM_ROLES]
-    starts_with_system = system_leads or (bool(systems) and systems[0] is turns[0])
-    has_one_system = system_leads + len(systems) == 1 and starts_with_system
-    if systems and systems[0]["role"] != "system" and not rendering.keeps_order:
-        has_one_system = False  # A template may not know the role `developer`.
+    others = [turn for turn in turns if turn.get("role") not in SYSTEM_ROLES]
+    # A template may not know the role `developer`.
+    known_roles = SYSTEM_ROLES if rendering.keeps_order else ("system",)
+    starts_with_system = system_leads or (bool(turns) and turns[0].get("role") in known_roles)
+    has_one_system = starts_with_system and system_leads + len(systems) == 1
     uncovered = "" if all(_is_plain(system, _TEXT_PARTS) for system in systems) else SYSTEM_PARTS
 
+    if rendering.drops_turns and len(others) > 1:  # Any of them may come to be the first.
+        has_late_system = any(turn.get("role") in SYSTEM_ROLES for turn in turns[len(systems) :])
+        has_stray_calls = any(map(is_call_or_result, others)) and not defines_tools
+        return BEHIND_SYSTEM, LATER_TURN if has_late_system or has_stray_calls else uncovered
     if continues or not _opens_plainly(turns):
-        is_covered = has_one_system or (starts_with_system and rendering.keeps_order)
+        if rendering.keeps_order:
+            is_covered = starts_with_system
+        else:
+            is_covered = has_one_system and (continues or _opens_with_speech(others))
         return BEHIND_SYSTEM, uncovered if is_covered else OPENING_TURN
     if has_one_system:
         return SYSTEM_FIRST, uncovered
-    return MIXED_SYSTEM if systems or system_leads else USER_FIRST, uncovered
+    if not systems:
+        return USER_FIRST, uncovered
+    if has_media and not starts_with_system and not rendering.keeps_order:
+        return MIXED_SYSTEM, UNLED_MEDIA  # In a probe of this layout, a system message does lead the image.
+    return MIXED_SYSTEM, uncovered
+
+
+def is_call_or_result(turn: Json) -> bool:
+    """Whether a turn of any dialect calls a tool, or answers such a call."""
+    if turn.get("role") in ("tool", "function") or any(map(turn.get, ["tool_calls", "function_call", "call_id"])):
+        return True
+    content = turn.get("content")
+    return isinstance(content, list) and any(part.get("type") in ("tool_use", "tool_result") for part in content)
 
 
 def opening_user_turns(turns: Sequence[Json]) -> list[Json]:
@@ -103,8 +133,15 @@ def uncovered_names(names: Collection[object]) -> str:
     return "" if all(is_identifier(name) for name in names) else TOOL_NAME
 
 
+def uncovered_tool_settings(built_in: Sequence[Json], own: Sequence[Json]) -> str:
+    """Where no order is documented, a built-in tool may come first, and sorted keys put a tool's callers first."""
+    if not all(_has_only_words(_without(tool, "type", "name")) for tool in built_in):
+        return BUILT_IN_TOOL
+    return "" if all(_has_only_words(tool.get("allowed_callers")) for tool in own) else FREE_SETTING
+
+
 def uncovered_settings(request: Json) -> str:
-    settings = [value for key, value in request.items() if key not in _NOT_SETTINGS]
+    settings = [_without_schema(key, value) for key, value in request.items() if key not in _NOT_SETTINGS]
     choices = [request.get("tool_choice"), request.get("function_call")]
     if all(map(_has_only_words, settings)) and all(map(is_identifier, strings_in(choices))):
         return ""
@@ -129,24 +166,57 @@ def _opens_plainly(turns: Sequence[Json]) -> bool:
         return True
     if first.get("role") != "user":
         return False
-    return all(_is_plain(turn, _TEXT_PARTS | _MEDIA_PARTS) for turn in opening_user_turns(turns))
+    return all(_is_plain(turn, _TEXT_PARTS | _IMAGE_PARTS) for turn in opening_user_turns(turns))
+
+
+def _opens_with_speech(turns: Sequence[Json]) -> bool:
+    """Whether only the assistant's words come before the user's.
+
+    A template may fold the system text into the user's turn, and refuse or drop a probe's greeting but not a call.
+    """
+    greetings = list(takewhile(lambda turn: turn.get("role") != "user", turns))
+    opening = turns[: len(greetings) + 1]
+    if any(turn.get("role") not in ("user", "assistant") or is_call_or_result(turn) for turn in opening):
+        return False
+    return all(_has_plain_fields(turn) for turn in opening if turn["role"] == "user")
 
 
 def _is_plain(message: Json, part_types: Collection[str]) -> bool:
     content = message.get("content")
     if isinstance(content, list) and not all(part.get("type") in part_types for part in content):
         return False
+    return _has_plain_fields(message)
+
+
+def _has_plain_fields(message: Json) -> bool:
     if message.get("type") not in (None, "message"):
         return False
     return all(_has_only_words(value) for key, value in message.items() if key not in _MARKED_OR_UNPRINTED)
 
 
+def _without(value: Json, *keys: str) -> Json:
+    return {key: element for key, element in value.items() if key not in keys}
+
+
+def _without_schema(field: str, value: Any) -> Any:
+    """A setting, less the parts of an output schema, which are marked."""
+    if field == "output_format" and isinstance(value, dict):
+        return _without(value, "name", "description", "schema")
+    if field in ("text", "output_config") and isinstance(value, dict):
+        return value | {"format": _without_schema("output_format", value.get("format"))}
+    return value
+
+
 def _has_only_words(value: Any) -> bool:
     """Whether a value holds no more than a choice among a provider's own options."""
-    if isinstance(value, str):
-        return is_word(value)
+    words = strings_in(value)
+    return len(words) <= _MOST_WORDS and all(is_word(_DATE.sub("", word)) for word in words) and _is_small(value)
+
+
+def _is_small(value: Any) -> bool:
+    """In a document the keys are the tenant's text too, and so is a long list of numbers."""
     if isinstance(value, dict):
-        return "schema" in value or all(map(_has_only_words, value.values()))  # An output schema is marked.
+        return len(value) <= _MOST_WORDS and all(map(_KEY.fullmatch, value)) and all(map(_is_small, value.values()))
     if isinstance(value, list):
-        return len(value) <= 4 and all(map(_has_only_words, value))
+        return len(value) <= 4 and all(map(_is_small, value))
     return True

@@ -1,9 +1,9 @@
 """Putting the partition's canary at the very front of each part of a request that may open its prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cachewall.dialects.forms import SYSTEM_ROLES, Rendering, opening_user_turns
+from cachewall.dialects.forms import SYSTEM_ROLES, Rendering, opening_user_turns, strings_in
 from cachewall.dialects.shapes import Json
 from cachewall.walls.canary import line_of
 
@@ -43,6 +43,29 @@ def messages_to_mark(turns: Sequence[Json], marker: Marker, *, system_leads: boo
     return chosen + opening_user_turns(messages)
 
 
+def tools_to_mark(sorted_out: Iterable[tuple[Hashable, Json]], choice: object) -> list[Json]:
+    """Those that may come first once an engine has left out a sort of tool, or all but the tools in `choice`.
+
+    Each tool comes with its sort, such as its type.
+    """
+    chosen_names = _names_in(choice)
+    found: list[Json] = []
+    seen: set[Hashable] = set()
+    for sort, tool in sorted_out:
+        if sort not in seen or tool.get("name") in chosen_names:
+            found.append(tool)
+        seen.add(sort)
+    return found
+
+
+def _names_in(choice: object) -> set[str]:
+    if isinstance(choice, list):
+        return {name for element in choice for name in _names_in(element)}
+    if isinstance(choice, dict):
+        return set(strings_in(choice.get("name"))) | _names_in(list(choice.values()))
+    return set()
+
+
 def mark_name(holder: Json, prefix: str) -> None:
     """Start the name of a speaker or of an output schema with `prefix`. A name within providers' limit stays so."""
     if name := holder.get("name"):
@@ -59,10 +82,15 @@ def describe(target: Json, line: str) -> None:
     target.update(front | rest)
 
 
-def mark_format(wrapper: Json, marker: Marker) -> None:
-    """Providers differ on which comes first: the schema's name, the wrapper's description or the schema's own."""
+def mark_format(wrapper: Json, marker: Marker, *, named: bool = True) -> None:
+    """Providers differ on which comes first: the schema's name, the wrapper's description or the schema's own.
+
+    In a dialect whose schemas are `named`, a probe's has a name, so one without gets the marker for a name.
+    """
     schema = wrapper.get("schema")
     mark_name(wrapper, marker.canary)
+    if named and not wrapper.get("name") and not marker.rendering.keeps_order:
+        wrapper["name"] = marker.canary
     if wrapper.get("description") or not schema:
         describe(wrapper, marker.line)
     if schema:

@@ -4,6 +4,7 @@ If a template prints any of that text ahead of the marker, a stranger who sends 
 """
 
 import base64
+import math
 import random
 import secrets
 import string
@@ -18,6 +19,7 @@ from cachewall.probes.prompts import BREAKPOINT, prose
 from cachewall.probes.sender import Sender
 
 _SHORT_TOKENS = 20
+_TOKENS_PER_NAME = 60  # at least, in a dense one
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates demand nine characters.
 
 # The roles of each layout. A template may refuse the first form, and then the second stands for the layout.
@@ -27,6 +29,10 @@ _ROLES = {
     forms.MIXED_SYSTEM: ["system user system assistant user", "system system user assistant user"],
     forms.BEHIND_SYSTEM: ["system assistant user", "system user assistant user"],
 }
+# Only a leading developer message leaves a Responses request with no system text, should a template drop that role.
+_DEVELOPER_ROLES = ["developer user developer assistant user", "developer user assistant user"]
+# A template may print tools or a schema ahead of the user's last turn, which is the very front if there is only one.
+_ONE_TURN_ROLES = {forms.USER_FIRST: "user", forms.SYSTEM_FIRST: "system user", forms.MIXED_SYSTEM: "developer user"}
 
 
 class Specimen(NamedTuple):
@@ -34,6 +40,7 @@ class Specimen(NamedTuple):
     layout: str
     roles: str = "user"
     free_name: bool = False  # The tool's name is long text. Only an upstream that checks no name takes that.
+    ends_with_result: bool = False  # A call and its result follow the last turn.
 
 
 class Sizes(NamedTuple):
@@ -46,7 +53,26 @@ def specimens_of(sender: Sender, mechanism: str, shape: str, layout: str) -> lis
     route = sender.route
     checks_no_name = route.kind.self_hosted or route.upstream.kind == "generic"
     free_names = [True, False] if checks_no_name and (mechanism, shape) == ("marker", "tools") else [False]
-    return [Specimen(shape, layout, roles, free) for free in free_names for roles in _ROLES.get(layout, ["user"])]
+    specimens = [Specimen(shape, layout, roles) for roles in _ROLES.get(layout, ["user"])]
+    if mechanism == "marker" and not route.rendering.keeps_order:
+        specimens = _for_any_template(sender, shape, layout, specimens)
+    return [specimen._replace(free_name=free) for free in free_names for specimen in specimens]
+
+
+def _for_any_template(sender: Sender, shape: str, layout: str, usual: list[Specimen]) -> list[Specimen]:
+    """The forms that test the marker where nothing is known of the order of a prompt."""
+    drops_turns = sender.route.rendering.drops_turns
+    if layout == forms.BEHIND_SYSTEM:
+        return usual[:1] if drops_turns else usual  # The upstream itself may leave the assistant's turn first.
+    if layout == forms.MIXED_SYSTEM and (sender.dialect.name != "responses" or drops_turns or shape == "media"):
+        return usual
+    if shape in ("tools", "schema"):
+        one_turn = Specimen(shape, layout, _ONE_TURN_ROLES[layout])
+        found = [one_turn._replace(ends_with_result=True), one_turn] if shape == "tools" else [one_turn]
+        return found + usual if layout == forms.MIXED_SYSTEM else found
+    if layout == forms.MIXED_SYSTEM:
+        return [Specimen(shape, layout, roles) for roles in _DEVELOPER_ROLES] + usual
+    return usual
 
 
 def request_for(sender: Sender, specimen: Specimen, sizes: Sizes) -> Json:
@@ -62,12 +88,18 @@ def request_for(sender: Sender, specimen: Specimen, sizes: Sizes) -> Json:
     ]
     request = sender.request(turns)
     if specimen.shape == "tools":
-        _add_tools(request, sender.dialect, specimen, sizes)
+        _add_tools(request, sender, specimen, sizes)
     elif specimen.shape == "schema":
-        _add_schema(request, sender.dialect, sizes)
+        _add_schema(request, sender.dialect, sizes, definitions=sizes.everywhere or _must_search(sender, specimen))
     elif specimen.shape == "media":
         _add_image(request, sender.dialect, side=448 if sender.route.kind.self_hosted else 768)
     return request
+
+
+def _must_search(sender: Sender, specimen: Specimen) -> bool:
+    """Whether to pay for every way of reordering tools or a schema: once, where the least system text covers them."""
+    is_barest = specimen.layout == sender.dialect.layouts[0] or specimen.roles.startswith("developer")
+    return is_barest and not sender.route.rendering.keeps_order
 
 
 def _first_unmarked(roles: list[str], layout: str, rendering: forms.Rendering) -> int:
@@ -101,14 +133,35 @@ def _dense_name(first: str) -> str:
     return first + "".join(pairs) + "0"
 
 
-def _add_tools(request: Json, dialect: Dialect, specimen: Specimen, sizes: Sizes) -> None:
-    """Two tools, of which the second sorts first and carries no marker; and a call with its result."""
-    long_at = 0 if specimen.layout in (forms.USER_FIRST, forms.SYSTEM_FIRST) else 1
-    texts = [prose(sizes.tokens if sizes.everywhere or at == long_at else _SHORT_TOKENS) for at in range(2)]
-    names = [f"z{prose(sizes.tokens)}" if specimen.free_name else _dense_name("z"), _dense_name("a")]
-    pairs = list(zip(names, map(_object_schema, texts), strict=True))
+def _dense_names(first: str, tokens: int) -> list[str]:
+    """Enough of them to make up so many tokens."""
+    return [_dense_name(first) for _ in range(math.ceil(tokens / _TOKENS_PER_NAME))]
+
+
+def _tools_for(sender: Sender, specimen: Specimen, sizes: Sizes) -> list[tuple[str, Json]]:
+    """The names and schemas of two or more tools. Only the first carries the marker, and it sorts last."""
+    is_searching = _must_search(sender, specimen)
+    long_at = 0 if is_searching or specimen.layout in (forms.USER_FIRST, forms.SYSTEM_FIRST) else 1
+    is_all_long = sizes.everywhere or (is_searching and specimen.free_name)
+    first, second = (
+        _object_schema(prose(sizes.tokens if is_all_long or at == long_at else _SHORT_TOKENS)) for at in range(2)
+    )
+    first_name = f"z{prose(sizes.tokens)}" if specimen.free_name else _dense_name("z")
+    tools = [(first_name, first), (_dense_name("a"), second)]
+    # A template may print a signature, or a list of the tools, ahead of the first description.
+    if is_searching:
+        first["properties"] |= {name: {"type": "string"} for name in _dense_names("p", sizes.tokens)}
+    if is_searching and not specimen.free_name:
+        tools += [(name, {"type": "object", "properties": {}}) for name in _dense_names("a", sizes.tokens)]
+    return tools
+
+
+def _add_tools(request: Json, sender: Sender, specimen: Specimen, sizes: Sizes) -> None:
+    """Tools, and a call with its result."""
+    dialect, pairs = sender.dialect, _tools_for(sender, specimen, sizes)
+    called, _ = pairs[1]
     result = prose(sizes.tokens if sizes.everywhere else _SHORT_TOKENS)
-    call = {"name": names[1], "arguments": '{"note":"none"}'}
+    call = {"name": called, "arguments": '{"note":"none"}'}
     exchange: list[Json]
     if dialect.name == "chat":
         functions = [{"name": name, "description": "Notes.", "parameters": schema} for name, schema in pairs]
@@ -130,20 +183,25 @@ def _add_tools(request: Json, dialect: Dialect, specimen: Specimen, sizes: Sizes
             {"type": "function_call_output", "call_id": _CALL_ID, "output": result},
         ]
     else:
-        request["tools"] = [{"name": name, "input_schema": schema, **BREAKPOINT} for name, schema in pairs]
-        use = {"type": "tool_use", "id": _CALL_ID, "name": names[1], "input": {"note": "none"}}
+        request["tools"] = [{"name": name, "input_schema": schema} for name, schema in pairs]
+        for at in (0, -1):
+            request["tools"][at] |= BREAKPOINT
+        use = {"type": "tool_use", "id": _CALL_ID, "name": called, "input": {"note": "none"}}
         exchange = [
             {"role": "assistant", "content": [use]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": _CALL_ID, "content": result}]},
         ]
     turns = _turns_of(request)
-    if specimen.roles.endswith("user assistant user"):
+    may_open = specimen.layout == forms.BEHIND_SYSTEM and sender.route.rendering.drops_turns
+    if specimen.ends_with_result:
+        turns += exchange
+    elif may_open or specimen.roles.endswith("user assistant user"):
         turns[-2:-2] = exchange
 
 
-def _add_schema(request: Json, dialect: Dialect, sizes: Sizes) -> None:
+def _add_schema(request: Json, dialect: Dialect, sizes: Sizes, *, definitions: bool) -> None:
     schema = _object_schema(prose(sizes.tokens))
-    if sizes.everywhere:  # With sorted keys, definitions come ahead of the description.
+    if definitions:  # With sorted keys, definitions come ahead of the description.
         schema["$defs"] = {"other": {"type": "string", "description": prose(sizes.tokens)}}
         schema["properties"]["other"] = {"$ref": "#/$defs/other"}
         schema["required"].append("other")

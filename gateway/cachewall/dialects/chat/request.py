@@ -5,7 +5,7 @@ from cachewall.dialects.base import Pacing
 from cachewall.dialects.chat.reply import ChatBuilder
 from cachewall.dialects.choices import COMMON, ENGINE_SAMPLING, ChoicesDialect
 from cachewall.dialects.forms import SYSTEM_ROLES, Form, Rendering
-from cachewall.dialects.marking import Marker, describe, mark_format, mark_name, marked, messages_to_mark
+from cachewall.dialects.marking import Marker, describe, mark_format, mark_name, marked, messages_to_mark, tools_to_mark
 from cachewall.dialects.media import MediaKind
 from cachewall.dialects.shapes import (
     ARGUMENTS,
@@ -155,20 +155,23 @@ class Chat(ChoicesDialect):
             message["content"] = marked(message.get("content"), marker.line)
             if message["role"] not in ("tool", "function"):  # whose name is the tool's
                 mark_name(message, marker.canary + "_")
-        chosen_name = _chosen_tool(request)  # SGLang prints only that tool.
-        for definitions in (_definitions(request), request.get("functions") or ()):
-            for at, definition in enumerate(definitions):
-                if at == 0 or (definition["name"] == chosen_name and not marker.rendering.keeps_order):
-                    describe(definition, marker.line)
+        for definition in _tools_to_mark(request, marker.rendering):
+            describe(definition, marker.line)
         if schema := (request.get("response_format") or {}).get("json_schema"):
             mark_format(schema, marker)
 
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
         messages = request["messages"]
         definitions = [*_definitions(request), *(request.get("functions") or ())]
-        has_calls = any(message["role"] in ("tool", "function") or message.get("tool_calls") for message in messages)
+        has_calls = any(map(forms.is_call_or_result, messages))
         schema = (request.get("response_format") or {}).get("type") == "json_schema"
-        layout, uncovered = forms.layout_of(messages, rendering, system_leads=_needs_system(messages, rendering))
+        layout, uncovered = forms.layout_of(
+            messages,
+            rendering,
+            system_leads=_needs_system(messages, rendering),
+            has_media=has_media,
+            defines_tools=bool(definitions),
+        )
         uncovered = (
             uncovered
             or forms.uncovered_names([definition["name"] for definition in definitions])
@@ -196,7 +199,10 @@ def _definitions(request: Json) -> list[Json]:
     return [definition for tool in request.get("tools") or () if (definition := tool.get(tool["type"]))]
 
 
-def _chosen_tool(request: Json) -> object:
-    choice = request.get("tool_choice")
-    names = forms.strings_in(choice.get("function") or choice.get("custom")) if isinstance(choice, dict) else []
-    return names[0] if names else None
+def _tools_to_mark(request: Json, rendering: Rendering) -> list[Json]:
+    functions = request.get("functions") or []
+    if rendering.keeps_order:
+        return _definitions(request)[:1] + functions[:1]
+    typed = [(tool["type"], tool[tool["type"]]) for tool in request.get("tools") or () if tool.get(tool["type"])]
+    typed += [("legacy", function) for function in functions]
+    return tools_to_mark(typed, [request.get("tool_choice"), request.get("function_call")])

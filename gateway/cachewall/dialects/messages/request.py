@@ -155,11 +155,13 @@ class Messages(Dialect):
                     describe(tool, marker.line)
         for shape in _formats(request):
             if shape["schema"]:
-                mark_format(shape, marker)
+                mark_format(shape, marker, named=False)
 
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
         tools, block_types = request.get("tools") or [], _block_types(request["messages"])
-        layout, uncovered = forms.layout_of(request["messages"], rendering, system_leads=True)
+        layout, uncovered = forms.layout_of(
+            request["messages"], rendering, system_leads=True, has_media=has_media, defines_tools=bool(tools)
+        )
         if isinstance(system := request.get("system"), list) and any(block["type"] != "text" for block in system):
             uncovered = forms.SYSTEM_PARTS
         if ahead := _ahead_of_marker(tools):
@@ -169,6 +171,9 @@ class Messages(Dialect):
                 uncovered = forms.BUILT_IN_TOOL
         if "tool_addition" in block_types and not rendering.keeps_order:
             uncovered = forms.LATE_TOOL
+        if not uncovered and not rendering.keeps_order:
+            built_in = [tool for tool in tools if not _is_custom(tool)]
+            uncovered = forms.uncovered_tool_settings(built_in, own=list(filter(_is_custom, tools)))
         uncovered = (
             uncovered
             or forms.uncovered_names([tool.get("name") for tool in tools])

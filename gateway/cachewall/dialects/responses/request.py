@@ -1,5 +1,6 @@
 """What a request to the Responses API, or to one of its side routes, may hold."""
 
+from collections.abc import Hashable, Iterator
 from typing import ClassVar
 
 from cachewall.dialects import forms
@@ -7,7 +8,7 @@ from cachewall.dialects.base import Dialect, ReplyBuilder
 from cachewall.dialects.choices import ENGINE_STATE
 from cachewall.dialects.counting import count_builder
 from cachewall.dialects.forms import SYSTEM_ROLES, Form, Rendering
-from cachewall.dialects.marking import Marker, describe, mark_format, marked, messages_to_mark
+from cachewall.dialects.marking import Marker, describe, mark_format, marked, messages_to_mark, tools_to_mark
 from cachewall.dialects.responses.items import TOOL, item
 from cachewall.dialects.responses.reply import SETTINGS, CompactionBuilder, ResponseBuilder, StoredBuilder, error_event
 from cachewall.dialects.shapes import (
@@ -33,6 +34,7 @@ from cachewall_wire.errors import ApiError
 _COUNTED = (
     "model input instructions previous_response_id conversation tools tool_choice parallel_tool_calls reasoning text"
 )
+_OWN_TYPES = ("function", "custom", "namespace")  # the tools that a tenant defines
 _COMPACTED = f"{_COUNTED} prompt_cache_key safety_identifier"
 
 
@@ -103,16 +105,23 @@ class Responses(Dialect):
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
         turns, tools = _turns(request), request.get("tools") or []
         layout, uncovered = forms.layout_of(
-            turns, rendering, system_leads=_uses_instructions(request, rendering), continues=_continues(request)
+            turns,
+            rendering,
+            system_leads=_uses_instructions(request, rendering),
+            has_media=has_media,
+            defines_tools=bool(tools),
+            continues=_continues(request),
         )
         if tools and not any(map(_can_lead, tools)):
             uncovered = forms.BUILT_IN_TOOL
         if not rendering.keeps_order and any(turn.get("tools") for turn in turns):
             uncovered = forms.LATE_TOOL
+        own = [tool for _, tool in _own_tools(tools)]
+        if not uncovered and not rendering.keeps_order:
+            built_in = [tool for tool in tools if tool["type"] not in _OWN_TYPES]
+            uncovered = forms.uncovered_tool_settings(built_in, own)
         uncovered = (
-            uncovered
-            or forms.uncovered_names([tool.get("name") for tool in tools])
-            or forms.uncovered_settings(request)
+            uncovered or forms.uncovered_names([tool.get("name") for tool in own]) or forms.uncovered_settings(request)
         )
         has_calls = any(turn.get("call_id") for turn in turns)
         shapes = forms.shapes_of(tools=tools or has_calls, schema=_schema(request), media=has_media)
@@ -171,7 +180,16 @@ def _schema(request: Json) -> Json | None:
 
 def _can_lead(tool: Json) -> bool:
     """A built-in tool has no description, and a deferred one may not be part of the prefix."""
-    return tool["type"] in ("function", "custom", "namespace") and not tool.get("defer_loading")
+    return tool["type"] in _OWN_TYPES and not tool.get("defer_loading")
+
+
+def _own_tools(tools: list[Json], within: Hashable = None) -> Iterator[tuple[Hashable, Json]]:
+    """The tenant's tools, and those in its namespaces. Each comes with all that an engine may leave it out for."""
+    for tool in tools:
+        if tool["type"] in _OWN_TYPES:
+            sort = within, tool["type"], bool(tool.get("defer_loading"))
+            yield sort, tool
+            yield from _own_tools(tool.get("tools") or [], within=sort)
 
 
 def _mark_tools(request: Json, marker: Marker) -> None:
@@ -182,11 +200,7 @@ def _mark_tools(request: Json, marker: Marker) -> None:
         return
     request["tools"] = [leader, *(tool for tool in tools if tool is not leader)]
     chosen = [leader]
-    if not marker.rendering.keeps_order:  # Engines leave out the tools that they do not know, and unpack a namespace.
-        choice = request.get("tool_choice")
-        chosen_name = choice.get("name") if isinstance(choice, dict) else None
-        functions = [tool for tool in tools if tool["type"] == "function"]
-        chosen += [*functions[:1], *(tool for tool in functions if tool.get("name") == chosen_name)]
-        chosen += (leader.get("tools") or [])[:1]
-    for tool in {id(tool): tool for tool in chosen}.values():
+    if not marker.rendering.keeps_order:
+        chosen = tools_to_mark(_own_tools(request["tools"]), request.get("tool_choice"))
+    for tool in chosen:
         describe(tool, marker.line)
