@@ -29,6 +29,7 @@ UNLED_MEDIA = "an image or a file that no `system` message leads"
 SYSTEM_PARTS = "a part of a system message that is not text"
 TOOL_NAME = "a tool's name that is not a plain identifier"
 BUILT_IN_TOOL = "a built-in or deferred tool"
+UNLED_TOOLS = "a tool in a conversation that does not open with its `system` message"
 LATE_TOOL = "a tool that is defined within the conversation"
 FREE_SETTING = "a setting with free text"
 
@@ -55,6 +56,7 @@ class Rendering(NamedTuple):
     keeps_order: bool = False  # It documents that the tools keep their order, and the turns follow the system text.
     caches_at_breakpoints: bool = False  # No cache entry ends but where the request asks for one.
     drops_turns: bool = False  # It shortens a conversation, and keeps only the system messages for sure.
+    takes_system: bool = False  # It takes a system message even if the model's template has none.
 
 
 class Form(NamedTuple):

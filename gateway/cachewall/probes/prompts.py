@@ -55,6 +55,7 @@ def request_of(dialect: Dialect, turns: Turns, output_tokens: int, *, hosted: bo
         return {"messages": messages, "max_tokens": limit, **sampling}
     if dialect.name == "responses":
         system = {"instructions": messages.pop(0)["content"]} if turns[0][0] == "system" else {}
+        messages = [{"type": "message", **message} for message in messages]  # llama.cpp needs it of an assistant.
         if not dialect.streams:  # Compaction takes no settings.
             return {**system, "input": messages}
         return {**system, "input": messages, "max_output_tokens": limit, "store": False, **sampling}

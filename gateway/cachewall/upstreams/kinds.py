@@ -22,6 +22,7 @@ class Kind:
     capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
     tokenizer: str | None = None  # its tokenizing route, by a name in `counting.TOKENIZERS`
     counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
+    takes_system: bool = False  # It takes a system message even if the model's template has none.
     counts_media: bool = True  # Its counts include images and files, and not just their placeholders.
     steady_counts: bool = True  # It documents a count of the prompt that is the same on a hit and on a miss.
     renamed: Mapping[str, str] = field(default_factory=dict)  # request fields that it knows by another name
@@ -105,6 +106,7 @@ KINDS: Mapping[str, Kind] = {
         health_path="/health",
         capacity="llamacpp",
         tokenizer="llamacpp",
+        takes_system=True,
         counts=("messages", "responses"),
         least_cached_tokens=16,
     ),

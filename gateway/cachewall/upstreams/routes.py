@@ -38,7 +38,8 @@ class Route:
 
     @cached_property
     def rendering(self) -> Rendering:
-        return Rendering(self.kind.keeps_order, self.kind.caches_at_breakpoints, self.kind.drops_turns)
+        kind = self.kind
+        return Rendering(kind.keeps_order, kind.caches_at_breakpoints, kind.drops_turns, kind.takes_system)
 
     @cached_property
     def remote_media(self) -> bool:

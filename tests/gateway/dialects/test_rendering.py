@@ -151,7 +151,9 @@ def test_every_specimen_has_the_shape_and_the_layout_that_it_claims(path, mechan
                 assert set(form.shapes) == {"plain", shape}
                 # A probe leaves the turns unmarked to test what is behind the system text, so any turns will do.
                 # And where turns may be dropped, every longer conversation counts as behind it.
-                if layout != forms.BEHIND_SYSTEM and not path.sender.route.rendering.drops_turns:
+                if (path, shape, layout) == (CHAT, "tools", forms.USER_FIRST):
+                    assert form.layout == forms.SYSTEM_FIRST  # It gets a system message, as a tenant's would.
+                elif layout != forms.BEHIND_SYSTEM and not path.sender.route.rendering.drops_turns:
                     assert form.layout == layout
             if layout == forms.BEHIND_SYSTEM:
                 most_searching = request_for(path.sender, specimens[0], Sizes(100, everywhere=False))
@@ -231,7 +233,7 @@ DEVELOPER_FIRST = plain("responses", tools=[{"type": "function", **function("Too
 @pytest.mark.parametrize(
     ("path", "template", "body"),
     [
-        (CHAT, "tools before the question", chat("user", tools=chat_tools("ToolId"))),
+        (CHAT, "tools before the question", chat("developer user", tools=chat_tools("ToolId"))),
         (CHAT, "attachments first", with_opening(SOUND)),
         (CHAT, "media first", with_opening(PICTURE, *turns("system"))),
         (CHAT, "folds, demands the user first", CALL_FIRST),

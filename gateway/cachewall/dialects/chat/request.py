@@ -146,7 +146,7 @@ class Chat(ChoicesDialect):
 
     def mark(self, request: Json, marker: Marker) -> None:
         messages = request["messages"]
-        if _needs_system(messages, marker.rendering):
+        if _needs_system(request, marker.rendering):
             messages.insert(0, {"role": "system", "content": ""})
         chosen = messages_to_mark(messages, marker, system_leads=False)
         if not any(message is messages[0] for message in chosen):
@@ -168,10 +168,13 @@ class Chat(ChoicesDialect):
         layout, uncovered = forms.layout_of(
             messages,
             rendering,
-            system_leads=_needs_system(messages, rendering),
+            system_leads=_needs_system(request, rendering),
             has_media=has_media,
             defines_tools=bool(definitions),
         )
+        opens_with_system = messages[0]["role"] == "system" or _needs_system(request, rendering)
+        if rendering.takes_system and definitions and not opens_with_system:  # No probe sends tools in that way.
+            uncovered = uncovered or forms.UNLED_TOOLS
         uncovered = (
             uncovered
             or forms.uncovered_names([definition["name"] for definition in definitions])
@@ -191,8 +194,12 @@ class Chat(ChoicesDialect):
         return next((name for name in ("logprobs", "top_logprobs", "n_probs") if request.get(name)), None)
 
 
-def _needs_system(messages: list[Json], rendering: Rendering) -> bool:
-    return rendering.drops_turns and messages[0]["role"] != "system"
+def _needs_system(request: Json, rendering: Rendering) -> bool:
+    """Whether the marker needs a system message of its own. Most templates print tools just after the system text."""
+    roles = [message["role"] for message in request["messages"]]
+    if rendering.takes_system and (request.get("tools") or request.get("functions")):
+        return not any(role in SYSTEM_ROLES for role in roles)
+    return rendering.drops_turns and roles[0] != "system"
 
 
 def _definitions(request: Json) -> list[Json]:
