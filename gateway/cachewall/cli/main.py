@@ -83,7 +83,7 @@ def usage(
 
 @app.command()
 def check(config: ConfigFile = _DEFAULT_CONFIG, as_json: AsJson = False) -> None:
-    """Validate the configuration offline, and show each tenant's effective policy and walls."""
+    """Validate the configuration, and show each tenant's effective policy and walls."""
     from cachewall.cli.check import run_check
 
     raise typer.Exit(run_check(config, as_json=as_json))

@@ -141,12 +141,13 @@ class ReplyBuilder(ABC):
 
 
 class Pacing(NamedTuple):
-    """What a request asks for that puts something between the end of its prefill and its first text."""
+    """What a request asks for that bears on how its reply is held."""
 
     prompts: int = 1
     choices: int = 1  # for each prompt
     stop_bytes: int = 0  # of the longest stop string; an engine keeps that much text back
     may_reason_unseen: bool = False
+    stores: bool = False  # Whoever has the reply's id can ask the upstream whether it has finished.
 
 
 class Dialect:

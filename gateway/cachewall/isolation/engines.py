@@ -216,7 +216,7 @@ def _merged(old: Reading | None, new: Reading | None) -> Reading | None:
     """What cannot be read this time keeps its last value, so that the door stays."""
     if old is None or new is None:
         return new or old
-    identity = {"version": new.version or old.version, "model": new.model or old.model}
+    new = replace(new, version=new.version or old.version, model=new.model or old.model)
     if old.pool_tokens and not new.pool_tokens:
-        return replace(old, **identity)
-    return replace(new, advertised_tokens=new.advertised_tokens or old.advertised_tokens, **identity)
+        return replace(old, version=new.version, model=new.model, started=new.started)
+    return replace(new, advertised_tokens=new.advertised_tokens or old.advertised_tokens)

@@ -96,6 +96,8 @@ class HeldOutlet(Outlet):
         try:
             shift = await self._wait_for_release(reading)
             self.generated.set()
+            if self._terms.at_once:
+                await self._sleep_until(await self._end() + shift)
             await self._pass_on(shift)
             return reading.result()
         except UpstreamWordsError as error:
@@ -144,9 +146,8 @@ class HeldOutlet(Outlet):
         while (began := self._began()) is None:
             await self._next_change()
         if self._is_gathered():
-            while self._ended is None:
-                await self._next_change()
-            began, generating = self._ended, self._generation_seconds()
+            began = await self._end()
+            generating = self._generation_seconds()
             prefilled = began - generating
         elif self._unseen_token is not None and not self._terms.opens_late:
             # That chunk may have come before the prefill after all. A whole deadline after it covers both cases.
@@ -195,6 +196,12 @@ class HeldOutlet(Outlet):
 
     def _began(self) -> float | None:
         return self._ended if self._first_token is None else self._first_token
+
+    async def _end(self) -> float:
+        """Wait for the upstream's reply to end, and return when it did."""
+        while self._ended is None:
+            await self._next_change()
+        return self._ended
 
     async def _next_change(self) -> None:
         self._changed.clear()

@@ -24,6 +24,7 @@ class HoldTerms(NamedTuple):
     gathered: Literal["no", "unless its reasoning shows", "yes"] = "no"
     in_turn: bool = False  # Its choices have different prompts, and an engine may generate one after another.
     opens_late: bool = False  # Even the stream's first event comes only after the prefill.
+    at_once: bool = False  # The whole stream leaves when its last event is due.
 
 
 def terms_for(dialect: Dialect, outbound: Outbound, size: Size, door: Door, curve: Curve, *, proven: bool) -> HoldTerms:
@@ -35,7 +36,7 @@ def terms_for(dialect: Dialect, outbound: Outbound, size: Size, door: Door, curv
     deadline = curve.deadline(tokens)
     if pacing.choices > 1:  # Each may have a prefill of its own.
         deadline = min(curve.deadline(tokens * pacing.choices), deadline * pacing.choices)
-    terms = HoldTerms(deadline, token_seconds=curve.token_seconds)
+    terms = HoldTerms(deadline, token_seconds=curve.token_seconds, at_once=pacing.stores and not proven)
 
     generates_unstreamed = dialect.work == "generation" and not dialect.streams
     if pacing.prompts * pacing.choices > 1 or generates_unstreamed:

@@ -192,7 +192,7 @@ def _with_unread_parts(size: Size, outbound: Outbound) -> Size:
 
 async def _history(counter: Counter, outbound: Outbound) -> int | None:
     """The tokens of the stored response that a request continues, or None if they cannot be had."""
-    if earlier := outbound.request.get("previous_response_id"):
+    if (earlier := outbound.request.get("previous_response_id")) and not outbound.distrusts_counts:
         with suppress(NoCounterError, UpstreamSaidError, ApiError):
             return await counter.history(earlier)
     return None

@@ -69,6 +69,7 @@ class Outbound(msgspec.Struct):
     account_bound: bool = False
     place: Place | None = None
     created: int | None = None  # of the stored response that it asks about
+    distrusts_counts: bool = False  # The upstream's count of a prompt may leave out a hit.
     own_count: int | None = None  # of the prompt, for the tenant to see and be charged in place of the upstream's
     gathered: bool = False  # A stream's choices are passed on together at its end.
 

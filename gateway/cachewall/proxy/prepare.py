@@ -11,7 +11,9 @@ from starlette.datastructures import QueryParams
 
 from cachewall.dialects.base import Dialect, UpstreamSaidError
 from cachewall.dialects.shapes import Json
+from cachewall.dialects.table import PATHS
 from cachewall.isolation.knowledge import Isolation
+from cachewall.isolation.report import plain_form
 from cachewall.isolation.status import Decision, RouteStatus, decide
 from cachewall.proxy.exchange import Exchange
 from cachewall.proxy.measure import Size, estimate, measure
@@ -33,6 +35,7 @@ _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
 _FIRST_READING_S = 2
 _MAX_HELD_STOP_BYTES = 1024
+_NO_LOGPROBS = "Log probabilities can show a cache hit, so they are available only while your cache is proven apart."
 
 
 class Plan(Struct):
@@ -99,7 +102,15 @@ class Preparer:
         return self._plan(exchange, outbound, status, decision if dialect.runs_model else None)
 
     def stored(self, exchange: Exchange, outbound: Outbound) -> Plan:
-        return self._plan(exchange, outbound, self._isolation.statuses.of(outbound.route, exchange.dialect), None)
+        """A stored response must not show what was kept out of the reply that made it."""
+        route, making = outbound.route, PATHS["responses"]
+        status = self._isolation.statuses.of(route, making)
+        decision = decide(exchange.caller.policy, route, making, status, plain_form("responses"))
+        if decision.held and not decision.proven and any("logprobs" in value for _, value in outbound.call.query):
+            raise invalid(_NO_LOGPROBS, "include")
+        if _distrusts_counts(outbound, status, decision):
+            outbound.own_count = 0
+        return self._plan(exchange, outbound, status, None)
 
     async def admit(self, exchange: Exchange, plan: Plan) -> None:
         """Pass the door. The prompt is counted only if its bytes do not settle that, or something needs the count."""
@@ -109,15 +120,15 @@ class Preparer:
         door = plan.status.door.narrowed(exchange.caller.policy.limits.max_prompt_tokens)
         bound = most_tokens(outbound.call.body or b"", has_tools=bool(outbound.request.get("tools")))
         fits = not any(door) or (not (outbound.media or outbound.refers) and door.admits(bound, outbound.output_tokens))
-        distrusted = _distrusts_counts(plan)
-        if fits and not (plan.held or distrusted):
+        outbound.distrusts_counts = _distrusts_counts(outbound, plan.status, plan.decision)
+        if fits and not (plan.held or outbound.distrusts_counts):
             return
         size = plan.size = await self._measure(dialect, plan, must_count=not fits)
         if not fits:
             door.check(size.longest, outbound.output_tokens, exact=size.counted and not outbound.media)
         # With an exact count at hand, a held route need not take even the documents' word.
         unverified = plan.held and size.exact and plan.status.steady_counts is not True
-        if distrusted or (unverified and not outbound.walls.show_cache):
+        if outbound.distrusts_counts or (unverified and not outbound.walls.show_cache):
             outbound.own_count = size.likely
 
     async def _measure(self, dialect: Dialect, plan: Plan, *, must_count: bool) -> Size:
@@ -152,19 +163,18 @@ def _refuse_what_cannot_be_held(dialect: Dialect, request: Json, decision: Decis
     if request.get("background"):
         raise invalid("`background` is not available while this model's replies are held.", "background")
     if (field := dialect.logprobs_field(request)) and not decision.proven:
-        message = "Log probabilities can show a cache hit, so they are available only while your cache is proven apart."
-        raise invalid(message, field)
+        raise invalid(_NO_LOGPROBS, field)
     if dialect.pacing(request).stop_bytes > _MAX_HELD_STOP_BYTES:
         raise invalid(f"While this model's replies are held, a stop string has at most {_MAX_HELD_STOP_BYTES} bytes.")
 
 
-def _distrusts_counts(plan: Plan) -> bool:
+def _distrusts_counts(outbound: Outbound, status: RouteStatus, decision: Decision | None) -> bool:
     """Whether the upstream's count of the prompt may leave out a hit, while the tenant must not learn of one."""
-    if plan.outbound.walls.show_cache or (plan.decision and plan.decision.verdict == "operator's word"):
+    if outbound.walls.show_cache or (decision and decision.verdict == "operator's word"):
         return False
-    if plan.status.steady_counts is None:
-        return not plan.outbound.route.kind.steady_counts
-    return not plan.status.steady_counts
+    if status.steady_counts is None:
+        return not outbound.route.kind.steady_counts
+    return not status.steady_counts
 
 
 def _at(replicas: list[Replica], route: Route, place: bytes) -> list[Replica]:

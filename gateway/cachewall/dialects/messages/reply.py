@@ -154,6 +154,7 @@ class MessageBuilder(ReplyBuilder):
     def _emit(self, event: Json) -> bytes:
         # Only a text block can start before the prefill has ended. Thinking that is left out starts one too.
         block_type = (event.get("content_block") or {}).get("type", "text")
+        self.reasoned = self.reasoned or (block_type in ("thinking", "redacted_thinking") and not self.generated)
         self.generated = self.generated or event["type"] == "content_block_stop" or block_type != "text"
         encoded = named_event(event)
         if self.envelope.assemble:

@@ -132,7 +132,8 @@ class Messages(Dialect):
         return int(request.get("max_tokens") or 0)
 
     def pacing(self, request: Json) -> Pacing:
-        return Pacing(stop_bytes=longest_bytes(request.get("stop_sequences")))
+        thinks = (request.get("thinking") or {}).get("type") not in (None, "disabled")
+        return Pacing(stop_bytes=longest_bytes(request.get("stop_sequences")), may_reason_unseen=thinks)
 
     def plant(self, request: Json, line: str) -> None:
         _mark_system(request, line, after_billing=True)

@@ -186,6 +186,7 @@ class ResponseBuilder(ReplyBuilder):
         if not isinstance(delta := event.get("delta"), str):
             # Only a message can be announced before the prefill has ended. Hidden reasoning is announced too.
             item_type = (event.get("item") or {}).get("type", "message")
+            self.reasoned = self.reasoned or (item_type == "reasoning" and not self.generated)
             self.generated = self.generated or kind.endswith(".done") or item_type != "message"
             self._watch_finished([event.get("item"), {"content": [event.get("part"), event]}])
             return self._release(None) + self._emit(kind, event)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import ClassVar
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import Dialect, ReplyBuilder
+from cachewall.dialects.base import Dialect, Pacing, ReplyBuilder
 from cachewall.dialects.choices import ENGINE_STATE
 from cachewall.dialects.counting import count_builder
 from cachewall.dialects.forms import SYSTEM_ROLES, Form, Rendering
@@ -76,6 +76,10 @@ class Responses(Dialect):
 
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_output_tokens") or 0)
+
+    def pacing(self, request: Json) -> Pacing:
+        reasons = (request.get("reasoning") or {}).get("effort") not in (None, "none")
+        return Pacing(may_reason_unseen=reasons, stores=request.get("store") is not False)
 
     def logprobs_field(self, request: Json) -> str | None:
         if any("logprobs" in name for name in request.get("include") or ()):
