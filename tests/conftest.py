@@ -1,13 +1,17 @@
+import logging
 import os
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
+from cachewall.probes.sender import Sender
 from tests.support.deployment import Deployment
+from tests.support.engine import Engine
 from tests.support.provider import Provider
 from tests.support.redis import RedisServer
-from tests.support.standin import StandIn
+from tests.support.servers import eventually
+from tests.support.standin import PROBE_HEADER, StandIn
 
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")  # as `cachewall backend` does, before torch is imported
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # Compute threads that outnumber the cores crawl.
@@ -22,6 +26,11 @@ pytest_plugins = ["tests.support.model", "tests.support.llama"]
 def pytest_collection_modifyitems(items):
     """The longest go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "end_to_end")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("isolation"):
+        metafunc.parametrize("walled", [False, True], ids=["chosen walls", "default walls"], indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -50,6 +59,44 @@ def provider(cleanup):
 
 
 @pytest.fixture
+def start_engine(cleanup):
+    return lambda *args, **options: cleanup.enter_context(Engine(*args, **options))
+
+
+@pytest.fixture
+def engine(start_engine):
+    return start_engine()
+
+
+@pytest.fixture
+def walled(request, monkeypatch):
+    """Whether an `isolation` test has the default walls on. If so, probes say what they are to the stand-ins."""
+    if not getattr(request, "param", False):
+        return False
+    build = Sender._outbound
+
+    def labelled(*args, **options):
+        outbound = build(*args, **options)
+        outbound.call = outbound.call._replace(headers={**outbound.call.headers, PROBE_HEADER: "yes"})
+        return outbound
+
+    monkeypatch.setattr(Sender, "_outbound", labelled)
+    return True
+
+
+@pytest.fixture
+def log_line(caplog):
+    """The fields that a gateway in this process has logged for a reply."""
+    caplog.set_level(logging.INFO, "cachewall")
+
+    def lines(reply):
+        fields = [getattr(record, "fields", {}) for record in caplog.records]
+        return [one for one in fields if one.get("request_id") == reply.headers["x-request-id"] and "held" in one]
+
+    return lambda reply: eventually(lambda: lines(reply))[0]
+
+
+@pytest.fixture
 def deploy(write, cleanup):
     """Write a configuration for an upstream, and start a gateway on it."""
 
@@ -65,9 +112,9 @@ def gateway(deploy, upstream):
 
 
 @pytest.fixture
-def write(tmp_path_factory):
+def write(tmp_path_factory, walled):
     """Write a configuration without starting anything."""
-    return lambda url, **options: Deployment(tmp_path_factory.mktemp("gateway"), url, **options)
+    return lambda url, **options: Deployment(tmp_path_factory.mktemp("gateway"), url, **{"walled": walled, **options})
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from contextlib import suppress
 import openai
 import pytest
 
+from cachewall.walls.canary import canary_of, line_of
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 from cachewall_backend.memory.layout import PageRef
@@ -15,6 +16,7 @@ from tests.support.deployment import SECRET, key_of
 from tests.support.servers import eventually
 
 PRIVATE = [{"role": "user", "content": "Summarize: " + "the merger with Initech closes on Friday. " * 6}]
+PARTITION_OF_A = Partition("a", ("tenant", "a"))
 ASK = {"messages": PRIVATE, "max_tokens": 2, "temperature": 0}
 
 
@@ -24,11 +26,14 @@ def spy_on_requests(backend, monkeypatch):
     return requests
 
 
+@pytest.mark.isolation
 def test_a_tenant_hits_its_own_cache_and_never_anothers(start_backend, deploy, monkeypatch):
     backend = start_backend(unsalted="shared")
     gateway = deploy(backend.url, kind="cachewall")
     requests = spy_on_requests(backend, monkeypatch)
-    salt_of_a = Partition("a", ("tenant", "a")).salt(Keyring(SECRET), "pool")
+    keyring = Keyring(SECRET)
+    salt_of_a = PARTITION_OF_A.salt(keyring, "pool")
+    gateway.wait_for_proofs(timeout=240)
 
     def ask(tenant, **options):
         raw = gateway.sdk(tenant).chat.completions.with_raw_response.create(model="chat", **ASK, **options)
@@ -41,7 +46,10 @@ def test_a_tenant_hits_its_own_cache_and_never_anothers(start_backend, deploy, m
     assert ask("b", extra_body={"cache_salt": salt_of_a}) == 0
     assert ask("b") >= 64
     # The control: that salt really was A's, and opens A's cache to whoever gets it past the gateway.
-    direct = backend.sdk.chat.completions.create(model="served", **ASK, extra_body={"cache_salt": salt_of_a})
+    as_sent = [{"role": "user", "content": line_of(canary_of(PARTITION_OF_A, keyring)) + PRIVATE[0]["content"]}]
+    direct = backend.sdk.chat.completions.create(
+        model="served", **ASK | {"messages": as_sent}, extra_body={"cache_salt": salt_of_a}
+    )
     assert direct.usage.prompt_tokens_details.cached_tokens >= 64
 
 
@@ -72,9 +80,11 @@ def test_the_advertised_length_is_answered_from_its_prompt_and_one_more_is_refus
         assert (reply.usage.total_tokens, reply.choices[0].text) == (limit, f" {code}")
 
 
+@pytest.mark.isolation
 def test_after_a_storm_of_cancellations_no_reply_is_misdelivered_and_every_page_is_back(start_backend, deploy):
     backend = start_backend(kv_tokens=512, max_queue=128)
     gateway = deploy(backend.url, kind="cachewall")
+    gateway.wait_for_proofs(timeout=240)
     rng = random.Random(0)
     codes = [str(code) for code in rng.sample(range(1000, 10000), 90)]
 
@@ -110,6 +120,7 @@ def test_after_a_storm_of_cancellations_no_reply_is_misdelivered_and_every_page_
     assert stats["ownership_violations"] == 0
 
 
+@pytest.mark.isolation
 class TestAWrongBlockTable:
     """B's prompt has the shape of A's, and the scheduler is made to point B's first page elsewhere."""
 
@@ -122,6 +133,7 @@ class TestAWrongBlockTable:
     def scene(self, start_backend, deploy, monkeypatch):
         backend = start_backend()
         gateway = deploy(backend.url, kind="cachewall", upstream={"retries": 0})
+        gateway.wait_for_proofs(timeout=240)
         for tenant, code in (("a", 7391), ("b", 2648)):
             assert self.ask(gateway, tenant, code).choices[0].text == f" {code}"
 

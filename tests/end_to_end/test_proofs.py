@@ -16,7 +16,7 @@ def test_the_bundled_backend_is_proven(write, start_backend):
 
 
 def test_llama_server_declared_as_vllm_has_a_broken_salt_and_a_proven_marker(write, llama):
-    results = write(llama, kind="vllm", walled=True, upstream={"probe_tokens_per_day": 11_000}).command(
+    results = write(llama, kind="vllm", walled=True, upstream={"probe_tokens_per_day": 30_000}).command(
         "probe", "--json", status=1
     )
     assert verdicts(results, "chat") == {("salt", "broken"), ("marker", "proven")}

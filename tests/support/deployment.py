@@ -15,6 +15,8 @@ import yaml
 
 from cachewall.auth.keys import hash_key
 from cachewall.config.load import load_config, load_settings
+from cachewall.console.tenants import cells
+from cachewall.probes.prober import Prober
 from cachewall.service.process import Listeners, gateway_service
 from cachewall.state.records import Counts
 from cachewall.state.state import open_store
@@ -26,6 +28,9 @@ UPSTREAM_KEY = "upstream-key-9f8e7d6c5b4a"
 ADMIN = {"listen": "127.0.0.1:0", "token": {"file": "admin.token"}}
 ADMIN_TOKEN = "admin-token-5d41402abc4b"
 HELLO = [{"role": "user", "content": "Hello"}]
+QUICK_HOLD = {
+    "models": {"chat": {"upstream": "pool", "name": "served", "deadlines": {"tokens": 10**6, "seconds": 0.01}}}
+}
 
 
 def key_of(tenant):
@@ -149,6 +154,23 @@ class Caller:
 
     def admin(self, path):
         return self.http.get(self.admin_url + path, headers={"authorization": f"Bearer {ADMIN_TOKEN}"})
+
+    def status(self, tenant="a", model="chat"):
+        """What the console shows of a tenant on a model."""
+
+        async def read():
+            return cells(self.gateway, self.gateway.rules.config.policies[tenant])[model]
+
+        return self.run(read())
+
+    def wait_for_proofs(self, timeout=60):
+        """Until the probes have tried all that is due, whatever they found."""
+
+        async def is_due():
+            prober = Prober(self.gateway)
+            return any(prober.due(route) and prober.budget(route, "proof").daily_tokens for route in prober.routes())
+
+        eventually(lambda: not self.run(is_due()), timeout)
 
     def auth(self, tenant):
         return {"authorization": f"Bearer {key_of(tenant)}"}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from cachewall.cli.output import print_table
+from cachewall.dialects.chat.request import Chat
 from cachewall.probes.prompts import holds, in_groups, repeat_turns
 from cachewall.walls.canary import canary_of
 from cachewall.walls.keyring import Keyring
@@ -56,6 +57,7 @@ def deployed(loaded, guards, decode_tokens, prefill_tokens):
         decode, prefill = stack.enter_context(serve_split(engine(decode_tokens), engine(prefill_tokens)))
         if "door" not in guards:
             stack.enter_context(patch("cachewall.walls.door.Door.admits", lambda *_: True))
+        stack.enter_context(patch.object(Chat, "mark"))  # The prompts go as they would under a proven salt.
         policy = {"canaries": "scan" if "canary scan" in guards else "off"}
         folder, urls = (
             Path(stack.enter_context(tempfile.TemporaryDirectory())),

@@ -10,7 +10,7 @@ import re
 from aiohttp import web
 
 from tests.support.provider import message_events, pieces, response_events
-from tests.support.standin import StandIn, chunk, completion, frame, open_stream
+from tests.support.standin import PROBE_HEADER, StandIn, chunk, completion, frame, open_stream
 
 BLOCK = 8
 TEMPLATE = ["<template>"] * 12
@@ -41,8 +41,8 @@ def tokens_of(body):
 
 
 class Engine(StandIn):
-    def __init__(self, advertised=4096, pool=None, *, shows_pool=True, version="0.35.0", **server_info):
-        super().__init__(self._generate)
+    def __init__(self, advertised=4096, pool=None, *, shows_pool=True, version="0.35.0", port=0, **server_info):
+        super().__init__(self._generate, port=port)
         self.pool = pool or advertised
         self.ignores_salt_on = ()  # the ends of paths
         self.reports_cache = True
@@ -79,11 +79,15 @@ class Engine(StandIn):
             self._blocks.add(chain)
         return cached
 
+    def prefill_seconds(self, tokens, cached):
+        return self.base_s + self.token_s * (tokens - cached)
+
     async def _generate(self, request, body):
         tokens, prompt = tokens_of(body), prompt_of(body)
         cached = self._cached(tokens, None if request.path.endswith(self.ignores_salt_on) else body.get("cache_salt"))
-        self.lengths.append(len(tokens))
-        self.hits.append(cached)
+        if PROBE_HEADER not in request.headers:
+            self.lengths.append(len(tokens))
+            self.hits.append(cached)
         text = " ".join(re.sub(r"\(.*\)", "", prompt.rpartition("Repeat:")[2], flags=re.DOTALL).split()[:12])
         length, too_long = len(tokens), len(tokens) > self.pool
         if too_long and self.truncates:
@@ -91,7 +95,7 @@ class Engine(StandIn):
         elif too_long or self.mixes:
             text = f"Sure. {self._before[:40]} {self._before[-40:]}"
         self._before = prompt
-        wait_s = self.base_s + (0 if too_long else self.token_s * (len(tokens) - cached))
+        wait_s = self.base_s if too_long else self.prefill_seconds(len(tokens), cached)
         whole, events = self._reply(request.path, text, length, cached * self.reports_cache)
         if not body.get("stream"):
             await asyncio.sleep(wait_s + self.gap_s * len(events))
@@ -113,7 +117,7 @@ class Engine(StandIn):
                 "usage": usage,
             }
             return whole, message_events(whole)
-        if path.endswith("/responses"):
+        if path.endswith(("/responses", "/compact")):
             usage = {"input_tokens": length, "input_tokens_details": {"cached_tokens": cached}, "output_tokens": 1}
             message = {
                 "id": "msg_1",

@@ -21,7 +21,7 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import input_token_count_params, response_compact_params, response_create_params
 
-from tests.support.standin import StandIn, open_stream
+from tests.support.standin import PROBE_HEADER, StandIn, open_stream
 
 ANSWER = "It is mild in both."
 CALLS = [("call_one", {"city": "Graz"}), ("call_two", {"city": "Kōbe"})]
@@ -99,11 +99,14 @@ class Provider(StandIn):
             return web.json_response({"input_tokens": len(render(body)), "took_ms": 3})
         if body.get("previous_response_id") not in (None, *self.stored):
             return refusal(f"No response {body['previous_response_id']}", 404)
-        self.reused.append(max((shared_prefix(render(body), old) for old in self.prompts), key=len, default=""))
-        self.prompts.append(render(body))
+        prompt = render(body)
+        reused = max((shared_prefix(prompt, old) for old in self.prompts), key=len, default="")
+        self.prompts.append(prompt)
+        if PROBE_HEADER not in request.headers:
+            self.reused.append(reused)
         calls = CALLS if body.get("tools") and "call_one" not in json.dumps(body) else []
         reply = getattr(self, "_" + path.rpartition("/")[2] if path != "/chat/completions" else "_chat")
-        whole, events = reply(body, len(self.prompts[-1]), len(self.reused[-1]), calls)
+        whole, events = reply(body, len(prompt), len(reused), calls)
         if isinstance(whole, web.Response):
             return whole
         return await open_stream(request, *events) if body.get("stream") else web.json_response(whole)

@@ -12,6 +12,7 @@ from aiohttp import web
 from cachewall_wire.server import listen, url_of
 from tests.support.servers import on_thread
 
+PROBE_HEADER = "x-test-probe"
 USAGE = {
     "prompt_tokens": 100,
     "completion_tokens": 2,
@@ -76,7 +77,10 @@ def json_route(value, status=200):
 
 
 class StandIn:
-    """Set `handler` to an `async def (request, body)`. `seen` lists the POSTs, `cancelled` those cut short."""
+    """Set `handler` to an `async def (request, body)`. `seen` lists the POSTs, `cancelled` those cut short.
+
+    A probe that has `PROBE_HEADER` is answered, and left out of such lists.
+    """
 
     def __init__(self, handler=answer, host="127.0.0.1", port=0, certificate=None):
         self.handler = handler
@@ -178,6 +182,7 @@ class StandIn:
         if request.method == "GET" and request.path in self.pages:
             self.fetched.append(request.path)
             page = self.pages[request.path]
+            page = page(request) if callable(page) else page
             if isinstance(page, int):
                 return web.Response(status=page)
             return web.Response(text=page) if isinstance(page, str) else web.json_response(page)
@@ -191,7 +196,8 @@ class StandIn:
         headers = {name.lower(): value for name, value in request.headers.items()}
         peer = request.transport.get_extra_info("peername")
         seen = Seen(request.path_qs, headers, json.loads(raw) if raw[:1] == b"{" else {}, raw, peer)
-        self.seen.append(seen)
+        if PROBE_HEADER not in headers:
+            self.seen.append(seen)
         try:
             return await self.handler(request, seen.body)
         except asyncio.CancelledError:

@@ -7,6 +7,8 @@ from aiohttp import web
 from cachewall.audit import caller
 from tests.support.auditing import KEYS, audit
 from tests.support.deployment import UPSTREAM_KEY, key_of
+from tests.support.servers import on_thread
+from tests.support.silent_closer import silent_closer
 from tests.support.standin import USAGE, answer, completion
 
 
@@ -20,6 +22,11 @@ def test_a_healthy_endpoint_raises_nothing(hosted, seed):
     found = verdicts(audit("all", hosted().url, samples=14))
     assert found.pop("timing") != "leak"
     assert found == dict.fromkeys(["signals", "neighbour", "canary", "boundary"], "no evidence")
+
+
+def test_the_neighbour_check_ends_on_a_server_that_closes_without_saying_so(hosted, cleanup):
+    url = cleanup.enter_context(on_thread(silent_closer(hosted().port)))
+    assert verdicts(audit("neighbour", url)) == {"neighbour": "no evidence"}
 
 
 @pytest.mark.parametrize("api", ["openai", "azure", "anthropic"])

@@ -90,3 +90,27 @@ def test_nothing_is_shown_without_the_token_or_on_the_tenants_port(live, path, m
     for headers in (*sent, {"authorization": f"Bearer {ADMIN_TOKEN}"}):
         assert live.http.get(path, headers=headers).status_code == 404
     assert live.http.post(live.admin_url + path, headers=sent[-1]).status_code == 405
+
+
+def test_a_token_too_short_to_guard_anything_opens_nothing(write, upstream):
+    deployment = write(upstream.url, settings={"admin": ADMIN})
+    (deployment.folder / "admin.token").write_text("a")
+    assert "UNSAFE: `admin.token`" in deployment.command("check")
+    with deployment.running() as gateway:
+        assert gateway.chat().status_code == 200
+        assert (
+            gateway.http.get(gateway.admin_url + "/metrics", headers={"authorization": "Bearer a"}).status_code == 401
+        )
+
+
+def test_guesses_at_the_token_wait_their_turn_and_so_does_the_right_one(deploy, upstream, monkeypatch):
+    gateway = deploy(upstream.url, settings={"admin": ADMIN})
+
+    def status_with(token):
+        return gateway.http.get(
+            gateway.admin_url + "/metrics", headers={"authorization": f"Bearer {token}"}
+        ).status_code
+
+    assert [status_with(token) for token in (*"abcdef", ADMIN_TOKEN)] == [401] * 6 + [200]
+    monkeypatch.setattr(login, "_GUESS_S", 3600)  # as if a long queue of guesses were waiting
+    assert [status_with(token) for token in ("g", ADMIN_TOKEN)] == [429, 429]

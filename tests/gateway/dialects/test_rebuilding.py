@@ -8,25 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachewall.config.policy import Redact, ReplicaConfig
-from cachewall.config.settings import Upstream
+from cachewall.config.policy import Redact
 from cachewall.dialects.base import UpstreamSaidError
 from cachewall.dialects.sse import EventParser
 from cachewall.dialects.table import DIALECTS
-from cachewall.proxy.outbound import Walls, build_outbound
 from cachewall.proxy.relay import builder_for
-from cachewall.upstreams.kinds import KINDS, UNSAFE_FIELDS
-from cachewall.upstreams.routes import Route
+from cachewall.upstreams.kinds import UNSAFE_FIELDS
 from cachewall.walls.canary import LeakError, canary_of
-from cachewall.walls.keyring import Keyring
-from cachewall.walls.partition import Partition
 from cachewall.walls.redaction import Redactor
 from cachewall_wire.errors import ApiError
 from tests.support.provider import CALLS, Provider
+from tests.support.rebuilding import KEYRING, OTHER, OWN, build
 from tests.support.requests import GENERATIVE, MARKABLE, objects_in, plain, rich
 from tests.support.standin import events_of, frame
 
-KEYRING, OWN, OTHER = Keyring("s" * 32), Partition("a", ("tenant", "a")), Partition("b", ("tenant", "b"))
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),
     lambda inner: (
@@ -35,14 +30,6 @@ JSON = st.recursive(
     max_leaves=4,
 )
 PROVIDER = Provider()
-
-
-def build(dialect, request, kind="vllm", force_stream=False, **walls):
-    route = Route(
-        "chat", "served", "pool", Upstream(kind, (ReplicaConfig("http://x"),)), KINDS[kind], (), None, None, False
-    )
-    walls = Walls(KEYRING, OWN, **{"salt": True, "marker": False, "scan": True, **walls})
-    return build_outbound(DIALECTS[dialect], request, route, walls, force_stream=force_stream)
 
 
 def provided(dialect, cached=0, calls=(), text="Ready, Kōbe 🙂 quiz"):

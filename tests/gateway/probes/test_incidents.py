@@ -24,6 +24,7 @@ def incidents(deployment, kind):
     return [one for one in deployment.command("incidents", "--json")["incidents"] if one["kind"] == kind]
 
 
+@pytest.mark.isolation
 def test_a_mixing_engine_is_cut_off_confirmed_and_quarantined_and_its_twin_takes_over(write, engine, start_engine):
     twin = start_engine()
     deployment = write([{"url": engine.url, "name": "bad"}, twin.url], tenants=PLANTING, upstream=PROBED)
@@ -61,9 +62,11 @@ def test_a_mixing_engine_is_cut_off_confirmed_and_quarantined_and_its_twin_takes
         )
 
 
+@pytest.mark.isolation
 def test_without_the_scan_the_foreign_text_gets_through(deploy, engine):
-    engine.mixes = True
     gateway = deploy(engine.url, tenants={"a": {"canaries": "plant"}, "b": {"canaries": "off"}})
+    gateway.wait_for_proofs()
+    engine.mixes = True
     gateway.chat("a")
     assert CANARY_OF_A in gateway.chat("b").text
 
@@ -85,6 +88,7 @@ def test_a_tenant_that_has_a_canary_decoded_causes_one_probe_run_and_no_quaranti
 
 
 @pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
+@pytest.mark.isolation
 def test_a_foreign_canary_in_an_error_body(deploy, upstream, dialect):
     upstream.replies({"error": {"message": f"Near {CANARY_OF_A} the-private-text"}}, 400)
     reply = deploy(upstream.url).post(PATHS[dialect], "b", json=plain(dialect))
@@ -120,3 +124,18 @@ def test_the_webhook_is_signed_and_retried(deploy, upstream, cleanup):
         == "v1," + base64.b64encode(hmac.digest(ADMIN_TOKEN.encode(), signed, "sha256")).decode()
     )
     assert (len(hook.seen), last.body["data"]["detail"], gateway.chat().status_code) == (3, "a drill", 503)
+
+
+@pytest.mark.isolation
+@pytest.mark.parametrize("place", ["a tool call's id", "one token", "several tokens"])
+def test_a_foreign_canary_outside_the_text(deploy, upstream, place):
+    step = 3 if place == "several tokens" else len(CANARY_OF_A)
+    tokens = [CANARY_OF_A[at : at + step] for at in range(0, len(CANARY_OF_A), step)]
+    choice = {"message": {"content": "Hi"}, "logprobs": {"content": [{"token": one, "logprob": -1} for one in tokens]}}
+    if place == "a tool call's id":
+        call = {"id": CANARY_OF_A, "type": "function", "function": {"name": "f", "arguments": "{}"}}
+        choice = {"message": {"tool_calls": [call]}}
+    upstream.replies(completion(choices=[choice]))
+    gateway = deploy(upstream.url, tenants={"a": {}, "b": {}, "unscanned": {"canaries": "off"}})
+    assert gateway.chat("b").json()["error"]["code"] == "cross_tenant_leak"
+    assert tokens[-1] in gateway.chat("unscanned").text

@@ -1,6 +1,9 @@
+import json
 import time
 
 import pytest
+import trustme
+from aiohttp import web
 from msgspec.structs import replace
 
 from cachewall.dialects.table import DIALECTS
@@ -8,7 +11,9 @@ from cachewall.isolation import engines
 from cachewall.probes.budget import spent_today
 from tests.support.engine import words
 from tests.support.requests import PATHS, plain
-from tests.support.servers import eventually, free_port
+from tests.support.servers import cachewall, eventually, free_port, on_thread
+from tests.support.silent_closer import silent_closer
+from tests.support.standin import StandIn
 
 SHOWING = {name: {"cache": {"signals": "show"}, "canaries": "scan", "timing": "off"} for name in "ab"}
 
@@ -115,8 +120,35 @@ def test_subtler_engines(write, engine, fault, status):
     assert write(engine.url, walled=True).command("probe", "--json", status=status)["ok"] == (not status)
 
 
-def test_an_engine_that_is_down_is_inconclusive(write):
-    assert "cannot be reached" in write(f"http://127.0.0.1:{free_port()}/v1", walled=True).command("probe", status=3)
+def test_a_server_that_closes_without_saying_so_is_proven(write, engine, cleanup):
+    url = cleanup.enter_context(on_thread(silent_closer(engine.port)))
+    output = write(url, walled=True).command("probe")
+    assert "inconclusive" not in output and "proven" in output
+
+
+@pytest.mark.parametrize("fault", ["refused", "reset", "TLS", "401", "404"])
+def test_a_probe_that_fails_says_why(write, upstream, cleanup, fault):
+    async def reset(request, body):
+        request.transport.abort()
+        return web.Response()
+
+    url = upstream.url
+    if fault == "refused":
+        url = f"http://127.0.0.1:{free_port()}/v1"
+    elif fault == "TLS":
+        url = f"https://127.0.0.1:{cleanup.enter_context(StandIn(certificate=trustme.CA().issue_cert('x'))).port}/v1"
+    elif fault == "reset":
+        upstream.handler = reset
+    else:
+        upstream.replies({"error": {"message": "the-upstreams-words"}}, int(fault))
+    done = cachewall("probe", "--json", "-c", write(url, kind="generic", walled=True).path)
+    assert done.returncode == 3 and "the-upstreams-words" not in done.stdout + done.stderr
+    assert fault in json.loads(done.stdout)["proofs"][0]["evidence"]
+
+
+def test_probe_shows_its_progress(write, engine):
+    done = cachewall("probe", "-c", write(engine.url, walled=True).path)
+    assert done.returncode == 0 and all(dialect in done.stderr for dialect in ("chat", "messages"))
 
 
 @pytest.mark.parametrize("budget", [0, 9000])

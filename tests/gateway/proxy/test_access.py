@@ -18,6 +18,7 @@ def test_a_key_is_taken_from_any_of_the_three_headers(gateway, headers):
     assert gateway.http.post("/v1/chat/completions", headers=headers, json=BODY).status_code == 200
 
 
+@pytest.mark.isolation
 def test_no_tenant_no_request(gateway, upstream):
     stored_hash = (gateway.deployment.folder / "policies/a.yaml").read_text().split()[-1]
     for headers in (
@@ -37,6 +38,7 @@ def test_no_tenant_no_request(gateway, upstream):
     assert upstream.seen == []
 
 
+@pytest.mark.isolation
 def test_another_tenants_model_looks_like_none_at_all(deploy, upstream):
     models = {"chat": {"upstream": "pool"}, "org/private": {"upstream": "pool"}}
     gateway = deploy(upstream.url, tenants={"a": {"models": ["chat"]}, "b": {}}, settings={"models": models})

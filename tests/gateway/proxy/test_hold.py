@@ -1,7 +1,5 @@
 """Held replies over real sockets. What is checked is order and content; times are for the benchmarks."""
 
-import logging
-
 import pytest
 
 from cachewall.cli.init import initialize
@@ -21,18 +19,8 @@ def deadline(seconds, **more):
 
 
 @pytest.fixture
-def held(caplog):
-    """Whether the gateway's log has a reply down as held."""
-    caplog.set_level(logging.INFO, "cachewall")
-
-    def line(reply):
-        return [
-            r.fields
-            for r in caplog.records
-            if getattr(r, "fields", {}).get("request_id") == reply.headers["x-request-id"]
-        ]
-
-    return lambda reply: "held_seconds" in eventually(lambda: line(reply))[0]
+def held(log_line):
+    return lambda reply: log_line(reply)["held"]
 
 
 @pytest.mark.parametrize("dialect", PATHS)

@@ -34,6 +34,7 @@ def with_timings(value):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.isolation
 def test_a_hit_and_a_miss_give_the_same_bytes(gateway, upstream, stream):
     through, direct = [], []
     body = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
@@ -133,6 +134,7 @@ def test_upstream_failures_take_the_dialects_shape(gateway, upstream, status, bo
         assert status != 429 or reply.headers["retry-after"] == "7"
 
 
+@pytest.mark.isolation
 def test_an_error_that_quotes_the_request_gives_no_secret_away(deploy, upstream):
     async def quote(request, body):
         return web.json_response({"error": {"message": f"{body} {request.headers['authorization']}"}}, status=400)

@@ -16,6 +16,7 @@ def salt_sent(gateway, upstream, tenant, **body):
 
 
 @pytest.mark.parametrize("kind", ["cachewall", "vllm", "sglang"])
+@pytest.mark.isolation
 def test_each_tenant_has_its_own_stable_salt_on_both_routes(deploy, upstream, kind):
     gateway = deploy(upstream.url, kind=kind)
     a, again, b = (salt_sent(gateway, upstream, tenant) for tenant in "aab")
@@ -27,6 +28,7 @@ def test_each_tenant_has_its_own_stable_salt_on_both_routes(deploy, upstream, ki
     assert ("cache_owner" in sent.body) == (kind == "cachewall")
 
 
+@pytest.mark.isolation
 def test_the_four_scopes(deploy, upstream):
     group = {"cache": {"scope": "group", "group": "a"}}
     tenants = {"a": {}, "g1": group, "g2": group, "r": {"cache": {"scope": "request"}}}
@@ -46,6 +48,7 @@ def test_the_four_scopes(deploy, upstream):
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "user")
 
 
+@pytest.mark.isolation
 def test_a_salt_is_the_same_on_every_replica_and_differs_per_upstream(deploy, upstream):
     pool = {"kind": "vllm", "urls": upstream.url}
     models = {"chat": {"upstream": "pool"}, "other": {"upstream": "second"}}
@@ -56,6 +59,7 @@ def test_a_salt_is_the_same_on_every_replica_and_differs_per_upstream(deploy, up
     )
 
 
+@pytest.mark.isolation
 def test_a_tenant_can_neither_replace_nor_remove_its_salt(deploy, upstream):
     gateway = deploy(upstream.url, tenants={"a": {}, "b": {}, "open": {"cache": {"partition": "none"}}})
     a, b = (salt_sent(gateway, upstream, tenant) for tenant in "ab")
@@ -65,6 +69,7 @@ def test_a_tenant_can_neither_replace_nor_remove_its_salt(deploy, upstream):
     assert salt_sent(gateway, upstream, "open", cache_salt=a) is None
 
 
+@pytest.mark.isolation
 def test_unknown_fields_are_dropped_at_every_depth_and_named(gateway, upstream):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA==", "x": "EVIL"}, "uuid": "EVIL"}
     messages = [{"role": "user", "content": [image], "extra": "EVIL"}]
@@ -154,6 +159,7 @@ def test_unreadable_bodies_get_a_clear_error_and_harm_nothing(deploy, upstream):
     assert gateway.post("/v1/chat/completions", headers=zipped, content=gzip.compress(good)).status_code == 200
 
 
+@pytest.mark.isolation
 def test_upstream_headers_are_built_from_nothing(deploy, upstream):
     gateway = deploy(upstream.url.replace("127.0.0.1", "localhost"))  # cookie jars ignore bare addresses
     upstream.replies(completion(), headers={"set-cookie": "session=EVIL"})
@@ -164,6 +170,7 @@ def test_upstream_headers_are_built_from_nothing(deploy, upstream):
         assert not re.search(f"EVIL|{key_of('')}", str(seen))
 
 
+@pytest.mark.isolation
 def test_the_shared_key_never_goes_to_a_tenants_own_url(deploy, upstream, cleanup):
     own = cleanup.enter_context(StandIn())
     deploy(upstream.url, tenants={"a": {"credentials": {"pool": {"urls": own.url}}}}).chat()

@@ -8,17 +8,18 @@ import trustme
 from aiohttp import web
 
 from cachewall.upstreams.kinds import KINDS
-from tests.support.deployment import UPSTREAM_KEY, key_of
+from tests.support.deployment import QUICK_HOLD, UPSTREAM_KEY, key_of
 from tests.support.provider import undeclared
 from tests.support.requests import IMAGE, MARKABLE, PATHS, plain, rich, with_part
 from tests.support.servers import eventually
-from tests.support.standin import StandIn, chunk, events_of
+from tests.support.standin import StandIn, chunk, events_of, json_route
 
 PRIVATE = "The merger closes on the ninth."
 BARE = {"cache": {"partition": "none"}}
 
 
 @pytest.mark.parametrize("dialect", MARKABLE)
+@pytest.mark.isolation
 def test_a_second_tenant_gets_no_hit_on_tools_schema_or_system_text(deploy, provider, dialect):
     kind, url = ("anthropic", provider.root) if dialect == "messages" else ("openai", provider.url)
     gateway = deploy(url, kind=kind, tenants={"a": {}, "b": {"canaries": "off"}, "c": BARE, "d": BARE})
@@ -42,13 +43,21 @@ def test_the_stand_in_is_strict():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.isolation
 def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_nothing_of_the_tenants(
     deploy, upstream, kind
 ):
     gateway = deploy(
-        upstream.url, kind=kind, tenants={tenant: {"canaries": "off"} for tenant in "ab"}, upstream={"retries": 0}
+        upstream.url,
+        kind=kind,
+        tenants={tenant: {"canaries": "off"} for tenant in "ab"},
+        upstream={"retries": 0},
+        settings=QUICK_HOLD,
     )
     upstream.replies({}, 400)
+    upstream.side_routes = dict.fromkeys(
+        ["/v1/messages/count_tokens", "/v1/responses/input_tokens"], json_route({}, 404)
+    )
     for dialect, field in KINDS[kind].dialects.items():
         mine = dict.fromkeys(
             ["cache_salt", "user_id", "prompt_cache_key", "user", "prompt_cache_isolation_key"], "mine"
@@ -157,6 +166,7 @@ def test_remote_media_reaches_an_engine_only_if_the_operator_allows(deploy, upst
 
 
 @pytest.mark.parametrize("dialect", MARKABLE)
+@pytest.mark.isolation
 def test_error_text_comes_back_without_what_was_injected(deploy, upstream, dialect):
     async def quote(request, body):
         return web.json_response({"error": {"message": f"Bad: {body}"}}, status=422, headers={"retry-after-ms": "1500"})
@@ -167,6 +177,7 @@ def test_error_text_comes_back_without_what_was_injected(deploy, upstream, diale
     assert not re.search(r"zqx|[0-9a-f]{12}", reply.json()["error"]["message"])
 
 
+@pytest.mark.isolation
 def test_an_error_that_echoes_a_guess_does_not_confirm_a_piece_of_the_key(gateway, upstream):
     upstream.replies({"error": {"message": f"Bad role {UPSTREAM_KEY[:12]}; key {UPSTREAM_KEY}"}}, 400)
     assert gateway.chat().json()["error"]["message"] == f"Bad role {UPSTREAM_KEY[:12]}; key [hidden]"

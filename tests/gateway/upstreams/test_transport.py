@@ -94,6 +94,14 @@ def test_only_a_get_is_sent_again_when_an_idle_connection_closes(method, second)
     assert answers([OK], [CLOSE], [OK], method=method)[0] == [b"mine", second]
 
 
+def test_a_connection_that_we_asked_to_close_is_not_used_again():
+    async def run():
+        async with scripted([OK, b"", CLOSE], [OK]) as (call, connections):
+            return [await call(connection="close"), await call()], len(connections)
+
+    assert uvloop.run(run()) == ([b"mine", b"mine"], 2)
+
+
 def test_a_header_cannot_start_another():
     async def run():
         async with scripted([OK]) as (call, connections):

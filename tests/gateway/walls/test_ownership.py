@@ -28,16 +28,17 @@ def uses(sdk, name):
     ]
 
 
+@pytest.mark.isolation
 def test_only_the_owner_can_read_chain_cancel_or_delete(gateway, provider):
     name = gateway.sdk("a").responses.create(model="chat", input=ASK).id
-    (raw,) = provider.stored
-    answers = set()
+    (raw,) = [key for key, (_, given) in list(provider.stored.items()) if "Hello" in str(given)]
+    answers, sent = set(), len(provider.seen)
     for tenant, given in (("b", name), ("b", raw), ("a", raw), ("a", name[:-2] + "AA"), ("a", "resp_nothing")):
         for use in uses(gateway.sdk(tenant), given):
             with pytest.raises(openai.NotFoundError) as refused:
                 use()
             answers.add(refused.value.body["message"])
-    assert len(answers) == len(provider.seen) == 1
+    assert len(answers) == 1 and len(provider.seen) == sent
     with openai.OpenAI(base_url=provider.url, api_key="anyone with the shared key") as direct:
         assert direct.responses.retrieve(raw).output_text == ANSWER
     for use in uses(gateway.sdk("a"), name):
@@ -47,6 +48,7 @@ def test_only_the_owner_can_read_chain_cancel_or_delete(gateway, provider):
     assert raw not in provider.stored and raw not in gone.value.message
 
 
+@pytest.mark.isolation
 def test_a_stored_response_reads_as_it_was_given_with_nothing_planted(gateway):
     options = {"tools": [{"type": "function", "name": "f", "parameters": SCHEMA}], "prompt_cache_key": "mine"}
     options["text"] = {"format": {"type": "json_schema", "name": "r", "schema": SCHEMA}}
@@ -62,6 +64,7 @@ def test_a_stored_response_reads_as_it_was_given_with_nothing_planted(gateway):
     assert gateway.deployment.counts(7).output_tokens == 10
 
 
+@pytest.mark.isolation
 def test_item_ids_are_checked_where_they_refer_and_dropped_where_they_only_label(gateway, provider):
     reasoning, message = gateway.sdk("a").responses.create(model="chat", input=ASK).output
     for item in (
@@ -100,6 +103,7 @@ def test_item_ids_are_checked_where_they_refer_and_dropped_where_they_only_label
         ),
     ],
 )
+@pytest.mark.isolation
 def test_files_and_the_like_need_a_dedicated_account(deploy, provider, path, more):
     own, dedicated = {"api_key": {"file": "../admin.token"}}, {"api_key": {"file": "../secret"}, "dedicated": True}
     tenants = {"a": {"credentials": {"pool": own}}, "b": {"credentials": {"pool": dedicated}}}
@@ -147,6 +151,7 @@ def test_the_format_of_a_sealed_id_is_fixed():
     assert sealed == "resp_AQhzvPBDMbRIBqAxvcykSf0OQGUzyo90fs11ycUP30UUr0wYVYV7Mg"
 
 
+@pytest.mark.isolation
 def test_an_id_from_a_tenants_own_server_opens_nothing_on_the_shared_account(deploy, provider, cleanup):
     own = cleanup.enter_context(Provider())
     upstreams = {name: {"kind": "openai", "urls": provider.url} for name in ("pool", "mine")}
@@ -155,4 +160,5 @@ def test_an_id_from_a_tenants_own_server_opens_nothing_on_the_shared_account(dep
     gateway = deploy(provider.url, tenants=tenants, settings={"upstreams": upstreams, "models": models})
     shared, minted = (gateway.sdk("a").responses.create(model=model, input="Hi") for model in ("chat", "own"))
     body = plain("responses", previous_response_id=shared.id, input=[{"id": minted.output[1].id}])
-    assert gateway.post("/v1/responses", json=body).status_code == 404 and len(provider.seen) == 1
+    sent = len(provider.seen)
+    assert gateway.post("/v1/responses", json=body).status_code == 404 and len(provider.seen) == sent

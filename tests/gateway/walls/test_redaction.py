@@ -30,6 +30,29 @@ def test_what_is_found(kind, found, before, after):
     assert EVERYTHING.apply(before + found + after) == f"{before}[REDACTED {kind}]{after}"
 
 
+@pytest.mark.parametrize(
+    "escape",
+    ["\x1b[31m", "\x1b[1;38;5;9m", "\\x1b[0m", "\\u001b[0m", "Bearer%20", "%3D", "\\u0022", "\\x22", "\\t", "=3D"],
+)
+@pytest.mark.parametrize(("kind", "found"), [("secret", "sk-" + BODY), ("card", "4111111111111111")])
+def test_an_escape_is_a_boundary(escape, kind, found):
+    assert EVERYTHING.apply(f"key{escape}{found}") == f"key{escape}[REDACTED {kind}]"
+
+
+def test_every_free_string_is_redacted(deploy, upstream):
+    secret = "sk-" + BODY
+    call = {"id": secret, "type": "function", "function": {"name": secret, "arguments": "{}"}}
+    messages = [
+        {"role": "user", "name": secret, "content": "Hi"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": secret, "content": "Done"},
+    ]
+    gateway = deploy(upstream.url, tenants={"a": {"redact": {"detect": ["secrets"]}}, "b": {}})
+    for tenant in "ab":
+        assert gateway.chat(tenant, messages=messages, stop=secret).status_code == 200
+    assert [seen.raw.count(BODY[:20].encode()) > 0 for seen in upstream.seen] == [False, True]
+
+
 def test_only_the_secret_part_goes():
     assert EVERYTHING.apply("postgres://app:p@ss@localhost/db") == "postgres://app:[REDACTED password]@localhost/db"
     assert EVERYTHING.apply("2024 4111 1111 1111 1111 12 28") == "2024 [REDACTED card] 12 28"

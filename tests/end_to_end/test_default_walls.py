@@ -1,0 +1,34 @@
+"""Real engines that share one cache, behind a gateway with default settings."""
+
+import pytest
+
+from tests.support.layouts import try_layouts
+
+TOKENS = 100
+
+
+def check(found):
+    """Returns the names of the layouts that went unheld. In none of them did the stranger get the private text."""
+    served = {name: lines for name, lines in found.items() if lines}
+    for name, (owner, stranger) in served.items():
+        assert stranger["held"] or stranger["tokens"]["cache_read"] < TOKENS * 0.8, name
+        assert owner["held"] == stranger["held"], name
+    assert sum(owner["tokens"]["cache_read"] > TOKENS * 0.8 for owner, _ in served.values()) > len(served) * 0.7
+    return {name for name, (_, stranger) in served.items() if not stranger["held"]}
+
+
+@pytest.mark.timeout(600)
+def test_llama_server(deploy, llama, log_line):
+    gateway = deploy(llama, kind="llamacpp", walled=True)
+    gateway.wait_for_proofs(timeout=400)
+    unheld = check(try_layouts(gateway, log_line, TOKENS))
+    assert {"chat, a late system message", "responses, a system message", "messages, a system text"} <= unheld
+    assert not {"chat, the assistant first", "completions, text"} & unheld
+
+
+@pytest.mark.timeout(600)
+def test_the_bundled_backend(deploy, start_backend, log_line):
+    gateway = deploy(start_backend(unsalted="shared").url, kind="cachewall", walled=True)
+    gateway.wait_for_proofs(timeout=400)
+    found = try_layouts(gateway, log_line, TOKENS, dialects=("chat", "completions"))
+    assert {"chat, the assistant first", "chat, a late system message", "completions, text"} <= check(found)

@@ -1,0 +1,45 @@
+"""Nothing that one tenant chooses changes another's proofs, budget or deadlines."""
+
+import pytest
+
+from cachewall.isolation import engines
+from cachewall.probes.budget import spent_today
+from tests.support.requests import PATHS, plain
+from tests.support.servers import eventually
+from tests.support.standin import USAGE, answer
+
+
+@pytest.mark.parametrize("fault", ["reports a huge count", "never answers"])
+def test_a_tenants_own_server_neither_spends_nor_stalls_the_others_probes(deploy, engine, upstream, monkeypatch, fault):
+    monkeypatch.setattr(engines, "READ_EVERY_S", 0)
+    if fault == "never answers":
+        upstream.hangs()
+    else:
+        upstream.handler = lambda request, body: answer(request, body, usage=USAGE | {"prompt_tokens": 10**8})
+    tenants = {"a": {"credentials": {"pool": {"urls": upstream.url}}}, "b": {}}
+    gateway = deploy(engine.url, tenants=tenants, walled=True)
+    eventually(lambda: upstream.seen and gateway.status("b")["level"] == "apart")
+    proved_at = gateway.status("b")["checked_at"]
+    engine.pages["/version"] = {"version": "0.36.0"}
+    eventually(lambda: (status := gateway.status("b"))["level"] == "apart" and status["checked_at"] > proved_at)
+    facts = gateway.gateway.facts
+    assert spent_today(facts, "pool") < 10**6 and 0 < spent_today(facts, "pool of a") <= 20_000_000
+
+
+def test_embeddings_and_generation_have_a_curve_each(deploy, start_engine, log_line):
+    engine = start_engine(2**20)
+    gateway = deploy(engine.url, kind="openai", tenants={"a": {"timing": "always"}}, walled=True)
+    route, deadlines = gateway.gateway.rules.all_routes[0], gateway.gateway.isolation.deadlines
+    gateway.post(PATHS["embeddings"], json=plain("embeddings", "hi"))
+    eventually(lambda: deadlines.calibrated(route, "embeddings", exact=True))
+    assert log_line(gateway.chat())["deadline_source"] == "the fixed curve"
+    eventually(lambda: deadlines.calibrated(route, "generation", exact=True))
+    for work, dialect in (("embeddings", "embeddings"), ("generation", "chat")):
+        assert {sample.dialect for sample in deadlines.samples(route, work)} == {dialect}
+
+
+def test_a_small_budget_goes_to_the_proofs_first(deploy, provider):
+    gateway = deploy(provider.url, kind="openai", walled=True, upstream={"probe_tokens_per_day": 400_000})
+    gateway.chat()
+    eventually(lambda: gateway.status()["level"] == "apart")
+    assert spent_today(gateway.gateway.facts, "pool") <= 400_000

@@ -1,0 +1,147 @@
+"""Nothing that a tenant asks for makes a hit's schedule differ from a miss's. Real streams, on a virtual clock."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from cachewall.config.settings import HoldSettings
+from cachewall.dialects.table import DIALECTS
+from cachewall.proxy.hold import Holds
+from cachewall.proxy.hold_terms import HoldTerms, terms_for
+from cachewall.proxy.measure import Size
+from cachewall.proxy.relay import builder_for, relay
+from cachewall.telemetry.report import Attempt
+from cachewall.walls.curves import fit
+from cachewall.walls.door import Door
+from tests.support.provider import Provider, message_events, response_events
+from tests.support.rebuilding import build
+from tests.support.requests import plain
+from tests.support.standin import chunk, frame
+from tests.support.stopwatch import VirtualLoop
+
+HIT_S, MISS_S, TOKEN_S = 0.05, 0.9, 0.02
+CURVE = fit((2000, 2000, seconds) for seconds in (0.88, 0.9, 0.92))
+ROLE = {"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]}
+PROVIDER = Provider()
+REASONING = {
+    "responses": {"reasoning": {"effort": "high"}, "store": False},
+    "messages": {"thinking": {"type": "adaptive"}},
+}
+
+
+def ending(output_tokens):
+    usage = {"prompt_tokens": 2000, "completion_tokens": output_tokens}
+    return [(0, {"choices": [], "usage": usage}), (0, "[DONE]")]
+
+
+def piece(index, text, finish=None):
+    return {"choices": [{"index": index, "text": text, "finish_reason": finish}]}
+
+
+def two_prompts(prefill_s):
+    return [(0.01, piece(0, "a", "stop")), (prefill_s, piece(1, "b", "stop")), *ending(2)]
+
+
+def two_choices(prefill_s):
+    second = {"choices": [{"index": 1, "delta": {"content": "b"}, "finish_reason": "stop"}]}
+    return [(0.01, chunk("a", "stop")), (prefill_s, second), *ending(2)]
+
+
+def text_kept_back(prefill_s):
+    return [(0, ROLE), (prefill_s + 40 * TOKEN_S, chunk("a")), (TOKEN_S, chunk("b", "stop")), *ending(42)]
+
+
+def empty_chunks_and_then_text(prefill_s):
+    return [(0, ROLE), (prefill_s, chunk("")), *[(TOKEN_S, chunk(""))] * 40, (0, chunk("a", "stop")), *ending(41)]
+
+
+def only_a_role_before_the_prefill(prefill_s):
+    return [(0, ROLE), (prefill_s, chunk("a")), (TOKEN_S, chunk("b", "stop")), *ending(2)]
+
+
+def times_seen(dialect, request, script, *, naive):
+    """When each piece and the end leave. A naive hold goes by the first text alone."""
+    loop, seen = VirtualLoop(), []
+    outbound = build(dialect, request, force_stream=True)
+    terms = terms_for(DIALECTS[dialect], outbound, Size(*[2000] * 4), Door(None, None), CURVE, proven=False)
+    if naive:
+        terms = HoldTerms(terms.deadline / DIALECTS[dialect].pacing(outbound.request).choices)
+    outbound.gathered = terms.gathered == "yes"
+    builder = builder_for(DIALECTS[dialect], request, outbound, "replica", "id", 1)
+
+    async def next_chunk():
+        wait_s, event = script.pop(0) if script else (0, b"")
+        await asyncio.sleep(wait_s)
+        return frame(event)
+
+    async def leave(events):
+        seen.append(loop.time())
+
+    headers = {"content-type": "text/event-stream"}
+    response = SimpleNamespace(
+        status=200, headers=headers, chunk=next_chunk, made_progress=int, read_trailer=lambda: asyncio.sleep(0)
+    )
+    exchange = SimpleNamespace(
+        tenant="a",
+        rules=SimpleNamespace(settings=SimpleNamespace(hold=HoldSettings())),
+        release=int,
+        reply=SimpleNamespace(events=leave),
+        builder=builder,
+    )
+
+    async def run():
+        outlet = Holds(loop.time, lambda: 0).outlet(exchange, "chat", terms, bool)
+        await outlet.deliver(lambda: relay(response, outbound, builder, Attempt("", "", "", "", ""), outlet.write))
+
+    loop.run_until_complete(run())
+    loop.close()
+    return [*seen, loop.time()]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("dialect", "asked", "script"),
+    [
+        ("completions", {"prompt": ["hi", "long"]}, two_prompts),
+        ("chat", {"n": 2}, two_choices),
+        ("chat", {"stop": "x" * 200}, text_kept_back),
+        ("chat", {"reasoning_effort": "high"}, text_kept_back),
+    ],
+    ids=["a list of prompts", "n", "a long stop", "hidden reasoning"],
+)
+def test_a_hit_and_a_miss_leave_together_where_the_first_text_would_part_them(dialect, asked, script, stream):
+    request = plain(dialect, stream=stream, **asked)
+    for naive in (False, True):
+        hit, miss = (times_seen(dialect, request, script(seconds), naive=naive) for seconds in (HIT_S, MISS_S))
+        assert (hit == pytest.approx(miss, abs=0.002)) != naive
+
+
+@pytest.mark.parametrize("script", [empty_chunks_and_then_text, only_a_role_before_the_prefill])
+def test_an_empty_chunk_counts_as_a_token_and_an_early_role_does_not(script):
+    request = plain("chat", stream=True)
+    hit, miss = (times_seen("chat", request, script(seconds), naive=False) for seconds in (HIT_S, MISS_S))
+    assert hit == pytest.approx(miss, abs=0.002) and hit[0] >= CURVE.deadline(2000)
+
+
+@pytest.mark.parametrize(("dialect", "asked"), REASONING.items())
+def test_reasoning_that_is_never_announced_is_waited_out_in_every_dialect(dialect, asked):
+    def script(prefill_s):
+        whole, _ = getattr(PROVIDER, "_" + dialect)(plain(dialect), 2000, 0, [])
+        field, encode = ("output", response_events) if dialect == "responses" else ("content", message_events)
+        whole |= {field: whole[field][1:], "usage": whole["usage"] | {"output_tokens": 45}}
+        opening, *events = encode(whole)
+        return [(0, opening), (prefill_s + 40 * TOKEN_S, events[0]), *((0, event) for event in events[1:])]
+
+    request = plain(dialect, stream=True, **asked)
+    for naive in (False, True):
+        hit, miss = (times_seen(dialect, request, script(seconds), naive=naive) for seconds in (HIT_S, MISS_S))
+        assert (hit == pytest.approx(miss, abs=0.002)) != naive
+
+
+@pytest.mark.parametrize("store", [True, False])
+def test_the_id_of_a_stored_response_leaves_only_once_the_upstream_has_finished(store):
+    _, events = PROVIDER._responses(plain("responses"), 2000, 0, [])
+    script = [(0.2, event) for event in events]
+    seen = times_seen("responses", plain("responses", stream=True, store=store), script, naive=False)
+    assert (seen[0] >= 0.2 * len(events)) == store

@@ -1,0 +1,20 @@
+"""The request that would go upstream, built without a gateway."""
+
+from cachewall.config.policy import ReplicaConfig
+from cachewall.config.settings import Upstream
+from cachewall.dialects.table import DIALECTS
+from cachewall.proxy.outbound import Walls, build_outbound
+from cachewall.upstreams.kinds import KINDS
+from cachewall.upstreams.routes import Route
+from cachewall.walls.keyring import Keyring
+from cachewall.walls.partition import Partition
+
+KEYRING, OWN, OTHER = Keyring("s" * 32), Partition("a", ("tenant", "a")), Partition("b", ("tenant", "b"))
+
+
+def build(dialect, request, kind="vllm", force_stream=False, **walls):
+    route = Route(
+        "chat", "served", "pool", Upstream(kind, (ReplicaConfig("http://x"),)), KINDS[kind], (), None, None, False
+    )
+    walls = Walls(KEYRING, OWN, **{"salt": True, "marker": False, "scan": True, **walls})
+    return build_outbound(DIALECTS[dialect], request, route, walls, force_stream=force_stream)
