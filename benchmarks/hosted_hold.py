@@ -20,6 +20,7 @@ import uvloop
 
 from benchmarks.machine import describe
 from benchmarks.timing_hold import BARE, timed
+from cachewall.dialects.transcript import estimate_tokens
 from cachewall.probes.prompts import prose
 from cachewall.walls.curves import UNCALIBRATED
 from tests.support.deployment import ADMIN, Deployment
@@ -91,7 +92,9 @@ async def compare(session, url, tokens: int, trials: int) -> tuple[dict[str, flo
     await asyncio.gather(*(one(*trial) for trial in random.sample(order, len(order))))
     hits, misses, raw = observed.values()
     held = statistics.median(hits["first token"] + misses["first token"])
-    return {name: judge(hits[name], misses[name]).auc for name in hits}, held / statistics.median(raw["first token"])
+    return {name: judge(hits[name], misses[name]).auc for name in sorted(hits)}, held / statistics.median(
+        raw["first token"]
+    )
 
 
 async def sweep(session, url, latency: Latency) -> str:
@@ -109,11 +112,9 @@ async def run_case(gateway, latency: Latency, tokens: list[int], trials: int) ->
     async with aiohttp.ClientSession() as session:
         started = time.monotonic()
         proving = asyncio.create_task(seconds_to_prove(gateway, started))
-        first = await first_token(session, gateway.url, "held", prose(2000))
-        lines = [
-            f"{latency}",
-            f"  first request, 2000 tokens: {first:.2f} s; fixed curve {UNCALIBRATED.deadline(2000):.2f} s",
-        ]
+        first = await first_token(session, gateway.url, "held", text := prose(2000))
+        fixed = UNCALIBRATED.deadline(estimate_tokens(text))
+        lines = [f"{latency}", f"  first request, 2000 tokens: {first:.2f} s; fixed curve {fixed:.2f} s"]
         await asyncio.sleep(started + 60 - time.monotonic())
         lines.append(f"  after a minute, of twice cold plus 2 s: {await sweep(session, gateway.url, latency)}")
         for size in tokens:

@@ -99,6 +99,7 @@ class _OutputDetails(Part):
 class WireUsage(Part):
     prompt_tokens: Tokens = 0
     completion_tokens: Tokens | None = None
+    total_tokens: Tokens | None = None
     prompt_tokens_details: _PromptDetails | None = None
     completion_tokens_details: _OutputDetails | None = None
     prompt_cache_hit_tokens: Tokens | None = None  # DeepSeek
@@ -170,7 +171,12 @@ class ChoicesBuilder(ReplyBuilder):
     @property
     def longest_choice_tokens(self) -> int:
         most_chunks = max(map(len, self._chunks.values()), default=0)
-        return max(most_chunks, super().longest_choice_tokens // max(1, len(self._finished)))
+        tokens, usage = super().longest_choice_tokens, self._wire_usage
+        if (
+            usage and usage.total_tokens and self.envelope.prompt_tokens is None
+        ):  # Only Gemini's total has its thinking.
+            tokens = max(tokens, usage.total_tokens - usage.prompt_tokens)
+        return max(most_chunks, tokens // max(1, len(self._finished)))
 
     @property
     def only_usage_left(self) -> bool:

@@ -18,6 +18,7 @@ _HOSTED_IMAGE_TOKENS = 4800  # Providers scale an image down.
 _PAGE_TOKENS = 3000
 _VIDEO_TOKENS = 32768
 _AUDIO_TOKENS_PER_S, _LEAST_AUDIO_TOKENS, _COMPRESSED_BYTES_PER_S = 50, 1500, 2000
+_HEAD_BYTES = 128 * 1024  # in which an image must give its size
 _PAGE = re.compile(rb"/Type\s{0,8}/Page\b")
 
 UNKNOWN_TOKENS = 128_000  # for what the request only names: a remote file, or a stored object
@@ -45,9 +46,9 @@ def size_of(part: MediaPart) -> MediaSize:
     if part.kind == "audio":
         tokens = _audio_tokens(data)
         return MediaSize(tokens // 4, tokens)
-    # A compressed file hides its pages, and may hold a token of text for each of its bytes.
-    tokens = _PAGE_TOKENS * len(_PAGE.findall(data)) or max(_PAGE_TOKENS, len(data) // 16)
-    return MediaSize(tokens, max(tokens, len(data)))
+    # A compressed file hides its pages, and may hold a token of text for each of its bytes, up to a context.
+    tokens = _PAGE_TOKENS * len(_PAGE.findall(data)) or max(_PAGE_TOKENS, min(len(data) // 16, UNKNOWN_TOKENS))
+    return MediaSize(tokens, max(tokens, min(len(data), UNKNOWN_TOKENS)))
 
 
 def _bytes_of(value: str) -> bytes:
@@ -66,7 +67,7 @@ def _dimensions(data: bytes) -> tuple[int, int] | None:
     """Only of the formats that models take, so that no tenant's bytes reach the library's XML parser."""
     if not data.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8")) and data[8:12] != b"WEBP":
         return None
-    width, height = imagesize.get(io.BytesIO(data))
+    width, height = imagesize.get(io.BytesIO(data[:_HEAD_BYTES]))
     return (width, height) if width > 0 and height > 0 else None
 
 

@@ -61,10 +61,9 @@ class Engines:
 
     def fingerprint(self, route: Route, replica: Replica) -> str | None:
         """A digest of the account and the engine, which a proof must share. None if the engine is not known now."""
-        if not route.kind.capacity:
-            return digest(account_fingerprint(route), replica.endpoint.url)
         capacity = self.capacity(route, replica)
-        if replica.was_away or not capacity.engine or abs(time.time() - capacity.at) > RECENT_S:
+        is_read = capacity.engine and abs(time.time() - capacity.at) <= RECENT_S
+        if replica.was_away or (route.kind.capacity and not is_read):
             return None
         restart = self._facts.restarts.get(replica.name, Restart(0))
         return digest(account_fingerprint(route), replica.endpoint.url, capacity.engine, restart.at)
@@ -82,10 +81,12 @@ class Engines:
         """Start each reading that is due. Nothing waits for them, so a silent replica delays no other's."""
         tasks = []
         for route in routes:
-            for replica in self._fleet.replicas(route) if route.kind.capacity else ():
+            for replica in self._fleet.replicas(route):
                 self._note_absence(replica)
                 key = key_of(replica.name, route.upstream_model)
-                if self._is_due(route, replica, key):
+                if not route.kind.capacity:  # Nothing can be read of it, so only a new proof shows what has come back.
+                    self._note_return(replica)
+                elif self._is_due(route, replica, key):
                     tasks.append(self._tasks.start(key, partial(self._read, route, replica, key)))
         return [task for task in tasks if task]
 
@@ -110,6 +111,10 @@ class Engines:
             self._noted_away.add(replica)
             earlier = self._facts.restarts.get(replica.name, Restart(0))
             self._facts.restarts.put(replica.name, replace(earlier, at=time.time()))
+
+    def _note_return(self, replica: Replica) -> None:
+        replica.was_away = False
+        self._noted_away.discard(replica)
 
     async def _read(self, route: Route, replica: Replica, key: str) -> None:
         try:
@@ -136,13 +141,13 @@ class Engines:
         merged = {url: _merged(before.readings.get(url), new) for url, new in fresh.items()}
         readings = {url: reading for url, reading in merged.items() if reading}
         engine = digest([(url, one and (one.version, one.model, one.advertised_tokens)) for url, one in fresh.items()])
-        capacity = Capacity(readings, time.time(), engine, is_router, workers)
+        is_known = any(one and (one.version or one.model) for one in fresh.values())
+        capacity = Capacity(readings, time.time(), engine if is_known else "", is_router, workers)
         self._facts.capacities.put(key, capacity)
         self._note_start(replica, max(reading.started for reading in readings.values()))
         self._note_absence(replica)
         if replica.healthy or not route.kind.health_path:
-            replica.was_away = False
-            self._noted_away.discard(replica)
+            self._note_return(replica)
         self._report(route, replica, capacity)
 
     def _note_start(self, replica: Replica, started: float) -> None:

@@ -1,6 +1,7 @@
 """Running one probe, storing what it found, and acting on it."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -48,6 +49,7 @@ class Prober:
         self._isolation = gateway.isolation
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._not_before: dict[str, float] = {}  # by subject, where the last run left an older proof standing
+        self._failures: dict[str, int] = {}  # by subject: how many runs in a row have settled nothing
 
     def routes(self) -> list[Route]:
         """Each account and upstream model once, if some tenant may use it."""
@@ -132,7 +134,10 @@ class Prober:
         if result.verdict == "proven" and fingerprint is None:
             result = wall.Result("inconclusive", "the engine could not be read", "check the replica's URL", True)
         now = time.time()
-        expires = now + self._lifetime(subject, result)
+        failures = self._failures.pop(subject.key, 0)
+        if result.transient:
+            self._failures[subject.key] = failures + 1
+        expires = now + self._lifetime(subject, result, failures)
         proof = Proof(
             result.verdict,
             result.evidence,
@@ -173,11 +178,11 @@ class Prober:
         fingerprint = self._isolation.engines.fingerprint(subject.route, subject.replica)
         return time.time() < proof.expires and proof.fingerprint == fingerprint
 
-    def _lifetime(self, subject: Subject, result: wall.Result) -> float:
+    def _lifetime(self, subject: Subject, result: wall.Result, failures: int) -> float:
         """How long a proof stands; or, for any other result, until the next try."""
         route = subject.route
-        if result.transient:
-            return _TRANSIENT_RETRY_S
+        if result.transient:  # A path that always fails must not use up the account's budget.
+            return min(_HOUR_S, _TRANSIENT_RETRY_S * math.pow(2, min(failures, 10)))
         if not route.kind.self_hosted:
             return 7 * _DAY_S if result.verdict in ("proven", "broken") else _DAY_S
         # An engine that gives no version could be replaced with no sign of it.

@@ -14,7 +14,7 @@ from cachewall.probes.budget import Allowance
 from cachewall.probes.prompts import Turns, request_of, text_in
 from cachewall.proxy.measure import Size, estimate, measure
 from cachewall.proxy.outbound import Outbound, Walls, build_outbound
-from cachewall.proxy.relay import builder_for, relay, tenant_error
+from cachewall.proxy.relay import AccountRefusedError, builder_for, relay, tenant_error
 from cachewall.telemetry.report import Attempt
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.fleet import Replica
@@ -99,7 +99,9 @@ class Sender:
             self.budget.take(reserved := size.total + outbound.output_tokens)
             answer = await self._try(request, outbound, self._timeouts(reserved), leave=leave)
             answer.estimated_tokens = size.likely
-            refused = isinstance(answer.error, UnreachableError) or (answer.error and answer.error.status < 500)
+            refused = isinstance(answer.error, UnreachableError | AccountRefusedError) or (
+                answer.error and answer.error.status < 500
+            )
             if answer.usage or refused:
                 most = len(outbound.call.body or b"") + outbound.output_tokens + _OVERHEAD_TOKENS
                 self.budget.correct(min(most, sum(answer.usage or ())) - reserved)  # An upstream can report anything.

@@ -214,7 +214,7 @@ class _Proof:
     async def _until_the_owner_hits(self, warmed: _Warmed, *, stream: bool) -> None:
         for _ in range(self.sender.route.kind.warm_sends + 2):
             prompt, cached = await self._send(warmed, warmed.owner, stream=stream)
-            if prompt and warmed.prompt_tokens:
+            if prompt and warmed.prompt_tokens and (cached > warmed.fresh_tokens or prompt != warmed.prompt_tokens):
                 self.steady_counts = prompt == warmed.prompt_tokens and self.steady_counts is not False
             # Most of a long text, and so more than the template's opening, which every prompt may find.
             if cached > warmed.fresh_tokens + _SLACK_TOKENS and cached >= self.sizes.tokens // 2:

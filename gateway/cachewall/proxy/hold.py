@@ -168,8 +168,7 @@ class HeldOutlet(Outlet):
         if self._terms.gathered != "unless its reasoning shows":
             return self._terms.gathered == "yes"
         builder = self.exchange.builder
-        reasoning_shows = self._unseen_token is not None or (builder is not None and builder.reasoned)
-        return not (reasoning_shows or self._terms.opens_late)
+        return self._unseen_token is None and not (builder is not None and builder.reasoned)
 
     def _generation_seconds(self) -> float:
         """No less than the generation took, from the number of tokens alone."""

@@ -44,5 +44,5 @@ def terms_for(dialect: Dialect, outbound: Outbound, size: Size, door: Door, curv
     kept_back = max(0, min(pacing.stop_bytes - 1, outbound.output_tokens or pacing.stop_bytes))
     terms = terms._replace(stop_seconds=kept_back * curve.token_seconds, opens_late=curve.opens_late_on == dialect.name)
     if pacing.may_reason_unseen and not proven:
-        return terms._replace(gathered="unless its reasoning shows")
+        return terms._replace(gathered="unless its reasoning shows", opens_late=False)
     return terms

@@ -35,6 +35,7 @@ _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
 _FIRST_READING_S = 2
 _MAX_HELD_STOP_BYTES = 1024
+_MAX_HELD_CHOICES = 128
 _NO_LOGPROBS = "Log probabilities can show a cache hit, so they are available only while your cache is proven apart."
 
 
@@ -164,7 +165,10 @@ def _refuse_what_cannot_be_held(dialect: Dialect, request: Json, decision: Decis
         raise invalid("`background` is not available while this model's replies are held.", "background")
     if (field := dialect.logprobs_field(request)) and not decision.proven:
         raise invalid(_NO_LOGPROBS, field)
-    if dialect.pacing(request).stop_bytes > _MAX_HELD_STOP_BYTES:
+    pacing = dialect.pacing(request)
+    if pacing.choices > _MAX_HELD_CHOICES:
+        raise invalid(f"While this model's replies are held, a request has at most {_MAX_HELD_CHOICES} choices.", "n")
+    if pacing.stop_bytes > _MAX_HELD_STOP_BYTES:
         raise invalid(f"While this model's replies are held, a stop string has at most {_MAX_HELD_STOP_BYTES} bytes.")
 
 

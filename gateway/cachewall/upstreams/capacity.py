@@ -134,7 +134,8 @@ async def _ollama(server: Server) -> Reading:
     pool = least(model.get("context_length") for model in loaded if model.get("name") in (name, f"{name}:latest"))
     version = _text((await server.json("/api/version")).get("version"))
     assumed = _OLLAMA_LEAST_CONTEXT if version and not pool else None
-    model = _digest([details.get(key) for key in ("modelfile", "template", "modified_at")])
+    lines = str(details.get("modelfile") or "").splitlines()  # Its parameters come in a new order each time.
+    model = _digest([*lines, details.get("template"), details.get("modified_at")])
     return Reading(advertised_tokens=advertised, pool_tokens=pool, prompt_tokens=assumed, version=version, model=model)
 
 

@@ -34,10 +34,8 @@ class Curve(NamedTuple):
     opens_late_on: str = ""  # a dialect whose streams were seen to send nothing until the prefill had ended
 
     def deadline(self, tokens: float) -> float:
-        """Rounded up on a grid, so that it does not show a probe's exact time."""
-        seconds = self._within(tokens) if tokens <= self.points[-1].tokens else self._beyond(tokens)
-        steps = math.ceil(math.log2(seconds) * _GRID_STEPS_PER_DOUBLING - 1e-9)
-        return math.pow(2, steps / _GRID_STEPS_PER_DOUBLING)
+        """It has no steps, which would turn a few tokens' difference between two prompts into a visible delay."""
+        return self._within(tokens) if tokens <= self.points[-1].tokens else self._beyond(tokens)
 
     def cold_seconds(self, tokens: float) -> float:
         """The median time of a cold prompt, up to the largest size."""
@@ -88,8 +86,14 @@ def fit(samples: Iterable[tuple[int, float, float]]) -> Curve | None:
         seconds = max([seconds, *(point.seconds for point in points)])
         spread = math.exp(_DEVIATIONS * noise * math.sqrt(1 + 1 / count))
         margin = max(_LEAST_MARGIN, spread, 1 + _LEAST_SLACK_S / seconds)
+        margin = _rounded_up(seconds * margin) / seconds
         points.append(Point(tokens, seconds, margin, seconds * noise / math.sqrt(count)))
     return Curve(tuple(points), "calibration")
+
+
+def _rounded_up(seconds: float) -> float:
+    """On a grid, so that a deadline does not show a probe's exact time."""
+    return math.pow(2, math.ceil(math.log2(seconds) * _GRID_STEPS_PER_DOUBLING) / _GRID_STEPS_PER_DOUBLING)
 
 
 def _deviations(times: list[float]) -> list[float]:

@@ -101,6 +101,7 @@ def test_any_value_anywhere_is_rebuilt_or_refused_with_a_reason(dialect, at, whi
     try:
         body = build(dialect, request, marker=True, redactor=Redactor(Redact(("cards",)))).call.body
         DIALECTS[dialect].opening(request)
+        DIALECTS[dialect].pacing(json.loads(body))
     except ApiError as error:
         assert error.status in (400, 403, 404) and error.param
     else:

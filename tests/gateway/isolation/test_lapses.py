@@ -1,5 +1,6 @@
 """A proof stands only while recent readings show the engine that it was made on."""
 
+import itertools
 import sqlite3
 from contextlib import closing
 
@@ -10,6 +11,7 @@ from cachewall.state.embedded import FILE_NAME
 from tests.support.engine import Engine, words
 from tests.support.requests import PATHS, plain
 from tests.support.servers import eventually
+from tests.support.standin import json_route
 
 
 @pytest.fixture(autouse=True)
@@ -120,3 +122,27 @@ def test_a_stored_record_that_cannot_be_read_closes_its_wall(write, engine, capl
             "boundaries": (400, "apart"),
         }[collection]
     assert "cannot be read, and closes its wall" in caplog.text
+
+
+def test_a_server_that_cannot_be_read_loses_its_proof_when_it_refuses_a_connection(write, cleanup):
+    first = cleanup.enter_context(Engine())
+    with proved_and_left_alone(write, first, kind="generic").running() as gateway:
+        assert gateway.status()["level"] == "apart"
+        first.stop()
+        assert gateway.chat().status_code == 503
+        cleanup.enter_context(Engine(port=first.port))
+        eventually(lambda: "changed or restarted" in gateway.status()["reason"])
+
+
+def test_an_engine_that_says_nothing_of_itself_is_never_proven(write, engine):
+    engine.pages = {"/health": 200}
+    proofs = write(engine.url, walled=True).command("probe", "--json", status=3)["proofs"]
+    assert {proof["verdict"] for proof in proofs} == {"inconclusive"}
+
+
+def test_the_order_of_ollamas_parameters_is_no_sign_of_another_model(deploy, upstream):
+    lines = itertools.cycle(["PARAMETER a 1\nPARAMETER b 2", "PARAMETER b 2\nPARAMETER a 1"])
+    upstream.side_routes["/api/show"] = lambda body: json_route({"modelfile": next(lines)})(body)
+    capacities, seen = deploy(upstream.root, kind="ollama").gateway.facts.capacities, {}
+    eventually(lambda: seen.update((one.at, one.engine) for one in capacities.values()) or len(seen) > 2)
+    assert len(set(seen.values())) == 1 and all(seen.values())

@@ -3,7 +3,9 @@
 import pytest
 
 from cachewall.isolation import engines
+from cachewall.probes import prober
 from cachewall.probes.budget import spent_today
+from tests.support.deployment import QUICK_HOLD
 from tests.support.requests import PATHS, plain
 from tests.support.servers import eventually
 from tests.support.standin import USAGE, answer
@@ -12,6 +14,7 @@ from tests.support.standin import USAGE, answer
 @pytest.mark.parametrize("fault", ["reports a huge count", "never answers"])
 def test_a_tenants_own_server_neither_spends_nor_stalls_the_others_probes(deploy, engine, upstream, monkeypatch, fault):
     monkeypatch.setattr(engines, "READ_EVERY_S", 0)
+    upstream.pages["/version"] = {"version": "1"}
     if fault == "never answers":
         upstream.hangs()
     else:
@@ -43,3 +46,13 @@ def test_a_small_budget_goes_to_the_proofs_first(deploy, provider):
     gateway.chat()
     eventually(lambda: gateway.status()["level"] == "apart")
     assert spent_today(gateway.gateway.facts, "pool") <= 400_000
+
+
+def test_a_path_that_is_always_refused_costs_nothing_and_is_tried_less_and_less(deploy, upstream, monkeypatch):
+    monkeypatch.setattr(prober, "_TRANSIENT_RETRY_S", 0.25)
+    upstream.replies({}, 403)
+    gateway = deploy(upstream.url, kind="openai", walled=True, settings=QUICK_HOLD)
+    gateway.chat()
+    facts = gateway.gateway.facts
+    eventually(lambda: any(proof.expires - proof.at > 0.9 for proof in facts.proofs.values()))
+    eventually(lambda: spent_today(facts, "pool") == 0)

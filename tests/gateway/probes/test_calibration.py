@@ -43,3 +43,8 @@ def test_every_size_soon_has_a_deadline_between_the_cold_time_and_twice_that(mon
 def test_a_deadline_beyond_the_given_points_does_not_scale_the_fixed_part():
     curve = fit((size, size, 0.3 + 2e-5 * size) for size in (256, 1024, 4096) for _ in range(3))
     assert 0.7 < curve.deadline(20_000) < 3.4 and curve.is_far_beyond(20_000)
+
+
+def test_one_more_token_never_moves_a_calibrated_deadline_by_a_step():
+    curve = fit((size, size, 0.5 + 2e-5 * size) for size in (256, 1024, 4096) for _ in range(3))
+    assert all(0 <= curve.deadline(tokens + 1) - curve.deadline(tokens) < 1e-4 for tokens in range(100, 4096))

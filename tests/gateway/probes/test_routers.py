@@ -83,6 +83,8 @@ def test_the_upper_bounds_of_media():
     pdf = base64.b64encode(b"%PDF-1.7 " + b"<< /Type /Page >>" * 100).decode()
     assert size_of(MediaPart("image", image_of(3584))).most == size_of(MediaPart("image", "https://x/y")).most == 16384
     assert size_of(MediaPart("file", pdf)).hosted == 300_000
+    scan = base64.b64encode(b"%PDF-1.7 << /Type /Page >>" + bytes(2_000_000)).decode()
+    assert size_of(MediaPart("file", scan)) == (3000, 128_000)
 
 
 @pytest.mark.parametrize("kind", ["sglang", "ollama"])

@@ -60,11 +60,11 @@ def only_a_role_before_the_prefill(prefill_s):
     return [(0, ROLE), (prefill_s, chunk("a")), (TOKEN_S, chunk("b", "stop")), *ending(2)]
 
 
-def times_seen(dialect, request, script, *, naive):
+def times_seen(dialect, request, script, *, naive, curve=CURVE):
     """When each piece and the end leave. A naive hold goes by the first text alone."""
     loop, seen = VirtualLoop(), []
     outbound = build(dialect, request, force_stream=True)
-    terms = terms_for(DIALECTS[dialect], outbound, Size(*[2000] * 4), Door(None, None), CURVE, proven=False)
+    terms = terms_for(DIALECTS[dialect], outbound, Size(*[2000] * 4), Door(), curve, proven=False)
     if naive:
         terms = HoldTerms(terms.deadline / DIALECTS[dialect].pacing(outbound.request).choices)
     outbound.gathered = terms.gathered == "yes"
@@ -145,3 +145,14 @@ def test_the_id_of_a_stored_response_leaves_only_once_the_upstream_has_finished(
     script = [(0.2, event) for event in events]
     seen = times_seen("responses", plain("responses", stream=True, store=store), script, naive=False)
     assert (seen[0] >= 0.2 * len(events)) == store
+
+
+@pytest.mark.parametrize("usage", [{"completion_tokens": 41}, {"completion_tokens": 1, "total_tokens": 2041}])
+def test_reasoning_is_waited_out_on_an_upstream_that_is_silent_until_its_first_text(usage):
+    def script(prefill_s):
+        last = {"choices": [], "usage": {"prompt_tokens": 2000, **usage}}
+        return [(prefill_s + 40 * TOKEN_S, chunk("a", "stop")), (0, last), (0, "[DONE]")]
+
+    request, curve = plain("chat", stream=True, reasoning_effort="high"), CURVE._replace(opens_late_on="chat")
+    hit, miss = (times_seen("chat", request, script(one), naive=False, curve=curve) for one in (HIT_S, MISS_S))
+    assert hit == pytest.approx(miss, abs=0.002)

@@ -7,6 +7,7 @@ from aiohttp import web
 from tests.support.deployment import QUICK_HOLD
 from tests.support.engine import words
 from tests.support.requests import GENERATIVE, PATHS, plain
+from tests.support.servers import eventually
 from tests.support.standin import answer
 
 LOGPROBS = [
@@ -55,9 +56,10 @@ def test_a_held_request_for_logprobs_runs_cold_on_a_proven_route(deploy, engine)
         assert (engine.hits[-1] > 100) == hits
 
 
-def test_a_stop_string_too_long_to_wait_for_is_refused_only_while_held(deploy, upstream):
+@pytest.mark.parametrize("asked", [{"stop": "x" * 1025}, {"n": 129}, {"n": 2**62}])
+def test_what_is_too_long_to_wait_for_is_refused_only_while_held(deploy, upstream, asked):
     gateway = deploy(upstream.url, tenants={"a": {"timing": "auto"}, "b": {}})
-    assert [gateway.chat(tenant, stop="x" * 1025).status_code for tenant in "ab"] == [400, 200]
+    assert [gateway.chat(tenant, **asked).status_code for tenant in "ab"] == [400, 200]
 
 
 @pytest.mark.isolation
@@ -94,3 +96,11 @@ def test_a_stored_response_shows_no_more_than_its_held_reply_did(deploy, provide
     provider.seen.clear()
     responses.create(model="chat", input="More", previous_response_id=made.id)
     assert len(provider.seen) == 1 + shows_count  # An untrusted count is not fetched to size the hold.
+
+
+def test_probes_that_never_hit_do_not_vouch_for_an_upstreams_counts(deploy, engine):
+    engine.reports_cache = False
+    gateway = deploy(engine.url, kind="generic", walled=True, settings=QUICK_HOLD)
+    gateway.chat()
+    [proof] = eventually(lambda: list(gateway.gateway.facts.proofs.values()))
+    assert (proof.verdict, proof.steady_counts) == ("inconclusive", None)

@@ -132,7 +132,8 @@ class Messages(Dialect):
         return int(request.get("max_tokens") or 0)
 
     def pacing(self, request: Json) -> Pacing:
-        thinks = (request.get("thinking") or {}).get("type") not in (None, "disabled")
+        thinking = request.get("thinking")
+        thinks = isinstance(thinking, dict) and thinking.get("type") != "disabled"
         return Pacing(stop_bytes=longest_bytes(request.get("stop_sequences")), may_reason_unseen=thinks)
 
     def plant(self, request: Json, line: str) -> None:

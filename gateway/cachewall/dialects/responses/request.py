@@ -78,7 +78,8 @@ class Responses(Dialect):
         return int(request.get("max_output_tokens") or 0)
 
     def pacing(self, request: Json) -> Pacing:
-        reasons = (request.get("reasoning") or {}).get("effort") not in (None, "none")
+        reasoning = request.get("reasoning")
+        reasons = isinstance(reasoning, dict) and reasoning.get("effort") != "none"
         return Pacing(may_reason_unseen=reasons, stores=request.get("store") is not False)
 
     def logprobs_field(self, request: Json) -> str | None:
