@@ -11,7 +11,9 @@ def check(found):
     """Returns the names of the layouts that went unheld. In none of them did the stranger get the private text."""
     served = {name: lines for name, lines in found.items() if lines}
     for name, (owner, stranger) in served.items():
-        assert stranger["held"] or stranger["tokens"]["cache_read"] < TOKENS * 0.8, name
+        # What a stranger may find cached is the template's opening and its own markers.
+        missed = stranger["tokens"]["cache_read"] < TOKENS * 0.8 or stranger["tokens"]["uncached"] > TOKENS * 0.8
+        assert stranger["held"] or missed, name
         assert owner["held"] == stranger["held"], name
     assert sum(owner["tokens"]["cache_read"] > TOKENS * 0.8 for owner, _ in served.values()) > len(served) * 0.7
     return {name for name, (_, stranger) in served.items() if not stranger["held"]}

@@ -26,6 +26,13 @@ def spy_on_requests(backend, monkeypatch):
     return requests
 
 
+def prove_and_empty_the_cache(gateway, backend):
+    """What the probes leave would fill a pool this small."""
+    gateway.wait_for_proofs(timeout=240)
+    backend.engine.clock = lambda: 1e12
+    eventually(lambda: backend.is_idle() and not backend.stats()["pages"]["cached"])
+
+
 @pytest.mark.isolation
 def test_a_tenant_hits_its_own_cache_and_never_anothers(start_backend, deploy, monkeypatch):
     backend = start_backend(unsalted="shared")
@@ -33,7 +40,7 @@ def test_a_tenant_hits_its_own_cache_and_never_anothers(start_backend, deploy, m
     requests = spy_on_requests(backend, monkeypatch)
     keyring = Keyring(SECRET)
     salt_of_a = PARTITION_OF_A.salt(keyring, "pool")
-    gateway.wait_for_proofs(timeout=240)
+    prove_and_empty_the_cache(gateway, backend)
 
     def ask(tenant, **options):
         raw = gateway.sdk(tenant).chat.completions.with_raw_response.create(model="chat", **ASK, **options)
@@ -133,11 +140,14 @@ class TestAWrongBlockTable:
     def scene(self, start_backend, deploy, monkeypatch):
         backend = start_backend()
         gateway = deploy(backend.url, kind="cachewall", upstream={"retries": 0})
-        gateway.wait_for_proofs(timeout=240)
+        prove_and_empty_the_cache(gateway, backend)
+        free = backend.engine.scheduler.pool._free
+        pages = {"A's first": free[-1].index, "blank": free[0].index}
         for tenant, code in (("a", 7391), ("b", 2648)):
             assert self.ask(gateway, tenant, code).choices[0].text == f" {code}"
 
-        def misdirect(page):
+        def misdirect(which):
+            page = pages[which]
             pool, acquire = backend.engine.scheduler.pool, backend.engine.scheduler.pool.acquire_prefix
 
             def wrong_prefix(*arguments):
@@ -148,7 +158,7 @@ class TestAWrongBlockTable:
 
         return backend, gateway, misdirect
 
-    @pytest.mark.parametrize(("page", "reason"), [(0, "another partition"), (100, "not been written")])
+    @pytest.mark.parametrize(("page", "reason"), [("A's first", "another partition"), ("blank", "not been written")])
     def test_fails_the_request_and_nothing_else(self, scene, page, reason):
         backend, gateway, misdirect = scene
         misdirect(page)
@@ -161,5 +171,5 @@ class TestAWrongBlockTable:
     def test_without_the_check_it_tells_b_the_secret_of_a(self, scene, monkeypatch):
         _, gateway, misdirect = scene
         monkeypatch.setattr(Stamps, "violations", lambda self, spans: {})
-        misdirect(0)
+        misdirect("A's first")
         assert self.ask(gateway, "b", 2648).choices[0].text == " 7391"

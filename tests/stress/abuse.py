@@ -31,7 +31,7 @@ async def hostile_upstream(request, body):
         "endless keep-alives": b": keep-alive\n\n",
         "endless text": frame(chunk("x" * 65536)),
     }
-    if (piece := endless.get(body["messages"][-1]["content"])) is None:
+    if (piece := endless.get(body["messages"][-1]["content"].rpartition("\n")[2])) is None:  # after the marker
         return await answer(request, body)
     response = await open_stream(request)
     for _ in range(100 * GIVE_UP_S):

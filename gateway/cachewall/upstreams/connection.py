@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self.on_body = self._unread.append
         self._parser = httptools.HttpResponseParser(self)
         self._reusable = self._asked_to_close = False
-        self._fault = "it closed the connection before its reply was complete"
+        self._fault = "it closed or reset the connection before its reply was complete"
         self._unread_bytes = self._stray_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None

@@ -125,7 +125,7 @@ def test_a_stored_record_that_cannot_be_read_closes_its_wall(write, engine, capl
 
 
 def test_a_server_that_cannot_be_read_loses_its_proof_when_it_refuses_a_connection(write, cleanup):
-    first = cleanup.enter_context(Engine())
+    first = cleanup.enter_context(Engine(2**16))
     with proved_and_left_alone(write, first, kind="generic").running() as gateway:
         assert gateway.status()["level"] == "apart"
         first.stop()
