@@ -24,6 +24,7 @@ from tests.support.stopwatch import judge
 
 BARE = {"cache": {"partition": "none"}}
 TENANTS = {"held": BARE, "raw": BARE | {"timing": "off"}}
+SHARED_TEXTS = 30
 OUTPUT = {"max_tokens": 4, "ignore_eos": True, "temperature": 0}
 
 
@@ -51,16 +52,18 @@ async def timed(session, url, tenant, text, stream) -> dict[str, float]:
 async def run(url, tenant, tokens, trials, at_once) -> dict[str, dict[str, list[float]]]:
     """A hit shares 95% of its prompt with one that the other tenant has sent."""
     observed, turns = {"hit": defaultdict(list), "miss": defaultdict(list)}, asyncio.Semaphore(at_once)
-    shared, rest = prose(tokens * 19 // 20), " Repeat: one two three four five"
+    # Texts differ by a few tokens, and so do their deadlines. With one shared text, that would pass for a leak.
+    shared, rest = [prose(tokens * 19 // 20) for _ in range(SHARED_TEXTS)], " Repeat: one two three four five"
 
     async def one(kind: str, stream: bool) -> None:
         async with turns:
-            text = f"{shared if kind == 'hit' else prose(tokens * 19 // 20)} {prose(tokens // 20)}{rest}"
+            text = f"{random.choice(shared) if kind == 'hit' else prose(tokens * 19 // 20)} {prose(tokens // 20)}{rest}"
             for name, seconds in (await timed(session, url, tenant, text, stream)).items():
                 observed[kind][name].append(seconds)
 
     async with aiohttp.ClientSession() as session:
-        await timed(session, url, "raw", shared + rest, False)
+        for text in shared:
+            await timed(session, url, "raw", text + rest, False)
         order = [(kind, stream) for kind in observed for stream in (True, False)] * trials
         await asyncio.gather(*(one(*trial) for trial in random.sample(order, len(order))))
     return observed
@@ -118,7 +121,7 @@ def main() -> None:
         else:
             url, kind = f"http://127.0.0.1:{(port := free_port())}", "cachewall"
             flags = ["--unsalted", "shared", "--served-model-name", "served", "--api-key", UPSTREAM_KEY, "--port", port]
-            most = ["--max-model-len", 2 * max(options.tokens)]
+            most = ["--max-model-len", 4 * max(options.tokens)]
             stack.enter_context(
                 process([*CACHEWALL, "backend", "--model", MODEL, *flags, *most], folder / "backend.log")
             )

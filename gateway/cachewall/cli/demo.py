@@ -24,7 +24,7 @@ from cachewall.service.process import Listeners, gateway_service
 from cachewall.telemetry.logs import configure_logging
 from cachewall_wire.server import url_of
 
-_PLAN = Plan(n=16, workers=8, trials=8, samples=18, alpha=1e-5, prompt_tokens=96, context_tokens=512)
+_PLAN = Plan(n=16, workers=8, trials=8, samples=26, alpha=1e-5, prompt_tokens=96, context_tokens=512)
 _TENANTS = ("acme", "globex")
 
 
