@@ -12,9 +12,11 @@ from cachewall.walls.partition import Partition
 KEYRING, OWN, OTHER = Keyring("s" * 32), Partition("a", ("tenant", "a")), Partition("b", ("tenant", "b"))
 
 
+def route_of(kind):
+    upstream = Upstream(kind, (ReplicaConfig("http://x"),))
+    return Route("chat", "served", "pool", upstream, KINDS[kind], (), None, None, False)
+
+
 def build(dialect, request, kind="vllm", force_stream=False, **walls):
-    route = Route(
-        "chat", "served", "pool", Upstream(kind, (ReplicaConfig("http://x"),)), KINDS[kind], (), None, None, False
-    )
     walls = Walls(KEYRING, OWN, **{"salt": True, "marker": False, "scan": True, **walls})
-    return build_outbound(DIALECTS[dialect], request, route, walls, force_stream=force_stream)
+    return build_outbound(DIALECTS[dialect], request, route_of(kind), walls, force_stream=force_stream)

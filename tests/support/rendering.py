@@ -5,21 +5,17 @@ import os
 from functools import cache
 from typing import NamedTuple
 
-from cachewall.config.policy import ReplicaConfig
-from cachewall.config.settings import Upstream
 from cachewall.dialects import forms
 from cachewall.dialects.table import DIALECTS
 from cachewall.probes.sender import Sender
 from cachewall.probes.specimens import Sizes, request_for, specimens_of
 from cachewall.proxy.outbound import Walls, build_outbound, rebuild
 from cachewall.upstreams.kinds import KINDS
-from cachewall.upstreams.routes import Route
-from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 from tests.support.conversations import CHOSEN, TOOL_NAME
+from tests.support.rebuilding import KEYRING, route_of
 from tests.support.templates import RefusedError, chat_of
 
-KEYRING = Keyring("s" * 32)
 OWNER, STRANGER = Partition("a", ("tenant", "a")), Partition("b", ("tenant", "b"))
 
 _LONG_TOKENS = 1176
@@ -51,9 +47,7 @@ class Path(NamedTuple):
 
 @cache
 def _sender(kind, dialect):
-    upstream = Upstream(kind, (ReplicaConfig("http://unused"),))
-    route = Route("chat", "served", "pool", upstream, KINDS[kind], (), None, None, False)
-    return Sender(None, KEYRING, route, None, DIALECTS[dialect], None)
+    return Sender(None, KEYRING, route_of(kind), None, DIALECTS[dialect], None)
 
 
 def _in_common(*prompts):

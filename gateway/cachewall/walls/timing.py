@@ -50,9 +50,6 @@ class Schedule(NamedTuple):
             wait *= 2
         return self.dispatched + wait + self.dither
 
-    def shift(self, first_token: float) -> float:
-        return self.release(first_token) - first_token
-
 
 def rounded_wait(seconds: int) -> int:
     """An upstream's `retry-after` can follow from how much of the account's quota the cache has spared."""

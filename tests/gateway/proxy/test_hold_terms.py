@@ -99,6 +99,12 @@ def times_seen(dialect, request, script, *, naive, curve=CURVE):
     return [*seen, loop.time()]
 
 
+def check_only_a_naive_hold_leaks(dialect, request, script):
+    for naive in (False, True):
+        hit, miss = (times_seen(dialect, request, script(seconds), naive=naive) for seconds in (HIT_S, MISS_S))
+        assert (hit == pytest.approx(miss, abs=0.002)) != naive
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("dialect", "asked", "script"),
@@ -112,9 +118,7 @@ def times_seen(dialect, request, script, *, naive, curve=CURVE):
 )
 def test_a_hit_and_a_miss_leave_together_where_the_first_text_would_part_them(dialect, asked, script, stream):
     request = plain(dialect, stream=stream, **asked)
-    for naive in (False, True):
-        hit, miss = (times_seen(dialect, request, script(seconds), naive=naive) for seconds in (HIT_S, MISS_S))
-        assert (hit == pytest.approx(miss, abs=0.002)) != naive
+    check_only_a_naive_hold_leaks(dialect, request, script)
 
 
 @pytest.mark.parametrize("script", [empty_chunks_and_then_text, only_a_role_before_the_prefill])
@@ -134,9 +138,7 @@ def test_reasoning_that_is_never_announced_is_waited_out_in_every_dialect(dialec
         return [(0, opening), (prefill_s + 40 * TOKEN_S, events[0]), *((0, event) for event in events[1:])]
 
     request = plain(dialect, stream=True, **asked)
-    for naive in (False, True):
-        hit, miss = (times_seen(dialect, request, script(seconds), naive=naive) for seconds in (HIT_S, MISS_S))
-        assert (hit == pytest.approx(miss, abs=0.002)) != naive
+    check_only_a_naive_hold_leaks(dialect, request, script)
 
 
 @pytest.mark.parametrize("store", [True, False])

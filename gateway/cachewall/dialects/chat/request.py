@@ -165,14 +165,11 @@ class Chat(ChoicesDialect):
         definitions = [*_definitions(request), *(request.get("functions") or ())]
         has_calls = any(map(forms.is_call_or_result, messages))
         schema = (request.get("response_format") or {}).get("type") == "json_schema"
+        gets_system = _needs_system(request, rendering)
         layout, uncovered = forms.layout_of(
-            messages,
-            rendering,
-            system_leads=_needs_system(request, rendering),
-            has_media=has_media,
-            defines_tools=bool(definitions),
+            messages, rendering, system_leads=gets_system, has_media=has_media, defines_tools=bool(definitions)
         )
-        opens_with_system = messages[0]["role"] == "system" or _needs_system(request, rendering)
+        opens_with_system = messages[0]["role"] == "system" or gets_system
         if rendering.takes_system and definitions and not opens_with_system:  # No probe sends tools in that way.
             uncovered = uncovered or forms.UNLED_TOOLS
         uncovered = (
