@@ -12,9 +12,9 @@ import uvloop
 from cachewall_backend.settings import Settings
 from cachewall_wire.server import ListenError, listen
 
-_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "numba", "llguidance", "psutil")
+_EXTRA_MODULES = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "numba", "llguidance", "psutil")
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.command(
@@ -26,57 +26,66 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 )
 def main(
     context: typer.Context,
-    model: Annotated[str, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face id or a folder.")],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = Settings.port,
+    model: Annotated[str, typer.Option(metavar="ID_OR_DIR", help="The model: a Hugging Face id or a folder.")],
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = Settings.host,
+    port: Annotated[
+        int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The port to listen on.")
+    ] = Settings.port,
     kv_tokens: Annotated[
-        int | None, typer.Option(min=2, help="Tokens in the KV pool. Default: 1 GiB, or what a GPU has left.")
+        int | None,
+        typer.Option(metavar="N", min=2, help="Tokens in the KV pool. Default: 1 GiB, or what a GPU has left."),
     ] = None,
     max_model_len: Annotated[
-        int | None, typer.Option(min=2, help="Prompt plus output. Default: the least of the model's and the pool's.")
+        int | None,
+        typer.Option(metavar="N", min=2, help="Tokens of prompt plus output. Default: all that model and pool allow."),
     ] = None,
-    api_key: Annotated[str | None, typer.Option(help="Require this Bearer key.")] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Require this Bearer key.")] = None,
     unsalted: Annotated[
         Literal["private", "shared"], typer.Option(help="Whether requests without cache_salt share a cache.")
     ] = Settings.unsalted,
-    served_model_name: Annotated[str | None, typer.Option(help="The name in requests. Default: --model.")] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name in requests. Default: --model.")
+    ] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to compute.")] = Settings.device,
     dtype: Annotated[
-        Literal["auto", "bfloat16", "float16"], typer.Option(help="Default: fp32 on a CPU, else bf16 if it has it.")
+        Literal["auto", "bfloat16", "float16"],
+        typer.Option(help="The number format. With auto: fp32 on a CPU, else bf16 if supported."),
     ] = Settings.dtype,
-    max_running: Annotated[int, typer.Option(min=1, help="Sequences in one step.")] = Settings.max_running,
-    max_queue: Annotated[int, typer.Option(min=0, help="Sequences that may wait.")] = Settings.max_queue,
+    max_running: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most sequences in one step.")
+    ] = Settings.max_running,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", min=0, help="The most sequences that may wait.")
+    ] = Settings.max_queue,
     chunk_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Prompt tokens in one step. Default: 256, or 2048 on a GPU.")
+        int | None, typer.Option(metavar="N", min=1, help="Prompt tokens in one step. Default: 256, or 2048 on a GPU.")
     ] = None,
     drain_seconds: Annotated[
-        int, typer.Option(min=0, help="How long SIGTERM waits for open requests.")
+        int, typer.Option(metavar="N", min=0, help="How long SIGTERM waits for open requests.")
     ] = Settings.drain_seconds,
     cache_seconds: Annotated[
-        int, typer.Option(min=0, help="How long an unused prefix stays cached before it is zeroed.")
+        int, typer.Option(metavar="N", min=0, help="How long an unused prefix stays cached before it is zeroed.")
     ] = Settings.cache_seconds,
     role: Annotated[
-        Literal["both", "prefill", "decode"], typer.Option(help="In split serving, decode serves the API.")
+        Literal["both", "prefill", "decode"],
+        typer.Option(help="Its part in split serving, where decode serves the API."),
     ] = Settings.role,
     prefill: Annotated[
         list[str] | None, typer.Option(metavar="URL...", help="The prefill workers of --role decode.")
     ] = None,
     transfer_host: Annotated[
-        str | None, typer.Option(help="The one address that the KV channel binds. Default: --host.")
+        str | None, typer.Option(metavar="ADDRESS", help="The one address that the KV channel binds. Default: --host.")
     ] = None,
     watch_stdin: Annotated[bool, typer.Option(hidden=True, help="Exit when a parent's pipe closes.")] = False,
 ) -> None:
     """Run the paged-KV inference server."""
-    if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        _refuse(f"{missing[0]} is not installed. Install cachewall with its extra: pip install '.[backend]'")
-    if api_key is not None and not api_key.strip():
-        _refuse("--api-key is empty")
-    if context.args and not prefill:
-        _refuse(f"unexpected argument {context.args[0]!r}")
-    urls = tuple(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in [*(prefill or ()), *context.args]))
-    if wrong := [url for url in urls if not re.fullmatch(r"https?://[^/@\s,]+(/[^\s,?#]*)?", url)]:
-        _refuse(f"--prefill takes URLs such as http://prefill-0:8000, not {wrong[0]!r}")
-    if bool(urls) != (role == "decode"):
+    _require_backend_extra()
+    if api_key is not None:
+        api_key = api_key.strip()
+        if not api_key:
+            _refuse("--api-key is empty")
+    prefill_urls = _prefill_urls(prefill or [], context.args)
+    if bool(prefill_urls) != (role == "decode"):
         _refuse("--role decode and --prefill go together")
     if role != "both" and api_key is None:
         _refuse("split serving needs the same --api-key on every worker, for the control messages")
@@ -88,7 +97,7 @@ def main(
         port=port,
         kv_tokens=kv_tokens,
         max_model_len=max_model_len,
-        api_key=api_key and api_key.strip(),
+        api_key=api_key,
         unsalted=unsalted,
         served_model_name=served_model_name,
         device=device,
@@ -99,11 +108,35 @@ def main(
         chunk_tokens=chunk_tokens,
         cache_seconds=cache_seconds,
         role=role,
-        prefill=urls,
+        prefill=prefill_urls,
         transfer_host=transfer_host,
     )
+    _serve_and_exit(settings, watch_stdin=watch_stdin)
+
+
+def _require_backend_extra() -> None:
+    for name in _EXTRA_MODULES:
+        if find_spec(name) is None:
+            _refuse(f"{name} is not installed. Install cachewall with its extra: pip install '.[backend]'")
+
+
+def _prefill_urls(option_values: list[str], extra_args: list[str]) -> tuple[str, ...]:
+    """Return the distinct base URLs of `--prefill`. In `--prefill A B`, B arrives as an extra argument."""
+    if extra_args and not option_values:
+        _refuse(f"unexpected argument {extra_args[0]!r}")
+    urls = []
+    for value in [*option_values, *extra_args]:
+        url = value.rstrip("/").removesuffix("/v1")
+        if not re.fullmatch(r"https?://[^/@\s,]+(/[^\s,?#]*)?", url):
+            _refuse(f"--prefill takes URLs such as http://prefill-0:8000, not {url!r}")
+        if url not in urls:
+            urls.append(url)
+    return tuple(urls)
+
+
+def _serve_and_exit(settings: Settings, *, watch_stdin: bool) -> NoReturn:
     try:
-        listener = listen(host, port)
+        listener = listen(settings.host, settings.port)
     except ListenError as error:
         _refuse(str(error))
     logging.basicConfig(format="backend: %(message)s")
@@ -118,6 +151,7 @@ def main(
 
 
 def _refuse(message: str) -> NoReturn:
+    """Print a usage error, and exit with status 2."""
     typer.echo(f"error: {message}", err=True)
     raise typer.Exit(2)
 

@@ -1,3 +1,6 @@
+"""The errors that keep the backend from starting, or stop it."""
+
+
 class StartupError(Exception):
     """The server cannot start as configured. The message says why and what to change."""
 

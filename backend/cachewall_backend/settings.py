@@ -1,3 +1,5 @@
+"""The backend's settings."""
+
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,4 +29,5 @@ class Settings:
 
     @property
     def name(self) -> str:
+        """The model's name in requests."""
         return self.served_model_name or self.model

@@ -1,4 +1,4 @@
-"""The engine's figures, for `/stats` and for Prometheus. None names a tenant."""
+"""The engine's metrics, for `/stats` and for Prometheus. None names a tenant."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -17,7 +17,7 @@ _COUNTERS = {
     "refused_queue_full": "Requests that found the queue full",
     "zeroed_pages": "Pages zeroed before reuse",
     "expired_pages": "Cached pages that outlived --cache-seconds",
-    "transfers": "Prompts ordered from a prefill worker",
+    "transfers": "Prompts requested from a prefill worker",
     "failed_transfers": "Those of them that failed their request",
     "transferred_tokens": "Tokens whose KV came from a prefill worker",
     "prompt_tokens": "Prompt tokens of the sequences that started",
@@ -26,35 +26,47 @@ _COUNTERS = {
 }
 
 
-def stats_of(engine: Engine) -> dict[str, object]:
+def engine_stats(engine: Engine) -> dict[str, object]:
+    """Return the body of `/stats`."""
     return {
         "version": version("cachewall"),
         "kernels": engine.model.kernels,
         "pages": engine.scheduler.pool.counts()._asdict(),
-        **_figures(engine),
+        **_gauge_values(engine),
+        **_counter_values(engine),
     }
 
 
-def exposition(engine: Engine) -> bytes:
-    class Figures(Collector):
-        def collect(self) -> Iterator[Metric]:
-            for name, value in _figures(engine).items():
-                family = GaugeMetricFamily if name in _GAUGES else CounterMetricFamily
-                yield family(f"cachewall_backend_{name}", (_GAUGES | _COUNTERS)[name], value)
-            pages = GaugeMetricFamily("cachewall_backend_pages", "Pages, by state", labels=["state"])
-            for state, count in list(engine.scheduler.pool.counts()._asdict().items())[1:]:
-                pages.add_metric([state], count)
-            yield pages
-
-    return generate_latest(Figures())
+def prometheus_text(engine: Engine) -> bytes:
+    """Return the body of `/metrics`."""
+    return generate_latest(_EngineCollector(engine))
 
 
-def _figures(engine: Engine) -> dict[str, int]:
-    scheduler = engine.scheduler
-    counts = engine.counts + scheduler.counts + scheduler.pool.events
-    gauges = {
-        "running": len(scheduler.running),
-        "waiting": len(scheduler.waiting),
+class _EngineCollector(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in _gauge_values(self._engine).items():
+            yield GaugeMetricFamily(f"cachewall_backend_{name}", _GAUGES[name], value)
+        for name, value in _counter_values(self._engine).items():
+            yield CounterMetricFamily(f"cachewall_backend_{name}", _COUNTERS[name], value)
+        counts = self._engine.scheduler.pool.counts()
+        pages = GaugeMetricFamily("cachewall_backend_pages", "Pages, by state", labels=["state"])
+        pages.add_metric(["free"], counts.free)
+        pages.add_metric(["cached"], counts.cached)
+        pages.add_metric(["held"], counts.held)
+        yield pages
+
+
+def _gauge_values(engine: Engine) -> dict[str, int]:
+    return {
+        "running": len(engine.scheduler.running),
+        "waiting": len(engine.scheduler.waiting),
         "kv_tokens": engine.capacity.kv_tokens,
     }
-    return gauges | {name: counts[name] for name in _COUNTERS}
+
+
+def _counter_values(engine: Engine) -> dict[str, int]:
+    counts = engine.counts + engine.scheduler.counts + engine.scheduler.pool.events
+    return {name: counts[name] for name in _COUNTERS}

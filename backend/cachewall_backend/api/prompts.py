@@ -1,4 +1,4 @@
-"""From a request body to token ids and sampling settings. Tokenizing blocks: call it off the event loop."""
+"""Turning a request body into token ids and sampling settings. This blocks, so call it off the event loop."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -6,57 +6,62 @@ from typing import cast
 import msgspec
 
 from cachewall_backend.api.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Message, TokenizeRequest, Tool
-from cachewall_backend.api.tools import FORCED, ToolFormat, forced_schema, format_of
+from cachewall_backend.api.tools import FORCED_FORMAT, ToolFormat, detect_tool_format, forced_call_schema
 from cachewall_backend.engine.engine import Engine
-from cachewall_backend.engine.request import Prompt, Sampling
+from cachewall_backend.engine.request import Prompt, SamplingParams
 from cachewall_backend.model.grammar import Constraint
 from cachewall_wire.errors import invalid
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
 
-def prompts_of(body: ChatRequest | CompletionRequest, engine: Engine) -> list[Prompt]:
-    asked, default = body.max_tokens, engine.capacity.max_model_len
+def build_prompts(body: ChatRequest | CompletionRequest, engine: Engine) -> list[Prompt]:
+    """Tokenize a request's prompts, and give each its limit of output tokens."""
     if isinstance(body, ChatRequest):
-        asked = body.max_completion_tokens or asked
-        text = _render(body.messages, body.tools, engine)
-        token_lists = [_encode(text, engine, add_special=False, max_tokens=asked)]
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        default_max_tokens = engine.capacity.max_model_len
+        text = _render_chat(body.messages, body.tools, engine)
+        token_lists = [_encode(text, engine, add_special=False, max_tokens=max_tokens)]
     else:
-        default = _DEFAULT_COMPLETION_TOKENS
-        token_lists = [
-            _encode(item, engine, add_special=True, max_tokens=asked) if isinstance(item, str) else item
-            for item in _completion_prompts(body)
-        ]
+        max_tokens = body.max_tokens
+        default_max_tokens = _DEFAULT_COMPLETION_TOKENS
+        token_lists = _tokenize_completion(body, engine)
+
+    prompts = []
     for tokens in token_lists:
         if not tokens:
             raise invalid("The prompt is empty.", "prompt")
-        _check_vocabulary(tokens, engine, "prompt")
-    room = engine.capacity.max_model_len
-    return [Prompt(tokens, asked or max(1, min(default, room - len(tokens)))) for tokens in token_lists]
+        _check_token_ids(tokens, engine, "prompt")
+        if max_tokens:
+            prompts.append(Prompt(tokens, max_tokens))
+        else:
+            remaining_tokens = engine.capacity.max_model_len - len(tokens)
+            prompts.append(Prompt(tokens, max(1, min(default_max_tokens, remaining_tokens))))
+    return prompts
 
 
-def tokens_of(body: TokenizeRequest, engine: Engine) -> list[int]:
+def tokenize(body: TokenizeRequest, engine: Engine) -> list[int]:
+    """Return the tokens of a `/tokenize` request. By default, a prompt gets special tokens and messages do not."""
     if body.messages is not None and body.prompt is None:
-        text = _render(body.messages, body.tools, engine, add_generation_prompt=body.add_generation_prompt)
+        text = _render_chat(body.messages, body.tools, engine, add_generation_prompt=body.add_generation_prompt)
         return _encode(text, engine, add_special=bool(body.add_special_tokens))
     if body.prompt is not None and body.messages is None:
         return _encode(body.prompt, engine, add_special=body.add_special_tokens is not False)
     raise invalid("Give either `prompt` or `messages`.")
 
 
-def sampling_of(body: ChatRequest | CompletionRequest, engine: Engine) -> Sampling:
-    _check_vocabulary(body.logit_bias, engine, "logit_bias")
-    _check_vocabulary(body.stop_token_ids, engine, "stop_token_ids")
-    if isinstance(body, CompletionRequest):
-        logprobs = body.logprobs
-    elif body.logprobs:
-        logprobs = body.top_logprobs or 0
-    elif body.top_logprobs:
-        raise invalid("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
-    else:
-        logprobs = None
-    eos = frozenset() if body.ignore_eos else engine.model.config.eos_tokens
-    return Sampling(
+def build_sampling(body: ChatRequest | CompletionRequest, engine: Engine) -> SamplingParams:
+    """Check and collect a request's sampling settings, and compile its grammar if it has one."""
+    _check_token_ids(body.logit_bias, engine, "logit_bias")
+    _check_token_ids(body.stop_token_ids, engine, "stop_token_ids")
+    logprobs = _logprob_alternatives(body)
+    stop_tokens = frozenset(body.stop_token_ids)
+    if not body.ignore_eos:
+        stop_tokens |= engine.model.config.eos_tokens
+    visible_special_tokens: frozenset[int] = frozenset()
+    if tool_format := reply_tool_format(body, engine):
+        visible_special_tokens = engine.tokenizer.ids_of(tool_format.special_tokens)
+    return SamplingParams(
         temperature=body.temperature,
         top_p=body.top_p,
         top_k=max(0, body.top_k),
@@ -67,73 +72,103 @@ def sampling_of(body: ChatRequest | CompletionRequest, engine: Engine) -> Sampli
         logit_bias=body.logit_bias,
         logprobs=logprobs,
         stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
-        stop_tokens=eos | frozenset(body.stop_token_ids),
-        spelled_tokens=engine.tokenizer.ids_of(form.special if (form := tool_format_of(body, engine)) else ()),
-        constraint=_constraint(body, engine),
+        stop_tokens=stop_tokens,
+        visible_special_tokens=visible_special_tokens,
+        constraint=_build_constraint(body, engine),
     )
 
 
-def tool_format_of(body: ChatRequest | CompletionRequest, engine: Engine) -> ToolFormat | None:
-    """How calls will stand in the reply, if it may have any."""
+def reply_tool_format(body: ChatRequest | CompletionRequest, engine: Engine) -> ToolFormat | None:
+    """Return the format of the reply's tool calls, or None if it may not have any."""
     if not isinstance(body, ChatRequest) or body.tool_choice == "none":
         return None
     if body.tool_choice != "auto":
-        return FORCED
+        return FORCED_FORMAT
     if any(tool.function.strict for tool in body.tools):
         raise invalid("A strict tool is enforced only where `tool_choice` is `required` or names it.", "tools")
-    return _template_format(engine) if body.tools else None
+    if not body.tools:
+        return None
+    return _require_tool_format(engine)
 
 
-def _template_format(engine: Engine) -> ToolFormat:
+def _require_tool_format(engine: Engine) -> ToolFormat:
+    """Return the tool format of the model's chat template, or raise a 400 if it has none that is supported."""
     template = engine.tokenizer.template
-    if (form := format_of(template.source) if template else None) is None:
-        raise invalid(
-            "This model's chat template has no tools, or calls them in a form that is not supported.", "tools"
-        )
-    return form
+    if template:
+        tool_format = detect_tool_format(template.source)
+        if tool_format:
+            return tool_format
+    raise invalid("This model's chat template has no tools, or calls them in a form that is not supported.", "tools")
 
 
-def _render(messages: list[Message], tools: list[Tool], engine: Engine, *, add_generation_prompt: bool = True) -> str:
+def _logprob_alternatives(body: ChatRequest | CompletionRequest) -> int | None:
+    """Return how many alternatives to report for each token, or None for no log probabilities at all."""
+    if isinstance(body, CompletionRequest):
+        return body.logprobs
+    if body.logprobs:
+        return body.top_logprobs or 0
+    if body.top_logprobs:
+        raise invalid("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+    return None
+
+
+def _render_chat(
+    messages: list[Message], tools: list[Tool], engine: Engine, *, add_generation_prompt: bool = True
+) -> str:
     if tools or any(message.tool_calls for message in messages):
-        _template_format(engine)
+        _require_tool_format(engine)
     turns = [message.for_template() for message in messages]
     return engine.tokenizer.render_chat(turns, msgspec.to_builtins(tools), add_generation_prompt=add_generation_prompt)
 
 
-def _constraint(body: ChatRequest | CompletionRequest, engine: Engine) -> Constraint | None:
-    grammars, eos, wanted = engine.tokenizer.grammars, engine.model.config.eos_tokens, body.response_format
-    if isinstance(body, ChatRequest) and (choice := body.tool_choice) not in ("none", "auto"):
-        functions = [
-            tool.function
-            for tool in body.tools
-            if isinstance(choice, str) or tool.function.name == choice.function.name
-        ]
-        if not functions:
-            raise invalid("`tool_choice` asks for a tool that `tools` does not have.", "tool_choice")
-        schema = forced_schema(
-            msgspec.to_builtins(functions), parallel=body.parallel_tool_calls and choice == "required"
-        )
-        return grammars.for_schema(schema, eos, "tools")
-    if wanted is None or wanted.type == "text":
+def _build_constraint(body: ChatRequest | CompletionRequest, engine: Engine) -> Constraint | None:
+    """Compile the grammar that a forced `tool_choice` or a `response_format` asks for, if either does."""
+    if isinstance(body, ChatRequest) and body.tool_choice not in ("none", "auto"):
+        return _forced_call_constraint(body, engine)
+    response_format = body.response_format
+    if response_format is None or response_format.type == "text":
         return None
-    if tool_format_of(body, engine):
-        raise invalid(
-            "`response_format` would rule out every tool call; set `tool_choice` to `none`.", "response_format"
-        )
-    if wanted.type == "json_schema" and wanted.json_schema is None:
+    if reply_tool_format(body, engine):
+        message = "`response_format` would rule out every tool call; set `tool_choice` to `none`."
+        raise invalid(message, "response_format")
+    if response_format.json_schema is not None:
+        schema = response_format.json_schema.schema
+    elif response_format.type == "json_schema":
         raise invalid("`response_format.json_schema` is required.", "response_format")
-    return grammars.for_schema(
-        wanted.json_schema.schema if wanted.json_schema else {"type": "object"}, eos, "response_format"
-    )
+    else:
+        schema = {"type": "object"}
+    return engine.tokenizer.grammars.compile(schema, engine.model.config.eos_tokens, "response_format")
 
 
-def _completion_prompts(body: CompletionRequest) -> list[str | list[int]]:
+def _forced_call_constraint(body: ChatRequest, engine: Engine) -> Constraint:
+    functions = [tool.function for tool in body.tools]
+    if isinstance(body.tool_choice, Tool):
+        functions = [function for function in functions if function.name == body.tool_choice.function.name]
+    if not functions:
+        raise invalid("`tool_choice` asks for a tool that `tools` does not have.", "tool_choice")
+    parallel = body.parallel_tool_calls and body.tool_choice == "required"
+    schema = forced_call_schema(msgspec.to_builtins(functions), parallel=parallel)
+    return engine.tokenizer.grammars.compile(schema, engine.model.config.eos_tokens, "tools")
+
+
+def _tokenize_completion(body: CompletionRequest, engine: Engine) -> list[list[int]]:
+    token_lists = []
+    for prompt in _split_completion_prompts(body):
+        if isinstance(prompt, str):
+            token_lists.append(_encode(prompt, engine, add_special=True, max_tokens=body.max_tokens))
+        else:
+            token_lists.append(prompt)
+    return token_lists
+
+
+def _split_completion_prompts(body: CompletionRequest) -> list[str | list[int]]:
+    """Return a completion's `prompt` as a list of prompts, each a text or a list of token ids."""
     if isinstance(body.prompt, str):
         return [body.prompt]
-    kinds = set(map(type, body.prompt))
-    if len(kinds) > 1:
+    item_types = set(map(type, body.prompt))
+    if len(item_types) > 1:
         raise invalid("`prompt` must be a text, a list of token ids, or a list of one of those.", "prompt")
-    if kinds <= {int}:
+    if not body.prompt or item_types == {int}:
         return [cast(list[int], body.prompt)]
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise invalid(f"The number of prompts times `n` may be at most {MAX_CHOICES}.", "prompt")
@@ -141,13 +176,14 @@ def _completion_prompts(body: CompletionRequest) -> list[str | list[int]]:
 
 
 def _encode(text: str, engine: Engine, *, add_special: bool, max_tokens: int | None = None) -> list[int]:
-    fewest = engine.tokenizer.fewest_tokens(text)
-    if fewest > engine.capacity.max_model_len:
-        raise engine.capacity.too_long(f"at least {fewest}", max_tokens or 1)
+    """Tokenize a text, unless its length alone shows that it cannot fit. `max_tokens` is for that error's message."""
+    min_tokens = engine.tokenizer.min_token_count(text)
+    if min_tokens > engine.capacity.max_model_len:
+        raise engine.capacity.too_long(f"at least {min_tokens}", max_tokens or 1)
     return engine.tokenizer.encode(text, add_special=add_special)
 
 
-def _check_vocabulary(tokens: Iterable[int], engine: Engine, param: str) -> None:
-    size = engine.model.config.vocab_size
-    if not 0 <= min(tokens, default=0) <= max(tokens, default=0) < size:
-        raise invalid(f"Token ids in `{param}` must be between 0 and {size - 1}.", param)
+def _check_token_ids(tokens: Iterable[int], engine: Engine, param: str) -> None:
+    vocab_size = engine.model.config.vocab_size
+    if min(tokens, default=0) < 0 or max(tokens, default=0) >= vocab_size:
+        raise invalid(f"Token ids in `{param}` must be between 0 and {vocab_size - 1}.", param)

@@ -1,122 +1,168 @@
-"""Tool calls, in the form that a model's chat template has taught it."""
+"""Tool calls: recognising the format that a model's chat template has taught it, and parsing its replies."""
 
 import json
 import re
 import secrets
 from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from cachewall_backend.engine.text import find_first, length_before_partial_match
 
 Json = dict[str, Any]
 
 _DECODER = json.JSONDecoder()
 _SEPARATORS = re.compile(r"(?:</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]|[\s;,])*")
-_NAME_FIRST = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
+_NAME_BEFORE_ARGUMENTS = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")  # in Mistral's format
 
 
 class ToolFormat(NamedTuple):
-    openers: tuple[str, ...]
-    bare: bool = False  # A reply that starts with a JSON object may be a call, with no opener.
-    special: tuple[str, ...] = ()  # tokens that must stay in the text for it to be read
+    """How a model writes its tool calls."""
+
+    openers: tuple[str, ...]  # the strings that begin the calls
+    bare_json: bool = False  # A reply that starts with a JSON object may be a call, with no opener.
+    special_tokens: tuple[str, ...] = ()  # those that must stay in the text for it to be parsed
 
 
-FORCED = ToolFormat((), bare=True)  # what the grammar of `tool_choice` makes
+FORCED_FORMAT = ToolFormat(openers=(), bare_json=True)  # what the grammar of `tool_choice` makes
 
 
-def format_of(template: str) -> ToolFormat | None:
+def detect_tool_format(template: str) -> ToolFormat | None:
+    """Return the format that a chat template's source uses, or None if it has no tools or an unsupported format."""
     if "tools" not in template or "<function=" in template:
         return None
     if "<tool_call>" in template:  # Qwen, and the Hermes models
-        return ToolFormat(("<tool_call>",), special=("<tool_call>", "</tool_call>"))
+        return ToolFormat(openers=("<tool_call>",), special_tokens=("<tool_call>", "</tool_call>"))
     if "[TOOL_CALLS]" in template:  # Mistral
-        return ToolFormat(("[TOOL_CALLS]",), special=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"))
+        return ToolFormat(openers=("[TOOL_CALLS]",), special_tokens=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"))
     if '"parameters"' in template:  # Llama 3
-        return ToolFormat((), bare=True)
+        return ToolFormat(openers=(), bare_json=True)
     return None
 
 
-def forced_schema(functions: Collection[Json], *, parallel: bool) -> Json:
-    """Each function's schema keeps its own `$defs`, since its references start from its own root."""
+def forced_call_schema(functions: Collection[Json], *, parallel: bool) -> Json:
+    """Return the JSON schema of a call to one of the functions or, if `parallel`, of a list of such calls.
 
-    def call(number: int, function: Json) -> Json:
-        arguments = _rebased(
-            function.get("parameters") or {"type": "object", "additionalProperties": False}, f"#/$defs/f{number}"
+    Each function's schema keeps its own `$defs`, since its references start from its own root.
+    """
+    definitions = {}
+    call_schemas = []
+    for number, function in enumerate(functions):
+        pointer = f"#/$defs/f{number}"
+        parameters = function.get("parameters") or {"type": "object", "additionalProperties": False}
+        definitions[f"f{number}"] = _rebase_references(parameters, pointer)
+        call_schemas.append(
+            {
+                "type": "object",
+                "properties": {"name": {"const": function["name"]}, "arguments": {"$ref": pointer}},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
         )
-        definitions[f"f{number}"] = arguments
-        properties = {"name": {"const": function["name"]}, "arguments": {"$ref": f"#/$defs/f{number}"}}
-        return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-    definitions: Json = {}
-    one: Json = {"anyOf": [call(number, function) for number, function in enumerate(functions)]}
-    return ({"type": "array", "items": one, "minItems": 1} if parallel else one) | {"$defs": definitions}
+    if parallel:
+        return {"type": "array", "items": {"anyOf": call_schemas}, "minItems": 1, "$defs": definitions}
+    return {"anyOf": call_schemas, "$defs": definitions}
 
 
-@dataclass
-class CallReader:
-    """Splits one choice's text into content, which passes as it comes, and calls, which are read at the end."""
+class ToolCallParser:
+    """Splits one choice's text into content, which passes as it comes, and calls, which are parsed at the end."""
 
-    form: ToolFormat
-    names: Collection[str]
-    parallel: bool
-    calls: list[Json] = field(default_factory=list)
-    _held: str = ""
-    _in_calls: bool = False
-    _begun: bool = False
+    def __init__(self, tool_format: ToolFormat, tool_names: Collection[str], parallel: bool) -> None:
+        self.calls: list[Json] = []  # set by the last `push`
+        self._format = tool_format
+        self._tool_names = tool_names
+        self._parallel = parallel
+        self._pending = ""
+        self._in_calls = False
+        self._has_content = False
 
     def push(self, text: str, *, last: bool) -> str:
-        self._held += text
-        cut = 0 if self._in_calls else self._content_end(last=last)
-        content, self._held = self._held[:cut], self._held[cut:]
-        self._begun = self._begun or bool(content)
+        """Add generated text, and return the part that is now known to be content."""
+        self._pending += text
+        content = ""
+        if not self._in_calls:
+            content_length = self._scan_for_calls(last=last)
+            content = self._pending[:content_length]
+            self._pending = self._pending[content_length:]
+        if content:
+            self._has_content = True
         if last and self._in_calls:
-            self.calls = self._read()[: None if self.parallel else 1]
-            return content if self.calls else content + self._held  # What cannot be read is not lost.
+            self.calls = self._parse_calls()
+            if not self._parallel:
+                self.calls = self.calls[:1]
+            if not self.calls:
+                content += self._pending  # What cannot be parsed is not lost.
         return content
 
-    def _content_end(self, *, last: bool) -> int:
-        text = self._held
-        if self.form.bare and not self._begun:
-            self._in_calls = text.lstrip().startswith(("{", "[{"))
-            if self._in_calls or (text.strip() in ("", "[") and not last):
+    def _scan_for_calls(self, *, last: bool) -> int:
+        """Note whether the calls begin in the pending text, and return how much of it is surely content."""
+        text = self._pending
+        if self._format.bare_json and not self._has_content:
+            if text.lstrip().startswith(("{", "[{")):
+                self._in_calls = True
                 return 0
-        if found := [at for opener in self.form.openers if (at := text.find(opener)) >= 0]:
+            if text.strip() in ("", "[") and not last:
+                return 0
+        opener_index = find_first(text, self._format.openers)
+        if opener_index is not None:
             self._in_calls = True
-            return min(found)
-        maybe = (
-            at for at in range(len(text)) if not last and any(one.startswith(text[at:]) for one in self.form.openers)
-        )
-        return next(maybe, len(text))
+            return opener_index
+        if last:
+            return len(text)
+        return length_before_partial_match(text, self._format.openers)
 
-    def _read(self) -> list[Json]:
-        text, at = self._held, 0
-        found: list[Any] = []
-        with suppress(ValueError, RecursionError, KeyError, TypeError):
-            while (gap := _SEPARATORS.match(text, at)) and (at := gap.end()) < len(text):
-                named = _NAME_FIRST.match(text, at)
-                value, at = _DECODER.raw_decode(text, named.end() if named else at)
-                found += (
-                    [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
-                )
-            if all(call["name"] in self.names for call in found):
-                return [_call(call["name"], call.get("arguments", call.get("parameters", {}))) for call in found]
-        return []
+    def _parse_calls(self) -> list[Json]:
+        """Return the pending text's calls, or none at all if any is malformed or names an unknown tool."""
+        try:
+            raw_calls = _decode_calls(self._pending)
+            if not all(raw_call["name"] in self._tool_names for raw_call in raw_calls):
+                return []
+            return [_to_openai_call(raw_call) for raw_call in raw_calls]
+        except (ValueError, RecursionError, KeyError, TypeError):
+            return []
 
 
-def _call(name: str, arguments: object) -> Json:
-    """Mistral's template takes only ids of nine letters and digits."""
-    encoded = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": {"name": name, "arguments": encoded}}
+def _decode_calls(text: str) -> list[Any]:
+    """Decode a run of JSON objects, lists of them, and `name[ARGS]{...}` calls."""
+    raw_calls: list[Any] = []
+    position = _skip_separators(text, 0)
+    while position < len(text):
+        named = _NAME_BEFORE_ARGUMENTS.match(text, position)
+        if named:
+            arguments, position = _DECODER.raw_decode(text, named.end())
+            raw_calls.append({"name": named[1], "arguments": arguments})
+        else:
+            value, position = _DECODER.raw_decode(text, position)
+            if isinstance(value, list):
+                raw_calls.extend(value)
+            else:
+                raw_calls.append(value)
+        position = _skip_separators(text, position)
+    return raw_calls
 
 
-def _rebased(value: Any, root: str) -> Any:
-    if isinstance(value, list):
-        return [_rebased(item, root) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: root + item[1:]
-        if key == "$ref" and isinstance(item, str) and item.startswith("#")
-        else _rebased(item, root)
-        for key, item in value.items()
-    }
+def _skip_separators(text: str, position: int) -> int:
+    separators = _SEPARATORS.match(text, position)
+    return separators.end() if separators else position
+
+
+def _to_openai_call(raw_call: Json) -> Json:
+    arguments = raw_call.get("arguments", raw_call.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments)
+    call_id = secrets.token_hex(5)[:9]  # Mistral's template takes only ids of nine letters and digits.
+    return {"id": call_id, "type": "function", "function": {"name": raw_call["name"], "arguments": arguments}}
+
+
+def _rebase_references(schema: Any, new_root: str) -> Any:
+    """Return a copy of a schema whose local references start from `new_root`."""
+    if isinstance(schema, list):
+        return [_rebase_references(item, new_root) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    rebased = {}
+    for key, value in schema.items():
+        if key == "$ref" and isinstance(value, str) and value.startswith("#"):
+            rebased[key] = new_root + value.removeprefix("#")
+        else:
+            rebased[key] = _rebase_references(value, new_root)
+    return rebased

@@ -1,1 +1,1 @@
-"""Scheduling, stepping and sampling."""
+"""The inference engine: admission, scheduling, the step loop and sampling."""

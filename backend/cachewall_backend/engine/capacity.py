@@ -1,4 +1,4 @@
-"""What an engine can take."""
+"""An engine's limits, and the errors for a request that exceeds them."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from cachewall_wire.errors import ApiError
 
 @dataclass(frozen=True)
 class Capacity:
+    """How much an engine can hold and run. Each field is the command's option of the same name."""
+
     kv_tokens: int
     max_model_len: int
     max_running: int
@@ -18,13 +20,21 @@ class Capacity:
 
     @property
     def max_sequences(self) -> int:
+        """The most sequences that may be running or waiting."""
         return self.max_running + self.max_queue
 
     @property
     def limits(self) -> Limits:
-        return Limits(pages_for(self.kv_tokens), self.max_running, self.chunk_tokens, self.max_model_len)
+        """The sizes that a model runner allocates for."""
+        return Limits(
+            pages=pages_for(self.kv_tokens),
+            sequences=self.max_running,
+            chunk_tokens=self.chunk_tokens,
+            sequence_tokens=self.max_model_len,
+        )
 
     def too_long(self, prompt_tokens: int | str, max_tokens: int) -> ApiError:
+        """Return the error for a request beyond `max_model_len`."""
         return ApiError(
             "context_length_exceeded",
             f"This model's maximum context length is {self.max_model_len} tokens, but the request has "
@@ -33,4 +43,5 @@ class Capacity:
 
 
 def queue_full() -> ApiError:
+    """Return the error for a request that finds no place in the queue."""
     return ApiError("overloaded", "The queue is full. Try again shortly.", headers={"retry-after": "1"})

@@ -1,23 +1,23 @@
-"""The engine: admission from any thread, and a loop of steps on one."""
+"""The engine, which admits requests from any thread and runs a loop of steps on one."""
 
 import logging
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from cachewall_backend.engine.capacity import Capacity, queue_full
-from cachewall_backend.engine.fairness import displaced
+from cachewall_backend.engine.fairness import requests_to_displace
+from cachewall_backend.engine.inbox import Inbox, shutting_down
 from cachewall_backend.engine.request import FinishReason, Output, Request, Sample
 from cachewall_backend.engine.sampler import sample
 from cachewall_backend.engine.scheduler import Scheduler, Work
 from cachewall_backend.engine.sequence import Sequence
-from cachewall_backend.engine.transfer import Transfer, broken
+from cachewall_backend.engine.transfer import Transfer, transfer_failed
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.kernels.attention import batch_order
 from cachewall_backend.memory.pool import PagePool
@@ -33,10 +33,14 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 _EXPIRE_EVERY_S = 1.0
-_MAX_CALLS = 1024
 
 
 class Engine:
+    """Runs requests on a model, with a KV pool and a scheduler of its own.
+
+    `run`, `step` and `erase` belong to the engine's thread. The other public methods may be called from any thread.
+    """
+
     def __init__(self, model: Model, tokenizer: Tokenizer, capacity: Capacity, fingerprint: str = "") -> None:
         self.model = model
         self.tokenizer = tokenizer
@@ -48,96 +52,104 @@ class Engine:
         self.scheduler = Scheduler(pool, max_running=capacity.max_running, chunk_tokens=capacity.chunk_tokens)
         self.counts: Counter[str] = Counter()
         self.clock = time.monotonic
-        self.on_transfer: Callable[[Transfer, bool], Any] = lambda transfer, is_new: None  # new, or no longer wanted
-        self._announced: dict[Transfer, bool] = {}
-        self._expired_at = 0.0
-        self._changed = threading.Condition()  # guards the five fields below
-        self._messages: list[Callable[[], object]] = []  # a few for each live request and transfer
-        self._calls: list[tuple[Callable[[], Any], Future[Any]]] = []
+        self._last_expiry = 0.0
+
+        # A decode worker's receiver sets these two. They are called on the engine's thread.
+        self.on_transfer_started: Callable[[Transfer], object] = lambda transfer: None
+        self.on_transfer_unwanted: Callable[[Transfer], object] = lambda transfer: None
+        self._announced_transfers: dict[Transfer, bool] = {}  # whether each was still wanted
+
+        self._inbox = Inbox()  # Its lock also guards the two fields below.
         self._live: dict[Request, list[Sequence]] = {}
-        self._leaving: set[Request] = set()  # live, but their places in the queue are given away
-        self._stopped = False
+        self._displaced: set[Request] = set()  # live, but their places in the queue are given away
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise at once. No page is touched either way."""
         sequences = [Sequence(request, choice) for choice in range(request.choices)]
-        with self._changed:
-            refusal = self._refusal(request)
+        with self._inbox.lock:
+            try:
+                self._admit(request)
+            except ApiError:
+                for sequence in sequences:
+                    sequence.transition_to(SequenceState.REJECTED)
+                raise
             for sequence in sequences:
-                sequence.become(SequenceState.REJECTED if refusal else SequenceState.WAITING)
-            if refusal:
-                raise refusal
+                sequence.transition_to(SequenceState.WAITING)
             self._live[request] = sequences
-            self._post(partial(self.scheduler.add, sequences))
+            self._inbox.post(partial(self.scheduler.add, sequences))
 
     def cancel(self, request: Request) -> None:
-        with self._changed:
+        """End a request before the next step, unless it has ended already."""
+        with self._inbox.lock:
             if request in self._live:
-                self._post(lambda: self._abort(request, SequenceState.CANCELLED))
+                self._inbox.post(partial(self._abort, request, SequenceState.CANCELLED))
 
-    def call(self, work: Callable[[], Result]) -> "Future[Result]":
-        """Between two steps, on the engine's thread. Only an `ApiError` is the caller's to handle."""
-        future: Future[Result] = Future()
-        with self._changed:
-            if self._stopped or len(self._calls) >= _MAX_CALLS:
-                raise _stopping() if self._stopped else queue_full()
-            self._calls.append((work, future))
-            self._changed.notify()
-        return future
+    def call_between_steps(self, function: Callable[[], Result]) -> "Future[Result]":
+        """Run a function on the engine's thread. An `ApiError` goes to the future; any other error stops the engine."""
+        return self._inbox.call(function)
 
-    def give_up(self, transfer: Transfer, error: ApiError) -> None:
-        """Fail its request. The pages wait for `hand_back`."""
-        self._post(lambda: self._fail_transfer(self.scheduler.transfers[transfer] if transfer.wanted else None, error))
+    def fail_transfer(self, transfer: Transfer, error: ApiError) -> None:
+        """Fail a transfer's request. Its pages stay out of use until `end_transfer`."""
 
-    def hand_back(self, transfer: Transfer) -> None:
-        self._post(lambda: self._fail_transfer(self.scheduler.end_transfer(transfer), broken("it is incomplete")))
+        def fail() -> None:
+            if transfer.wanted:
+                self._fail_receiving(self.scheduler.transfers[transfer], error)
+
+        self._inbox.post(fail)
+
+    def end_transfer(self, transfer: Transfer) -> None:
+        """Take back the pages of a transfer that can no longer write. Its request goes on only if it is complete."""
+
+        def end() -> None:
+            incomplete = self.scheduler.end_transfer(transfer)
+            if incomplete:
+                self._fail_receiving(incomplete, transfer_failed("it is incomplete"))
+
+        self._inbox.post(end)
 
     def erase(self, owner: str) -> int:
-        """Through `call`. It ends the owner's requests too, and returns the number of pages that it zeroed."""
-        events = self.scheduler.pool.events
-        before = events["zeroed_pages"]
-        for request in {one.request for one in self.scheduler.running + self.scheduler.waiting}:
-            if request.owner == owner:
-                self._fail(
-                    request, ApiError("overloaded", "The request was ended, since its owner's cache was erased.")
-                )
-        self.scheduler.pool.erase(owner)
-        self._zero(*self.runner.scratch())
-        return events["zeroed_pages"] - before
+        """End an owner's requests and zero its pages, and return how many. Use it through `call_between_steps`."""
+        pool = self.scheduler.pool
+        zeroed_before = pool.events["zeroed_pages"]
+        sequences = self.scheduler.running + self.scheduler.waiting
+        for request in {sequence.request for sequence in sequences if sequence.owner == owner}:
+            self._fail(request, ApiError("overloaded", "The request was ended, since its owner's cache was erased."))
+        pool.erase(owner)
+        _zero_tensors(*self.runner.scratch())
+        return pool.events["zeroed_pages"] - zeroed_before
 
     def stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._changed.notify()
+        """Make `run` return after the present step."""
+        self._inbox.close()
 
     def wipe(self) -> None:
-        """After `run` has ended. Nothing can be computed afterwards."""
-        self._zero(self.store.data, *self.runner.scratch(), *self.model.weights())
+        """Zero the pool, the buffers and the weights, once `run` has ended. Nothing can be computed afterwards."""
+        _zero_tensors(self.store.data, *self.runner.scratch(), *self.model.weights())
         if self.model.device.type == "cuda":
             wipe_device(self.model.device)
 
     def run(self) -> None:
         """Step until stopped. A broken invariant ends the loop, and fails every request with it."""
         try:
-            while not self._stopped:
-                if not self.step():
-                    with self._changed:
-                        self._changed.wait_for(lambda: self._messages or self._calls or self._stopped, _EXPIRE_EVERY_S)
+            while not self._inbox.closed:
+                did_work = self.step()
+                if not did_work:
+                    self._inbox.wait(_EXPIRE_EVERY_S)
         finally:
             self.stop()
             for request in list(self._live):
-                request.deliver(_stopping())
-            for _, future in self._calls:
-                if future.set_running_or_notify_cancel():
-                    future.set_exception(_stopping())
+                request.deliver(shutting_down())
+            self._inbox.fail_pending_calls()
 
     def step(self) -> bool:
-        """Whether there was anything to compute."""
-        scheduler, was_idle = self.scheduler, self.scheduler.is_idle
-        scheduler.pool.now = self.clock()
-        self._take_messages()
-        if scheduler.pool.now >= self._expired_at + _EXPIRE_EVERY_S:
-            self._expired_at = scheduler.pool.now
+        """Take in what other threads have sent, and compute one batch. Returns whether there was one."""
+        scheduler = self.scheduler
+        was_idle = scheduler.is_idle
+        now = self.clock()
+        scheduler.pool.now = now
+        self._inbox.run_pending()
+        if now >= self._last_expiry + _EXPIRE_EVERY_S:
+            self._last_expiry = now
             scheduler.pool.expire(self.capacity.cache_seconds)
         batch = sorted(scheduler.plan(), key=lambda work: batch_order(work.span))
         self._announce_transfers()
@@ -148,112 +160,118 @@ class Engine:
             scheduler.pool.check_idle()
         return bool(batch)
 
-    def _refusal(self, request: Request) -> ApiError | None:
+    def _admit(self, request: Request) -> None:
+        """Raise if the request must be refused, and make room for it otherwise. The caller holds the lock."""
         capacity = self.capacity
         for tokens, max_tokens in request.prompts:
             if len(tokens) + max_tokens > capacity.max_model_len:
                 self.counts["refused_too_long"] += 1
-                return capacity.too_long(len(tokens), max_tokens)
+                raise capacity.too_long(len(tokens), max_tokens)
         if request.choices > capacity.max_sequences:
-            return invalid(f"A request may have at most {capacity.max_sequences} choices.", "n")
-        if self._stopped:
-            return _stopping()
-        staying = {one: sequences for one, sequences in self._live.items() if one not in self._leaving}
-        excess = sum(map(len, staying.values())) + request.choices - capacity.max_sequences
-        leaving = displaced(staying, request, excess) if excess > 0 else []
-        self.counts["refused_queue_full"] += 1 if leaving is None else len(leaving)
-        for one in leaving or ():
-            self._leaving.add(one)
-            self._post(partial(self._fail, one, queue_full()))
-        return queue_full() if leaving is None else None
+            raise invalid(f"A request may have at most {capacity.max_sequences} choices.", "n")
+        if self._inbox.closed:
+            raise shutting_down()
+        self._make_room_in_queue(request)
 
-    def _post(self, message: Callable[[], object]) -> None:
-        with self._changed:
-            self._messages.append(message)
-            self._changed.notify()
-
-    def _take_messages(self) -> None:
-        with self._changed:
-            messages, calls, self._messages, self._calls = self._messages, self._calls, [], []
-        for message in messages:
-            message()
-        for work, future in calls:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except ApiError as error:
-                    future.set_exception(error)
+    def _make_room_in_queue(self, newcomer: Request) -> None:
+        """If the queue is full, displace requests of a larger owner, or raise if there is none."""
+        queued = {request: sequences for request, sequences in self._live.items() if request not in self._displaced}
+        missing_places = sum(map(len, queued.values())) + newcomer.choices - self.capacity.max_sequences
+        if missing_places <= 0:
+            return
+        displaced = requests_to_displace(queued, newcomer, missing_places)
+        if displaced is None:
+            self.counts["refused_queue_full"] += 1
+            raise queue_full()
+        self.counts["refused_queue_full"] += len(displaced)
+        for request in displaced:
+            self._displaced.add(request)
+            self._inbox.post(partial(self._fail, request, queue_full()))
 
     def _announce_transfers(self) -> None:
-        before, self._announced = self._announced, {transfer: transfer.wanted for transfer in self.scheduler.transfers}
-        for transfer, wanted in self._announced.items():
-            if before.get(transfer) != wanted:
-                self.on_transfer(transfer, transfer not in before)
-
-    def _fail_transfer(self, sequence: Sequence | None, error: ApiError) -> None:
-        if sequence:
-            self.counts["failed_transfers"] += 1
-            self._fail(sequence.request, error)
-
-    @torch.inference_mode()
-    def _zero(self, *tensors: torch.Tensor) -> None:
-        for tensor in tensors:
-            tensor.zero_()
+        """Tell the receiver of each transfer that is new, or no longer wanted, since the last step."""
+        previous = self._announced_transfers
+        self._announced_transfers = {transfer: transfer.wanted for transfer in self.scheduler.transfers}
+        for transfer, wanted in self._announced_transfers.items():
+            if transfer not in previous:
+                self.on_transfer_started(transfer)
+            elif previous[transfer] != wanted:
+                self.on_transfer_unwanted(transfer)
 
     def _compute(self, batch: list[Work]) -> None:
-        tokens = [token for sequence, span in batch for token in sequence.tokens[span.start : span.end]]
-        rows = [row for row, (sequence, span) in enumerate(batch) if span.end == len(sequence.tokens)]
+        """Run the model on a batch, and emit a token for each sequence whose span reaches its end."""
+        tokens = []
+        sampled_rows = []
+        sampled_sequences = []
+        for row, (sequence, span) in enumerate(batch):
+            tokens += sequence.tokens[span.start : span.end]
+            if span.end == len(sequence.tokens):
+                sampled_rows.append(row)
+                sampled_sequences.append(sequence)
         try:
             result = self.runner.run(Step([work.span for work in batch], tokens))
-            drawn = sample(result, rows, [batch[row].sequence for row in rows])
+            samples, faulty_rows = sample(result, sampled_rows, sampled_sequences)
         except OwnershipError as error:
-            self._refuse(batch, error.reasons)  # Nothing ran: the others are planned again in the next step.
+            # Nothing ran, so the other sequences are planned again in the next step.
+            for row, reason in error.reasons.items():
+                self._fail_violation(batch[row].sequence, reason)
             return
         except torch.OutOfMemoryError:
             log.exception("a step ran out of memory; a smaller --kv-tokens leaves more for it")
             for work in batch:
                 self._fail(work.sequence.request, ApiError("overloaded", "The server ran out of memory."))
             return
-        self._refuse(batch, dict.fromkeys(drawn.faulty, "a page's stamp disagrees with the block table"))
+        for row in faulty_rows:
+            self._fail_violation(batch[row].sequence, "a page's stamp disagrees with the block table")
         for work in batch:
             if work.sequence.state is not SequenceState.FAILED:
                 self.scheduler.advance(work)
-        for row, chosen in zip(rows, drawn.samples, strict=True):
-            if batch[row].sequence.state is not SequenceState.FAILED:
-                self._emit(batch[row].sequence, chosen)
+        for sequence, sampled in zip(sampled_sequences, samples, strict=True):
+            if sequence.state is not SequenceState.FAILED:
+                self._emit(sequence, sampled)
 
-    def _refuse(self, batch: list[Work], reasons: dict[int, str]) -> None:
-        for index, reason in reasons.items():
-            self.counts["ownership_violations"] += 1
-            log.error("refused to read KV pages: %s", reason)
-            message = f"The request was stopped before its KV pages were read: {reason}."
-            self._fail(batch[index].sequence.request, ApiError("kv_ownership_violation", message))
-
-    def _emit(self, sequence: Sequence, chosen: Sample) -> None:
+    def _emit(self, sequence: Sequence, sampled: Sample) -> None:
+        """Append a sampled token to its sequence, finish the sequence if it is the last, and deliver it."""
         if sequence.state is not SequenceState.DECODE:
             raise InvariantError(f"a sequence in {sequence.state} reached the sampler")
-        request, token, constraint = sequence.request, chosen.token, sequence.constraint
-        if constraint and (error := constraint.advance(token)):
-            self._fail(request, error)
-            return
-        sequence.tokens.append(token)
+        request = sequence.request
+        if sequence.constraint:
+            error = sequence.constraint.advance(sampled.token)
+            if error:
+                self._fail(request, error)
+                return
+        sequence.tokens.append(sampled.token)
         self.counts["generated_tokens"] += 1
-        is_stop = token in request.sampling.stop_tokens
-        silent = is_stop or (token in self.tokenizer.special and token not in request.sampling.spelled_tokens)
-        is_stop = is_stop or (constraint is not None and constraint.is_complete)
-        text = sequence.text.push(
-            b"" if silent else self.tokenizer.token_bytes[token], last=is_stop or sequence.at_limit
-        )
-        reason: FinishReason | None = None
-        if is_stop or sequence.text.stopped:
-            reason = "stop"
-        elif sequence.at_limit:
-            reason = "length"
-        if reason and request.parks:
-            sequence.become(SequenceState.PARKED)
-        elif reason:
+        text, finish_reason = self._detokenize(sequence, sampled.token)
+        if finish_reason and request.keep_pages:
+            sequence.transition_to(SequenceState.SENDING)
+        elif finish_reason:
             self._retire(sequence, SequenceState.FINISHED)
-        request.deliver(Output(sequence.choice, chosen, text, reason))
+        request.deliver(Output(sequence.choice, sampled, text, finish_reason))
+
+    def _detokenize(self, sequence: Sequence, token: int) -> tuple[str, FinishReason | None]:
+        """Return the text that the sequence's newest token makes final, and why the sequence ends, if it does."""
+        sampling = sequence.request.sampling
+        is_stop_token = token in sampling.stop_tokens
+        is_hidden = token in self.tokenizer.special_tokens and token not in sampling.visible_special_tokens
+        data = b"" if is_stop_token or is_hidden else self.tokenizer.token_bytes[token]
+        stops = is_stop_token or (sequence.constraint is not None and sequence.constraint.is_complete)
+        text = sequence.text.push(data, last=stops or sequence.reached_max_tokens)
+        if stops or sequence.text.stopped:
+            return text, "stop"
+        if sequence.reached_max_tokens:
+            return text, "length"
+        return text, None
+
+    def _fail_violation(self, sequence: Sequence, reason: str) -> None:
+        self.counts["ownership_violations"] += 1
+        log.error("refused to read KV pages: %s", reason)
+        message = f"The request was stopped before its KV pages were read: {reason}."
+        self._fail(sequence.request, ApiError("kv_ownership_violation", message))
+
+    def _fail_receiving(self, sequence: Sequence, error: ApiError) -> None:
+        self.counts["failed_transfers"] += 1
+        self._fail(sequence.request, error)
 
     def _fail(self, request: Request, error: ApiError) -> None:
         if request in self._live:
@@ -265,14 +283,17 @@ class Engine:
             self._retire(sequence, state)
 
     def _retire(self, sequence: Sequence, state: SequenceState) -> None:
+        """Remove a sequence that has ended, and forget its request if it was the last."""
         self.scheduler.remove(sequence, state)
-        with self._changed:
+        with self._inbox.lock:
             siblings = self._live[sequence.request]
             siblings.remove(sequence)
             if not siblings:
                 del self._live[sequence.request]
-                self._leaving.discard(sequence.request)
+                self._displaced.discard(sequence.request)
 
 
-def _stopping() -> ApiError:
-    return ApiError("overloaded", "The server is shutting down.")
+@torch.inference_mode()
+def _zero_tensors(*tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        tensor.zero_()

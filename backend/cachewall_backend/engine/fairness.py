@@ -1,8 +1,7 @@
-"""Who goes first, and who gives way, when owners compete."""
+"""Fairness among owners: which sequence starts next, which is preempted, and which request leaves a full queue."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from collections.abc import Sequence as Many
 
 from cachewall_backend.engine.request import Request
 from cachewall_backend.engine.sequence import Sequence
@@ -12,51 +11,71 @@ _PREEMPTIBLE = (SequenceState.PREFILL, SequenceState.DECODE)
 
 
 def pages_by_owner(running: Iterable[Sequence]) -> Counter[str]:
+    """Count the distinct pages that each owner's sequences hold."""
     pages: dict[str, set[int]] = {}
     for sequence in running:
-        pages.setdefault(sequence.request.owner, set()).update(ref.page for ref in sequence.block_table)
-    return Counter({owner: len(own) for owner, own in pages.items()})
+        owner_pages = pages.setdefault(sequence.owner, set())
+        owner_pages.update(ref.page for ref in sequence.block_table)
+    return Counter({owner: len(owner_pages) for owner, owner_pages in pages.items()})
 
 
-def in_line(waiting: Many[Sequence], running: Iterable[Sequence]) -> list[Sequence]:
-    """Each owner's longest-waiting sequence, the owner with the fewest running first."""
-    load, firsts = Counter(sequence.request.owner for sequence in running), dict[str, Sequence]()
+def start_candidates(waiting: Iterable[Sequence], running: Iterable[Sequence]) -> list[Sequence]:
+    """Return each owner's longest-waiting sequence, the owner with the fewest running first."""
+    running_by_owner = Counter(sequence.owner for sequence in running)
+    oldest_by_owner: dict[str, Sequence] = {}
     for sequence in waiting:
-        firsts.setdefault(sequence.request.owner, sequence)
-    return sorted(firsts.values(), key=lambda sequence: load[sequence.request.owner])
+        oldest_by_owner.setdefault(sequence.owner, sequence)
+    return sorted(oldest_by_owner.values(), key=lambda sequence: running_by_owner[sequence.owner])
 
 
-def victim(running: Many[Sequence], shares: Mapping[str, int]) -> Sequence | None:
-    """The newest sequence of the owner with the largest share."""
+def preemption_victim(running: list[Sequence], usage_by_owner: Mapping[str, int]) -> Sequence | None:
+    """Return the newest preemptible sequence of the owner that uses the most."""
     newest_first = (sequence for sequence in reversed(running) if sequence.state in _PREEMPTIBLE)
-    return max(newest_first, key=lambda sequence: shares[sequence.request.owner], default=None)
+    return max(newest_first, key=lambda sequence: usage_by_owner[sequence.owner], default=None)
 
 
-def yielding_slot(running: Many[Sequence], owner: str) -> Sequence | None:
-    """One whose owner would still have no fewer than `owner`, so that the two never trade places back and forth."""
-    load = Counter(sequence.request.owner for sequence in running)
-    found = victim(running, load)
-    return found if found and load[found.request.owner] - 1 >= load[owner] + 1 else None
+def victim_for_slot(running: list[Sequence], owner: str) -> Sequence | None:
+    """Return a sequence to preempt so that `owner` can run one more, if that is fair.
+
+    Its owner must be left with no fewer than `owner`, so that the two never trade places back and forth.
+    """
+    running_by_owner = Counter(sequence.owner for sequence in running)
+    victim = preemption_victim(running, running_by_owner)
+    if victim is None or running_by_owner[victim.owner] - 1 < running_by_owner[owner] + 1:
+        return None
+    return victim
 
 
-def yielding_pages(running: Many[Sequence], owner: str, pages: int) -> Sequence | None:
+def victim_for_pages(running: list[Sequence], owner: str, pages: int) -> Sequence | None:
+    """Return a sequence to preempt so that `owner` can hold `pages` more, if its own owner is left with no fewer."""
     held = pages_by_owner(running)
-    found = victim(running, held)
-    return found if found and held[found.request.owner] - len(found.block_table) >= held[owner] + pages else None
+    victim = preemption_victim(running, held)
+    if victim is None or held[victim.owner] - len(victim.block_table) < held[owner] + pages:
+        return None
+    return victim
 
 
-def displaced(live: Mapping[Request, Collection[Sequence]], newcomer: Request, places: int) -> list[Request] | None:
-    """The unstarted requests that must leave a full queue to make that many places. None if that is not fair."""
-    load: Counter[str] = Counter()
-    for request, sequences in live.items():
-        load[request.owner] += len(sequences)
-    unstarted = [request for request in reversed(list(live)) if not any(one.started for one in live[request])]
-    leaving: list[Request] = []
+def requests_to_displace(
+    queued: Mapping[Request, Collection[Sequence]], newcomer: Request, places: int
+) -> list[Request] | None:
+    """Return the unstarted requests that must leave a full queue to free that many places, or None if that is unfair.
+
+    Each is the newest request of the owner with the most sequences.
+    """
+    sequences_by_owner: Counter[str] = Counter()
+    unstarted = []
+    for request, sequences in queued.items():
+        sequences_by_owner[request.owner] += len(sequences)
+        if not any(sequence.has_started for sequence in sequences):
+            unstarted.append(request)
+
+    displaced = []
     while places > 0:
-        found = max(unstarted, key=lambda request: load[request.owner], default=None)
-        if found is None or load[found.owner] <= load[newcomer.owner] + newcomer.choices:
+        victim = max(reversed(unstarted), key=lambda request: sequences_by_owner[request.owner], default=None)
+        if victim is None or sequences_by_owner[victim.owner] <= sequences_by_owner[newcomer.owner] + newcomer.choices:
             return None
-        unstarted.remove(found)
-        leaving.append(found)
-        load[found.owner], places = load[found.owner] - len(live[found]), places - len(live[found])
-    return leaving
+        unstarted.remove(victim)
+        displaced.append(victim)
+        sequences_by_owner[victim.owner] -= len(queued[victim])
+        places -= len(queued[victim])
+    return displaced

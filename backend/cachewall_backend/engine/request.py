@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out of it."""
+"""The requests that go into the engine, and the outputs that come out of it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,9 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
+    """How a request's tokens are chosen, and when its generation stops."""
+
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0  # 0: all
@@ -24,21 +26,27 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report; None: no log probabilities at all
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
-    spelled_tokens: frozenset[int] = frozenset()  # special ones that stay in the text
+    visible_special_tokens: frozenset[int] = frozenset()  # Other special tokens are left out of the text.
     constraint: Constraint | None = None  # at its start; each sequence takes a copy
 
 
 class Prompt(NamedTuple):
+    """A prompt's tokens, and the most tokens that may be generated after it."""
+
     tokens: list[int]
     max_tokens: int
 
 
 class Logprob(NamedTuple):
+    """A token and its log probability."""
+
     token: int
     value: float
 
 
 class Sample(NamedTuple):
+    """A sampled token, with log probabilities if the request asked for them."""
+
     token: int
     logprob: float | None = None
     alternatives: tuple[Logprob, ...] = ()
@@ -55,15 +63,18 @@ class Output(NamedTuple):
 
 @dataclass(eq=False)
 class Request:
+    """One API request. The engine runs a sequence for each of its choices."""
+
     prompts: list[Prompt]
-    n: int
-    sampling: Sampling
+    n: int  # choices for each prompt
+    sampling: SamplingParams
     partition: Partition
-    owner: str
+    owner: str  # the tenant, for fairness and erasure
     deliver: Callable[[Output | ApiError], None]  # called on the engine's thread; an error is the last call
-    parks: bool = False  # It keeps its pages once it has finished, until it is cancelled.
+    keep_pages: bool = False  # for a KV transfer: it keeps its pages once it has finished, until it is cancelled
     cached_tokens: int = 0
 
     @property
     def choices(self) -> int:
+        """The number of sequences, over all prompts."""
         return len(self.prompts) * self.n

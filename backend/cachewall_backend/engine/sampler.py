@@ -5,7 +5,6 @@ penalties, temperature and truncation.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence as Many
 from typing import NamedTuple
 
 import torch
@@ -14,109 +13,175 @@ from torch import Tensor
 from cachewall_backend.engine.request import Logprob, Sample
 from cachewall_backend.engine.sequence import Sequence
 from cachewall_backend.memory.store import upload
-from cachewall_backend.runners.base import Result
+from cachewall_backend.runners.base import StepResult
 
-_GREEDY_BELOW = 1e-5
+_GREEDY_BELOW_TEMPERATURE = 1e-5
 
 
-class Drawn(NamedTuple):
+class SampledBatch(NamedTuple):
+    """A step's samples, and the rows that failed the device's ownership check, whose samples must not be used."""
+
     samples: list[Sample]
-    faulty: list[int]  # spans, by their place in the step
+    faulty_rows: list[int]
 
 
-def sample(result: Result, rows: list[int], sequences: Many[Sequence]) -> Drawn:
-    """`rows` are the spans whose sequences need a token."""
-    parts = [] if result.faults is None else [result.faults]
-    most = max((sequence.request.sampling.logprobs or 0 for sequence in sequences), default=0)
-    reported = any(sequence.request.sampling.logprobs is not None for sequence in sequences)
+def sample(result: StepResult, rows: list[int], sequences: list[Sequence]) -> SampledBatch:
+    """Sample a token for each of the sequences, whose logits are in those `rows` of the result."""
+    # The faults and the table of samples are joined, so that the host waits for the device only once.
+    on_device = []
+    fault_count = 0
+    if result.faults is not None:
+        on_device.append(result.faults.double())
+        fault_count = len(result.faults)
+    table_width = 0
     if sequences:
-        logits = _rows(result.logits, rows).float()
-        tokens = _choose(_adjusted(logits, sequences), sequences)
-        columns = [tokens]
-        if reported:
-            logprobs = logits.log_softmax(1)
-            columns += [logprobs.gather(1, tokens), *logprobs.topk(most := min(most, logits.shape[1]))]
-        parts.append(torch.cat([column.double() for column in columns], 1).flatten())
-    flat = torch.cat([part.double() for part in parts]).tolist() if parts else []
-    spans = 0 if result.faults is None else len(result.faults)
-    width, samples = 2 + 2 * most if reported else 1, []
-    for at, sequence in zip(range(spans, len(flat), width), sequences, strict=True):
-        if (wanted := sequence.request.sampling.logprobs) is None:
-            samples.append(Sample(int(flat[at])))
-        else:
-            others = (Logprob(int(flat[at + 2 + most + i]), flat[at + 2 + i]) for i in range(min(wanted, most)))
-            samples.append(Sample(int(flat[at]), flat[at + 1], tuple(others)))
-    return Drawn(samples, [span for span in range(spans) if flat[span]])
+        table = _sample_table(_select_rows(result.logits, rows).float(), sequences)
+        on_device.append(table.flatten())
+        table_width = table.shape[1]
+    if not on_device:
+        return SampledBatch([], [])
+    values = torch.cat(on_device).tolist()
+
+    samples = []
+    for index, sequence in enumerate(sequences):
+        start = fault_count + index * table_width
+        samples.append(_read_sample(values[start : start + table_width], sequence.request.sampling.logprobs))
+    return SampledBatch(samples, faulty_rows=[row for row in range(fault_count) if values[row]])
 
 
-def _adjusted(logits: Tensor, sequences: Many[Sequence]) -> Tensor:
-    """Penalties, biases and grammars, each as one operation for the whole batch."""
-    vocabulary, device = logits.shape[1], logits.device
-    factors: dict[int, float] = {}
-    additions: defaultdict[int, float] = defaultdict(float)
+def _sample_table(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """Return a row of doubles for each sequence, which starts with its token.
+
+    If any sequence asks for log probabilities, each row goes on with that of its token, then those of the likeliest
+    tokens, and then those tokens.
+    """
+    tokens = _choose_tokens(_adjust_logits(logits, sequences), sequences)
+    columns = [tokens]
+    logprob_settings = [sequence.request.sampling.logprobs for sequence in sequences]
+    alternative_counts = [count for count in logprob_settings if count is not None]
+    if alternative_counts:
+        logprobs = logits.log_softmax(1)
+        likeliest = logprobs.topk(min(max(alternative_counts), logits.shape[1]))
+        columns += [logprobs.gather(1, tokens), likeliest.values, likeliest.indices]
+    return torch.cat([column.double() for column in columns], 1)
+
+
+def _read_sample(row: list[float], alternative_count: int | None) -> Sample:
+    """Turn a row of `_sample_table` into a sample with the number of alternatives that its request asked for."""
+    if alternative_count is None:
+        return Sample(int(row[0]))
+    token, logprob, *likeliest = row
+    half = len(likeliest) // 2
+    alternatives = [Logprob(int(likeliest[half + rank]), likeliest[rank]) for rank in range(half)]
+    return Sample(int(token), logprob, tuple(alternatives[:alternative_count]))
+
+
+def _adjust_logits(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """Return the logits after penalties, biases and grammars, each applied as one operation for the whole batch."""
+    vocab_size = logits.shape[1]
+    repetition_penalties: dict[int, float] = {}  # by index in the flattened logits
+    biases: defaultdict[int, float] = defaultdict(float)  # likewise
+    masks: dict[int, bytes] = {}  # by row
     for row, sequence in enumerate(sequences):
-        settings, base = sequence.request.sampling, row * vocabulary
-        if settings.repetition_penalty != 1:
-            factors |= {base + token: settings.repetition_penalty for token in sequence.tokens}
-        if settings.presence_penalty or settings.frequency_penalty:
-            for token, count in Counter(sequence.generated).items():
-                additions[base + token] -= settings.presence_penalty + settings.frequency_penalty * count
-        for token, bias in settings.logit_bias.items():
-            additions[base + token] += bias
-    masks = {row: sequence.constraint.allowed() for row, sequence in enumerate(sequences) if sequence.constraint}
-    if not (factors or additions or masks):
+        sampling = sequence.request.sampling
+        row_start = row * vocab_size
+        if sampling.repetition_penalty != 1:
+            repetition_penalties |= {row_start + token: sampling.repetition_penalty for token in sequence.tokens}
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in Counter(sequence.generated_tokens).items():
+                biases[row_start + token] -= sampling.presence_penalty + sampling.frequency_penalty * count
+        for token, bias in sampling.logit_bias.items():
+            biases[row_start + token] += bias
+        if sequence.constraint:
+            masks[row] = sequence.constraint.token_mask()
+    if not (repetition_penalties or biases or masks):
         return logits
+
     scores = logits.clone(memory_format=torch.contiguous_format)
-    if factors:
-        places, factor = (
-            upload(list(factors), torch.int64, device),
-            upload(list(factors.values()), torch.float32, device),
-        )
-        seen = scores.view(-1).index_select(0, places)
-        scores.view(-1).index_copy_(0, places, torch.where(seen > 0, seen / factor, seen * factor))
-    if additions:
-        amounts = upload(list(additions.values()), torch.float32, device)
-        scores.view(-1).index_add_(0, upload(list(additions), torch.int64, device), amounts)
+    if repetition_penalties:
+        _apply_repetition_penalties(scores.view(-1), repetition_penalties)
+    if biases:
+        _apply_biases(scores.view(-1), biases)
     if masks:
-        places = upload(list(masks), torch.int64, device)
-        allowed = upload(torch.frombuffer(bytearray(b"".join(masks.values())), dtype=torch.uint8), torch.uint8, device)
-        scores.index_copy_(
-            0, places, scores.index_select(0, places).masked_fill_(allowed.view(len(masks), -1) == 0, -torch.inf)
-        )
+        _apply_masks(scores, masks)
     return scores
 
 
-def _choose(scores: Tensor, sequences: Many[Sequence]) -> Tensor:
-    """A column of tokens. Only rows with top-k or top-p pay for a sort."""
-    tokens = torch.from_numpy(scores.numpy().argmax(1))[:, None] if scores.is_cpu else scores.argmax(1, keepdim=True)
-    groups: dict[bool, list[int]] = {}
+def _apply_repetition_penalties(flat_scores: Tensor, penalties: dict[int, float]) -> None:
+    indices = upload(list(penalties), torch.int64, flat_scores.device)
+    factors = upload(list(penalties.values()), torch.float32, flat_scores.device)
+    repeated = flat_scores.index_select(0, indices)
+    flat_scores.index_copy_(0, indices, torch.where(repeated > 0, repeated / factors, repeated * factors))
+
+
+def _apply_biases(flat_scores: Tensor, biases: dict[int, float]) -> None:
+    indices = upload(list(biases), torch.int64, flat_scores.device)
+    amounts = upload(list(biases.values()), torch.float32, flat_scores.device)
+    flat_scores.index_add_(0, indices, amounts)
+
+
+def _apply_masks(scores: Tensor, masks: dict[int, bytes]) -> None:
+    rows = upload(list(masks), torch.int64, scores.device)
+    joined_masks = torch.frombuffer(bytearray(b"".join(masks.values())), dtype=torch.uint8)
+    allowed = upload(joined_masks, torch.uint8, scores.device).view(len(masks), -1)
+    masked = scores.index_select(0, rows).masked_fill_(allowed == 0, -torch.inf)
+    scores.index_copy_(0, rows, masked)
+
+
+def _choose_tokens(scores: Tensor, sequences: list[Sequence]) -> Tensor:
+    """Return a column with each row's token. Only rows with top-k or top-p pay for a sort."""
+    tokens = _argmax(scores)
+    rows_by_truncation: defaultdict[bool, list[int]] = defaultdict(list)
     for row, sequence in enumerate(sequences):
-        if (settings := sequence.request.sampling).temperature >= _GREEDY_BELOW:
-            groups.setdefault(settings.top_k > 0 or settings.top_p < 1, []).append(row)
-    for truncated, rows in groups.items():
-        drawn = _draw(_rows(scores, rows), [sequences[row] for row in rows], truncated=truncated)
+        sampling = sequence.request.sampling
+        if sampling.temperature >= _GREEDY_BELOW_TEMPERATURE:
+            truncated = sampling.top_k > 0 or sampling.top_p < 1
+            rows_by_truncation[truncated].append(row)
+    for truncated, rows in rows_by_truncation.items():
+        drawn = _draw_tokens(_select_rows(scores, rows), [sequences[row] for row in rows], truncated=truncated)
         tokens.index_copy_(0, upload(rows, torch.int64, scores.device), drawn)
     return tokens
 
 
-def _draw(scores: Tensor, sequences: list[Sequence], *, truncated: bool) -> Tensor:
-    """Inverse-CDF sampling over the tokens that top-k, and then top-p, leave."""
-    vocabulary, order = scores.shape[1], None
-    chosen = [
-        (s.temperature, min(s.top_k or vocabulary, vocabulary), s.top_p, one.random.random())
-        for one in sequences
-        for s in [one.request.sampling]
-    ]
-    temperature, top_k, top_p, uniform = upload(chosen, torch.float64, scores.device).T.contiguous()[:, :, None]
+def _argmax(scores: Tensor) -> Tensor:
+    if scores.is_cpu:
+        return torch.from_numpy(scores.numpy().argmax(1))[:, None]
+    return scores.argmax(1, keepdim=True)
+
+
+def _draw_tokens(scores: Tensor, sequences: list[Sequence], *, truncated: bool) -> Tensor:
+    """Draw a token for each row, by inverse-CDF sampling over the tokens that top-k, and then top-p, leave."""
+    vocab_size = scores.shape[1]
+    parameters = []
+    max_top_k = 0
+    for sequence in sequences:
+        sampling = sequence.request.sampling
+        row_top_k = min(sampling.top_k or vocab_size, vocab_size)
+        max_top_k = max(max_top_k, row_top_k)
+        parameters.append((sampling.temperature, row_top_k, sampling.top_p, sequence.random.random()))
+    columns = upload(parameters, torch.float64, scores.device).T.contiguous()
+    temperature, top_k, top_p, uniform = columns[:, :, None]
+
+    sorted_tokens = None
     if truncated:
-        most = max(int(row[1]) for row in chosen)
-        scores, order = scores.topk(most) if most < vocabulary else scores.sort(descending=True)
-        scores = scores.masked_fill(torch.arange(most, device=scores.device) >= top_k, -torch.inf)
+        if max_top_k < vocab_size:
+            scores, sorted_tokens = scores.topk(max_top_k)
+        else:
+            scores, sorted_tokens = scores.sort(descending=True)
+        ranks = torch.arange(max_top_k, device=scores.device)
+        scores = scores.masked_fill(ranks >= top_k, -torch.inf)
+
     cumulative = (scores.double() / temperature).softmax(1).cumsum(1)
-    last = torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp_(max=scores.shape[1] - 1)
-    at = torch.minimum(torch.searchsorted(cumulative, uniform * cumulative.gather(1, last), right=True), last)
-    return at if order is None else order.gather(1, at)
+    last_kept = torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp_(max=scores.shape[1] - 1)
+    kept_mass = cumulative.gather(1, last_kept)
+    drawn = torch.minimum(torch.searchsorted(cumulative, uniform * kept_mass, right=True), last_kept)
+    if sorted_tokens is None:
+        return drawn
+    return sorted_tokens.gather(1, drawn)
 
 
-def _rows(table: Tensor, rows: list[int]) -> Tensor:
-    return table if len(rows) == len(table) else table.index_select(0, upload(rows, torch.int64, table.device))
+def _select_rows(table: Tensor, rows: list[int]) -> Tensor:
+    """Return those rows, which are in rising order, without a copy if they are all of them."""
+    if len(rows) == len(table):
+        return table
+    return table.index_select(0, upload(rows, torch.int64, table.device))

@@ -6,19 +6,25 @@ from typing import NamedTuple
 from cachewall_backend.engine import fairness
 from cachewall_backend.engine.request import Request
 from cachewall_backend.engine.sequence import Sequence
-from cachewall_backend.engine.transfer import Transfer, broken
+from cachewall_backend.engine.transfer import Transfer, transfer_failed
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import PAGE_TOKENS, Span, pages_for
 from cachewall_backend.memory.pool import PagePool
 from cachewall_backend.states import SequenceState, TransferState
 
+_MAX_TRANSFER_SHARE = 1 / 3  # of the pages or of the running slots, for one owner
+
 
 class Work(NamedTuple):
+    """A sequence, and the span of it that a step computes."""
+
     sequence: Sequence
     span: Span
 
 
 class Scheduler:
+    """Starts, preempts and removes sequences, and plans each step. Only the engine's thread may change it."""
+
     def __init__(self, pool: PagePool, *, max_running: int, chunk_tokens: int) -> None:
         self.pool = pool
         self._max_running = max_running
@@ -26,169 +32,228 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
         self.counts: Counter[str] = Counter()
-        self.transfer_prefix: str | None = None  # If set, prompts are prefilled elsewhere; it makes their ids unique.
-        self.transfers: dict[Transfer, Sequence] = {}  # until each is handed back, whatever became of its sequence
-        self._turn = 0
+        self.transfer_id_prefix: str | None = None  # set on a decode worker, whose prompts are prefilled elsewhere
+        self.transfers: dict[Transfer, Sequence] = {}  # until `end_transfer`, whatever became of the sequence
+        self._turn = 0  # counts starts and prefill chunks, and so orders them
 
     @property
     def is_idle(self) -> bool:
-        return not (self.running or self.transfers)
+        """Whether no sequence or transfer holds any page."""
+        return not self.running and not self.transfers
 
     def add(self, sequences: list[Sequence]) -> None:
+        """Put sequences at the end of the waiting queue."""
         self.waiting += sequences
 
     def plan(self) -> list[Work]:
-        """A token for every decoding sequence, and at most one chunk's worth of prompt tokens, taken in turns."""
+        """Plan a step: a token for every decoding sequence, and at most one chunk of prompt tokens, taken in turns."""
         self._grow_block_tables()
-        self._start_waiting()
-        work = [Work(s, s.next_span(1)) for s in self.running if s.state is SequenceState.DECODE]
-        budget = self._chunk_tokens
-        for sequence in sorted(self._prefilling(), key=lambda s: s.prefilled_at):
-            if budget:
-                work.append(Work(sequence, span := sequence.next_span(budget)))
-                budget -= span.end - span.start
-                sequence.prefilled_at = self._turn = self._turn + 1
-        return work
+        while sequence := self._next_to_start():
+            self._start(sequence)
+        batch = [Work(sequence, sequence.next_span(1)) for sequence in self._running_in(SequenceState.DECODE)]
+        budget_tokens = self._chunk_tokens
+        prefilling = self._running_in(SequenceState.PREFILL)
+        for sequence in sorted(prefilling, key=lambda sequence: sequence.last_prefill_turn):
+            if not budget_tokens:
+                break
+            span = sequence.next_span(budget_tokens)
+            batch.append(Work(sequence, span))
+            budget_tokens -= span.length
+            sequence.last_prefill_turn = self._next_turn()
+        return batch
 
     def advance(self, work: Work) -> None:
         """Record that a span was computed, and offer the pages that it filled to the prefix cache."""
         sequence, span = work
-        sequence.computed = span.end
-        first, full = span.start // PAGE_TOKENS, span.end // PAGE_TOKENS
-        if first < full:
-            digests = sequence.chain.digests(sequence.tokens, full)
-            for position in range(first, full):
-                self.pool.publish(sequence, position, digests[position])
+        sequence.computed_tokens = span.end
+        full_pages_before = span.start // PAGE_TOKENS
+        full_pages = span.end // PAGE_TOKENS
+        if full_pages > full_pages_before:
+            digests = sequence.chain.digests(sequence.tokens, full_pages)
+            for table_index in range(full_pages_before, full_pages):
+                self.pool.publish(sequence, table_index, digests[table_index])
         if sequence.state is SequenceState.PREFILL and span.end == len(sequence.tokens):
-            sequence.become(SequenceState.DECODE)
+            sequence.transition_to(SequenceState.DECODE)
 
     def remove(self, sequence: Sequence, state: SequenceState) -> None:
-        """Take a sequence out and give its pages back. Those of a failed one are not trusted again."""
-        (self.waiting if sequence.state is SequenceState.WAITING else self.running).remove(sequence)
-        sequence.become(state)
-        for transfer, receiver in self.transfers.items():
-            transfer.wanted = transfer.wanted and receiver is not sequence
-        keep = sequence.request.partition.lasting and state is not SequenceState.FAILED
-        self.pool.release(sequence, keep_cached=keep)
-        sequence.block_table, sequence.computed = [], 0
+        """Take a sequence out and release its pages. Those of a failed one are not trusted again."""
+        if sequence.state is SequenceState.WAITING:
+            self.waiting.remove(sequence)
+        else:
+            self.running.remove(sequence)
+        sequence.transition_to(state)
+        for transfer, receiving_sequence in self.transfers.items():
+            if receiving_sequence is sequence:
+                transfer.wanted = False
+        keep_cached = sequence.request.partition.cacheable and state is not SequenceState.FAILED
+        self.pool.release(sequence, keep_cached=keep_cached)
+        sequence.block_table = []
+        sequence.computed_tokens = 0
 
     def end_transfer(self, transfer: Transfer) -> Sequence | None:
-        """Take its pages back. Returns the sequence if it must fail, having got less than the whole prompt."""
+        """Take back the pages of a transfer that has ended, and let its sequence go on.
+
+        Returns the sequence instead if it got less than the whole prompt. The caller must then fail it.
+        """
         if transfer.state is not TransferState.ENDED:
-            raise InvariantError("a transfer was handed back while it could still write")
+            raise InvariantError("a transfer's pages were taken back while it could still write")
         sequence = self.transfers.pop(transfer)
         self.pool.end_write(transfer.pages)
         if not transfer.wanted:
             return None
         if not transfer.is_complete:
             return sequence
-        sequence.become(SequenceState.PREFILL)
+        sequence.transition_to(SequenceState.PREFILL)
         self.advance(Work(sequence, transfer.span))
         self._count_hit(sequence, max(0, transfer.cached_tokens - transfer.span.start))
-        self.counts["transferred_tokens"] += transfer.landed_tokens
+        self.counts["transferred_tokens"] += transfer.received_tokens
         return None
 
-    def parked(self, request: Request, start: int, end: int) -> Span:
-        """On a prefill worker: a piece of a prompt that waits to be fetched."""
-        for sequence in self.running:
-            is_parked = sequence.request is request and sequence.state is SequenceState.PARKED
-            if is_parked and 0 <= start < end <= sequence.computed:
+    def span_to_send(self, request: Request, start: int, end: int) -> Span:
+        """On a prefill worker, return the span of a finished prompt that a decode worker asks for."""
+        for sequence in self._running_in(SequenceState.SENDING):
+            if sequence.request is request and 0 <= start < end <= sequence.computed_tokens:
                 return Span(request.partition.root, sequence.block_table, start, end)
-        raise broken("the prefill worker does not hold it")
+        raise transfer_failed("the prefill worker does not hold it")
 
-    def _prefilling(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if sequence.state is SequenceState.PREFILL]
+    def _running_in(self, state: SequenceState) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.state is state]
+
+    def _next_turn(self) -> int:
+        self._turn += 1
+        return self._turn
 
     def _grow_block_tables(self) -> None:
-        """Give each sequence room for its next token. When pages run out, the owner with the most gives way."""
+        """Give each sequence room for its next token. When pages run out, the owner with the most is preempted."""
         for sequence in list(self.running):
             if len(sequence.block_table) >= pages_for(len(sequence.tokens)):
                 continue
             while sequence.state is SequenceState.DECODE and not self.pool.available:
-                self._preempt(fairness.victim(self.running, fairness.pages_by_owner(self.running)) or sequence)
+                victim = fairness.preemption_victim(self.running, fairness.pages_by_owner(self.running))
+                self._preempt(victim or sequence)
             if sequence.state is SequenceState.DECODE:
-                sequence.block_table += self.pool.allocate(sequence, 1, sequence.request.owner)
+                sequence.block_table += self.pool.allocate(sequence, 1, sequence.owner)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence, SequenceState.WAITING)
         self.waiting.insert(0, sequence)
-        sequence.preempted = True
+        sequence.was_preempted = True
         self.counts["preemptions"] += 1
 
-    def _start_waiting(self) -> None:
-        while sequence := self._next_to_start():
-            self._start(sequence)
-
     def _next_to_start(self) -> Sequence | None:
-        """One that does not fit may be passed while those that it found running still run. Then all wait for it."""
-        for sequence in fairness.in_line(self.waiting, self.running):
-            if self._is_busy(sequence.request.owner) or self._would_flush(sequence):
+        """Pick the next waiting sequence that may start, and make room for it.
+
+        One that does not fit may be overtaken while those that it found running still run. Then all wait for it.
+        """
+        for sequence in fairness.start_candidates(self.waiting, self.running):
+            if self._is_busy(sequence.owner) or self._would_flush_cache(sequence):
                 continue
             if self._make_room(sequence):
                 return sequence
-            if sequence.blocked_at is None:
-                sequence.blocked_at = self._turn
-            if not self.running or self.running[0].started_at > sequence.blocked_at:
+            if sequence.blocked_turn is None:
+                sequence.blocked_turn = self._turn
+            if not self.running or self.running[0].start_turn > sequence.blocked_turn:
                 break
         return None
 
     def _is_busy(self, owner: str) -> bool:
-        """With a chunk's worth to prefill, after which its next prompt may find a prefix; or with a third of the pages
-        or slots in transfers, which cannot be preempted."""
-        own = [sequence for sequence in self.running if sequence.request.owner == owner]
-        backlog = sum(len(one.tokens) - one.computed for one in own if one.state is SequenceState.PREFILL)
-        receiving = [len(one.block_table) for one in own if one.state is SequenceState.RECEIVING]
-        share = max(len(receiving) / self._max_running, sum(receiving) / self.pool.counts().total)
-        return backlog >= self._chunk_tokens or share >= 1 / 3
+        """Return whether the owner has too much under way to start another sequence.
 
-    def _would_flush(self, sequence: Sequence) -> bool:
-        """An owner that has its half of the pool may not evict the others' prefixes to run yet more at once."""
-        owner, needed = sequence.request.owner, self._needed(sequence)
-        return needed > self.pool.available_to(owner) and self._is_past_half(owner, needed, or_alone=False)
+        That is a chunk's worth to prefill, after which its next prompt may find a cached prefix; or a third of the
+        pages or slots in transfers, which cannot be preempted.
+        """
+        prefill_tokens = 0
+        transfers = 0
+        transfer_pages = 0
+        for sequence in self.running:
+            if sequence.owner != owner:
+                continue
+            if sequence.state is SequenceState.PREFILL:
+                prefill_tokens += len(sequence.tokens) - sequence.computed_tokens
+            elif sequence.state is SequenceState.RECEIVING:
+                transfers += 1
+                transfer_pages += len(sequence.block_table)
+        transfer_share = max(transfers / self._max_running, transfer_pages / self.pool.counts().total)
+        return prefill_tokens >= self._chunk_tokens or transfer_share >= _MAX_TRANSFER_SHARE
 
-    def _is_past_half(self, owner: str, more_pages: int, *, or_alone: bool) -> bool:
-        held = sum(len(s.block_table) for s in self.running if s.request.owner == owner)
-        return (or_alone or held > 0) and 2 * (held + more_pages) > self.pool.counts().total
+    def _would_flush_cache(self, sequence: Sequence) -> bool:
+        """Return whether an owner that has its half of the pool would evict others' prefixes to run yet more."""
+        needed_pages = self._pages_needed(sequence)
+        if needed_pages <= self.pool.available_to(sequence.owner):
+            return False
+        held_pages = self._pages_held_by(sequence.owner)
+        return held_pages > 0 and self._is_over_half_the_pool(held_pages + needed_pages)
+
+    def _pages_held_by(self, owner: str) -> int:
+        return sum(len(sequence.block_table) for sequence in self.running if sequence.owner == owner)
+
+    def _is_over_half_the_pool(self, pages: int) -> bool:
+        return 2 * pages > self.pool.counts().total
+
+    def _pages_needed(self, sequence: Sequence) -> int:
+        return self.pool.pages_needed(sequence.prefix_digests(), pages_for(len(sequence.tokens)))
 
     def _make_room(self, sequence: Sequence) -> bool:
-        owner = sequence.request.owner
-        while (short := self._needed(sequence) > self.pool.available) or len(self.running) >= self._max_running:
-            if short:
-                yielding = fairness.yielding_pages(self.running, owner, pages_for(len(sequence.tokens)))
+        """Preempt others, as far as that is fair, until the sequence has pages and a slot. Returns whether it has."""
+        while True:
+            if self._pages_needed(sequence) > self.pool.available:
+                victim = fairness.victim_for_pages(self.running, sequence.owner, pages_for(len(sequence.tokens)))
+            elif len(self.running) >= self._max_running:
+                victim = fairness.victim_for_slot(self.running, sequence.owner)
             else:
-                yielding = fairness.yielding_slot(self.running, owner)
-            if yielding is None or sequence.preempted:  # One that gave way waits its turn, so this comes to an end.
+                return True
+            # A sequence that was preempted itself waits its turn, so that preemptions come to an end.
+            if victim is None or sequence.was_preempted:
                 return False
-            self._preempt(yielding)
-        return True
-
-    def _needed(self, sequence: Sequence) -> int:
-        return self.pool.needed(sequence.prefix_digests(), pages_for(len(sequence.tokens)))
+            self._preempt(victim)
 
     def _start(self, sequence: Sequence) -> None:
-        request, tokens = sequence.request, sequence.tokens
-        prefix = self.pool.acquire_prefix(sequence, sequence.prefix_digests(), request.owner)
-        pages = pages_for(len(tokens)) - len(prefix)
-        own_first = self._is_past_half(request.owner, pages, or_alone=True)
-        sequence.block_table = prefix + self.pool.allocate(sequence, pages, request.owner, own_first=own_first)
-        sequence.computed, sequence.started = len(prefix) * PAGE_TOKENS, True
-        sequence.started_at = sequence.prefilled_at = self._turn = self._turn + 1
-        sequence.blocked_at = None
+        """Move a waiting sequence to the running ones, to be prefilled here or by a prefill worker."""
+        self._allocate_block_table(sequence)
+        sequence.has_started = True
+        sequence.start_turn = self._next_turn()
+        sequence.last_prefill_turn = sequence.start_turn
+        sequence.blocked_turn = None
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        self.counts["prompt_tokens"] += 0 if sequence.preempted else len(tokens)
-        self._count_hit(sequence, sequence.computed)
-        if self.transfer_prefix is None or sequence.computed == len(tokens) - 1:
-            sequence.become(SequenceState.PREFILL)
-            return
-        sequence.become(SequenceState.RECEIVING)
+        if not sequence.was_preempted:
+            self.counts["prompt_tokens"] += len(sequence.tokens)
+        self._count_hit(sequence, sequence.computed_tokens)
+        only_last_token_left = sequence.computed_tokens == len(sequence.tokens) - 1
+        if self.transfer_id_prefix is None or only_last_token_left:
+            sequence.transition_to(SequenceState.PREFILL)
+        else:
+            self._begin_transfer(sequence)
+
+    def _allocate_block_table(self, sequence: Sequence) -> None:
+        """Give a sequence its cached prefix, and blank pages for the rest of its tokens."""
+        owner = sequence.owner
+        prefix = self.pool.acquire_prefix(sequence, sequence.prefix_digests(), owner)
+        missing_pages = pages_for(len(sequence.tokens)) - len(prefix)
+        evict_own_first = self._is_over_half_the_pool(self._pages_held_by(owner) + missing_pages)
+        blank = self.pool.allocate(sequence, missing_pages, owner, evict_own_first=evict_own_first)
+        sequence.block_table = prefix + blank
+        sequence.computed_tokens = len(prefix) * PAGE_TOKENS
+
+    def _begin_transfer(self, sequence: Sequence) -> None:
+        sequence.transition_to(SequenceState.RECEIVING)
         self.counts["transfers"] += 1
-        span = Span(request.partition.root, tuple(sequence.block_table), sequence.computed, len(tokens) - 1)
-        name = f"{self.transfer_prefix}-{self.counts['transfers']}"
-        self.transfers[transfer := Transfer(name, list(tokens), request.partition, request.owner, span)] = sequence
+        partition = sequence.request.partition
+        transfer = Transfer(
+            id=f"{self.transfer_id_prefix}-{self.counts['transfers']}",
+            tokens=list(sequence.tokens),
+            partition=partition,
+            owner=sequence.owner,
+            span=Span(partition.root, tuple(sequence.block_table), sequence.computed_tokens, len(sequence.tokens) - 1),
+        )
+        self.transfers[transfer] = sequence
         self.pool.begin_write(transfer.pages)
 
     def _count_hit(self, sequence: Sequence, tokens: int) -> None:
-        if not sequence.preempted:
-            self.counts["cached_tokens"] += tokens
-            sequence.request.cached_tokens += 0 if sequence.choice % sequence.request.n else tokens
+        """Count a cache hit. A request's usage counts each prompt once, and nothing counts after a preemption."""
+        if sequence.was_preempted:
+            return
+        self.counts["cached_tokens"] += tokens
+        is_first_choice_of_prompt = sequence.choice % sequence.request.n == 0
+        if is_first_choice_of_prompt:
+            sequence.request.cached_tokens += tokens

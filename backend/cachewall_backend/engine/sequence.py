@@ -1,4 +1,4 @@
-"""One choice of a request on its way through the engine."""
+"""A sequence, which is the unit that the scheduler runs."""
 
 from functools import cached_property
 from random import Random
@@ -7,45 +7,66 @@ from cachewall_backend.engine.request import Request
 from cachewall_backend.engine.text import TextStream
 from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span
 from cachewall_backend.memory.prefix import PrefixChain
-from cachewall_backend.states import SEQUENCE_MOVES, SequenceState, move
+from cachewall_backend.model.grammar import Constraint
+from cachewall_backend.states import SEQUENCE_TRANSITIONS, SequenceState, transition
 
 
 class Sequence:
+    """One choice of a request: its tokens so far, its pages and its state."""
+
     def __init__(self, request: Request, choice: int) -> None:
         self.request = request
         self.choice = choice
+        self.owner = request.owner
         self.prompt = request.prompts[choice // request.n]
         self.tokens = list(self.prompt.tokens)
         self.state = SequenceState.NEW
         self.block_table: list[PageRef] = []
-        self.computed = 0  # tokens whose keys and values are in the block table
-        self.started = self.preempted = False
-        self.started_at = self.prefilled_at = 0  # by the scheduler's count of turns
-        self.blocked_at: int | None = None  # when it was first in line, and did not fit
+        self.computed_tokens = 0  # those whose keys and values are in the block table
+        self.has_started = False
+        self.was_preempted = False
+
+        # These three are readings of the scheduler's turn counter.
+        self.start_turn = 0
+        self.last_prefill_turn = 0
+        self.blocked_turn: int | None = None  # when it was first in line, and did not fit
+
         self.chain = PrefixChain(request.partition.root)
         self.text = TextStream(request.sampling.stop)
-        self.constraint = request.sampling.constraint and request.sampling.constraint.copy()
+        self.constraint: Constraint | None = None
+        if request.sampling.constraint is not None:
+            self.constraint = request.sampling.constraint.copy()
 
     @cached_property
     def random(self) -> Random:
+        """The sequence's own random stream, so that a seed gives the same tokens in any batch."""
         seed = self.request.sampling.seed
-        return Random(None if seed is None else f"{seed}/{self.choice % self.request.n}")
+        if seed is None:
+            return Random()
+        return Random(f"{seed}/{self.choice % self.request.n}")
 
     @property
-    def generated(self) -> list[int]:
+    def generated_tokens(self) -> list[int]:
+        """The tokens after the prompt."""
         return self.tokens[len(self.prompt.tokens) :]
 
     @property
-    def at_limit(self) -> bool:
+    def reached_max_tokens(self) -> bool:
+        """Whether it has generated all the tokens that it may."""
         return len(self.tokens) >= len(self.prompt.tokens) + self.prompt.max_tokens
 
-    def become(self, state: SequenceState) -> None:
-        self.state = move(SEQUENCE_MOVES, self.state, state)
+    def transition_to(self, state: SequenceState) -> None:
+        """Change state, or raise `InvariantError` if the state machine does not allow it."""
+        self.state = transition(SEQUENCE_TRANSITIONS, self.state, state)
 
     def prefix_digests(self) -> list[bytes]:
-        """Of what may come from the cache. The last token is always computed, since its logits are not cached."""
+        """Return the digests of the pages that may come from the cache.
+
+        The last token is always computed, since its logits are not cached.
+        """
         return self.chain.digests(self.tokens, (len(self.tokens) - 1) // PAGE_TOKENS)
 
-    def next_span(self, most_tokens: int) -> Span:
-        end = min(len(self.tokens), self.computed + most_tokens)
-        return Span(self.request.partition.root, self.block_table, self.computed, end)
+    def next_span(self, max_tokens: int) -> Span:
+        """Return the span of the next tokens that are still to be computed."""
+        end = min(len(self.tokens), self.computed_tokens + max_tokens)
+        return Span(self.request.partition.root, self.block_table, self.computed_tokens, end)

@@ -1,25 +1,38 @@
 """Turning token bytes into text that is safe to send: whole characters, and nothing of a stop string."""
 
 import codecs
+from collections.abc import Sequence
 
 
 class TextStream:
-    def __init__(self, stop: tuple[str, ...]) -> None:
-        self._stop = stop
+    """Decodes one sequence's output as it is generated, and cuts it at the first stop string."""
+
+    def __init__(self, stop_strings: tuple[str, ...]) -> None:
+        self._stop_strings = stop_strings
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._pending = ""
         self.stopped = False
 
     def push(self, data: bytes, *, last: bool) -> str:
-        """The text that is now final. A tail that may begin a stop string is held back."""
-        text = self._held + self._decoder.decode(data, last)
-        if hits := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
+        """Add a token's bytes, and return the text that is now final. A tail that may begin a stop string waits."""
+        text = self._pending + self._decoder.decode(data, last)
+        stop_index = find_first(text, self._stop_strings)
+        if stop_index is not None:
             self.stopped = True
-            return text[: min(hits)]
-        cut = len(text) if last else self._undecided_from(text)
-        self._held = text[cut:]
-        return text[:cut]
+            return text[:stop_index]
+        final_length = len(text) if last else length_before_partial_match(text, self._stop_strings)
+        self._pending = text[final_length:]
+        return text[:final_length]
 
-    def _undecided_from(self, text: str) -> int:
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        return next(starts, len(text))
+
+def find_first(text: str, needles: Sequence[str]) -> int | None:
+    """Return the earliest index at which any of the needles occurs, or None."""
+    return min((text.index(needle) for needle in needles if needle in text), default=None)
+
+
+def length_before_partial_match(text: str, needles: Sequence[str]) -> int:
+    """Return the length of the text without its longest tail that more text could complete to a needle."""
+    for index in range(len(text)):
+        if any(needle.startswith(text[index:]) for needle in needles):
+            return index
+    return len(text)

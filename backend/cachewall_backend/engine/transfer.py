@@ -1,16 +1,16 @@
-"""One prompt's KV on its way from a prefill worker, as the decode worker sees it. No sockets and no tensors."""
+"""The state of one KV transfer from a prefill worker, as the decode worker sees it. No sockets and no tensors."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span, pages_for
+from cachewall_backend.memory.layout import PageRef, Span
 from cachewall_backend.memory.prefix import Partition
-from cachewall_backend.states import TRANSFER_MOVES, TransferState, move
+from cachewall_backend.states import TRANSFER_TRANSITIONS, TransferState, transition
 from cachewall_wire.errors import ApiError
 
 
 class Manifest(NamedTuple):
-    """What the sender says of a piece, from its own records. It travels with the control messages."""
+    """The sender's description of one piece of a transfer, from its own records. It travels over HTTP."""
 
     transfer: str
     partition: bytes
@@ -22,52 +22,69 @@ class Manifest(NamedTuple):
 
 @dataclass(eq=False)
 class Transfer:
-    """The courier moves it along, until it hands it back to the scheduler. The scheduler only clears `wanted`."""
+    """The transfer of one prompt's KV, piece by piece.
+
+    The scheduler creates it and the receiver drives it. Until it has ended, the scheduler only clears `wanted`.
+    """
 
     id: str
     tokens: list[int]
     partition: Partition
     owner: str
     span: Span  # all but the last token, which the decode worker computes for its logits
-    state: TransferState = TransferState.ORDERED
-    landed_tokens: int = 0
+    state: TransferState = TransferState.REQUESTED
+    received_tokens: int = 0
     cached_tokens: int = 0  # the prefill worker's hit
-    wanted: bool = True
+    wanted: bool = True  # whether its sequence is still running
 
     @property
     def pages(self) -> list[PageRef]:
-        return list(self.span.block_table[self.span.start // PAGE_TOKENS : pages_for(self.span.end)])
+        """The decode worker's pages that the transfer writes to."""
+        return list(self.span.written_pages)
 
     @property
     def is_complete(self) -> bool:
-        return self.span.start + self.landed_tokens == self.span.end
+        """Whether every piece has been written."""
+        return self.received_tokens == self.span.length
 
-    def prefilled(self, cached_tokens: int) -> None:
-        self._become(TransferState.PULLING)
+    def begin_pulling(self, cached_tokens: int) -> None:
+        """Record that a prefill worker has computed the prompt, with a cache hit of this size."""
+        self._transition_to(TransferState.PULLING)
         self.cached_tokens = cached_tokens
 
-    def next_piece(self, most_tokens: int) -> Span:
-        start = self.span.start + self.landed_tokens
-        return self.span._replace(start=start, end=min(self.span.end, start + most_tokens))
+    def next_piece(self, max_tokens: int) -> Span:
+        """Return the span to pull next."""
+        start = self.span.start + self.received_tokens
+        return self.span._replace(start=start, end=min(self.span.end, start + max_tokens))
 
-    def begin_write(self, piece: Span, manifest: Manifest, checksum: bytes) -> None:
-        """`checksum` is of what has arrived."""
-        expected = Manifest(self.id, piece.partition, self.owner, piece.start, piece.end, checksum)
-        if wrong := [name for name, said, due in zip(Manifest._fields, manifest, expected, strict=True) if said != due]:
-            raise broken(f"a piece has the wrong {wrong[0]}")
-        self._become(TransferState.WRITING)
+    def begin_write(self, piece: Span, manifest: Manifest, received_checksum: bytes) -> None:
+        """Allow a piece to be written, or raise if its manifest differs from what was asked for and received."""
+        expected = Manifest(
+            transfer=self.id,
+            partition=piece.partition,
+            owner=self.owner,
+            start=piece.start,
+            end=piece.end,
+            checksum=received_checksum,
+        )
+        for name in Manifest._fields:
+            if getattr(manifest, name) != getattr(expected, name):
+                raise transfer_failed(f"a piece has the wrong {name}")
+        self._transition_to(TransferState.WRITING)
 
-    def end_write(self, tokens: int) -> None:
-        self._become(TransferState.PULLING)
-        self.landed_tokens += tokens
+    def end_write(self, written_tokens: int) -> None:
+        """Record that the write of a piece is over."""
+        self._transition_to(TransferState.PULLING)
+        self.received_tokens += written_tokens
 
     def end(self) -> None:
-        """No write is under way, and none can begin."""
-        self._become(TransferState.ENDED)
+        """End the transfer, complete or not. No write may be under way, and none can begin afterwards."""
+        self._transition_to(TransferState.ENDED)
 
-    def _become(self, state: TransferState) -> None:
-        self.state = move(TRANSFER_MOVES, self.state, state)
+    def _transition_to(self, state: TransferState) -> None:
+        self.state = transition(TRANSFER_TRANSITIONS, self.state, state)
 
 
-def broken(reason: str) -> ApiError:
+def transfer_failed(reason: str) -> ApiError:
+    """Return the error for a request whose KV did not arrive."""
     return ApiError("kv_transfer_failed", f"The prompt's KV did not arrive: {reason}.", headers={"retry-after": "1"})

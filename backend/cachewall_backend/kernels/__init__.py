@@ -1,1 +1,1 @@
-"""Attention and matrix products."""
+"""The compute kernels: attention, matrix products, norms and RoPE."""

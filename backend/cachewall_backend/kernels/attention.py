@@ -1,34 +1,35 @@
-"""Paged attention in plain PyTorch."""
+"""Paged attention in plain PyTorch: it gathers each span's pages into a buffer, and calls torch's own attention."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from cachewall_backend.memory.layout import PAGE_TOKENS, Span
-from cachewall_backend.memory.store import Access
+from cachewall_backend.memory.store import StepAccess
 
 # Single-token spans are attended together, padded to the longest. These bound the padding and the copy.
-_GROUP_TOKENS = 32768
+_MAX_GROUP_TOKENS = 32768
+_MAX_PADDING_FACTOR = 1.5
 _PADDING_SLACK_TOKENS = 64
 
 
 class PagedAttention:
-    """Attention for one step. All that does not depend on the layer is worked out once, here."""
+    """Attention for one step. All that does not depend on the layer is worked out once, as it is created."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: StepAccess) -> None:
         self._access = access
-        offsets = [0, *accumulate(span.end - span.start for span in access.spans)]
-        groups = [(members, access.page_index(members)) for members in _group(access.spans)]
-        scratch = access.store.data.new_empty(
-            max(len(index) for _, index in groups), PAGE_TOKENS, access.store.shape.width
-        )
-        self._groups = [
-            _Group(access, members, index, scratch, slice(offsets[members[0]], offsets[members[-1] + 1]))
-            for members, index in groups
-        ]
+        first_rows = [0, *accumulate(span.length for span in access.spans)]
+        groups = _group_spans(access.spans)
+        page_indices = [access.page_index(members) for members in groups]
+        most_pages = max(len(page_index) for page_index in page_indices)
+        scratch = access.store.data.new_empty(most_pages, PAGE_TOKENS, access.store.shape.width)
+        self._groups = []
+        for members, page_index in zip(groups, page_indices, strict=True):
+            rows = slice(first_rows[members[0]], first_rows[members[-1] + 1])
+            self._groups.append(_SpanGroup(access, members, page_index, scratch, rows))
 
     def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
         """Store the step's keys and values, then attend. Each tensor has a row per token."""
@@ -39,57 +40,84 @@ class PagedAttention:
 
 
 def batch_order(span: Span) -> tuple[bool, int]:
-    """A sort key that puts spans which can be attended together next to each other."""
-    return span.end - span.start > 1, span.end
+    """Return a sort key that puts single tokens first, and spans that can be attended together next to each other."""
+    return span.length > 1, span.end
 
 
-def _group(spans: Sequence[Span]) -> Iterator[list[int]]:
-    for single, run in groupby(range(len(spans)), lambda i: spans[i].end - spans[i].start == 1):
-        members: list[int] = []
-        for i in run:
-            ends = [spans[member].end for member in (*members, i)]
-            alike = max(ends) <= 1.5 * min(ends) + _PADDING_SLACK_TOKENS
-            if members and not (single and alike and max(ends) * len(ends) <= _GROUP_TOKENS):
-                yield members
-                members = []
-            members.append(i)
-        yield members
+def _group_spans(spans: Sequence[Span]) -> list[list[int]]:
+    """Divide the spans, by their indices, into runs that one call can attend."""
+    groups: list[list[int]] = []
+    for index, span in enumerate(spans):
+        if groups and _can_join([spans[member] for member in groups[-1]], span):
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
 
 
-class _Group:
-    """Either one chunk of a prompt or several single tokens."""
+def _can_join(group: list[Span], span: Span) -> bool:
+    if span.length != 1 or group[0].length != 1:
+        return False
+    context_lengths = [member.end for member in (*group, span)]
+    longest = max(context_lengths)
+    lengths_are_alike = longest <= _MAX_PADDING_FACTOR * min(context_lengths) + _PADDING_SLACK_TOKENS
+    return lengths_are_alike and longest * len(context_lengths) <= _MAX_GROUP_TOKENS
 
-    def __init__(self, access: Access, members: list[int], index: Tensor, scratch: Tensor, rows: slice) -> None:
+
+class _SpanGroup:
+    """The spans that one call attends: either one chunk of a prompt, or several single tokens."""
+
+    def __init__(
+        self, access: StepAccess, members: list[int], page_index: Tensor, scratch: Tensor, rows: slice
+    ) -> None:
         self.rows = rows
         self._access = access
-        self._index = index
-        self._pages = scratch[: len(index)]
+        self._page_index = page_index
         spans = [access.spans[member] for member in members]
-        _, heads, head_dim = access.store.shape
-        length = max(span.end for span in spans)
-        gathered = self._pages.view(len(spans), -1, 2, heads, head_dim)[:, :length]
-        self._keys, self._values = gathered.permute(2, 0, 3, 1, 4)
-        self._tokens = rows.stop - rows.start
-        self._is_chunk = self._tokens > len(spans)
-        self._query_shape = (1, self._tokens, -1, head_dim) if self._is_chunk else (len(spans), heads, -1, head_dim)
+        _, kv_heads, head_dim = access.store.shape
+        context_length = max(span.end for span in spans)
 
+        # The keys and values are views of the gathered pages, by span, head, position and dimension.
+        self._gathered_pages = scratch[: len(page_index)]
+        by_position = self._gathered_pages.view(len(spans), -1, 2, kv_heads, head_dim)[:, :context_length]
+        self._keys, self._values = by_position.permute(2, 0, 3, 1, 4)
+
+        self._token_count = rows.stop - rows.start
+        self._is_chunk = self._token_count > len(spans)
+        if self._is_chunk:
+            self._query_shape = (1, self._token_count, -1, head_dim)
+        else:
+            self._query_shape = (len(spans), kv_heads, -1, head_dim)
+
+        self._is_causal = self._is_chunk and spans[0].start == 0
         self._mask: Tensor | None = None
-        self._causal = self._is_chunk and spans[0].start == 0
-        positions = [position for span in spans for position in range(span.start, span.end)]
-        if not self._causal and min(positions) < length - 1:
-            last_visible = torch.tensor(positions, device=index.device)
-            hidden = torch.arange(length, device=index.device) > last_visible[:, None]
-            mask = scratch.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-            self._mask = mask.view(len(spans), 1, -1, length)
+        if not self._is_causal and min(span.start for span in spans) < context_length - 1:
+            self._mask = _future_mask(spans, context_length, scratch)
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        self._access.read(layer, self._index, self._pages)
+        self._access.read(layer, self._page_index, self._gathered_pages)
         queries = queries.view(self._query_shape)
         if self._is_chunk:
             out = scaled_dot_product_attention(
-                queries.transpose(1, 2), self._keys, self._values, self._mask, is_causal=self._causal, enable_gqa=True
+                queries.transpose(1, 2),
+                self._keys,
+                self._values,
+                self._mask,
+                is_causal=self._is_causal,
+                enable_gqa=True,
             ).transpose(1, 2)
         else:
             # The query heads that share a key head stand in for query positions, so no key is repeated.
             out = scaled_dot_product_attention(queries, self._keys, self._values, self._mask)
-        return out.reshape(self._tokens, -1)
+        return out.reshape(self._token_count, -1)
+
+
+def _future_mask(spans: list[Span], context_length: int, like: Tensor) -> Tensor:
+    """Return the additive mask that hides, from each token, the positions after its own. Padding is among those."""
+    positions: list[int] = []
+    for span in spans:
+        positions += range(span.start, span.end)
+    query_positions = torch.tensor(positions, device=like.device)
+    is_future = torch.arange(context_length, device=like.device) > query_positions[:, None]
+    mask = like.new_zeros(is_future.shape).masked_fill_(is_future, -torch.inf)
+    return mask.view(len(spans), 1, -1, context_length)

@@ -1,1 +1,1 @@
-"""KV pages: the books (`pool`) and, apart from them, the tensors and their stamps (`store`)."""
+"""KV memory: the page allocator (`pool`) and, independent of it, the tensors (`store`) and their ownership stamps."""

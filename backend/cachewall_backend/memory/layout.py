@@ -1,4 +1,4 @@
-"""The few terms that the books and the store have in common."""
+"""The types that describe paged KV memory, shared by the page allocator and the KV store."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,13 +7,15 @@ PAGE_TOKENS = 16
 
 
 class KVShape(NamedTuple):
+    """The dimensions of one token's keys and values."""
+
     layers: int
     heads: int
     head_dim: int
 
     @property
     def width(self) -> int:
-        """Values per token and layer: the keys, then the values."""
+        """The number of values for one token in one layer: the keys, then the values."""
         return 2 * self.heads * self.head_dim
 
 
@@ -32,12 +34,30 @@ class Span(NamedTuple):
     start: int
     end: int
 
+    @property
+    def length(self) -> int:
+        """The number of tokens that the span writes."""
+        return self.end - self.start
+
+    @property
+    def written_pages(self) -> Sequence[PageRef]:
+        """The entries of the block table that the span writes to."""
+        return self.block_table[self.start // PAGE_TOKENS : pages_for(self.end)]
+
+    @property
+    def read_pages(self) -> Sequence[PageRef]:
+        """The entries of the block table that the span reads, which include those that it writes to."""
+        return self.block_table[: pages_for(self.end)]
+
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    """Return the number of pages that hold this many tokens."""
+    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS
 
 
 def slots_of(span: Span) -> list[int]:
-    """Where in a layer each position that it writes lies."""
-    positions = range(span.start, span.end)
-    return [span.block_table[at // PAGE_TOKENS].page * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
+    """Return the slot, counted from the start of a layer, of each position that the span writes."""
+    return [
+        span.block_table[position // PAGE_TOKENS].page * PAGE_TOKENS + position % PAGE_TOKENS
+        for position in range(span.start, span.end)
+    ]

@@ -1,32 +1,42 @@
-"""The books: which page is free, who holds the others, and which prefix a full one caches. No tensors, no clock."""
+"""The page allocator: which pages are free, who holds the others, and which prefix each full page caches.
+
+It touches no tensor and reads no clock. A *holder* is a sequence. An *owner* is the tenant that a sequence belongs to.
+"""
 
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import PageRef
-from cachewall_backend.states import PAGE_MOVES, PageState, move
+from cachewall_backend.states import PAGE_TRANSITIONS, PageState, transition
 
 
 @dataclass(slots=True)
 class _Page:
+    """The allocator's record of one page."""
+
     index: int
     state: PageState = PageState.FREE
     generation: int = 0
-    holders: int = 0
-    digest: bytes | None = None
-    users: tuple[str, ...] = ()  # the owners that have held it; its place in the cache is charged to the first
+    ref_count: int = 0
+    digest: bytes | None = None  # its key in the prefix cache
+    owners: tuple[str, ...] = ()  # all that have held it; its place in the cache is charged to the first
     cached_at: float = 0
 
-    def become(self, state: PageState) -> None:
-        self.state = move(PAGE_MOVES, self.state, state)
+    def transition_to(self, state: PageState) -> None:
+        self.state = transition(PAGE_TRANSITIONS, self.state, state)
+
+    def add_owner(self, owner: str) -> None:
+        if owner not in self.owners:
+            self.owners += (owner,)
 
 
 class PageCounts(NamedTuple):
+    """How many pages are in each use. The field names appear in `/stats` and `/metrics`."""
+
     total: int
     free: int
     cached: int
@@ -34,157 +44,207 @@ class PageCounts(NamedTuple):
 
 
 class PagePool:
-    """Hands out pages by holder. It frees from its own record, never from a caller's block table."""
+    """Allocates pages to holders, and keeps the full pages that they release as a prefix cache.
+
+    It frees pages from its own records, never from a caller's block table. It calls `zero` on a page before reuse.
+    """
 
     def __init__(self, pages: int, zero: Callable[[Sequence[int]], None]) -> None:
         self.events: Counter[str] = Counter()
-        self.now = 0.0  # as its user sets it
+        self.now = 0.0  # The engine sets it before each step.
         self._zero = zero
         self._pages = [_Page(index) for index in range(pages)]
-        self._free = self._pages[::-1]
+        self._free = list(reversed(self._pages))  # taken from the end
         self._by_digest: dict[bytes, _Page] = {}
         self._cache: dict[str, OrderedDict[int, _Page]] = {}  # by owner, least recently used first
-        self._cached = 0
+        self._cached_count = 0
         self._held: dict[Hashable, list[_Page]] = {}
         self._generation = 0
 
     def counts(self) -> PageCounts:
-        total, free = len(self._pages), len(self._free)
-        return PageCounts(total, free, self._cached, total - free - self._cached)
+        """Count the pages by use."""
+        total = len(self._pages)
+        free = len(self._free)
+        cached = self._cached_count
+        return PageCounts(total=total, free=free, cached=cached, held=total - free - cached)
 
     @property
     def available(self) -> int:
-        return len(self._free) + self._cached
+        """The number of pages that are free or can be evicted."""
+        return len(self._free) + self._cached_count
 
     def available_to(self, owner: str) -> int:
-        """Without evicting another owner's."""
+        """Return how many pages the owner could get without evicting another owner's."""
         return len(self._free) + len(self._cache.get(owner, ()))
 
-    def needed(self, digests: Sequence[bytes], pages: int) -> int:
-        """How many of the available pages a block table would take."""
-        return pages - sum(page.state is PageState.SHARED for page in self._match(digests))
+    def pages_needed(self, digests: Sequence[bytes], table_pages: int) -> int:
+        """Return how many of the available pages a block table of this size and prefix would take."""
+        already_held = [page for page in self._longest_prefix(digests) if page.state is PageState.SHARED]
+        return table_pages - len(already_held)
 
     def acquire_prefix(self, holder: Hashable, digests: Sequence[bytes], owner: str = "") -> list[PageRef]:
         """Hold the longest cached run of `digests`, as the start of the holder's block table."""
         if holder in self._held:
             raise InvariantError("a prefix can only begin a block table")
-        pages = self._held[holder] = self._match(digests)
+        pages = self._longest_prefix(digests)
+        self._held[holder] = pages
         for page in pages:
             if page.state is PageState.CACHED:
-                self._take_from_cache(page).become(PageState.SHARED)
-            page.holders += 1
-            page.users += (owner,) * (owner not in page.users)
+                self._remove_from_cache(page)
+                page.transition_to(PageState.SHARED)
+            page.ref_count += 1
+            page.add_owner(owner)
         return [PageRef(page.index, page.generation) for page in pages]
 
-    def allocate(self, holder: Hashable, pages: int, owner: str = "", *, own_first: bool = False) -> list[PageRef]:
-        """Append blank pages to the holder's, evicting cached ones if need be."""
-        if pages > self.available:
-            raise InvariantError(f"{pages} pages were asked for and {self.available} are available")
-        self._evict(pages - len(self._free), owner if own_first else None)
-        fresh = [self._free.pop() for _ in range(pages)]
-        for page in fresh:
+    def allocate(
+        self, holder: Hashable, count: int, owner: str = "", *, evict_own_first: bool = False
+    ) -> list[PageRef]:
+        """Append blank pages to the holder's, evicting cached ones if too few are free."""
+        if count > self.available:
+            raise InvariantError(f"{count} pages were asked for and {self.available} are available")
+        if count > len(self._free):
+            self._evict(count - len(self._free), first_owner=owner if evict_own_first else None)
+        pages = [self._free.pop() for _ in range(count)]
+        for page in pages:
             self._generation += 1
-            page.become(PageState.PRIVATE)
-            page.generation, page.holders, page.users = self._generation, 1, (owner,)
-        self._held.setdefault(holder, []).extend(fresh)
-        return [PageRef(page.index, page.generation) for page in fresh]
+            page.transition_to(PageState.PRIVATE)
+            page.generation = self._generation
+            page.ref_count = 1
+            page.owners = (owner,)
+        self._held.setdefault(holder, []).extend(pages)
+        return [PageRef(page.index, page.generation) for page in pages]
 
-    def publish(self, holder: Hashable, position: int, digest: bytes) -> None:
-        """Offer a page that has just been filled to the prefix cache. A duplicate stays private."""
-        if twin := self._by_digest.get(digest):
-            twin.users += tuple(user for user in self._held[holder][position].users if user not in twin.users)
+    def publish(self, holder: Hashable, table_index: int, digest: bytes) -> None:
+        """Offer a page that has just been filled to the prefix cache. A duplicate of a known page stays private."""
+        page = self._held[holder][table_index]
+        known_page = self._by_digest.get(digest)
+        if known_page is not None:
+            for owner in page.owners:
+                known_page.add_owner(owner)
             return
-        page = self._held[holder][position]
-        page.become(PageState.SHARED)
+        page.transition_to(PageState.SHARED)
         page.digest = digest
         self._by_digest[digest] = page
 
     def release(self, holder: Hashable, *, keep_cached: bool) -> None:
-        unwanted = []
+        """Release all of the holder's pages. Each one that nobody else holds is cached or freed."""
+        to_free = []
         for page in reversed(self._held.pop(holder, [])):  # the tail first, so that it is evicted first
-            page.holders -= 1
-            if page.holders:
+            page.ref_count -= 1
+            if page.ref_count:
                 continue
             if page.state is PageState.INCOMING:
-                page.become(PageState.ABANDONED)
+                page.transition_to(PageState.ABANDONED)
             elif keep_cached and page.digest is not None:
-                page.become(PageState.CACHED)
-                page.cached_at, self._cached = self.now, self._cached + 1
-                self._cache.setdefault(page.users[0], OrderedDict())[page.index] = page
+                page.transition_to(PageState.CACHED)
+                self._add_to_cache(page)
             else:
-                unwanted.append(page)
-        self._discard(unwanted)
+                to_free.append(page)
+        self._zero_and_free(to_free)
 
     def begin_write(self, refs: Iterable[PageRef]) -> None:
-        """Someone outside the engine's steps may now write to these. Only `end_write` lets them be freed."""
+        """Mark pages as being written from outside the engine's steps. They cannot be freed before `end_write`."""
         for ref in refs:
-            self._pages[ref.page].become(PageState.INCOMING)
+            self._pages[ref.page].transition_to(PageState.INCOMING)
 
     def end_write(self, refs: Iterable[PageRef]) -> None:
-        pages = [self._pages[ref.page] for ref in refs]
-        for page in pages:
-            if page.holders:
-                page.become(PageState.PRIVATE)
-        self._discard([page for page in pages if not page.holders])
+        """Mark the outside write as over, and free the pages that were released in the meantime."""
+        abandoned = []
+        for ref in refs:
+            page = self._pages[ref.page]
+            if page.ref_count:
+                page.transition_to(PageState.PRIVATE)
+            else:
+                abandoned.append(page)
+        self._zero_and_free(abandoned)
 
     def expire(self, lifetime_s: float) -> None:
-        queues = [queue.values() for queue in self._cache.values()]
-        old = [page for queue in queues for page in takewhile(lambda p: p.cached_at <= self.now - lifetime_s, queue)]
-        self.events["expired_pages"] += len(old)
-        self._discard([self._take_from_cache(page) for page in old])
+        """Free the cached pages that have gone unused for `lifetime_s`."""
+        expired = []
+        for queue in self._cache.values():
+            for page in queue.values():
+                if page.cached_at > self.now - lifetime_s:
+                    break
+                expired.append(page)
+        self.events["expired_pages"] += len(expired)
+        for page in expired:
+            self._remove_from_cache(page)
+        self._zero_and_free(expired)
 
     def erase(self, owner: str) -> None:
-        """Take every page that the owner has used out of the cache. One that is held is zeroed when it is let go."""
-        pages = [page for page in self._by_digest.values() if owner in page.users]
+        """Take every page that the owner has used out of the cache. One that is held is zeroed on its release."""
+        pages = [page for page in self._by_digest.values() if owner in page.owners]
+        unheld = []
         for page in pages:
             self._unpublish(page)
-        self._discard([self._take_from_cache(page) for page in pages if page.state is PageState.CACHED])
+            if page.state is PageState.CACHED:
+                self._remove_from_cache(page)
+                unheld.append(page)
+        self._zero_and_free(unheld)
 
     def check_idle(self) -> None:
-        """With no sequence running and no write in flight, every page must be free or cached."""
+        """Raise unless every page is free or cached, as it must be with no sequence running and no write in flight."""
         states = Counter(page.state for page in self._pages)
-        expected = Counter({PageState.FREE: len(self._free), PageState.CACHED: self._cached})
-        if self._held or states != expected or len(self._by_digest) != self._cached:
+        expected = Counter({PageState.FREE: len(self._free), PageState.CACHED: self._cached_count})
+        if self._held or states != expected or len(self._by_digest) != self._cached_count:
             raise InvariantError(f"the pages do not add up: {self.counts()}")
 
-    def _match(self, digests: Sequence[bytes]) -> list[_Page]:
-        return [self._by_digest[digest] for digest in takewhile(self._by_digest.__contains__, digests)]
+    def _longest_prefix(self, digests: Sequence[bytes]) -> list[_Page]:
+        pages = []
+        for digest in digests:
+            if digest not in self._by_digest:
+                break
+            pages.append(self._by_digest[digest])
+        return pages
 
-    def _evict(self, pages: int, first: str | None) -> None:
-        """Always from the owner with the most in the cache, so that one cannot flush the others."""
-        if pages <= 0:
-            return
-        largest = [(owner != first, -len(queue), owner) for owner, queue in self._cache.items()]
-        heapq.heapify(largest)
+    def _evict(self, count: int, first_owner: str | None) -> None:
+        """Free `count` cached pages, starting with those of `first_owner`.
+
+        Each of the others comes from the owner with the most in the cache, so that one owner cannot flush the rest.
+        """
+
+        def priority(owner: str) -> tuple[bool, int, str]:
+            return owner != first_owner, -len(self._cache[owner]), owner
+
+        heap = [priority(owner) for owner in self._cache]
+        heapq.heapify(heap)
         evicted = []
-        for _ in range(pages):
-            later, size, owner = heapq.heappop(largest)
-            evicted.append(self._take_from_cache(next(iter(self._cache[owner].values()))))
-            if size < -1:
-                heapq.heappush(largest, (later, size + 1, owner))
-        self._discard(evicted)
+        for _ in range(count):
+            _, _, owner = heapq.heappop(heap)
+            least_recent = next(iter(self._cache[owner].values()))
+            self._remove_from_cache(least_recent)
+            evicted.append(least_recent)
+            if owner in self._cache:
+                heapq.heappush(heap, priority(owner))
+        self._zero_and_free(evicted)
 
-    def _take_from_cache(self, page: _Page) -> _Page:
-        del (queue := self._cache[page.users[0]])[page.index]
-        if not queue:
-            del self._cache[page.users[0]]
-        self._cached -= 1
-        return page
+    def _add_to_cache(self, page: _Page) -> None:
+        page.cached_at = self.now
+        queue = self._cache.setdefault(page.owners[0], OrderedDict())
+        queue[page.index] = page
+        self._cached_count += 1
+
+    def _remove_from_cache(self, page: _Page) -> None:
+        owner = page.owners[0]
+        del self._cache[owner][page.index]
+        if not self._cache[owner]:
+            del self._cache[owner]
+        self._cached_count -= 1
 
     def _unpublish(self, page: _Page) -> None:
         if page.digest is not None:
             del self._by_digest[page.digest]
             page.digest = None
 
-    def _discard(self, pages: list[_Page]) -> None:
+    def _zero_and_free(self, pages: list[_Page]) -> None:
         if not pages:
             return
         for page in pages:
-            page.become(PageState.DIRTY)
-            page.users = ()
+            page.transition_to(PageState.DIRTY)
+            page.owners = ()
             self._unpublish(page)
         self._zero([page.index for page in pages])
         self.events["zeroed_pages"] += len(pages)
         for page in pages:
-            page.become(PageState.FREE)
+            page.transition_to(PageState.FREE)
         self._free.extend(pages)

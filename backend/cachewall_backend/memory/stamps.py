@@ -1,26 +1,30 @@
-"""Write before read.
+"""The ownership check, which makes sure that a sequence reads only pages that its own partition has written.
 
-Every page carries a stamp: whose data it holds, from which allocation, and how many of its slots are
-written. Only a completed write sets a stamp and only zeroing clears one. The scheduler's books have no say,
-so a mistake in them shows up here as a block table that disagrees with the stamps.
+Every page carries a stamp: whose data it holds, from which allocation, and how many of its slots are written. Only a
+completed write sets a stamp and only zeroing clears one. The scheduler and the allocator have no say, so a mistake in
+their records shows up here as a block table that disagrees with the stamps.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from cachewall_backend.memory.layout import PAGE_TOKENS, Span, pages_for
+from cachewall_backend.memory.layout import PAGE_TOKENS, Span
 
 
 class Stamp(NamedTuple):
+    """What was last written to a page."""
+
     partition: bytes | None
     generation: int
-    written: int
+    written_slots: int
 
 
 class Stamps:
+    """The stamps of a pool's pages. Those that are not in `known` start blank."""
+
     def __init__(self, pages: int, known: Mapping[int, Stamp] = {}) -> None:
-        self._stamps = [Stamp(None, 0, 0)] * pages
+        self._stamps = [Stamp(partition=None, generation=0, written_slots=0)] * pages
         for page, stamp in known.items():
             self._stamps[page] = stamp
 
@@ -28,59 +32,77 @@ class Stamps:
         return self._stamps[page]
 
     def violations(self, spans: Sequence[Span]) -> dict[int, str]:
-        """Why each offending span, by its position in `spans`, may not run."""
-        found = {i: reason for i, span in enumerate(spans) if (reason := self._violation(span))}
-        return write_violations(spans, found)
+        """Return why each offending span may not run, keyed by its index in `spans`."""
+        reasons = {}
+        for index, span in enumerate(spans):
+            reason = self._violation(span)
+            if reason is not None:
+                reasons[index] = reason
+        return write_violations(spans, reasons)
 
-    def hold(self, span: Span) -> bool:
-        """Whether the span's own positions have been written, by this very block table."""
-        pairs = ((self._stamps[page], due) for page, due in stamps_after(span).items())
-        return all(stamp[:2] == due[:2] and stamp.written >= due.written for stamp, due in pairs)
+    def is_written(self, span: Span) -> bool:
+        """Return whether the span's own positions have been written, through this very block table."""
+        for page, expected in stamps_after(span).items():
+            stamp = self._stamps[page]
+            if stamp.partition != expected.partition or stamp.generation != expected.generation:
+                return False
+            if stamp.written_slots < expected.written_slots:
+                return False
+        return True
 
     def record_write(self, span: Span) -> None:
+        """Stamp the pages of a span that has been written in every layer."""
         for page, stamp in stamps_after(span).items():
             self._stamps[page] = stamp
 
     def record_zeroing(self, pages: Iterable[int]) -> None:
-        # The generation stays, so that the former owner cannot write to the blank page either.
+        """Clear the stamps of zeroed pages. The generation stays, so the former holder cannot write to them either."""
         for page in pages:
             self._stamps[page] = Stamp(None, self._stamps[page].generation, 0)
 
     def _violation(self, span: Span) -> str | None:
-        for position, (page, generation) in enumerate(span.block_table[: pages_for(span.end)]):
+        """Return the first way in which the span's block table disagrees with the stamps, if any."""
+        for table_index, (page, generation) in enumerate(span.read_pages):
             if not 0 <= page < len(self._stamps):
                 return "a page lies outside the pool"
             stamp = self._stamps[page]
-            before = min(PAGE_TOKENS, span.start - position * PAGE_TOKENS)  # slots due from earlier steps
-            if stamp.written and stamp.partition != span.partition:
+            # The slots that earlier steps should have written. It is negative for a page past the span's start.
+            expected_slots = min(PAGE_TOKENS, span.start - table_index * PAGE_TOKENS)
+            if stamp.written_slots and stamp.partition != span.partition:
                 return "a page belongs to another partition"
-            if stamp.written < before:
+            if stamp.written_slots < expected_slots:
                 return "a page has not been written"
-            if stamp.written > max(before, 0):
+            if stamp.written_slots > max(expected_slots, 0):
                 return "a write would overwrite a page"
-            if not (generation == stamp.generation if stamp.written else generation > stamp.generation):
+            is_continued = stamp.written_slots > 0 and generation == stamp.generation
+            is_newly_allocated = stamp.written_slots == 0 and generation > stamp.generation
+            if not (is_continued or is_newly_allocated):
                 return "a page is of another generation"
         return None
 
 
 def stamps_after(span: Span) -> dict[int, Stamp]:
-    refs = enumerate(span.block_table[span.start // PAGE_TOKENS : pages_for(span.end)], span.start // PAGE_TOKENS)
-    return {
-        page: Stamp(span.partition, generation, min(PAGE_TOKENS, span.end - position * PAGE_TOKENS))
-        for position, (page, generation) in refs
-    }
+    """Return the stamp that each page that the span writes to should have afterwards."""
+    stamps = {}
+    for table_index, (page, generation) in enumerate(span.written_pages, start=span.start // PAGE_TOKENS):
+        written_slots = min(PAGE_TOKENS, span.end - table_index * PAGE_TOKENS)
+        stamps[page] = Stamp(span.partition, generation, written_slots)
+    return stamps
 
 
 def write_violations(spans: Sequence[Span], known: Mapping[int, str] = {}) -> dict[int, str]:
-    """What shows without any stamp, beside the violations that are `known`."""
-    short = [i for i, span in enumerate(spans) if not 0 <= span.start < span.end <= len(span.block_table) * PAGE_TOKENS]
-    found = {**known, **dict.fromkeys(short, "the block table does not cover the sequence")}
-    targets = {i: _written_pages(span) for i, span in enumerate(spans) if i not in found}
-    writers = Counter(page for pages in targets.values() for page in pages)
-    return found | {
-        i: "a page has two writers" for i, pages in targets.items() if any(writers[page] > 1 for page in pages)
-    }
+    """Return the `known` violations, together with those that show without any stamp, keyed by the span's index."""
+    reasons = dict(known)
+    for index, span in enumerate(spans):
+        if not 0 <= span.start < span.end <= len(span.block_table) * PAGE_TOKENS:
+            reasons[index] = "the block table does not cover the sequence"
 
-
-def _written_pages(span: Span) -> list[int]:
-    return [ref.page for ref in span.block_table[span.start // PAGE_TOKENS : pages_for(span.end)]]
+    writes: list[tuple[int, int]] = []
+    for index, span in enumerate(spans):
+        if index not in reasons:
+            writes += [(index, ref.page) for ref in span.written_pages]
+    writers = Counter(page for _, page in writes)
+    for index, page in writes:
+        if writers[page] > 1:
+            reasons[index] = "a page has two writers"
+    return reasons

@@ -1,4 +1,4 @@
-"""The KV tensors. A step reaches them only through an `Access`, which exists only for spans that pass."""
+"""The KV tensors. A step reaches them only through a `StepAccess`, which checks the stamps as it is created."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,25 +8,31 @@ import torch
 from torch import Tensor
 
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, pages_for, slots_of
+from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, slots_of
 from cachewall_backend.memory.stamps import Stamps
 
 
-class Pages(Protocol):
+class PageStore(Protocol):
+    """What the engine needs of KV memory, whether its stamps are on the host or on the device."""
+
     data: Tensor  # by layer, page and slot
 
-    def zero(self, pages: Sequence[int]) -> None: ...
+    def zero(self, pages: Sequence[int]) -> None:
+        """Zero the pages in every layer, and clear their stamps."""
 
-    def stamps_under(self, span: Span) -> Stamps:
-        """At least those of its block table."""
+    def stamps_for(self, span: Span) -> Stamps:
+        """Return stamps that cover at least the span's block table."""
 
-    def record_write(self, span: Span) -> None: ...
+    def record_write(self, span: Span) -> None:
+        """Stamp the pages of a span that has been written in every layer."""
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """To the device, without waiting for it."""
+    """Copy values to the device, without waiting for it."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor
 
 
 class OwnershipError(Exception):
@@ -34,69 +40,87 @@ class OwnershipError(Exception):
 
     def __init__(self, reasons: dict[int, str]) -> None:
         super().__init__("; ".join(reasons.values()))
-        self.reasons = reasons
+        self.reasons = reasons  # by the span's index in the step
 
 
 class KVStore:
+    """A `PageStore` whose stamps are kept and checked on the host."""
+
     def __init__(self, shape: KVShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
         self.shape = shape
         self.device = device
         self.stamps = Stamps(pages)
-        self.padding_page = pages  # never handed out, so always zeros
+        self.padding_page = pages  # never allocated, so always zeros
         self.data = torch.zeros(shape.layers, pages + 1, PAGE_TOKENS, shape.width, dtype=dtype, device=device)
-        self.by_page = self.data.unbind()
-        self.by_slot = self.data.flatten(1, 2).unbind()
+        self.layers_by_page = self.data.unbind()
+        self.layers_by_slot = self.data.flatten(1, 2).unbind()
 
     def zero(self, pages: Sequence[int]) -> None:
+        """Zero the pages in every layer, and clear their stamps."""
         self.data.index_fill_(1, torch.tensor(pages, device=self.device), 0)
         self.stamps.record_zeroing(pages)
 
-    def stamps_under(self, span: Span) -> Stamps:
+    def stamps_for(self, span: Span) -> Stamps:
+        """Return all the stamps, since they are at hand."""
         return self.stamps
 
     def record_write(self, span: Span) -> None:
+        """Stamp the pages of a span that has been written in every layer."""
         self.stamps.record_write(span)
 
 
-class Access:
-    """One step's right to write and read its spans, a layer at a time and the write first."""
+class StepAccess:
+    """One step's right to write and read its spans, a layer at a time and the write first.
+
+    Creating one raises `OwnershipError` if any span disagrees with the stamps.
+    """
 
     def __init__(self, store: KVStore, spans: Sequence[Span]) -> None:
-        # A copy, so that what is used is what was checked.
-        self.spans = [s._replace(block_table=tuple(s.block_table[: pages_for(s.end)])) for s in spans]
-        if reasons := store.stamps.violations(self.spans):
+        # The block tables are copied, so that what is used is what was checked.
+        self.spans = [span._replace(block_table=tuple(span.read_pages)) for span in spans]
+        reasons = store.stamps.violations(self.spans)
+        if reasons:
             raise OwnershipError(reasons)
         self.store = store
         self._layers_written = 0
 
     @cached_property
     def _slots(self) -> Tensor:
-        return torch.tensor([slot for span in self.spans for slot in slots_of(span)], device=self.store.device)
+        slots = []
+        for span in self.spans:
+            slots += slots_of(span)
+        return torch.tensor(slots, device=self.store.device)
 
-    def page_index(self, members: Sequence[int]) -> Tensor:
-        """The pages of those spans, one after another, each padded to the length of the longest."""
-        tables = [[ref.page for ref in self.spans[member].block_table] for member in members]
-        longest = max(map(len, tables))
-        padded = [table + [self.store.padding_page] * (longest - len(table)) for table in tables]
-        return torch.tensor(padded, device=self.store.device).flatten()
+    def page_index(self, span_indices: Sequence[int]) -> Tensor:
+        """Return the pages of those spans, one block table after another, each padded to the length of the longest."""
+        tables = [self.spans[index].block_table for index in span_indices]
+        longest = max(len(table) for table in tables)
+        pages = []
+        for table in tables:
+            pages += [ref.page for ref in table]
+            pages += [self.store.padding_page] * (longest - len(table))
+        return torch.tensor(pages, device=self.store.device)
 
     def write(self, layer: int, kv: Tensor) -> None:
+        """Write one layer's keys and values, which have a row for each token of the step."""
         self.begin_write(layer)
-        self.store.by_slot[layer].index_copy_(0, self._slots, kv)
+        self.store.layers_by_slot[layer].index_copy_(0, self._slots, kv)
         self.end_write()
 
     def begin_write(self, layer: int) -> None:
-        """For a kernel that writes this step's tokens itself, and then reads the layer's pages in place."""
+        """Check that this layer is next. A kernel that writes and reads the pages in place calls this itself."""
         if layer != self._layers_written:
             raise InvariantError(f"layer {layer} was written out of turn")
 
     def end_write(self) -> None:
+        """Count a layer as written, and stamp the pages after the last one."""
         self._layers_written += 1
         if self._layers_written == self.store.shape.layers:
             for span in self.spans:
                 self.store.record_write(span)
 
     def read(self, layer: int, page_index: Tensor, out: Tensor) -> None:
+        """Copy one layer of the pages in `page_index` to `out`."""
         if layer >= self._layers_written:
             raise InvariantError(f"layer {layer} was read before it was written")
-        torch.index_select(self.store.by_page[layer], 0, page_index, out=out)
+        torch.index_select(self.store.layers_by_page[layer], 0, page_index, out=out)

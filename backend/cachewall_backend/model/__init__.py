@@ -1,1 +1,1 @@
-"""Model files, the tokenizer and the forward pass."""
+"""Loading a model: its files, configuration, weights, tokenizer and grammars."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from cachewall_backend.errors import StartupError
 
-_WANTED = [
+_FILE_PATTERNS = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -16,24 +16,26 @@ _WANTED = [
     "model*.safetensors",
     "model.safetensors.index.json",
 ]
-_SAMPLE_BYTES, _SAMPLE_EVERY_BYTES = 4096, 1024 * 1024
+_SAMPLE_BYTES = 4096
+_SAMPLE_EVERY_BYTES = 1024 * 1024
 
 
 def locate(model: str) -> Path:
-    """The model's folder. A Hub id is downloaded, with a progress bar, unless it is already cached."""
-    if Path(model).expanduser().is_dir():
-        return Path(model).expanduser()
+    """Return the model's folder. A Hub id is downloaded, with a progress bar, unless it is already cached."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=_WANTED))
+        return Path(snapshot_download(model, allow_patterns=_FILE_PATTERNS))
     except Exception as error:  # The Hub client raises its own errors, the system's and its HTTP library's.
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"{model} is not a folder, and the Hub did not supply it: {reason}") from error
 
 
 def fingerprint(folder: Path, *settings: object) -> str:
-    """From samples of the weights, which tells a model from its fine-tunes without reading it all again."""
+    """Hash the settings and samples of the weights, which tells a model from its fine-tunes without reading it all."""
     digest = hashlib.sha256(repr(settings).encode())
     for path in sorted(folder.glob("model*.safetensors")):
         with path.open("rb") as file:
@@ -44,6 +46,7 @@ def fingerprint(folder: Path, *settings: object) -> str:
 
 
 def read_json(folder: Path, name: str, *, required: bool = True) -> dict[str, Any]:
+    """Read a file that holds a JSON object. One that is missing and not required counts as empty."""
     path = folder / name
     if not required and not path.exists():
         return {}

@@ -1,4 +1,7 @@
-"""Keeping a reply within a JSON schema, by llguidance. Nothing compiled is kept from one request for another."""
+"""Constrained decoding: keeping a reply within a JSON schema, by llguidance.
+
+Nothing compiled is kept from one request for another.
+"""
 
 import threading
 from collections.abc import Collection, Mapping
@@ -7,7 +10,8 @@ from typing import Any
 
 from cachewall_wire.errors import ApiError, invalid
 
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # no endless blanks
+# Whitespace is fixed, so that a model cannot write blanks without end.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 # The compiler recurses along references, and a stack that overflows ends the process.
 _MAX_SCHEMA_OBJECTS = 5000
@@ -15,56 +19,70 @@ STACK_BYTES = 256 * 1024 * 1024  # for the threads that compile or follow a gram
 
 
 class Constraint:
-    """One sequence's place in a grammar."""
+    """One sequence's position in a grammar."""
 
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
     def copy(self) -> "Constraint":
+        """Return a constraint at the same position that advances independently."""
         return Constraint(self._matcher.deep_copy())
 
-    def allowed(self) -> bytes:
-        """A byte for each token, which is 0 if it may not come next."""
+    def token_mask(self) -> bytes:
+        """Return a byte for each token of the vocabulary, which is 0 if that token may not come next."""
         return bytes(self._matcher.compute_logit_bias())
 
     def advance(self, token: int) -> ApiError | None:
-        if self._matcher.consume_token(token) and not self._matcher.is_error():
+        """Move past a token. Returns the error to fail the request with if the grammar cannot go on."""
+        accepted = self._matcher.consume_token(token)
+        if accepted and not self._matcher.is_error():
             return None
         return invalid("The schema is too complex to follow, or no reply can meet it.", "response_format")
 
     @property
     def is_complete(self) -> bool:
+        """Whether the grammar allows no further token."""
         return bool(self._matcher.is_stopped())
 
 
-class Grammars:
+class GrammarCompiler:
+    """Compiles JSON schemas for one model's vocabulary, which it loads when the first one is asked for."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._file = folder / "tokenizer.json"
+        self._tokenizer_file = folder / "tokenizer.json"
         self._vocab_size = vocab_size
         self._vocabulary: Any = None
-        self._loading = threading.Lock()
+        self._loading_lock = threading.Lock()
 
-    def for_schema(self, schema: Mapping[str, Any], eos_tokens: Collection[int], param: str) -> Constraint:
-        """This blocks."""
-        from llguidance import LLMatcher, LLTokenizer
+    def compile(self, schema: Mapping[str, Any], eos_tokens: Collection[int], param: str) -> Constraint:
+        """Return a constraint at the start of the schema, or raise a 400 that blames `param`. This blocks."""
+        from llguidance import LLMatcher
 
-        if _objects_in(schema) > _MAX_SCHEMA_OBJECTS:
+        if _count_objects(schema) > _MAX_SCHEMA_OBJECTS:
             raise invalid(f"A schema may have at most {_MAX_SCHEMA_OBJECTS} objects.", param)
-        with self._loading:
-            if self._vocabulary is None:
-                self._vocabulary = LLTokenizer(
-                    self._file.read_text("utf-8"), self._vocab_size, sorted(eos_tokens) or None
-                )
+        vocabulary = self._load_vocabulary(eos_tokens)
         try:
-            grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides=_LAYOUT)
+            grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides=_JSON_STYLE)
         except ValueError as error:
             raise invalid(f"The schema cannot be used: {str(error)[:300]}", param) from None
-        if (matcher := LLMatcher(self._vocabulary, grammar, log_level=0)).is_error():
+        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        if matcher.is_error():
             raise invalid(f"The schema cannot be used: {matcher.get_error()[:300]}", param)
         return Constraint(matcher)
 
+    def _load_vocabulary(self, eos_tokens: Collection[int]) -> Any:
+        from llguidance import LLTokenizer
 
-def _objects_in(value: object) -> int:
+        with self._loading_lock:
+            if self._vocabulary is None:
+                tokenizer_json = self._tokenizer_file.read_text("utf-8")
+                self._vocabulary = LLTokenizer(tokenizer_json, self._vocab_size, sorted(eos_tokens) or None)
+            return self._vocabulary
+
+
+def _count_objects(value: object) -> int:
     if isinstance(value, dict):
-        return 1 + sum(map(_objects_in, value.values()))
-    return sum(map(_objects_in, value)) if isinstance(value, list) else 0
+        return 1 + sum(map(_count_objects, value.values()))
+    if isinstance(value, list):
+        return sum(map(_count_objects, value))
+    return 0

@@ -1,4 +1,4 @@
-"""Text to tokens and back, and the model's chat template."""
+"""Turning text into tokens and back, and rendering the model's chat template."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.files import read_json
-from cachewall_backend.model.grammar import Grammars
+from cachewall_backend.model.grammar import GrammarCompiler
 from cachewall_wire.chat_template import ChatTemplate
 from cachewall_wire.errors import UnsupportedLibraryError, invalid
 from cachewall_wire.tokenizer import TokenizerFile
@@ -17,23 +17,21 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
+    """All that the backend needs from a model's tokenizer files."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        spec = read_json(folder, "tokenizer.json")
+        tokenizer_json = read_json(folder, "tokenizer.json")
         try:
             self._tokenizer = TokenizerFile(folder / "tokenizer.json")
         except (ValueError, UnsupportedLibraryError) as error:
             raise StartupError(str(error)) from error
-        self.grammars = Grammars(folder, vocab_size)
+        self.grammars = GrammarCompiler(folder, vocab_size)
+        self.special_tokens = frozenset(token for token, entry in self._tokenizer.added.items() if entry.special)
 
-        added = self._tokenizer.added
-        self.special = frozenset(token for token, entry in added.items() if entry.special)
-        to_bytes = _byte_level if "ByteLevel" in json.dumps(spec.get("decoder")) else _sentencepiece
         # Each token's own bytes: a character can be split between two, and log probabilities report them.
-        self.token_bytes = [
-            added[token].content.encode() if token in added else to_bytes(self._tokenizer.id_to_token(token) or "")
-            for token in range(vocab_size)
-        ]
-        self._longest_token = max(map(len, self.token_bytes))
+        is_byte_level = "ByteLevel" in json.dumps(tokenizer_json.get("decoder"))
+        self.token_bytes = [self._bytes_of(token, is_byte_level=is_byte_level) for token in range(vocab_size)]
+        self._longest_token_bytes = max(map(len, self.token_bytes))
 
         settings = read_json(folder, "tokenizer_config.json", required=False)
         try:
@@ -42,33 +40,46 @@ class Tokenizer:
             raise StartupError(str(error)) from error
 
     def ids_of(self, tokens: Sequence[str]) -> frozenset[int]:
-        return frozenset(number for token in tokens if (number := self._tokenizer.token_to_id(token)) is not None)
+        """Return the ids of those of the tokens that the vocabulary has."""
+        token_ids = [self._tokenizer.token_to_id(token) for token in tokens]
+        return frozenset(token_id for token_id in token_ids if token_id is not None)
 
-    def fewest_tokens(self, text: str) -> int:
-        """A lower bound that costs nothing, for refusing a huge text without tokenizing it."""
-        return len(text) // self._longest_token
+    def min_token_count(self, text: str) -> int:
+        """Return a cheap lower bound of the text's tokens, for refusing a huge text without tokenizing it."""
+        return len(text) // self._longest_token_bytes
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
+        """Return the text's token ids. This blocks."""
         return self._tokenizer.encode(text, add_special=add_special)
 
     def render_chat(
         self, messages: Sequence[dict[str, Any]], tools: Sequence[object] = (), *, add_generation_prompt: bool = True
     ) -> str:
+        """Return the prompt that the chat template makes of the messages, or raise a 400."""
         if self.template is None:
             raise invalid("This model has no chat template. Use /v1/completions.", "messages")
         return self.template.render(messages, tools, add_generation_prompt=add_generation_prompt)
 
+    def _bytes_of(self, token: int, *, is_byte_level: bool) -> bytes:
+        if token in self._tokenizer.added:
+            content: str = self._tokenizer.added[token].content
+            return content.encode()
+        piece = self._tokenizer.id_to_token(token) or ""
+        if is_byte_level:
+            return _decode_byte_level(piece)
+        return _decode_sentencepiece(piece)
+
 
 # Byte-level vocabularies spell a visible byte as itself, and the others as code points from 256 on.
-_HIDDEN_BYTES = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-_UNHIDE = {256 + rank: byte for rank, byte in enumerate(_HIDDEN_BYTES)}
+_INVISIBLE_BYTES = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+_BYTE_OF_CODE_POINT = {256 + rank: byte for rank, byte in enumerate(_INVISIBLE_BYTES)}
 
 
-def _byte_level(piece: str) -> bytes:
-    return piece.translate(_UNHIDE).encode("latin-1", "replace")
+def _decode_byte_level(piece: str) -> bytes:
+    return piece.translate(_BYTE_OF_CODE_POINT).encode("latin-1", "replace")
 
 
-def _sentencepiece(piece: str) -> bytes:
+def _decode_sentencepiece(piece: str) -> bytes:
     if fallback := _BYTE_FALLBACK.fullmatch(piece):
         return bytes.fromhex(fallback[1])
     return piece.replace("\u2581", " ").encode()

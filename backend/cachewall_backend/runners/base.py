@@ -1,4 +1,4 @@
-"""What the engine needs of a model."""
+"""The interface between the engine and the implementations of the forward pass."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from cachewall_backend.memory.layout import Span
-from cachewall_backend.memory.store import Pages
+from cachewall_backend.memory.store import PageStore
 from cachewall_backend.model.config import ModelConfig
 
 
 class Limits(NamedTuple):
+    """The sizes that a runner allocates for."""
+
     pages: int
     sequences: int  # in a step
     chunk_tokens: int
@@ -19,38 +21,48 @@ class Limits(NamedTuple):
 
     @property
     def step_tokens(self) -> int:
+        """The most tokens in one step."""
         return self.sequences + self.chunk_tokens
 
 
 class Step(NamedTuple):
+    """The input of one forward pass."""
+
     spans: Sequence[Span]  # those of a single token first
     tokens: Sequence[int]  # of all the spans, end to end
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
+    """The output of one forward pass."""
+
     logits: Tensor  # after the last token of each span
     faults: Tensor | None = None  # by span, where the kernels check ownership: not 0 if its logits must not be used
 
 
 class Runner(Protocol):
-    """A model with a pool of its own."""
+    """A model together with a KV store of its own."""
 
     @property
-    def store(self) -> Pages: ...
+    def store(self) -> PageStore:
+        """The KV memory that its steps read and write."""
 
-    def run(self, step: Step) -> Result:
-        """Raises `OwnershipError`, before touching a page, at what the host's own checks find."""
+    def run(self, step: Step) -> StepResult:
+        """Compute a step. Raises `OwnershipError`, before touching a page, at what the host's own checks find."""
 
     def scratch(self) -> Sequence[Tensor]:
-        """The buffers that keep something of the last steps."""
+        """Return the buffers that keep something of the last steps, so that they can be wiped."""
 
 
 class Model(Protocol):
+    """A model's weights, loaded for one implementation of the forward pass."""
+
     config: ModelConfig
     dtype: torch.dtype
     device: torch.device
-    kernels: str
+    kernels: str  # the implementation's name, for the log and `/stats`
 
-    def runner(self, limits: Limits) -> Runner: ...
+    def runner(self, limits: Limits) -> Runner:
+        """Allocate a KV store and the buffers for steps of these sizes."""
 
-    def weights(self) -> Sequence[Tensor]: ...
+    def weights(self) -> Sequence[Tensor]:
+        """Return every weight, without a copy, so that it can be wiped."""

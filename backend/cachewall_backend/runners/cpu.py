@@ -2,8 +2,8 @@
 
 import platform
 import threading
-from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -12,21 +12,24 @@ from torch import Tensor
 
 from cachewall_backend.kernels.cpu import rows
 from cachewall_backend.kernels.cpu.attention import attend, merge
-from cachewall_backend.kernels.cpu.product import product
-from cachewall_backend.kernels.cpu.simd import LANES, WIDE_REGISTERS, Array
-from cachewall_backend.memory.store import Access, KVStore
-from cachewall_backend.model.config import ModelConfig
-from cachewall_backend.model.weights import Weights
-from cachewall_backend.runners.base import Limits, Result, Step
+from cachewall_backend.kernels.cpu.layout import SPAN_END, SPAN_FIRST_ROW, SPAN_START
+from cachewall_backend.kernels.cpu.matmul import matmul
+from cachewall_backend.kernels.cpu.simd import HAS_AVX512, LANES, Array
+from cachewall_backend.memory.store import KVStore, StepAccess
+from cachewall_backend.model.weights import Layer, Weights
+from cachewall_backend.runners.base import Limits, Step, StepResult
 
-_ONE_AT_A_TIME = threading.Lock()  # Numba's simplest thread pool aborts if two threads enter it.
-
-
-class UnpackableError(Exception):
-    """The model does not suit these kernels."""
+_KERNEL_LOCK = threading.Lock()  # Numba's simplest thread pool aborts if two threads enter it.
+_SPLITS_PER_THREAD = 4  # how many jobs each thread should get from a batch of decoding tokens
 
 
-class _Layer(NamedTuple):
+class UnsupportedModelError(Exception):
+    """The model or the processor does not suit these kernels."""
+
+
+class _PackedLayer(NamedTuple):
+    """A layer's weights as the kernels take them: matrices packed in fp16, and vectors in fp32."""
+
     attention_norm: Array
     qkv: Array
     qkv_bias: Array
@@ -37,127 +40,186 @@ class _Layer(NamedTuple):
     down: Array
 
 
+class _StepArrays(NamedTuple):
+    """A step as the kernels take it. `kernels.cpu.layout` describes the first two."""
+
+    spans: Array
+    tables: Array
+    rope: Array  # for each token, its cosines and then its sines
+
+
 class CpuModel:
+    """A model whose weights are packed for the CPU kernels."""
+
     kernels = "numba"
     dtype = torch.float32
     device = torch.device("cpu")
 
     def __init__(self, weights: Weights) -> None:
-        config = self.config = weights.config
+        config = weights.config
         if config.hidden_size % LANES or config.intermediate_size % LANES or config.kv.head_dim % (2 * LANES):
-            raise UnpackableError(f"its sizes are not multiples of {LANES}")
+            raise UnsupportedModelError(f"its sizes are not multiples of {LANES}")
         if torch.backends.cpu.get_cpu_capability() in ("DEFAULT", "NO AVX") and "x86" in platform.machine():
-            raise UnpackableError("this processor has no AVX2")
-        self.embedding = _packed(weights.embedding())
-        self.head = self.embedding if config.tied_embeddings else _packed(weights.head())
-        self.norm = _floats(weights.norm())
-        self.layers = [
-            _Layer(
-                **{
-                    name: (_packed if name in ("qkv", "out", "gate_up", "down") else _floats)(tensor)
-                    for name, tensor in layer._asdict().items()
-                }
-            )
-            for layer in map(weights.layer, range(config.kv.layers))
-        ]
+            raise UnsupportedModelError("this processor has no AVX2")
+        self.config = config
+        self.embedding = _pack_matrix(weights.embedding())
+        self.head = self.embedding if config.tied_embeddings else _pack_matrix(weights.head())
+        self.norm = _to_fp32(weights.norm())
+        self.layers = [_pack_layer(weights.layer(index)) for index in range(config.kv.layers)]
 
     def runner(self, limits: Limits) -> "CpuRunner":
+        """Allocate a KV store and the buffers for steps of these sizes."""
         return CpuRunner(self, limits)
 
     def weights(self) -> list[Tensor]:
-        return list(map(torch.from_numpy, chain([self.embedding, self.head, self.norm], *self.layers)))
+        """Return every weight, without a copy, so that it can be wiped."""
+        arrays = chain([self.embedding, self.head, self.norm], *self.layers)
+        return [torch.from_numpy(array) for array in arrays]
 
 
 class CpuRunner:
+    """Runs steps through the CPU kernels, in three flat buffers that every step reuses."""
+
     def __init__(self, model: CpuModel, limits: Limits) -> None:
         config = model.config
         self.store = KVStore(config.kv, limits.pages, model.dtype, model.device)
         self._model = model
-        self._pool = self.store.data.flatten(1).numpy()
-        self._parts = min(torch.get_num_threads(), numba.get_num_threads())
+        self._pools = self.store.data.flatten(1).numpy()  # by layer
+        self._threads = min(torch.get_num_threads(), numba.get_num_threads())
         self._shape = np.array([config.query_heads, config.kv.heads, config.kv.head_dim, config.qk_norm], np.int64)
-        self._frequencies = np.array(config.frequencies, np.float32)
+        self._rope_frequencies = np.array(config.rope_frequencies, np.float32)
         self._qkv_width = config.query_width + config.kv.width
-        widths = config.hidden_size, _widest_input(config), max(self._qkv_width, 2 * config.intermediate_size)
-        self._hidden, self._narrow, self._wide = (torch.zeros(limits.step_tokens * width).numpy() for width in widths)
 
-    def run(self, step: Step) -> Result:
-        access, model, config = Access(self.store, step.spans), self._model, self._model.config
-        spans, tables, turns = self._describe(access)
-        count, size, parts, eps = len(step.tokens), config.hidden_size, self._parts, config.norm_eps
-        hidden, narrow, wide, shape = self._hidden, self._narrow, self._wide, self._shape
-        tokens = np.array(step.tokens)
-        hidden[: count * size] = (
-            model.embedding.view(np.float16).reshape(-1, size, LANES)[tokens // LANES, :, tokens % LANES].ravel()
-        )
-        splits = max(1, min(parts, 4 * parts // len(spans)))
-        partials = np.empty((len(spans), splits, config.query_heads * (config.kv.head_dim + LANES)), np.float32)
-        with _ONE_AT_A_TIME:
-            for index, (layer, pool) in enumerate(zip(model.layers, self._pool, strict=True)):
-                rows.norm(hidden, 0, layer.attention_norm, eps, narrow, count)
-                product(narrow, layer.qkv, wide, count, size, False, parts, WIDE_REGISTERS)
+        def new_buffer(*widths: int) -> Array:
+            return torch.zeros(limits.step_tokens * max(widths)).numpy()
+
+        self._hidden = new_buffer(config.hidden_size)  # the residual stream
+        self._inputs = new_buffer(config.hidden_size, config.query_width, config.intermediate_size)  # of a matmul
+        self._projected = new_buffer(self._qkv_width, 2 * config.intermediate_size)  # QKV, or the MLP's gate and up
+
+    def run(self, step: Step) -> StepResult:
+        """Compute a step, or raise `OwnershipError` before touching a page."""
+        model = self._model
+        access = StepAccess(self.store, step.spans)
+        arrays = self._step_arrays(access)
+        partials = self._new_partials(len(step.spans))
+        row_count = len(step.tokens)
+        self._embed(step)
+        with _KERNEL_LOCK:
+            for index, layer in enumerate(model.layers):
+                pool = self._pools[index]
                 access.begin_write(index)
-                rows.rotate_and_write(wide, pool, spans, tables, shape, layer.qkv_bias, layer.qk_norm, turns, eps)
+                self._write_kv(layer, pool, arrays, row_count)
                 access.end_write()
-                if layer is model.layers[-1] and count > len(spans):
-                    count = self._keep_last_rows(spans)
-                attend(wide, pool, spans, tables, narrow, shape, partials, parts)
-                merge(spans, narrow, shape, partials)
-                product(narrow, layer.out, hidden, count, config.query_width, True, parts, WIDE_REGISTERS)
-                rows.norm(hidden, 0, layer.mlp_norm, eps, narrow, count)
-                product(narrow, layer.gate_up, wide, count, size, False, parts, WIDE_REGISTERS)
-                rows.gate(wide, narrow, count, config.intermediate_size)
-                product(narrow, layer.down, hidden, count, config.intermediate_size, True, parts, WIDE_REGISTERS)
-            rows.norm(hidden, 0, model.norm, eps, narrow, count)
-            logits = np.empty(count * len(model.head) // size, np.float32)
-            product(narrow, model.head, logits, count, size, False, parts, WIDE_REGISTERS)
-        return Result(torch.from_numpy(logits).view(count, -1)[:, : config.vocab_size])
+                if layer is model.layers[-1] and row_count > len(step.spans):
+                    self._keep_last_rows(arrays.spans)
+                    row_count = len(step.spans)
+                self._attend(layer, pool, arrays, partials, row_count)
+                self._mlp(layer, row_count)
+            return StepResult(self._logits(row_count))
 
     def scratch(self) -> list[Tensor]:
-        return list(map(torch.from_numpy, (self._hidden, self._narrow, self._wide)))
+        """Return the buffers that keep something of the last steps."""
+        return [torch.from_numpy(buffer) for buffer in (self._hidden, self._inputs, self._projected)]
 
-    def _describe(self, access: Access) -> tuple[Array, Array, Array]:
-        """The spans and the pages that were checked, and RoPE's cosines and sines for each token."""
-        checked = access.spans
-        first_rows = accumulate((span.end - span.start for span in checked), initial=0)
-        first_pages = accumulate((len(span.block_table) for span in checked), initial=0)
-        spans = [
-            (span.start, span.end, row, page) for span, row, page in zip(checked, first_rows, first_pages, strict=False)
-        ]
-        tables = [page for span in checked for page, _ in span.block_table]
-        positions = np.array([position for span in checked for position in range(span.start, span.end)], np.float32)
-        angles = positions[:, None] * self._frequencies
-        return (
-            np.array(spans, np.int64),
-            np.array(tables, np.int64),
-            np.concatenate([np.cos(angles), np.sin(angles)], 1).ravel(),
+    def _step_arrays(self, access: StepAccess) -> _StepArrays:
+        """Describe the spans and the pages that `access` has checked."""
+        spans = []
+        tables: list[int] = []
+        positions: list[int] = []
+        for span in access.spans:
+            spans.append((span.start, span.end, len(positions), len(tables)))
+            tables += [ref.page for ref in span.block_table]
+            positions += range(span.start, span.end)
+        angles = np.array(positions, np.float32)[:, None] * self._rope_frequencies
+        rope = np.concatenate([np.cos(angles), np.sin(angles)], 1).ravel()
+        return _StepArrays(np.array(spans, np.int64), np.array(tables, np.int64), rope)
+
+    def _new_partials(self, span_count: int) -> Array:
+        """Allocate attention's partial results. With few spans, each one's context is split among the threads."""
+        config = self._model.config
+        splits = max(1, min(self._threads, _SPLITS_PER_THREAD * self._threads // span_count))
+        return np.empty((span_count, splits, config.query_heads * (config.kv.head_dim + LANES)), np.float32)
+
+    def _embed(self, step: Step) -> None:
+        """Look the tokens up in the packed embedding matrix, as the start of the residual stream."""
+        hidden_size = self._model.config.hidden_size
+        tokens = np.array(step.tokens)
+        panels = self._model.embedding.view(np.float16).reshape(-1, hidden_size, LANES)
+        self._hidden[: len(tokens) * hidden_size] = panels[tokens // LANES, :, tokens % LANES].ravel()
+
+    def _write_kv(self, layer: _PackedLayer, pool: Array, arrays: _StepArrays, row_count: int) -> None:
+        """Compute the queries, keys and values, and write the last two to the pages."""
+        config = self._model.config
+        rows.rms_norm(self._hidden, 0, layer.attention_norm, config.norm_eps, self._inputs, row_count)
+        self._matmul(layer.qkv, self._projected, row_count, config.hidden_size, accumulate=False)
+        spans, tables, rope = arrays
+        rows.rotate_and_write(
+            self._projected, pool, spans, tables, self._shape, layer.qkv_bias, layer.qk_norm, rope, config.norm_eps
         )
 
-    def _keep_last_rows(self, spans: Array) -> int:
-        """Once the last layer has its keys and values, only each span's last token still matters."""
-        last = spans[:, 2] + spans[:, 1] - spans[:, 0] - 1
-        for flat, width in ((self._hidden, self._model.config.hidden_size), (self._wide, self._qkv_width)):
-            table = flat[: (last[-1] + 1) * width].reshape(-1, width)
-            table[: len(last)] = table[last]
-        spans[:, 0], spans[:, 2] = spans[:, 1] - 1, np.arange(len(spans))
-        return len(spans)
+    def _attend(self, layer: _PackedLayer, pool: Array, arrays: _StepArrays, partials: Array, row_count: int) -> None:
+        """Add the layer's attention to the residual stream."""
+        attend(self._projected, pool, arrays.spans, arrays.tables, self._inputs, self._shape, partials, self._threads)
+        merge(arrays.spans, self._inputs, self._shape, partials)
+        self._matmul(layer.out, self._hidden, row_count, self._model.config.query_width, accumulate=True)
+
+    def _mlp(self, layer: _PackedLayer, row_count: int) -> None:
+        """Add the layer's MLP to the residual stream."""
+        config = self._model.config
+        rows.rms_norm(self._hidden, 0, layer.mlp_norm, config.norm_eps, self._inputs, row_count)
+        self._matmul(layer.gate_up, self._projected, row_count, config.hidden_size, accumulate=False)
+        rows.silu_and_multiply(self._projected, self._inputs, row_count, config.intermediate_size)
+        self._matmul(layer.down, self._hidden, row_count, config.intermediate_size, accumulate=True)
+
+    def _logits(self, row_count: int) -> Tensor:
+        model = self._model
+        config = model.config
+        rows.rms_norm(self._hidden, 0, model.norm, config.norm_eps, self._inputs, row_count)
+        padded_vocab_size = len(model.head) // config.hidden_size
+        logits = np.empty(row_count * padded_vocab_size, np.float32)
+        self._matmul(model.head, logits, row_count, config.hidden_size, accumulate=False)
+        return torch.from_numpy(logits).view(row_count, -1)[:, : config.vocab_size]
+
+    def _matmul(self, weight: Array, out: Array, row_count: int, in_width: int, *, accumulate: bool) -> None:
+        """Multiply the rows in `_inputs` by a packed weight."""
+        matmul(self._inputs, weight, out, row_count, in_width, accumulate, self._threads, HAS_AVX512)
+
+    def _keep_last_rows(self, spans: Array) -> None:
+        """Shrink each span to its last token, which is all that matters once the last layer has its keys and values."""
+        last_rows = spans[:, SPAN_FIRST_ROW] + spans[:, SPAN_END] - spans[:, SPAN_START] - 1
+        for buffer, width in ((self._hidden, self._model.config.hidden_size), (self._projected, self._qkv_width)):
+            table = buffer[: (last_rows[-1] + 1) * width].reshape(-1, width)
+            table[: len(last_rows)] = table[last_rows]
+        spans[:, SPAN_START] = spans[:, SPAN_END] - 1
+        spans[:, SPAN_FIRST_ROW] = np.arange(len(spans))
 
 
-def _widest_input(config: ModelConfig) -> int:
-    return max(config.hidden_size, config.query_width, config.intermediate_size)
+def _pack_layer(layer: Layer) -> _PackedLayer:
+    return _PackedLayer(
+        attention_norm=_to_fp32(layer.attention_norm),
+        qkv=_pack_matrix(layer.qkv),
+        qkv_bias=_to_fp32(layer.qkv_bias),
+        qk_norm=_to_fp32(layer.qk_norm),
+        out=_pack_matrix(layer.out),
+        mlp_norm=_to_fp32(layer.mlp_norm),
+        gate_up=_pack_matrix(layer.gate_up),
+        down=_pack_matrix(layer.down),
+    )
 
 
-def _packed(weight: Tensor) -> Any:
-    """Panels of 16 rows, transposed, as the bits of fp16."""
-    outer, inner = weight.shape
-    if outer % LANES:
-        weight = torch.cat([weight, weight.new_zeros(-outer % LANES, inner)])
-    packed = torch.empty(len(weight) // LANES, inner, LANES, dtype=torch.float16)
-    packed.copy_(weight.view(-1, LANES, inner).transpose(1, 2))
-    if max(map(abs, map(float, weight.aminmax()))) > torch.finfo(torch.float16).max:
-        raise UnpackableError("a weight is beyond the range of fp16")
+def _pack_matrix(weight: Tensor) -> Array:
+    """Pack a matrix into transposed panels of 16 rows, as the bits of fp16. The last panel is padded with zeros."""
+    out_width, in_width = weight.shape
+    if out_width % LANES:
+        weight = torch.cat([weight, weight.new_zeros(-out_width % LANES, in_width)])
+    packed = torch.empty(len(weight) // LANES, in_width, LANES, dtype=torch.float16)
+    packed.copy_(weight.view(-1, LANES, in_width).transpose(1, 2))
+    lowest, highest = weight.aminmax()
+    if max(abs(float(lowest)), abs(float(highest))) > torch.finfo(torch.float16).max:
+        raise UnsupportedModelError("a weight is beyond the range of fp16")
     return packed.view(torch.int16).flatten().numpy()
 
 
-def _floats(tensor: Tensor) -> Any:
+def _to_fp32(tensor: Tensor) -> Array:
     return tensor.to(torch.float32, copy=True).numpy()

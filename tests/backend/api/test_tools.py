@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
-from cachewall_backend.api.tools import CallReader, format_of
+from cachewall_backend.api.tools import ToolCallParser, detect_tool_format
 from cachewall_wire.chat_template import ChatTemplate
 from tests.support.model import serve_engine
 
@@ -52,10 +52,10 @@ CALL = '{"name": "weather", "arguments": {"city": "Lima"}}'
 )
 @pytest.mark.parametrize("step", [1, 1000])
 def test_each_familys_calls_are_read_and_other_text_is_kept(template, text, content, calls, step):
-    reader = CallReader(format_of(template), ["weather"], parallel=True)
-    passed = "".join(reader.push(text[at : at + step], last=at + step >= len(text)) for at in range(0, len(text), step))
+    parser = ToolCallParser(detect_tool_format(template), ["weather"], parallel=True)
+    passed = "".join(parser.push(text[at : at + step], last=at + step >= len(text)) for at in range(0, len(text), step))
     assert passed == (text if content is None else content)
-    assert [call["function"] for call in reader.calls] == [{"name": "weather", "arguments": '{"city": "Lima"}'}] * calls
+    assert [call["function"] for call in parser.calls] == [{"name": "weather", "arguments": '{"city": "Lima"}'}] * calls
 
 
 @pytest.mark.parametrize("stream", [False, True])

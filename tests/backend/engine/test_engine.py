@@ -11,6 +11,8 @@ from cachewall_wire.errors import ApiError
 from tests.support.random_model import run_until_idle, submit
 from tests.support.tiny import reference_tokens, tokens_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_traffic_in_a_tight_pool_gives_the_reference_tokens_and_loses_no_page(tiny, tiny_engine, seed):

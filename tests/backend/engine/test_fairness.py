@@ -70,7 +70,7 @@ def test_a_prompt_that_does_not_fit_is_passed_but_not_for_ever(tiny_engine):
 
 
 def test_one_owners_transfers_leave_room_for_the_others(tiny_engine):
-    (engine := tiny_engine()).scheduler.transfer_prefix = "t"
+    (engine := tiny_engine()).scheduler.transfer_id_prefix = "t"
     for number in range(8):
         submit(engine, range(30), 1, f"s{number}", "busy")
     engine.step()

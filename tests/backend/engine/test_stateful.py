@@ -11,11 +11,13 @@ from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Output
 from cachewall_backend.engine.transfer import Manifest
-from cachewall_backend.memory.transit import copy_out, land
+from cachewall_backend.memory.copying import copy_in, copy_out
 from cachewall_backend.states import TransferState
 from cachewall_wire.errors import ApiError
 from tests.support.random_model import submit
 from tests.support.tiny import reference_tokens, tokens_of
+
+pytestmark = pytest.mark.slow
 
 STEMS = [tuple(range(50, 120)), tuple(range(200, 270))]
 OWNERS = st.sampled_from(["a", "b", "c"])
@@ -28,7 +30,7 @@ class Traffic(RuleBasedStateMachine):
         self.loaded, self.expected, self.now = loaded, expected, 0
         self.engine = Engine(loaded.model, loaded.tokenizer, Capacity(160, 128, 4, 3, 24, cache_seconds=10))
         self.engine.clock = lambda: self.now
-        self.engine.scheduler.transfer_prefix = "t" if split else None
+        self.engine.scheduler.transfer_id_prefix = "t" if split else None
         self.requests = []
 
     @rule(
@@ -60,7 +62,7 @@ class Traffic(RuleBasedStateMachine):
     @rule(owner=OWNERS)
     def erase(self, owner):
         self.engine.erase(owner)
-        assert not any(owner in page.users for page in self.engine.scheduler.pool._by_digest.values())
+        assert not any(owner in page.owners for page in self.engine.scheduler.pool._by_digest.values())
 
     @rule(seconds=st.sampled_from([4, 11]))
     def wait(self, seconds):
@@ -71,16 +73,16 @@ class Traffic(RuleBasedStateMachine):
     def carry(self, at, tokens):
         """A piece lands, whether or not it is still wanted; or the transfer breaks off."""
         transfer = self._open()[at % len(self._open())]
-        if transfer.state is TransferState.ORDERED:
-            transfer.prefilled(0)
+        if transfer.state is TransferState.REQUESTED:
+            transfer.begin_pulling(0)
         if tokens:
             piece = transfer.next_piece(tokens)
             transfer.begin_write(piece, Manifest(transfer.id, piece.partition, transfer.owner, *piece[2:], b""), b"")
-            land(self.engine.store, piece, self._prefilled(transfer.tokens)[:, piece.start : piece.end])
+            copy_in(self.engine.store, piece, self._prefilled(transfer.tokens)[:, piece.start : piece.end])
             transfer.end_write(piece.end - piece.start)
         if transfer.is_complete or not tokens:
             transfer.end()
-            self.engine.hand_back(transfer)
+            self.engine.end_transfer(transfer)
 
     @invariant()
     def every_token_is_right_and_every_free_page_is_blank(self):
@@ -107,9 +109,9 @@ class Traffic(RuleBasedStateMachine):
 
     def _prefilled(self, tokens):
         other = Engine(self.loaded.model, self.loaded.tokenizer, Capacity(128, 128, 1, 0, 128))
-        (request := submit(other, tokens, 1)[0]).parks = True
+        (request := submit(other, tokens, 1)[0]).keep_pages = True
         other.step()
-        return copy_out(other.store, other.scheduler.parked(request, 0, len(tokens)))
+        return copy_out(other.store, other.scheduler.span_to_send(request, 0, len(tokens)))
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -3,7 +3,7 @@ import pytest
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.pool import PagePool
 from cachewall_backend.memory.prefix import PrefixChain, partition_for
-from cachewall_backend.states import PAGE_MOVES, SEQUENCE_MOVES, PageState, SequenceState, move
+from cachewall_backend.states import PAGE_TRANSITIONS, SEQUENCE_TRANSITIONS, PageState, SequenceState, transition
 
 
 def cache(pool, *digests):
@@ -56,8 +56,10 @@ def test_a_digest_depends_on_the_salt_and_on_every_earlier_token():
 
 
 def test_the_tables_allow_no_shortcut():
-    assert SEQUENCE_MOVES[SequenceState.REJECTED] == set()
-    assert [state for state, to in SEQUENCE_MOVES.items() if SequenceState.DECODE in to] == [SequenceState.PREFILL]
-    assert [state for state, to in PAGE_MOVES.items() if PageState.FREE in to] == [PageState.DIRTY]
+    assert SEQUENCE_TRANSITIONS[SequenceState.REJECTED] == set()
+    assert [state for state, to in SEQUENCE_TRANSITIONS.items() if SequenceState.DECODE in to] == [
+        SequenceState.PREFILL
+    ]
+    assert [state for state, to in PAGE_TRANSITIONS.items() if PageState.FREE in to] == [PageState.DIRTY]
     with pytest.raises(InvariantError):
-        move(SEQUENCE_MOVES, SequenceState.REJECTED, SequenceState.DECODE)
+        transition(SEQUENCE_TRANSITIONS, SequenceState.REJECTED, SequenceState.DECODE)

@@ -3,13 +3,13 @@ import torch
 
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import KVShape, PageRef, Span
-from cachewall_backend.memory.store import Access, KVStore, OwnershipError
+from cachewall_backend.memory.store import KVStore, OwnershipError, StepAccess
 
 FULL, PARTIAL, FOREIGN, BLANK = PageRef(0, 1), PageRef(1, 2), PageRef(2, 3), PageRef(3, 4)
 
 
 def write(store, span, layers=2):
-    access = Access(store, [span])
+    access = StepAccess(store, [span])
     for layer in range(layers):
         access.write(layer, torch.ones(span.end - span.start, store.shape.width))
     return access
@@ -53,7 +53,7 @@ def test_a_wrong_block_table_gets_no_access(store, table, start, reason):
 
 def test_two_writers_of_one_blank_page_are_both_refused_and_a_bystander_is_not(store):
     with pytest.raises(OwnershipError) as error:
-        Access(store, [Span(b"a", [BLANK], 0, 1), Span(b"a", [FULL, PARTIAL], 20, 21), Span(b"b", [BLANK], 0, 1)])
+        StepAccess(store, [Span(b"a", [BLANK], 0, 1), Span(b"a", [FULL, PARTIAL], 20, 21), Span(b"b", [BLANK], 0, 1)])
     assert list(error.value.reasons) == [0, 2]
 
 
@@ -71,4 +71,4 @@ def test_a_write_counts_only_once_it_has_reached_every_layer(store):
     with pytest.raises(InvariantError, match="read before it was written"):
         access.read(1, access.page_index([0]), torch.empty(1, 16, 4))
     with pytest.raises(OwnershipError, match="not been written"):
-        Access(store, [Span(b"a", [BLANK], 4, 5)])
+        StepAccess(store, [Span(b"a", [BLANK], 4, 5)])

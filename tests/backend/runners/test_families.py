@@ -8,7 +8,7 @@ from cachewall_backend.errors import StartupError
 from cachewall_backend.model.config import load_config
 from cachewall_backend.runners import cpu
 from cachewall_backend.runners.plain import PlainModel
-from cachewall_backend.runners.selfcheck import mismatch
+from cachewall_backend.runners.selfcheck import find_mismatch
 from cachewall_backend.settings import Settings
 from tests.support.random_model import SMALL, random_weights, run_until_idle, submit
 from tests.support.tiny import tokens_of, write_tiny_model
@@ -29,7 +29,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("kernels", "wide"), [("numba", False), ("numba", True), ("pytorch", False)])
 def test_a_sharded_checkpoint_of_each_family_matches_transformers(tmp_path, monkeypatch, family, kernels, wide):
-    monkeypatch.setattr(cpu, "WIDE_REGISTERS", wide)
+    monkeypatch.setattr(cpu, "HAS_AVX512", wide)
     if kernels == "pytorch":
         monkeypatch.setattr(cpu, "LANES", 7)  # which no model's sizes suit
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that the kernels share out their work
@@ -49,7 +49,7 @@ def test_a_sharded_checkpoint_of_each_family_matches_transformers(tmp_path, monk
 @pytest.mark.parametrize("shape", SMALL)
 def test_the_cpu_kernels_match_the_plain_path_on_ragged_steps(shape):
     weights = random_weights(SMALL[shape])
-    assert mismatch(cpu.CpuModel(weights), PlainModel(weights, torch.float32, torch.device("cpu"))) is None
+    assert find_mismatch(cpu.CpuModel(weights), PlainModel(weights, torch.float32, torch.device("cpu"))) is None
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,10 @@ import torch
 
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.loading import run_largest_step
-from cachewall_backend.runners.choice import checked_kernels
+from cachewall_backend.runners.selection import triton_or_plain
 from tests.support.random_model import CHECKS, SMALL, gpu_model
+
+pytestmark = pytest.mark.slow
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
@@ -39,7 +41,7 @@ def test_kernels_that_fail_their_check_give_way_to_the_plain_path(monkeypatch, c
         monkeypatch.setattr(
             GpuRunner, "attend", lambda *args: attend(*args).roll(1, 0) if fault == "wrong sums" else 1 / 0
         )
-    model = checked_kernels(gpu_model(SMALL["a bias, and no groups"], torch.float16, DEVICE).plain)
+    model = triton_or_plain(gpu_model(SMALL["a bias, and no groups"], torch.float16, DEVICE).plain)
     assert (model.kernels, "failed their check" in caplog.text) == (("pytorch", True) if fault else ("triton", False))
 
 
@@ -51,5 +53,5 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     command, env = [sys.executable, "-m", "tests.support.compile_kernels"], os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    kernels = ("norm", "gate", "rotate_and_write", "attend", "merge", "stamp_written", "zero_pages")
+    kernels = ("rms_norm", "silu_and_multiply", "rotate_and_write", "attend", "merge", "stamp_written", "zero_pages")
     assert set(done.stdout.splitlines()) == {f"{architecture} {name}" for architecture in (80, 90) for name in kernels}

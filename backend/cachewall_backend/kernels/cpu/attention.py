@@ -1,129 +1,203 @@
-"""Attention that reads the pages where they lie.
+"""Paged attention that reads the pages in place, with an online softmax.
 
-`spans` has a row for each sequence: its first position, its end, its first row in `qkv` and `out`, and where its
-pages start in `tables`. Queries come scaled. A slot of `pool` is one token's keys and then its values.
+For each query it keeps the highest score so far, and two sums relative to that score: of the softmax's weights, and of
+the weighted values. When the highest score rises, both are rescaled. Queries come already scaled by 1 / sqrt(dim).
+
+A chunk of a prompt is computed in tiles of 16 queries. A decoding token's pages are split among threads, whose partial
+results `merge` joins.
 """
 
 import numpy as np
 from numba import prange
 
+from cachewall_backend.kernels.cpu import layout
+from cachewall_backend.kernels.cpu.microkernels import attention_sums
 from cachewall_backend.kernels.cpu.simd import (
+    HAS_AVX512,
     LANES,
-    WIDE_REGISTERS,
+    MASKED_SCORE,
     Array,
     add,
+    broadcast,
     divide,
     exp,
     fma,
-    greater,
-    hidden_past,
     kernel,
     load,
-    load_one,
+    load_broadcast,
+    mask_future,
+    maximum,
     multiply,
     prefetch,
-    splat,
     store,
     subtract,
-    total,
+    sum_lanes,
 )
-from cachewall_backend.kernels.cpu.tiles import sums_of
 from cachewall_backend.memory.layout import PAGE_TOKENS
 
-_LOWEST = -1e30
-_AT_ONCE = 8 if WIDE_REGISTERS else 4
-_score, _weigh = sums_of(_AT_ONCE, faded=False), sums_of(_AT_ONCE, faded=True)
+_SUMS_AT_ONCE = 8 if HAS_AVX512 else 4  # as many as fit in the registers
+_score_keys = attention_sums(_SUMS_AT_ONCE, accumulate=False)
+_add_weighted_values = attention_sums(_SUMS_AT_ONCE, accumulate=True)
+
+# A head's partial result is `dim` weighted values and one more vector, of which two lanes are used.
+_MAX_SCORE_LANE = 0
+_WEIGHT_SUM_LANE = 1
 
 
 @kernel
-def _tile(
-    qkv: Array, pool: Array, span: Array, tables: Array, out: Array, work: Array, shape: Array, head: int, first: int
+def _prefill_tile(
+    qkv: Array,
+    pool: Array,
+    span: Array,
+    tables: Array,
+    out: Array,
+    scratch: Array,
+    shape: Array,
+    kv_head: int,
+    first_query: int,
 ) -> None:
-    """Sixteen queries of a chunk that share a key head, one in each lane, so that no sum crosses lanes."""
-    heads, kv_heads, dim = shape[0], shape[1], shape[2]
-    group, slot_width, row_width = heads // kv_heads, 2 * kv_heads * dim, (heads + 2 * kv_heads) * dim
-    count = min(LANES, (span[1] - span[0]) * group - first)
-    sums, scores, places = dim * LANES, 2 * dim * LANES, (2 * dim + PAGE_TOKENS) * LANES  # the parts of `work`
+    """Attend up to 16 queries of a chunk that share a key head, one in each lane, so that no sum crosses lanes.
+
+    A span's queries are numbered by token, and within a token by head of the group.
+    """
+    heads = shape[layout.SHAPE_QUERY_HEADS]
+    kv_heads = shape[layout.SHAPE_KV_HEADS]
+    dim = shape[layout.SHAPE_HEAD_DIM]
+    start = span[layout.SPAN_START]
+    first_row = span[layout.SPAN_FIRST_ROW]
+    first_page = span[layout.SPAN_FIRST_PAGE]
+    group_size = heads // kv_heads
+    slot_width = 2 * kv_heads * dim
+    row_width = (heads + 2 * kv_heads) * dim
+    query_count = min(LANES, (span[layout.SPAN_END] - start) * group_size - first_query)
+
+    # `scratch` holds vectors with a lane for each query: the queries, the weighted values, one page's scores, and the
+    # queries' positions.
+    queries_at = 0
+    sums_at = dim * LANES
+    scores_at = 2 * dim * LANES
+    positions_at = (2 * dim + PAGE_TOKENS) * LANES
     for lane in range(LANES):
-        query = first + min(lane, count - 1)
-        at = (span[2] + query // group) * row_width + (head * group + query % group) * dim
-        work[places + lane] = span[0] + query // group
+        query = first_query + min(lane, query_count - 1)  # Spare lanes repeat the last query.
+        source = (first_row + query // group_size) * row_width + (kv_head * group_size + query % group_size) * dim
+        scratch[positions_at + lane] = start + query // group_size
         for d in range(dim):
-            work[d * LANES + lane], work[sums + d * LANES + lane] = qkv[at + d], 0
-    length, last = span[0] + (first + count - 1) // group + 1, load(work, places)
-    highest, weight = splat(_LOWEST), splat(0)
-    for begin in range(0, length, PAGE_TOKENS):
-        keys = tables[span[3] + begin // PAGE_TOKENS] * PAGE_TOKENS * slot_width + head * dim
-        tokens, higher = min(PAGE_TOKENS, length - begin), highest
-        for token in range(0, tokens, _AT_ONCE):
-            _score(pool, work, (keys + token * slot_width, slot_width, 1), (0, dim, scores + token * LANES), splat(0))
-            for i in range(token, token + _AT_ONCE):
-                score = hidden_past(load(work, scores + i * LANES), splat(begin + i), last)
-                store(work, scores + i * LANES, score)
-                higher = greater(higher, score)
-        fade, highest = exp(subtract(highest, higher)), higher
-        weight = multiply(weight, fade)
-        for token in range(tokens):
-            share = exp(subtract(load(work, scores + token * LANES), highest))
-            store(work, scores + token * LANES, share)
-            weight = add(weight, share)
-        for d in range(0, dim, _AT_ONCE):
-            _weigh(pool, work, (keys + kv_heads * dim + d, 1, slot_width), (scores, tokens, sums + d * LANES), fade)
+            scratch[queries_at + d * LANES + lane] = qkv[source + d]
+            scratch[sums_at + d * LANES + lane] = 0
+
+    context_length = start + (first_query + query_count - 1) // group_size + 1
+    query_positions = load(scratch, positions_at)
+    max_score = broadcast(MASKED_SCORE)
+    weight_sum = broadcast(0)
+    for page_start in range(0, context_length, PAGE_TOKENS):
+        keys_at = tables[first_page + page_start // PAGE_TOKENS] * PAGE_TOKENS * slot_width + kv_head * dim
+        values_at = keys_at + kv_heads * dim
+        page_tokens = min(PAGE_TOKENS, context_length - page_start)
+
+        new_max = max_score
+        for first_key in range(0, page_tokens, _SUMS_AT_ONCE):
+            keys = (keys_at + first_key * slot_width, slot_width, 1)
+            _score_keys(pool, scratch, keys, (queries_at, dim, scores_at + first_key * LANES), broadcast(0))
+            for key in range(first_key, first_key + _SUMS_AT_ONCE):
+                score = load(scratch, scores_at + key * LANES)
+                score = mask_future(score, broadcast(page_start + key), query_positions)
+                store(scratch, scores_at + key * LANES, score)
+                new_max = maximum(new_max, score)
+
+        rescale = exp(subtract(max_score, new_max))
+        max_score = new_max
+        weight_sum = multiply(weight_sum, rescale)
+        for key in range(page_tokens):
+            weight = exp(subtract(load(scratch, scores_at + key * LANES), max_score))
+            store(scratch, scores_at + key * LANES, weight)
+            weight_sum = add(weight_sum, weight)
+        for d in range(0, dim, _SUMS_AT_ONCE):
+            values = (values_at + d, 1, slot_width)
+            _add_weighted_values(pool, scratch, values, (scores_at, page_tokens, sums_at + d * LANES), rescale)
+
     for d in range(dim):
-        store(work, sums + d * LANES, divide(load(work, sums + d * LANES), weight))
-    for lane in range(count):
-        at = ((span[2] + (first + lane) // group) * heads + head * group + (first + lane) % group) * dim
+        store(scratch, sums_at + d * LANES, divide(load(scratch, sums_at + d * LANES), weight_sum))
+    for lane in range(query_count):
+        query = first_query + lane
+        target = ((first_row + query // group_size) * heads + kv_head * group_size + query % group_size) * dim
         for d in range(dim):
-            out[at + d] = work[sums + d * LANES + lane]
+            out[target + d] = scratch[sums_at + d * LANES + lane]
 
 
 @kernel
-def _stretch(
-    qkv: Array, pool: Array, span: Array, tables: Array, part: Array, work: Array, shape: Array, split: int, splits: int
+def _decode_split(
+    qkv: Array,
+    pool: Array,
+    span: Array,
+    tables: Array,
+    partial: Array,
+    scratch: Array,
+    shape: Array,
+    split: int,
+    splits: int,
 ) -> None:
-    """One token's heads over a share of its pages. `part` gets each head's sum, its highest score and its weight."""
-    heads, kv_heads, dim = shape[0], shape[1], shape[2]
-    slot_width, pages = 2 * kv_heads * dim, (span[1] + PAGE_TOKENS - 1) // PAGE_TOKENS
-    queries, end = span[2] * (heads + 2 * kv_heads) * dim, pages * (split + 1) // splits
+    """Attend all heads of one decoding token to one split of its pages, and leave the result in `partial`."""
+    heads = shape[layout.SHAPE_QUERY_HEADS]
+    kv_heads = shape[layout.SHAPE_KV_HEADS]
+    dim = shape[layout.SHAPE_HEAD_DIM]
+    end = span[layout.SPAN_END]
+    first_page = span[layout.SPAN_FIRST_PAGE]
+    slot_width = 2 * kv_heads * dim
+    queries_at = span[layout.SPAN_FIRST_ROW] * (heads + 2 * kv_heads) * dim
+    page_count = (end + PAGE_TOKENS - 1) // PAGE_TOKENS
+    split_start = page_count * split // splits
+    split_end = page_count * (split + 1) // splits
+    # The next page is prefetched a few cache lines at a time, spread over this page's scores.
+    prefetch_lines = slot_width // (LANES * heads) + 1
+
     for head in range(heads):
+        sums_at = head * (dim + LANES)
         for d in range(dim + LANES):
-            part[head * (dim + LANES) + d] = _LOWEST if d == dim else 0
-    for page in range(pages * split // splits, end):
-        slots, tokens = (
-            tables[span[3] + page] * PAGE_TOKENS * slot_width,
-            min(PAGE_TOKENS, span[1] - page * PAGE_TOKENS),
-        )
-        ahead, lines = (
-            tables[span[3] + min(page + 1, end - 1)] * PAGE_TOKENS * slot_width,
-            slot_width // (LANES * heads) + 1,
-        )
+            partial[sums_at + d] = 0
+        partial[sums_at + dim + _MAX_SCORE_LANE] = MASKED_SCORE
+
+    for page in range(split_start, split_end):
+        page_at = tables[first_page + page] * PAGE_TOKENS * slot_width
+        page_tokens = min(PAGE_TOKENS, end - page * PAGE_TOKENS)
+        prefetch_at = tables[first_page + min(page + 1, split_end - 1)] * PAGE_TOKENS * slot_width
         for head in range(heads):
-            keys, sums = slots + head * kv_heads // heads * dim, head * (dim + LANES)
-            highest = before = part[sums + dim]
-            store(work, 0, splat(_LOWEST))
-            for token in range(tokens):
-                dot = splat(0)
+            query_at = queries_at + head * dim
+            keys_at = page_at + head * kv_heads // heads * dim
+            values_at = keys_at + kv_heads * dim
+            sums_at = head * (dim + LANES)
+            max_score_at = sums_at + dim + _MAX_SCORE_LANE
+            weight_sum_at = sums_at + dim + _WEIGHT_SUM_LANE
+
+            # The page's scores, and then its weights, are one vector at the start of `scratch`.
+            old_max = partial[max_score_at]
+            new_max = old_max
+            store(scratch, 0, broadcast(MASKED_SCORE))
+            for token in range(page_tokens):
+                dot = broadcast(0)
                 for d in range(0, dim, LANES):
-                    dot = fma(load(qkv, queries + head * dim + d), load(pool, keys + token * slot_width + d), dot)
-                work[token] = score = total(dot)
-                highest = max(highest, score)
-                for _ in range(lines):
-                    prefetch(pool, ahead)
-                    ahead += LANES
-            shares, fade = exp(subtract(load(work, 0), splat(highest))), np.exp(before - highest)
-            store(work, 0, shares)
-            part[sums + dim], part[sums + dim + 1] = highest, part[sums + dim + 1] * fade + total(shares)
+                    dot = fma(load(qkv, query_at + d), load(pool, keys_at + token * slot_width + d), dot)
+                score = sum_lanes(dot)
+                scratch[token] = score
+                new_max = max(new_max, score)
+                for _ in range(prefetch_lines):
+                    prefetch(pool, prefetch_at)
+                    prefetch_at += LANES
+
+            weights = exp(subtract(load(scratch, 0), broadcast(new_max)))
+            rescale = np.exp(old_max - new_max)
+            store(scratch, 0, weights)
+            partial[max_score_at] = new_max
+            partial[weight_sum_at] = partial[weight_sum_at] * rescale + sum_lanes(weights)
             for d in range(0, dim, LANES):
-                summed = multiply(load(part, sums + d), splat(fade))
-                for token in range(tokens):
-                    summed = fma(
-                        load_one(work, token), load(pool, keys + kv_heads * dim + token * slot_width + d), summed
-                    )
-                store(part, sums + d, summed)
+                weighted = multiply(load(partial, sums_at + d), broadcast(rescale))
+                for token in range(page_tokens):
+                    values = load(pool, values_at + token * slot_width + d)
+                    weighted = fma(load_broadcast(scratch, token), values, weighted)
+                store(partial, sums_at + d, weighted)
 
 
 @kernel
-def _share(
+def _attend_on_thread(
     qkv: Array,
     pool: Array,
     spans: Array,
@@ -131,54 +205,66 @@ def _share(
     out: Array,
     shape: Array,
     partials: Array,
-    part: int,
-    parts: int,
+    thread: int,
+    threads: int,
 ) -> None:
-    work, turn = np.empty((2 * shape[2] + PAGE_TOKENS + 2) * LANES, np.float32), 0
-    work = work[LANES - np.int64(work.ctypes.data) // 4 % LANES :]  # on a cache line
+    """Do one thread's share of the tiles and splits, which are dealt to the threads in turn."""
+    kv_heads = shape[layout.SHAPE_KV_HEADS]
+    group_size = shape[layout.SHAPE_QUERY_HEADS] // kv_heads
+    splits = partials.shape[1]
+    unaligned = np.empty((2 * shape[layout.SHAPE_HEAD_DIM] + PAGE_TOKENS + 2) * LANES, np.float32)
+    floats_past_cache_line = np.int64(unaligned.ctypes.data) // 4 % LANES
+    scratch = unaligned[LANES - floats_past_cache_line :]
+
+    job = 0
     for index in range(len(spans)):
-        span, splits = spans[index], partials.shape[1]
-        if span[1] - span[0] == 1:
+        span = spans[index]
+        tokens = span[layout.SPAN_END] - span[layout.SPAN_START]
+        if tokens == 1:
             for split in range(splits):
-                if (turn := turn + 1) % parts == part:
-                    _stretch(qkv, pool, span, tables, partials[index, split], work, shape, split, splits)
+                job += 1
+                if job % threads == thread:
+                    _decode_split(qkv, pool, span, tables, partials[index, split], scratch, shape, split, splits)
             continue
-        for head in range(shape[1]):
-            for first in range(0, (span[1] - span[0]) * (shape[0] // shape[1]), LANES):
-                if (turn := turn + 1) % parts == part:
-                    _tile(qkv, pool, span, tables, out, work, shape, head, first)
+        for kv_head in range(kv_heads):
+            for first_query in range(0, tokens * group_size, LANES):
+                job += 1
+                if job % threads == thread:
+                    _prefill_tile(qkv, pool, span, tables, out, scratch, shape, kv_head, first_query)
 
 
 @kernel(parallel=True)
 def attend(
-    qkv: Array, pool: Array, spans: Array, tables: Array, out: Array, shape: Array, partials: Array, parts: int
+    qkv: Array, pool: Array, spans: Array, tables: Array, out: Array, shape: Array, partials: Array, threads: int
 ) -> None:
-    """`shape` has the query heads, the key heads and the size of one. `merge` must follow."""
-    for part in prange(parts):
-        _share(qkv, pool, spans, tables, out, shape, partials, np.int64(part), parts)
+    """Compute one layer's attention: into `out` for chunks, and into `partials`, for `merge`, for decoding tokens."""
+    for thread in prange(threads):
+        _attend_on_thread(qkv, pool, spans, tables, out, shape, partials, np.int64(thread), threads)
 
 
 @kernel
 def merge(spans: Array, out: Array, shape: Array, partials: Array) -> None:
-    heads, dim = shape[0], shape[2]
+    """Join each decoding token's partial results, which are by span and split, into its row of `out`."""
+    heads = shape[layout.SHAPE_QUERY_HEADS]
+    dim = shape[layout.SHAPE_HEAD_DIM]
+    _, splits, partial_width = partials.shape
     for index in range(len(spans)):
-        for head in range(heads if spans[index, 1] - spans[index, 0] == 1 else 0):
-            at, target, highest, weight = (
-                head * (dim + LANES),
-                (spans[index, 2] * heads + head) * dim,
-                np.float32(_LOWEST),
-                np.float32(0),
-            )
-            for split in range(partials.shape[1]):
-                highest = max(highest, partials[index, split, at + dim])
+        if spans[index, layout.SPAN_END] - spans[index, layout.SPAN_START] != 1:
+            continue
+        for head in range(heads):
+            sums_at = head * (dim + LANES)
+            max_score_at = sums_at + dim + _MAX_SCORE_LANE
+            weight_sum_at = sums_at + dim + _WEIGHT_SUM_LANE
+            target = (spans[index, layout.SPAN_FIRST_ROW] * heads + head) * dim
+            max_score = np.float32(MASKED_SCORE)
+            for split in range(splits):
+                max_score = max(max_score, partials[index, split, max_score_at])
             for d in range(0, dim, LANES):
-                summed, weight = splat(0), np.float32(0)
-                for split in range(partials.shape[1]):
-                    fade = np.exp(partials[index, split, at + dim] - highest)
-                    weight += fade * partials[index, split, at + dim + 1]
-                    summed = fma(
-                        splat(fade),
-                        load(partials, (index * partials.shape[1] + split) * partials.shape[2] + at + d),
-                        summed,
-                    )
-                store(out, target + d, divide(summed, splat(weight)))
+                weighted = broadcast(0)
+                weight_sum = np.float32(0)
+                for split in range(splits):
+                    rescale = np.exp(partials[index, split, max_score_at] - max_score)
+                    weight_sum += rescale * partials[index, split, weight_sum_at]
+                    split_values = load(partials, (index * splits + split) * partial_width + sums_at + d)
+                    weighted = fma(broadcast(rescale), split_values, weighted)
+                store(out, target + d, divide(weighted, broadcast(weight_sum)))

@@ -1,44 +1,49 @@
-"""The operations on each token's row between the matrix products. All arrays are flat."""
+"""Kernels for the operations on each token's row between the matrix products. The arrays of rows are flat."""
 
 import numpy as np
 
+from cachewall_backend.kernels.cpu import layout
 from cachewall_backend.kernels.cpu.simd import (
     LANES,
     Array,
     add,
+    broadcast,
     divide,
     exp,
     fma,
     kernel,
     load,
     multiply,
-    splat,
     store,
     subtract,
-    total,
+    sum_lanes,
 )
 from cachewall_backend.memory.layout import PAGE_TOKENS
 
 
 @kernel
-def norm(x: Array, at: int, weight: Array, eps: float, out: Array, rows: int) -> None:
-    """RMS norm of rows as wide as `weight`, from index `at` of both arrays."""
+def rms_norm(x: Array, offset: int, weight: Array, eps: float, out: Array, rows: int) -> None:
+    """Write the RMS norm of rows as wide as `weight` to `out`. They start at `offset` in both arrays."""
     width = len(weight)
-    for start in range(at, at + rows * width, width):
-        squares = splat(0)
-        for i in range(start, start + width, LANES):
+    for row_at in range(offset, offset + rows * width, width):
+        squares = broadcast(0)
+        for i in range(row_at, row_at + width, LANES):
             squares = fma(load(x, i), load(x, i), squares)
-        scale = splat(1 / np.sqrt(total(squares) / width + eps))
+        scale = broadcast(1 / np.sqrt(sum_lanes(squares) / width + eps))
         for i in range(0, width, LANES):
-            store(out, start + i, multiply(multiply(load(x, start + i), scale), load(weight, i)))
+            normalized = multiply(load(x, row_at + i), scale)
+            store(out, row_at + i, multiply(normalized, load(weight, i)))
 
 
 @kernel
-def gate(gate_up: Array, out: Array, rows: int, width: int) -> None:
+def silu_and_multiply(gate_up: Array, out: Array, rows: int, width: int) -> None:
+    """Write SiLU(gate) * up to `out`. A row of `gate_up` has `width` gates and then as many ups."""
     for row in range(rows):
         for i in range(0, width, LANES):
-            gates, ups = load(gate_up, 2 * row * width + i), load(gate_up, (2 * row + 1) * width + i)
-            store(out, row * width + i, divide(multiply(gates, ups), add(splat(1), exp(subtract(splat(0), gates)))))
+            gates = load(gate_up, 2 * row * width + i)
+            ups = load(gate_up, (2 * row + 1) * width + i)
+            inverse_sigmoid = add(broadcast(1), exp(subtract(broadcast(0), gates)))
+            store(out, row * width + i, divide(multiply(gates, ups), inverse_sigmoid))
 
 
 @kernel
@@ -50,29 +55,41 @@ def rotate_and_write(
     shape: Array,
     bias: Array,
     qk_norm: Array,
-    turns: Array,
+    rope: Array,
     eps: float,
 ) -> None:
-    """Bias, norms, RoPE and the queries' scale, in place; then the keys and values into their slots."""
-    heads, kv_heads, dim = shape[0], shape[1], shape[2]
-    width, half = (heads + 2 * kv_heads) * dim, dim // 2
+    """Apply the bias, the head norms, RoPE and the queries' scale in place, and copy keys and values to their slots."""
+    heads = shape[layout.SHAPE_QUERY_HEADS]
+    kv_heads = shape[layout.SHAPE_KV_HEADS]
+    dim = shape[layout.SHAPE_HEAD_DIM]
+    half = dim // 2
+    row_width = (heads + 2 * kv_heads) * dim
+    slot_width = 2 * kv_heads * dim
     for index in range(len(spans)):
-        for position in range(spans[index, 0], spans[index, 1]):
-            row = spans[index, 2] + position - spans[index, 0]
-            start = row * width
-            for i in range(0, width, LANES):
-                store(qkv, start + i, add(load(qkv, start + i), load(bias, i)))
-            if shape[3]:
-                norm(qkv, start, qk_norm[0], eps, qkv, heads)
-                norm(qkv, start + heads * dim, qk_norm[1], eps, qkv, kv_heads)
+        start = spans[index, layout.SPAN_START]
+        for position in range(start, spans[index, layout.SPAN_END]):
+            row = spans[index, layout.SPAN_FIRST_ROW] + position - start
+            row_at = row * row_width
+            keys_at = row_at + heads * dim
+
+            for i in range(0, row_width, LANES):
+                store(qkv, row_at + i, add(load(qkv, row_at + i), load(bias, i)))
+            if shape[layout.SHAPE_HAS_QK_NORM]:
+                rms_norm(qkv, row_at, qk_norm[0], eps, qkv, heads)
+                rms_norm(qkv, keys_at, qk_norm[1], eps, qkv, kv_heads)
+
             for head in range(heads + kv_heads):
-                scale = splat(1 / np.sqrt(dim) if head < heads else 1.0)
+                scale = broadcast(1 / np.sqrt(dim) if head < heads else 1.0)
                 for i in range(0, half, LANES):
-                    at = start + head * dim + i
-                    low, high = multiply(load(qkv, at), scale), multiply(load(qkv, at + half), scale)
-                    cos, sin = load(turns, row * dim + i), load(turns, row * dim + half + i)
-                    store(qkv, at, subtract(multiply(low, cos), multiply(high, sin)))
-                    store(qkv, at + half, fma(low, sin, multiply(high, cos)))
-            slot = tables[spans[index, 3] + position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-            for i in range(0, 2 * kv_heads * dim, LANES):
-                store(pool, slot * 2 * kv_heads * dim + i, load(qkv, start + heads * dim + i))
+                    low_at = row_at + head * dim + i
+                    low = multiply(load(qkv, low_at), scale)
+                    high = multiply(load(qkv, low_at + half), scale)
+                    cos = load(rope, row * dim + i)
+                    sin = load(rope, row * dim + half + i)
+                    store(qkv, low_at, subtract(multiply(low, cos), multiply(high, sin)))
+                    store(qkv, low_at + half, fma(low, sin, multiply(high, cos)))
+
+            page = tables[spans[index, layout.SPAN_FIRST_PAGE] + position // PAGE_TOKENS]
+            slot_at = (page * PAGE_TOKENS + position % PAGE_TOKENS) * slot_width
+            for i in range(0, slot_width, LANES):
+                store(pool, slot_at + i, load(qkv, keys_at + i))

@@ -1,6 +1,7 @@
 """A vector of 16 floats for Numba code. LLVM maps it to one AVX-512 register, two of AVX2 or four of NEON.
 
-The loads take a flat array and an index, and check no bounds.
+The `emit_*` functions write LLVM IR. The names at the end of the file are the operations that kernels call. Loads and
+stores take a flat array and an index, and check no bounds.
 """
 
 from collections.abc import Callable
@@ -13,137 +14,179 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
-WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+MASKED_SCORE = -1e30  # It stands for minus infinity, but gives no NaN when it is subtracted from itself.
 
 Array = Any
 Kernel = Callable[..., Any]
 
-FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
-_INT = ir.IntType(32)
+_INT32 = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_INTEGERS = ir.VectorType(_INT32, LANES)
+
+# Numba's type for a vector, which it keeps as LLVM's `_FLOATS`.
 _VECTOR = type("Vector", (types.Type,), {})("Vector16")
-register_model(type(_VECTOR))(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+register_model(type(_VECTOR))(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _FLOATS))
+
+_LOG2_E = 1.4426950408889634
+_LN2_HIGH = 0.693359375  # ln 2 is the sum of these two. The first has few bits, so its products are exact.
+_LN2_LOW = -2.12194440e-4
+_ROUNDER = 1.5 * 2**23  # Adding it to a float rounds that to an integer, which is left in the low bits.
+_EXPONENT_BIAS = 127
+_MANTISSA_BITS = 23
 
 
 def kernel(function: Kernel | None = None, *, parallel: bool = False) -> Any:
-    """Compiled at its first call, and cached on disk where there is somewhere to write."""
+    """Decorate a function to be compiled at its first call, and cached on disk where there is somewhere to write."""
 
-    def build(function: Kernel) -> Any:
+    def compile_lazily(function: Kernel) -> Any:
         options: Any = {"nogil": True, "error_model": "numpy", "parallel": parallel, "no_cfunc_wrapper": True}
         try:
             return numba.njit(cache=True, **options)(function)
         except RuntimeError:
             return numba.njit(**options)(function)
 
-    return build(function) if function else build
+    if function is None:
+        return compile_lazily
+    return compile_lazily(function)
 
 
-def operation(result: Any, arity: int, emit: Callable[..., Any]) -> Any:
-    def typed(*kinds: Any) -> Any:
+def define_intrinsic(result_type: Any, arity: int, emit: Callable[..., Any]) -> Any:
+    """Make a function that kernels can call from `emit(builder, *arguments)`, which gets an array as a pointer."""
+
+    def resolve(*argument_types: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            plain = [
-                context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-                for kind, value in zip(kinds, values, strict=True)
-            ]
-            return emit(builder, *plain) or context.get_dummy_value()
+            arguments = []
+            for argument_type, value in zip(argument_types, values, strict=True):
+                if isinstance(argument_type, types.Array):
+                    value = context.make_array(argument_type)(context, builder, value).data
+                arguments.append(value)
+            result = emit(builder, *arguments)
+            if result is None:
+                return context.get_dummy_value()
+            return result
 
-        return result(*kinds), generate
+        return result_type(*argument_types), generate
 
     # Numba reads the number of arguments from the function's own signature.
-    signatures = {
-        1: lambda _, a: typed(a),
-        2: lambda _, a, b: typed(a, b),
-        3: lambda _, a, b, c: typed(a, b, c),
-        5: lambda _, a, b, c, d, e: typed(a, b, c, d, e),
-        6: lambda _, a, b, c, d, e, f: typed(a, b, c, d, e, f),
+    by_arity = {
+        1: lambda _, a: resolve(a),
+        2: lambda _, a, b: resolve(a, b),
+        3: lambda _, a, b, c: resolve(a, b, c),
+        5: lambda _, a, b, c, d, e: resolve(a, b, c, d, e),
+        6: lambda _, a, b, c, d, e, f: resolve(a, b, c, d, e, f),
     }
-    return intrinsic(signatures[arity])
+    return intrinsic(by_arity[arity])
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any, fastmath: tuple[str, ...] = ()) -> Any:
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [v.type for v in values]), name)
-    return builder.call(function, values, fastmath=fastmath)
+def constant_vector(value: float) -> Any:
+    """Return the constant that has `value` in every lane."""
+    return _FLOATS([value] * LANES)
 
 
-def vector_at(builder: Any, data: Any, index: Any, kind: Any) -> Any:
-    return builder.bitcast(builder.gep(data, [index]), kind.as_pointer())
+def emit_broadcast(builder: Any, value: Any) -> Any:
+    """Convert a number to a float, and put it in every lane."""
+    if isinstance(value.type, ir.IntType):
+        value = builder.sitofp(value, ir.FloatType())
+    elif value.type != ir.FloatType():
+        value = builder.fptrunc(value, ir.FloatType())
+    in_first_lane = builder.insert_element(_FLOATS(ir.Undefined), value, _INT32(0))
+    return builder.shuffle_vector(in_first_lane, in_first_lane, _INTEGERS(None))
 
 
-def emit_splat(builder: Any, value: Any) -> Any:
-    if value.type != ir.FloatType():
-        value = (builder.sitofp if isinstance(value.type, ir.IntType) else builder.fptrunc)(value, ir.FloatType())
-    one = builder.insert_element(FLOATS(ir.Undefined), value, _INT(0))
-    return builder.shuffle_vector(one, one, _INTEGERS(None))
+def emit_load(builder: Any, data: Any, index: Any) -> Any:
+    """Load 16 floats."""
+    return builder.load(_emit_pointer(builder, data, index, _FLOATS), align=4)
 
 
-def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return _call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+def emit_load_fp16(builder: Any, data: Any, index: Any) -> Any:
+    """Load 16 fp16 values, and widen them to floats."""
+    halves = builder.load(_emit_pointer(builder, data, index, _HALVES), align=2)
+    return builder.fpext(halves, _FLOATS)
 
 
-def _greater(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
-
-
-def _exp(builder: Any, x: Any) -> Any:
-    """2^n times a Taylor series of the remainder. Adding 1.5 * 2^23 rounds, and leaves n in the low bits."""
-
-    def all_of(value: float) -> Any:
-        return FLOATS([value] * LANES)
-
-    x = _greater(builder, all_of(-60), builder.fneg(_greater(builder, all_of(-80), builder.fneg(x))))
-    shifted = emit_fma(builder, x, all_of(1.4426950408889634), all_of(12582912))
-    whole = builder.fsub(shifted, all_of(12582912))
-    rest = emit_fma(builder, whole, all_of(2.12194440e-4), emit_fma(builder, whole, all_of(-0.693359375), x))
-    series = all_of(1 / 720)
-    for factor in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1):
-        series = emit_fma(builder, series, rest, all_of(factor))
-    exponent = builder.shl(
-        builder.add(builder.bitcast(shifted, _INTEGERS), _INTEGERS([127] * LANES)), _INTEGERS([23] * LANES)
-    )
-    return builder.fmul(series, builder.bitcast(exponent, FLOATS))
-
-
-def emit_halves(builder: Any, data: Any, index: Any) -> Any:
-    return builder.fpext(
-        builder.load(vector_at(builder, data, index, ir.VectorType(ir.HalfType(), LANES)), align=2), FLOATS
-    )
+def emit_load_broadcast(builder: Any, data: Any, index: Any) -> Any:
+    """Load one float into every lane."""
+    return emit_broadcast(builder, builder.load(builder.gep(data, [index])))
 
 
 def emit_store(builder: Any, data: Any, index: Any, value: Any) -> None:
-    builder.store(value, vector_at(builder, data, index, FLOATS), align=4)
+    """Store 16 floats."""
+    builder.store(value, _emit_pointer(builder, data, index, _FLOATS), align=4)
 
 
 def emit_prefetch(builder: Any, data: Any, index: Any) -> None:
-    _call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        vector_at(builder, data, index, ir.IntType(8)),
-        _INT(0),
-        _INT(2),
-        _INT(1),
-    )
+    """Ask for a cache line to be loaded. An index beyond the array does no harm."""
+    address = _emit_pointer(builder, data, index, ir.IntType(8))
+    for_reading = _INT32(0)
+    locality = _INT32(2)
+    data_cache = _INT32(1)
+    _emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, data_cache)
 
 
-load = operation(_VECTOR, 2, lambda b, data, i: b.load(vector_at(b, data, i, FLOATS), align=4))
-load_halves = operation(_VECTOR, 2, emit_halves)
-load_one = operation(_VECTOR, 2, lambda b, data, i: emit_splat(b, b.load(b.gep(data, [i]))))  # into every lane
-store = operation(types.void, 3, emit_store)
-prefetch = operation(types.void, 2, emit_prefetch)
-splat = operation(_VECTOR, 1, emit_splat)
-add = operation(_VECTOR, 2, lambda b, x, y: b.fadd(x, y))
-subtract = operation(_VECTOR, 2, lambda b, x, y: b.fsub(x, y))
-multiply = operation(_VECTOR, 2, lambda b, x, y: b.fmul(x, y))
-divide = operation(_VECTOR, 2, lambda b, x, y: b.fdiv(x, y))
-fma = operation(_VECTOR, 3, emit_fma)
-greater = operation(_VECTOR, 2, _greater)
-exp = operation(_VECTOR, 1, _exp)
-total = operation(
-    types.float32,
-    1,
-    lambda b, x: _call(
-        b, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), ir.FloatType()(0), x, fastmath=("reassoc",)
-    ),
-)
-hidden_past = operation(
-    _VECTOR, 3, lambda b, x, at, last: b.select(b.fcmp_ordered(">", at, last), FLOATS([-1e30] * LANES), x)
-)
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Compute `a * b + c`, fused where the processor can."""
+    return _emit_call(builder, "llvm.fmuladd.v16f32", _FLOATS, a, b, c)
+
+
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_sum_lanes(builder: Any, vector: Any) -> Any:
+    zero = ir.FloatType()(0)
+    return _emit_call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), zero, vector, fastmath=("reassoc",))
+
+
+def _emit_mask_future(builder: Any, scores: Any, key_positions: Any, query_positions: Any) -> Any:
+    """Apply the causal mask: hide the score of each lane whose key comes after its query."""
+    is_future = builder.fcmp_ordered(">", key_positions, query_positions)
+    return builder.select(is_future, constant_vector(MASKED_SCORE), scores)
+
+
+def _emit_exp(builder: Any, x: Any) -> Any:
+    """Compute e^x as 2^n * e^r, where n is an integer and r is small. `x` is first clamped to between -60 and 80."""
+    at_most_80 = builder.fneg(_emit_maximum(builder, constant_vector(-80), builder.fneg(x)))
+    x = _emit_maximum(builder, constant_vector(-60), at_most_80)
+
+    n_in_low_bits = emit_fma(builder, x, constant_vector(_LOG2_E), constant_vector(_ROUNDER))
+    n = builder.fsub(n_in_low_bits, constant_vector(_ROUNDER))
+    r = emit_fma(builder, n, constant_vector(-_LN2_HIGH), x)
+    r = emit_fma(builder, n, constant_vector(-_LN2_LOW), r)
+
+    taylor_series = constant_vector(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1):
+        taylor_series = emit_fma(builder, taylor_series, r, constant_vector(coefficient))
+
+    exponent = builder.add(builder.bitcast(n_in_low_bits, _INTEGERS), _INTEGERS([_EXPONENT_BIAS] * LANES))
+    two_to_the_n = builder.bitcast(builder.shl(exponent, _INTEGERS([_MANTISSA_BITS] * LANES)), _FLOATS)
+    return builder.fmul(taylor_series, two_to_the_n)
+
+
+def _emit_pointer(builder: Any, data: Any, index: Any, pointee_type: Any) -> Any:
+    return builder.bitcast(builder.gep(data, [index]), pointee_type.as_pointer())
+
+
+def _emit_call(builder: Any, name: str, result_type: Any, *arguments: Any, fastmath: tuple[str, ...] = ()) -> Any:
+    """Call one of LLVM's own intrinsics."""
+    function_type = ir.FunctionType(result_type, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, function_type, name)
+    return builder.call(function, arguments, fastmath=fastmath)
+
+
+load = define_intrinsic(_VECTOR, 2, emit_load)
+load_fp16 = define_intrinsic(_VECTOR, 2, emit_load_fp16)
+load_broadcast = define_intrinsic(_VECTOR, 2, emit_load_broadcast)
+store = define_intrinsic(types.void, 3, emit_store)
+prefetch = define_intrinsic(types.void, 2, emit_prefetch)
+broadcast = define_intrinsic(_VECTOR, 1, emit_broadcast)
+add = define_intrinsic(_VECTOR, 2, lambda builder, a, b: builder.fadd(a, b))
+subtract = define_intrinsic(_VECTOR, 2, lambda builder, a, b: builder.fsub(a, b))
+multiply = define_intrinsic(_VECTOR, 2, lambda builder, a, b: builder.fmul(a, b))
+divide = define_intrinsic(_VECTOR, 2, lambda builder, a, b: builder.fdiv(a, b))
+fma = define_intrinsic(_VECTOR, 3, emit_fma)
+maximum = define_intrinsic(_VECTOR, 2, _emit_maximum)
+exp = define_intrinsic(_VECTOR, 1, _emit_exp)
+sum_lanes = define_intrinsic(types.float32, 1, _emit_sum_lanes)
+mask_future = define_intrinsic(_VECTOR, 3, _emit_mask_future)

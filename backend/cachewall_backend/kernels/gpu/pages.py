@@ -1,7 +1,6 @@
-"""Writing, stamping and zeroing pages.
+"""Kernels that check, write, stamp and zero KV pages, and the layout of the records that all GPU kernels read.
 
-A span is five integers: its first position, its end, its first row, where its block table starts, and its owner.
-An entry of a block table is a page and a generation. A stamp is an owner, a generation and the slots written.
+Each record is a few 64-bit integers in a flat tensor.
 """
 
 import triton
@@ -11,32 +10,56 @@ from cachewall_backend.memory.layout import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 
+# A span, in `spans`.
+SPAN_FIELDS = tl.constexpr(5)
+SPAN_START = tl.constexpr(0)  # the first position that it writes
+SPAN_END = tl.constexpr(1)
+SPAN_FIRST_ROW = tl.constexpr(2)  # among the step's tokens
+SPAN_FIRST_PAGE = tl.constexpr(3)  # where its block table starts in `tables`
+SPAN_PARTITION = tl.constexpr(4)
+
+# An entry of a block table, in `tables`.
+REF_FIELDS = tl.constexpr(2)
+REF_PAGE = tl.constexpr(0)
+REF_GENERATION = tl.constexpr(1)
+
+# A page's stamp, in `stamps`.
+STAMP_FIELDS = tl.constexpr(3)
+STAMP_PARTITION = tl.constexpr(0)
+STAMP_GENERATION = tl.constexpr(1)
+STAMP_WRITTEN_SLOTS = tl.constexpr(2)
+
+# A tile of attention's queries, in `tiles`.
+TILE_FIELDS = tl.constexpr(2)
+TILE_SPAN = tl.constexpr(0)
+TILE_OFFSET = tl.constexpr(1)  # its first token, counted from the span's start
+
 
 @triton.jit
 def checked_page(
-    spans: tl.tensor,
-    span: tl.tensor,
-    tables: tl.tensor,
-    stamps: tl.tensor,
-    position: tl.tensor,
-    wanted: tl.tensor,
-    pool_pages: int,
+    span: tl.tensor, tables: tl.tensor, stamps: tl.tensor, position: tl.tensor, mask: tl.tensor, pool_pages: int
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The page that holds `position`, and whether its stamp lets this span use it. The rule is that of `Stamps`."""
-    start, table, owner = tl.load(spans + span * 5), tl.load(spans + span * 5 + 3), tl.load(spans + span * 5 + 4)
-    entry = tables + (table + position // PAGE) * 2
-    page, generation = tl.load(entry, wanted, 0), tl.load(entry + 1, wanted, 0)
-    inside = wanted & (page >= 0) & (page < pool_pages)
-    stamp = stamps + page * 3
-    its_owner, its_generation, written = (
-        tl.load(stamp, inside, 0),
-        tl.load(stamp + 1, inside, 0),
-        tl.load(stamp + 2, inside, 0),
-    )
-    due = tl.minimum(start - position // PAGE * PAGE, PAGE)  # slots from earlier steps
-    continued = (due > 0) & (its_owner == owner) & (its_generation == generation) & (written == due)
-    blank = (due <= 0) & (written == 0) & (generation > its_generation)
-    return page, inside & (continued | blank)
+    """Return the page that holds `position`, and whether its stamp lets the span use it.
+
+    `span` points to the span's record. The rule is that of `Stamps`.
+    """
+    start = tl.load(span + SPAN_START)
+    first_page = tl.load(span + SPAN_FIRST_PAGE)
+    partition = tl.load(span + SPAN_PARTITION)
+    ref = tables + (first_page + position // PAGE) * REF_FIELDS
+    page = tl.load(ref + REF_PAGE, mask, 0)
+    generation = tl.load(ref + REF_GENERATION, mask, 0)
+    in_pool = mask & (page >= 0) & (page < pool_pages)
+
+    stamp = stamps + page * STAMP_FIELDS
+    stamp_partition = tl.load(stamp + STAMP_PARTITION, in_pool, 0)
+    stamp_generation = tl.load(stamp + STAMP_GENERATION, in_pool, 0)
+    written_slots = tl.load(stamp + STAMP_WRITTEN_SLOTS, in_pool, 0)
+    expected_slots = tl.minimum(start - position // PAGE * PAGE, PAGE)  # from earlier steps
+    is_own = (stamp_partition == partition) & (stamp_generation == generation)
+    is_continued = (expected_slots > 0) & is_own & (written_slots == expected_slots)
+    is_blank = (expected_slots <= 0) & (written_slots == 0) & (generation > stamp_generation)
+    return page, in_pool & (is_continued | is_blank)
 
 
 @triton.jit(do_not_specialize=["pool_pages"])
@@ -55,54 +78,63 @@ def rotate_and_write(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    ALL_HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
     QK_NORM: tl.constexpr,
 ) -> None:
-    """For one token: norms and RoPE, the queries back in place, and the keys and values into their slot."""
+    """Apply the head norms and RoPE to one token. Its queries stay in place, and its keys and values go to its slot."""
     row = tl.program_id(0).to(tl.int64)
-    span = tl.load(row_spans + row)
-    position = tl.load(spans + span * 5) + row - tl.load(spans + span * 5 + 2)
-    live = position < tl.load(spans + span * 5 + 1)  # not a row that pads a graph
-    page, sound = checked_page(spans, span, tables, stamps, position, live, pool_pages)
-    tl.store(faults + span, 1, live & (sound == 0))
+    span_index = tl.load(row_spans + row)
+    span = spans + span_index * SPAN_FIELDS
+    position = tl.load(span + SPAN_START) + row - tl.load(span + SPAN_FIRST_ROW)
+    is_token = position < tl.load(span + SPAN_END)  # and not a row that pads a graph
+    page, allowed = checked_page(span, tables, stamps, position, is_token, pool_pages)
+    tl.store(faults + span_index, 1, is_token & (allowed == 0))
 
-    head, pair = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, DIM // 2)[None, :]
-    real, turned = head < HEADS + 2 * KV_HEADS, head < HEADS + KV_HEADS
+    # A row has the query heads, the key heads and then the value heads. RoPE pairs the two halves of each.
+    head = tl.arange(0, PADDED_HEADS)[:, None]
+    pair = tl.arange(0, DIM // 2)[None, :]
+    is_head = head < HEADS + 2 * KV_HEADS
+    is_rotated = head < HEADS + KV_HEADS
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + pair
-    low, high = tl.load(source, real, 0).to(tl.float32), tl.load(source + DIM // 2, real, 0).to(tl.float32)
+    low = tl.load(source, is_head, 0).to(tl.float32)
+    high = tl.load(source + DIM // 2, is_head, 0).to(tl.float32)
     if QK_NORM:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         weight = qk_norm + tl.where(head < HEADS, 0, DIM) + pair
-        low = tl.where(turned, low * scale * tl.load(weight).to(tl.float32), low)
-        high = tl.where(turned, high * scale * tl.load(weight + DIM // 2).to(tl.float32), high)
+        low = tl.where(is_rotated, low * scale * tl.load(weight).to(tl.float32), low)
+        high = tl.where(is_rotated, high * scale * tl.load(weight + DIM // 2).to(tl.float32), high)
     angle = position.to(tl.float32) * tl.load(frequencies + pair)
-    cos, sin = tl.where(turned, tl.cos(angle), 1.0), tl.where(turned, tl.sin(angle), 0.0)
-    new_low, new_high = (
-        (low * cos - high * sin).to(qkv.dtype.element_ty),
-        (high * cos + low * sin).to(qkv.dtype.element_ty),
-    )
+    cos = tl.where(is_rotated, tl.cos(angle), 1.0)
+    sin = tl.where(is_rotated, tl.sin(angle), 0.0)
+    new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
+    new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
+
     tl.store(source, new_low, head < HEADS)
     tl.store(source + DIM // 2, new_high, head < HEADS)
     target = pool + ((page * PAGE + position % PAGE) * 2 * KV_HEADS + head - HEADS) * DIM + pair
-    writes = real & (tl.where(sound, head, 0) >= HEADS)  # The interpreter cannot broadcast a scalar into a mask.
-    tl.store(target, new_low, writes)
-    tl.store(target + DIM // 2, new_high, writes)
+    # This is `allowed & (head >= HEADS)`, but the interpreter cannot broadcast a scalar into a mask.
+    write_mask = is_head & (tl.where(allowed, head, 0) >= HEADS)
+    tl.store(target, new_low, write_mask)
+    tl.store(target + DIM // 2, new_high, write_mask)
 
 
 @triton.jit
 def stamp_written(
     spans: tl.tensor, row_spans: tl.tensor, tables: tl.tensor, stamps: tl.tensor, faults: tl.tensor
 ) -> None:
-    """After the last layer. The last token that a span wrote to a page stamps it."""
+    """Stamp the pages that a step wrote, after its last layer. A span's last token in each page does it."""
     row = tl.program_id(0)
-    span = tl.load(row_spans + row)
-    position, end = tl.load(spans + span * 5) + row - tl.load(spans + span * 5 + 2), tl.load(spans + span * 5 + 1)
-    if (position < end) & ((position == end - 1) | (position % PAGE == PAGE - 1)) & (tl.load(faults + span) == 0):
-        entry = tables + (tl.load(spans + span * 5 + 3) + position // PAGE) * 2
-        stamp = stamps + tl.load(entry) * 3
-        tl.store(stamp, tl.load(spans + span * 5 + 4))
-        tl.store(stamp + 1, tl.load(entry + 1))
-        tl.store(stamp + 2, position % PAGE + 1)
+    span_index = tl.load(row_spans + row)
+    span = spans + span_index * SPAN_FIELDS
+    position = tl.load(span + SPAN_START) + row - tl.load(span + SPAN_FIRST_ROW)
+    end = tl.load(span + SPAN_END)
+    is_last_in_page = (position == end - 1) | (position % PAGE == PAGE - 1)
+    if (position < end) & is_last_in_page & (tl.load(faults + span_index) == 0):
+        ref = tables + (tl.load(span + SPAN_FIRST_PAGE) + position // PAGE) * REF_FIELDS
+        stamp = stamps + tl.load(ref + REF_PAGE) * STAMP_FIELDS
+        tl.store(stamp + STAMP_PARTITION, tl.load(span + SPAN_PARTITION))
+        tl.store(stamp + STAMP_GENERATION, tl.load(ref + REF_GENERATION))
+        tl.store(stamp + STAMP_WRITTEN_SLOTS, position % PAGE + 1)
 
 
 @triton.jit(do_not_specialize=["pool_pages"])
@@ -114,11 +146,13 @@ def zero_pages(
     PAGE_VALUES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One page of one layer. The generation stays, so that the former owner cannot write to the blank page."""
-    page, layer = tl.load(pages + tl.program_id(0)), tl.program_id(1).to(tl.int64)
-    for first in range(0, PAGE_VALUES, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        tl.store(data + (layer * pool_pages + page) * PAGE_VALUES + at, 0, at < PAGE_VALUES)
+    """Zero one layer of one page. The stamp keeps its generation, so the former holder cannot write to it again."""
+    page = tl.load(pages + tl.program_id(0))
+    layer = tl.program_id(1).to(tl.int64)
+    for block_start in range(0, PAGE_VALUES, BLOCK):
+        offsets = block_start + tl.arange(0, BLOCK)
+        tl.store(data + (layer * pool_pages + page) * PAGE_VALUES + offsets, 0, offsets < PAGE_VALUES)
     if layer == 0:
-        tl.store(stamps + page * 3, 0)
-        tl.store(stamps + page * 3 + 2, 0)
+        stamp = stamps + page * STAMP_FIELDS
+        tl.store(stamp + STAMP_PARTITION, 0)
+        tl.store(stamp + STAMP_WRITTEN_SLOTS, 0)

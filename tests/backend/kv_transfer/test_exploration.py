@@ -4,10 +4,12 @@ from cachewall_backend.engine.scheduler import Scheduler
 from tests.support.exploration import Bounds, explore
 from tests.support.guards import without
 
+pytestmark = pytest.mark.slow
+
 REUSE = Bounds((("a", 18), ("b", 18)), decode_pages=2, prefill_pages=2, faults=2)
 REJECTION = Bounds((("a", 18), ("b", 34)), decode_pages=3, prefill_pages=2, faults=2)
 SHARED_PREFIX = Bounds((("a", 18), ("a", 20)), decode_pages=3, prefill_pages=3, faults=1)
-FAULTS = {"lose", "repeat", "cancel", "time_out", "expire", "kill_prefill", "land"}
+FAULTS = {"lose", "repeat", "cancel", "time_out", "expire", "kill_prefill", "copy_in"}
 
 
 @pytest.mark.parametrize(("bounds", "answered"), [(REUSE, 2), (REJECTION, 1), (SHARED_PREFIX, 2)])
@@ -29,7 +31,7 @@ def test_a_release_before_the_write_has_ended_is_found():
     with without("deferred release"):
         found = explore(REUSE)
     assert found.broken == "a page was written by a former owner"
-    assert [move[0] for move in found.trace[-2:]] in (["cancel", "land"], ["time_out", "land"])
+    assert [move[0] for move in found.trace[-2:]] in (["cancel", "copy_in"], ["time_out", "copy_in"])
 
 
 def test_a_page_that_is_never_given_back_is_found(monkeypatch):

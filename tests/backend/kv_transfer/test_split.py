@@ -8,12 +8,14 @@ import httpx
 import psutil
 import pytest
 
-from cachewall_backend.handoff import courier, messages, supplier
-from cachewall_backend.handoff.channel import Channel
+from cachewall_backend.kv_transfer import messages, receiver, sender
+from cachewall_backend.kv_transfer.channel import Channel
 from tests.support.model import serve_engine
 from tests.support.servers import eventually
 from tests.support.split import serve_split
 from tests.support.tiny import complete, text_of_reference
+
+pytestmark = pytest.mark.slow
 
 PROMPT = list(range(100, 170))
 
@@ -74,10 +76,10 @@ def test_a_prompt_between_the_two_pools_gets_400_and_reaches_neither(split):
 @pytest.mark.parametrize("wrong", ["checksum", "owner", "partition", "transfer", "start", "length"])
 def test_a_piece_that_does_not_match_fails_its_request_and_the_next_is_served(split, tiny, monkeypatch, wrong):
     decode, prefill = split()
-    manifest, send = supplier.Manifest, Channel.send
+    manifest, send = sender.Manifest, Channel.send
 
-    def misdescribed(*fields):
-        said = manifest(*fields)
+    def misdescribed(**fields):
+        said = manifest(**fields)
         changes = {"owner": "x", "partition": bytes(32), "transfer": "x", "start": said.start + 1, "end": said.end + 1}
         keys = {"start": ["start", "end"], "length": ["end"]}.get(wrong, [wrong])
         return said._replace(**{key: changes[key] for key in keys})
@@ -87,7 +89,7 @@ def test_a_piece_that_does_not_match_fails_its_request_and_the_next_is_served(sp
         return send(self, values)
 
     with monkeypatch.context() as patch:
-        patch.setattr(*(Channel, "send", flipped) if wrong == "checksum" else (supplier, "Manifest", misdescribed))
+        patch.setattr(*(Channel, "send", flipped) if wrong == "checksum" else (sender, "Manifest", misdescribed))
         error = complete(decode, PROMPT, 4).json()["error"]
     assert error["code"] == "kv_transfer_failed" and f"wrong {wrong}" in error["message"]
     eventually(lambda: decode.is_idle() and prefill.is_idle() and decode.stats()["prefill_workers"])
@@ -96,9 +98,9 @@ def test_a_piece_that_does_not_match_fails_its_request_and_the_next_is_served(sp
 
 
 def test_a_timeout_fails_the_request_and_frees_nothing_until_the_write_has_ended(split, monkeypatch):
-    (decode, _), land, go_on = split(), courier.land, threading.Event()
-    monkeypatch.setattr(courier, "TRANSFER_TIMEOUT_S", 2)
-    monkeypatch.setattr(courier, "land", lambda *args: go_on.wait(60) and land(*args))
+    (decode, _), copy_in, go_on = split(), receiver.copy_in, threading.Event()
+    monkeypatch.setattr(receiver, "TRANSFER_TIMEOUT_S", 2)
+    monkeypatch.setattr(receiver, "copy_in", lambda *args: go_on.wait(60) and copy_in(*args))
     assert complete(decode, PROMPT, 4).json()["error"]["code"] == "kv_transfer_failed"
     assert (decode.stats()["running"], decode.stats()["pages"]["held"]) == (0, 5)
     go_on.set()

@@ -14,6 +14,8 @@ from tests.support.servers import cachewall, eventually
 from tests.support.split import Worker
 from tests.support.tiny import complete, text_of_reference
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random.Random(seed).choices(range(512), k=200) for seed in range(4)]
 
 

@@ -1,0 +1,52 @@
+"""Selecting the fastest implementation of the forward pass that works for this model and device."""
+
+import logging
+
+import torch
+
+from cachewall_backend.memory.layout import PageRef, Span
+from cachewall_backend.model.weights import Weights
+from cachewall_backend.runners.base import Limits, Model, Step
+from cachewall_backend.runners.plain import PlainModel
+from cachewall_backend.runners.selfcheck import find_mismatch
+
+log = logging.getLogger(__name__)
+
+
+def load_model(weights: Weights, dtype: torch.dtype, device: torch.device) -> Model:
+    """Load the weights for the Triton or CPU kernels if they suit, and for plain PyTorch if not."""
+    if device.type == "cuda":
+        return triton_or_plain(PlainModel(weights, dtype, device))
+    if dtype == torch.float32:
+        from cachewall_backend.runners.cpu import CpuModel, UnsupportedModelError
+
+        try:
+            model = CpuModel(weights)
+        except UnsupportedModelError as error:
+            log.warning("using plain PyTorch, which is slower: %s", error)
+        else:
+            _warm_up(model)
+            return model
+    return PlainModel(weights, dtype, device)
+
+
+def triton_or_plain(plain: PlainModel) -> Model:
+    """Return the model on the Triton kernels if they agree with plain PyTorch, and `plain` itself if not."""
+    try:
+        from cachewall_backend.runners.gpu import GpuModel
+
+        model = GpuModel(plain)
+        problem = find_mismatch(model, plain)
+        if problem is None:
+            return model
+    except Exception as error:  # noqa: BLE001 (Triton, its compiler and the driver each raise their own)
+        problem = f"{type(error).__name__}: {error}"
+    log.warning("the Triton kernels failed their check, so plain PyTorch is used, which is slower: %s", problem)
+    return plain
+
+
+def _warm_up(model: Model) -> None:
+    """Run a first step, which compiles the kernels, so that no request waits for that."""
+    runner = model.runner(Limits(pages=1, sequences=1, chunk_tokens=2, sequence_tokens=2))
+    span = Span(b"", [PageRef(page=0, generation=1)], start=0, end=2)
+    runner.run(Step([span], tokens=[0, 0]))
