@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run demo drill test stress fuzz lint format bench bench-gateway gpu
+.PHONY: run demo drill test test-slow test-all stress fuzz lint format bench bench-gateway gpu
 
 run: .venv/.run ## Start the backend and the gateway; ARGS="--port 9000" adds flags
 	@exec $(BIN)/cachewall up --dir local $(ARGS)
@@ -13,8 +13,13 @@ demo: .venv/.demo ## Audit the backend bare and behind the gateway, and write de
 drill: .venv/.dev ## Replay both known KV leaks with the guards out, and then with each one in
 	$(BIN)/python -m tests.support.drill
 
-test: lint ## Everything that CI runs; ARGS go to pytest
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+test: .venv/.dev ## The quick tests; ARGS go to pytest
+	$(BIN)/pytest -n 4 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev ## The tests that load the model, start many processes or need outside programs
+	$(BIN)/pytest -n 3 --dist worksteal -m slow $(ARGS)
+
+test-all: lint test test-slow ## Everything that CI runs
 
 stress: .venv/.dev ## 200,000 requests among faults, and then abusive clients
 	$(BIN)/python -m tests.stress $(ARGS)

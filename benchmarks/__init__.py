@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios within one run. Run each with `python -m benchmarks.NAME`."""
+"""Benchmarks of speed and memory. Run each with `python -m benchmarks.NAME`; docs/benchmarks.md has the results."""

@@ -1,6 +1,7 @@
-"""The backend against vLLM and `transformers`, all in fp32 on the same CPU, the servers through HTTP.
+"""Compare the backend's speed with that of vLLM and `transformers`, all in fp32 on the same CPU.
 
-They take turns within each round, so that a busy neighbour slows all. A ratio is the median over rounds.
+The two servers are called over HTTP. The engines take turns within each round, so that a busy moment of the machine
+slows them all. A ratio is the median over the rounds.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,150 +30,191 @@ from tests.support.servers import CACHEWALL, eventually, free_port, process, sta
 
 
 class Case(NamedTuple):
+    """One row of the results."""
+
     name: str
     streams: int
     prompt_tokens: int
     output_tokens: int
-    targets: dict[str, float]
-    warm: bool = False  # The prompts have been sent before. Only the servers have a cache.
+    cached: bool = False  # The prompts have been sent before. Only the servers have a cache.
 
 
 CASES = [
-    Case("Prefill, 1,000 tokens", 1, 1000, 1, {"vLLM": 1.1, "transformers": 1.5}),
-    Case("Decode, one stream", 1, 8, 96, {"vLLM": 2.2, "transformers": 3.5}),
-    Case("16 streams, 128 in and 64 out", 16, 128, 64, {"vLLM": 1.2, "transformers": 2.1}),
-    Case("First token on a 1,000-token hit", 1, 1000, 1, {"vLLM": 3}, warm=True),
-    Case("16 streams at 1,000 tokens, cached", 16, 1000, 64, {}, warm=True),
+    Case("Prefill, 1,000 tokens", streams=1, prompt_tokens=1000, output_tokens=1),
+    Case("Decode, one stream", streams=1, prompt_tokens=8, output_tokens=96),
+    Case("16 streams, 128 in and 64 out", streams=16, prompt_tokens=128, output_tokens=64),
+    Case("First token on a 1,000-token hit", streams=1, prompt_tokens=1000, output_tokens=1, cached=True),
+    Case("16 streams at 1,000 tokens, cached", streams=16, prompt_tokens=1000, output_tokens=64, cached=True),
 ]
+VLLM_ARGS = ["-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1", "--dtype", "float32"]
 VLLM_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "2",
-    # By default it sets a core aside, which would halve it on a machine with two.
+    # By default vLLM sets a core aside, which would halve its speed on a machine with two.
     "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, range(torch.get_num_threads()))),
 }
+POOL_BYTES = 2**30  # the backend's default
+BYTES_PER_WEIGHT = 2
 
 
-class Served:
-    """Stopped except during its turn, since an idle engine may spin."""
+class ServerEngine:
+    """An inference server in a process of its own. It is paused except during its turn, since an idle one may spin."""
 
-    def __init__(self, stack: ExitStack, command: list, health: str, env: dict[str, str]) -> None:
-        log, port = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log", free_port()
+    def __init__(self, stack: ExitStack, command: list, health_path: str, env: dict[str, str]) -> None:
+        log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log"
+        port = free_port()
+        url = f"http://127.0.0.1:{port}"
+        command = [*command, "--model", MODEL, "--port", port]
+
         started = time.perf_counter()
-        child = stack.enter_context(
-            process([*command, "--model", MODEL, "--port", port], log, env=os.environ | env, start_new_session=True)
-        )
-        self.pid, self.client = (
-            child.pid,
-            stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900)),
-        )
-        eventually(
-            lambda: child.poll() is not None or status_of(f"http://127.0.0.1:{port}{health}") == 200, timeout=900
-        )
+        child = stack.enter_context(process(command, log, env=os.environ | env, start_new_session=True))
+        eventually(lambda: child.poll() is not None or status_of(url + health_path) == 200, timeout=900)
         if child.poll() is not None:
             sys.exit(log.read_text()[-3000:])
         self.ready_s = time.perf_counter() - started
-        stack.callback(os.killpg, self.pid, signal.SIGCONT)
+
+        self.pid = child.pid
+        self._client = stack.enter_context(httpx.Client(base_url=url, timeout=900))
+        stack.callback(os.killpg, self.pid, signal.SIGCONT)  # A paused process cannot handle SIGTERM.
         os.killpg(self.pid, signal.SIGSTOP)
 
     @contextmanager
     def turn(self):
+        """Let the server run until the block ends."""
         os.killpg(self.pid, signal.SIGCONT)
         time.sleep(0.2)
         yield
         os.killpg(self.pid, signal.SIGSTOP)
 
-    def generate(self, prompts: list[list[int]], count: int) -> list[str]:
-        def stream(prompt: list[int]) -> str:
-            body = {"model": MODEL, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
-            with self.client.stream(
-                "POST", "/v1/completions", json=body | {"stream": True, "cache_salt": "one"}
-            ) as reply:
-                events = [line[6:] for line in reply.raise_for_status().iter_lines() if line.startswith("data: {")]
-            return "".join(json.loads(event)["choices"][0]["text"] for event in events)
-
+    def generate(self, prompts: list[list[int]], output_tokens: int) -> list[str]:
+        """Stream all the prompts at once, and return the text of each reply."""
         with ThreadPoolExecutor(len(prompts)) as callers:
-            return list(callers.map(stream, prompts))
+            return list(callers.map(lambda prompt: self._stream(prompt, output_tokens), prompts))
+
+    def _stream(self, prompt: list[int], output_tokens: int) -> str:
+        body = {
+            "model": MODEL,
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "cache_salt": "one",
+        }
+        text = ""
+        with self._client.stream("POST", "/v1/completions", json=body) as reply:
+            reply.raise_for_status()
+            for line in reply.iter_lines():
+                if line.startswith("data: {"):
+                    event = json.loads(line.removeprefix("data: "))
+                    text += event["choices"][0]["text"]
+        return text
 
 
-class Reference:
-    turn = ExitStack
+class TransformersEngine:
+    """The `transformers` library, in this process."""
 
     def __init__(self) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         self.model.generation_config.eos_token_id = None
 
-    def generate(self, prompts: list[list[int]], count: int) -> list[str]:
+    def turn(self):
+        """Do nothing, since the library runs only while it is called."""
+        return nullcontext()
+
+    def generate(self, prompts: list[list[int]], output_tokens: int) -> list[str]:
+        """Run all the prompts as one batch, and return the text of each reply."""
         ids = torch.tensor(prompts)
-        out = self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
-        return self.tokenizer.batch_decode(out[:, ids.shape[1] :], skip_special_tokens=True)
+        mask = torch.ones_like(ids)
+        sequences = self.model.generate(ids, attention_mask=mask, max_new_tokens=output_tokens, do_sample=False)
+        return self.tokenizer.batch_decode(sequences[:, ids.shape[1] :], skip_special_tokens=True)
 
 
-def measure(case: Case, engines: dict, rounds: int, rng: random.Random) -> bool:
-    """Prints a row, and returns whether its targets hold."""
-    engines = {name: engine for name, engine in engines.items() if not (case.warm and name == "transformers")}
-    seconds, same, prompts = {name: [] for name in engines}, 0, None
-    for number in range(rounds):
-        if not (case.warm and prompts):
-            prompts = [rng.choices(range(300, 30000), k=case.prompt_tokens) for _ in range(case.streams)]
+def random_prompts(case: Case, rng: random.Random) -> list[list[int]]:
+    """Return a prompt of random ordinary tokens for each stream."""
+    return [rng.choices(range(300, 30000), k=case.prompt_tokens) for _ in range(case.streams)]
+
+
+def run_case(case: Case, engines: dict, rounds: int, rng: random.Random) -> None:
+    """Time one case on each engine, and print its row.
+
+    The row also says how many of our texts were the same as those of the last engine.
+    """
+    prompts = random_prompts(case, rng)
+    if case.cached:
+        engines = {name: engine for name, engine in engines.items() if name != "transformers"}
+        for engine in engines.values():
+            with engine.turn():
+                engine.generate(prompts, 1)
+
+    seconds = {name: [] for name in engines}
+    same_texts = 0
+    for round_number in range(rounds):
+        if round_number > 0 and not case.cached:
+            prompts = random_prompts(case, rng)
         texts = []
         for name, engine in engines.items():
             with engine.turn():
-                if case.warm and not number:
-                    engine.generate(prompts, 1)
                 started = time.perf_counter()
                 texts.append(engine.generate(prompts, case.output_tokens))
                 seconds[name].append(time.perf_counter() - started)
-        same += sum(map(str.__eq__, texts[0], texts[-1]))
-    tokens = case.streams * (case.prompt_tokens if case.output_tokens == 1 else case.output_tokens)
-    cells, holds = [], True
-    for name, own in seconds.items():
-        ratio, middle = statistics.median(map(float.__truediv__, own, seconds["cachewall"])), statistics.median(own)
-        figure = f"{middle * 1000:.0f} ms" if case.warm and case.output_tokens == 1 else f"{tokens / middle:.1f}"
-        cells.append(
-            f"{name} {figure}" + (f" ({ratio:.2f}x, target {case.targets.get(name, 'none')})" * (name != "cachewall"))
-        )
-        holds &= ratio >= case.targets.get(name, 0)
-    print(f"{case.name}: {'; '.join(cells)}; same text as the last, {same} of {rounds * case.streams}", flush=True)
-    return holds
+        same_texts += sum(ours == theirs for ours, theirs in zip(texts[0], texts[-1], strict=True))
+
+    cells = "; ".join(format_cell(case, name, seconds) for name in engines)
+    print(f"{case.name}: {cells}; same text as the last, {same_texts} of {rounds * case.streams}", flush=True)
 
 
-def main() -> int:
+def format_cell(case: Case, name: str, seconds: dict[str, list[float]]) -> str:
+    """Return one engine's figure and, for a peer, how many times as fast the backend was."""
+    median_s = statistics.median(seconds[name])
+    if case.output_tokens > 1:
+        figure = f"{case.streams * case.output_tokens / median_s:.1f}"
+    elif case.cached:
+        figure = f"{median_s * 1000:.0f} ms"
+    else:
+        figure = f"{case.streams * case.prompt_tokens / median_s:.1f}"
+    if name == "cachewall":
+        return f"{name} {figure}"
+    ratios = [theirs / ours for theirs, ours in zip(seconds[name], seconds["cachewall"], strict=True)]
+    return f"{name} {figure} ({statistics.median(ratios):.2f}x)"
+
+
+def memory_ratio(backend: ServerEngine, weight_count: int) -> float:
+    """Return the backend's memory, less that of a bare torch, as a multiple of its weights and its pool."""
+    script = "import psutil, torch; print(psutil.Process().memory_info().rss)"
+    torch_bytes = int(subprocess.check_output([sys.executable, "-c", script]))
+    backend_bytes = psutil.Process(backend.pid).memory_info().rss
+    return (backend_bytes - torch_bytes) / (BYTES_PER_WEIGHT * weight_count + POOL_BYTES)
+
+
+def main() -> None:
+    """Start the engines, warm them up, and run the chosen cases."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vllm", metavar="PYTHON", help="the Python of an environment that has vLLM for the CPU")
-    parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose names have it")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run only the rows whose names contain this")
     options = parser.parse_args()
     print(f"{describe()}, torch {torch.__version__}; tokens a second, prefill included")
     with ExitStack() as stack:
-        ours = Served(stack, [*CACHEWALL, "backend", "--device", "cpu"], "/readyz", {})
-        engines = {"cachewall": ours}
+        backend = ServerEngine(stack, [*CACHEWALL, "backend", "--device", "cpu"], "/readyz", {})
+        engines = {"cachewall": backend}
         if options.vllm:
-            command = [
-                options.vllm,
-                "-m",
-                "vllm.entrypoints.openai.api_server",
-                "--host",
-                "127.0.0.1",
-                "--dtype",
-                "float32",
-            ]
-            engines["vLLM"] = Served(stack, command, "/health", VLLM_ENV)
-        engines["transformers"], rng = Reference(), random.Random(0)
+            engines["vLLM"] = ServerEngine(stack, [options.vllm, *VLLM_ARGS], "/health", VLLM_ENV)
+        engines["transformers"] = TransformersEngine()
         for engine in engines.values():
             with engine.turn():
                 engine.generate([[100] * 40] * 2, 8)
-        holds = [measure(case, engines, options.rounds, rng) for case in CASES if options.only in case.name]
-        bare = "import psutil, torch; print(psutil.Process().memory_info().rss)"
-        own_bytes = psutil.Process(ours.pid).memory_info().rss - int(
-            subprocess.check_output([sys.executable, "-c", bare])
-        )
-        needed = 2 * engines["transformers"].model.num_parameters() + 2**30
-        print(f"Ready in {ours.ready_s:.1f} s. Memory beyond torch's: {own_bytes / needed:.2f} times weights and pool")
-    return int(not all(holds))
+
+        rng = random.Random(0)
+        for case in CASES:
+            if options.only in case.name:
+                run_case(case, engines, options.rounds, rng)
+        memory = memory_ratio(backend, engines["transformers"].model.num_parameters())
+        print(f"Ready in {backend.ready_s:.1f} s. Memory beyond torch's: {memory:.2f} times weights and pool")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

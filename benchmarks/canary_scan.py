@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.machine import describe
-from cachewall.walls.canary import Screen
+from cachewall.walls.canary_scanner import CanaryScanner
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 
@@ -26,12 +26,12 @@ def main() -> None:
     keyring, partition = Keyring("benchmark"), Partition("a", ("tenant", "a"))
     size = chunks = delayed = changed = seconds = 0
     for text in texts():
-        pieces, screen = TOKEN.findall(text), Screen(keyring, partition, b"")
+        pieces, scanner = TOKEN.findall(text), CanaryScanner(keyring, partition, b"")
         started = time.perf_counter()
-        passed = [screen.feed(0, piece) for piece in pieces]  # An alarm would raise.
+        passed = [scanner.feed(0, piece) for piece in pieces]  # An alarm would raise.
         seconds += time.perf_counter() - started
         delayed += sum(map(str.__ne__, passed, pieces))
-        changed += "".join(passed + [tail for _, tail in screen.flush(lambda _: True)]) != "".join(pieces)
+        changed += "".join(passed + [tail for _, tail in scanner.flush(lambda _: True)]) != "".join(pieces)
         size, chunks = size + len(text.encode()), chunks + len(pieces)
         if size >= TOTAL_BYTES:
             break

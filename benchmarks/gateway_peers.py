@@ -1,4 +1,4 @@
-"""nginx as the upstream, and the gateways that are compared in front of it. Each has one worker."""
+"""Starting the servers of the gateway's benchmarks: nginx as the upstream, and each gateway with one worker."""
 
 import json
 import os
@@ -16,132 +16,191 @@ from tests.support.redis import RedisServer
 from tests.support.servers import CACHEWALL, eventually, free_port, process, program, status_of
 from tests.support.standin import USAGE, chunk, completion
 
-PEERS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "cachewall-peers"
-CHUNKS = 200
+PEERS_FOLDER = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "cachewall-peers"
+STREAM_CHUNKS = 200
+# The limits are enforced, but never reached.
 LIMITS = {"requests_per_minute": 10**9, "tokens_per_minute": 10**13, "concurrency": 10_000}
 
-_HOW = "apt install nginx-light libnginx-mod-http-echo wrk"
-_LITELLM_OFFLINE = "MODEL_COST_MAP ANTHROPIC_BETA_HEADERS AUTOROUTER_PRESETS BLOG_POSTS POLICY_TEMPLATES"
-_PORTKEY = {
+_INSTALL_NGINX = "apt install nginx-light libnginx-mod-http-echo wrk"
+# What LiteLLM downloads at start, unless it is told to use its own copy.
+_LITELLM_DOWNLOADS = (
+    "MODEL_COST_MAP",
+    "ANTHROPIC_BETA_HEADERS",
+    "AUTOROUTER_PRESETS",
+    "BLOG_POSTS",
+    "POLICY_TEMPLATES",
+)
+_PORTKEY_PACKAGE = {
     "dependencies": {"@portkey-ai/gateway": "1.15.2"},
-    "overrides": {"hono": "4.9.7", "@hono/node-server": "1.13.5"},  # It cannot stream with later ones.
+    "overrides": {"hono": "4.9.7", "@hono/node-server": "1.13.5"},  # Portkey cannot stream with later versions.
 }
 
 
-class Running(NamedTuple):
+class RunningServer(NamedTuple):
+    """A server that is ready for requests."""
+
     url: str
-    headers: dict[str, str]
+    headers: dict[str, str]  # for each request; `%d` stands for the number of a tenant
     pids: list[int]
     ready_seconds: float
 
     def cpu_seconds(self) -> float:
-        return sum(sum(one.cpu_times()[:2]) for one in self._processes())
+        """Return the processor time that its processes have used so far."""
+        times = [member.cpu_times() for member in self._processes()]
+        return sum(used.user + used.system for used in times)
 
     def megabytes(self) -> float:
-        return sum(one.memory_info().rss for one in self._processes()) / 1e6
+        """Return the resident memory of its processes."""
+        return sum(member.memory_info().rss for member in self._processes()) / 1e6
 
     def _processes(self) -> list[psutil.Process]:
-        return [one for parent in map(psutil.Process, self.pids) for one in (parent, *parent.children(recursive=True))]
+        processes = []
+        for pid in self.pids:
+            parent = psutil.Process(pid)
+            processes += [parent, *parent.children(recursive=True)]
+        return processes
 
 
 def install_peers() -> None:
-    if not (PEERS / "litellm/bin/litellm").exists():
-        subprocess.run([sys.executable, "-m", "venv", PEERS / "litellm"], check=True)
-        subprocess.run([PEERS / "litellm/bin/pip", "install", "-q", "litellm[proxy]==1.108.22"], check=True)
-    if not (PEERS / "node_modules/@portkey-ai/gateway").exists():
-        (PEERS / "package.json").write_text(json.dumps(_PORTKEY))
-        subprocess.run([program("npm", "install Node.js"), "install", "--ignore-scripts"], cwd=PEERS, check=True)
+    """Install LiteLLM and Portkey into `PEERS_FOLDER`, unless they are there."""
+    venv = PEERS_FOLDER / "litellm"
+    if not (venv / "bin/litellm").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        subprocess.run([venv / "bin/pip", "install", "-q", "litellm[proxy]==1.108.22"], check=True)
+    if not (PEERS_FOLDER / "node_modules/@portkey-ai/gateway").exists():
+        (PEERS_FOLDER / "package.json").write_text(json.dumps(_PORTKEY_PACKAGE))
+        npm = program("npm", "install Node.js")
+        subprocess.run([npm, "install", "--ignore-scripts"], cwd=PEERS_FOLDER, check=True)
 
 
-def upstream(stack: ExitStack, folder: Path) -> str:
-    """`/whole` answers at once, `/stream` flushes each event by itself, and `/slow` sends one a second."""
+def start_upstream(stack: ExitStack, folder: Path) -> str:
+    """Start nginx as an upstream with fixed replies, and return its URL.
 
-    def echo(event) -> str:
-        return f"echo 'data: {event if isinstance(event, str) else json.dumps(event)}\\n'; echo_flush;"
-
-    head = {"object": "chat.completion.chunk", "model": "served"}
-    words = [echo(chunk(word, **head)) for word in [" The", " lazy", " dog", " sleeps", "."] * (CHUNKS // 5)]
-    end = "".join(map(echo, (chunk(finish="stop", **head), chunk(**head) | {"choices": [], "usage": USAGE}, "[DONE]")))
+    Under `/whole` it answers at once, under `/stream` it flushes each event by itself, and under `/slow` it sends one
+    event a second.
+    """
+    common = {"object": "chat.completion.chunk", "model": "served"}
+    words = [" The", " lazy", " dog", " sleeps", "."] * (STREAM_CHUNKS // 5)
+    word_events = [_echo_event(json.dumps(chunk(word, **common))) for word in words]
+    finish = json.dumps(chunk(finish="stop", **common))
+    usage = json.dumps(chunk(**common) | {"choices": [], "usage": USAGE})
+    ending = _echo_event(finish) + _echo_event(usage) + _echo_event("[DONE]")
+    opening = "default_type text/event-stream; echo_read_request_body;"
     whole = json.dumps(completion("The lazy dog sleeps. " * 10, object="chat.completion"))
-    events = "default_type text/event-stream; echo_read_request_body;"
     locations = f"""
         location /whole/ {{ default_type application/json; echo_read_request_body; echo '{whole}'; }}
-        location /stream/ {{ {events} {"".join(words)} {end} }}
-        location /slow/ {{ {events} {"echo_sleep 1;".join(words[:60])} {end} }}
+        location /stream/ {{ {opening} {"".join(word_events)} {ending} }}
+        location /slow/ {{ {opening} {"echo_sleep 1;".join(word_events[:60])} {ending} }}
         location ~ /(tokenize|models|metrics|version)$ {{ return 404; }}
         location ~ /health$ {{ return 200; }}"""
-    return _nginx(stack, folder, "upstream", locations).url
+    return _start_nginx(stack, folder, "upstream", locations).url
 
 
-def nginx(stack: ExitStack, folder: Path, target: str) -> Running:
-    address, _, path = target.removeprefix("http://").partition("/")
-    plain = 'proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;'
+def start_plain_proxy(stack: ExitStack, folder: Path, upstream_url: str) -> RunningServer:
+    """Start nginx as a proxy that reads nothing of a request. No gateway can be faster."""
+    address, _, path = upstream_url.removeprefix("http://").partition("/")
     pool = f"upstream pool {{ server {address}; keepalive 64; keepalive_requests 1000000; }}"
-    return _nginx(stack, folder, "proxy", f"location /v1/ {{ {plain} proxy_pass http://pool/{path}/; }}", pool)
+    location = f"""
+        location /v1/ {{
+            proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+            proxy_pass http://pool/{path}/;
+        }}"""
+    return _start_nginx(stack, folder, "proxy", location, pool)
 
 
-def cachewall(
-    stack: ExitStack, folder: Path, target: str, *, tenants: int = 2, redis: bool = False, own_url: str = ""
-) -> Running:
-    """With a salt, a planted canary, the scan, the door, limits, the ledger, metrics and the log. Redis counts too."""
-    store, port = stack.enter_context(RedisServer(folder)) if redis else None, free_port()
-    policy = {"canaries": "plant", "limits": LIMITS}
-    settings = {"listen": f"127.0.0.1:{port}", "admin": ADMIN, "state": store.url if store else "state"}
-    settings["models"] = {
-        "chat": {"upstream": "pool", "name": "served", "context_tokens": 10**8, "prices": {"input": 1}}
+def start_cachewall(
+    stack: ExitStack,
+    folder: Path,
+    upstream_url: str,
+    *,
+    tenants: int = 2,
+    redis: bool = False,
+    first_tenants_url: str = "",
+) -> RunningServer:
+    """Start cachewall with a salt, a planted canary, the scan, the door, limits, the ledger, metrics and the log.
+
+    With `redis`, Redis's processor time and memory count as the gateway's. With `first_tenants_url`, the first tenant
+    has an upstream of its own there.
+    """
+    port = free_port()
+    model = {"upstream": "pool", "name": "served", "context_tokens": 10**8, "prices": {"input": 1}}
+    settings = {"listen": f"127.0.0.1:{port}", "admin": ADMIN, "state": "state", "models": {"chat": model}}
+    redis_pids = []
+    if redis:
+        server = stack.enter_context(RedisServer(folder))
+        settings["state"] = server.url
+        redis_pids.append(server.process.pid)
+
+    policies = {f"t{number}": {"canaries": "plant", "limits": LIMITS} for number in range(tenants)}
+    deployment = Deployment(folder, upstream_url, tenants=policies, settings=settings, without=("hold", "probes"))
+    if first_tenants_url:
+        account = {"api_key": {"file": "../upstream.key"}, "urls": first_tenants_url}
+        deployment.write_policy("t0", credentials={"pool": account})
+
+    running = _start(stack, folder, [*CACHEWALL, "serve", "-c", deployment.path], port, "/readyz")
+    return running._replace(headers={"authorization": f"Bearer {key_of('t%d')}"}, pids=running.pids + redis_pids)
+
+
+def start_portkey(stack: ExitStack, folder: Path, upstream_url: str) -> RunningServer:
+    """Start Portkey's gateway, which learns its upstream from each request's headers."""
+    script = PEERS_FOLDER / "node_modules/@portkey-ai/gateway/build/start-server.js"
+    port = free_port()
+    running = _start(stack, folder, ["node", script, f"--port={port}", "--headless"], port, "/")
+    headers = {"authorization": "Bearer key", "x-portkey-provider": "openai", "x-portkey-custom-host": upstream_url}
+    return running._replace(headers=headers)
+
+
+def start_litellm(stack: ExitStack, folder: Path, upstream_url: str) -> RunningServer:
+    """Start LiteLLM's proxy, with one model and a master key."""
+    key = "sk-" + "benchmark" * 4
+    upstream = {"model": "openai/served", "api_base": upstream_url, "api_key": "key"}
+    settings = {
+        "model_list": [{"model_name": "chat", "litellm_params": upstream}],
+        "general_settings": {"master_key": key},
     }
-    deployment = Deployment(folder, target, tenants={f"t{i}": policy for i in range(tenants)}, settings=settings)
-    if own_url:  # for the first tenant
-        deployment.write_policy("t0", credentials={"pool": {"api_key": {"file": "../upstream.key"}, "urls": own_url}})
-    running = _started(stack, folder, [*CACHEWALL, "serve", "-c", deployment.path], port, "/readyz")
-    headers = {"authorization": f"Bearer {key_of('t%d')}"}
-    return running._replace(headers=headers, pids=running.pids + ([store.process.pid] if store else []))
+    config = folder / "litellm.yaml"
+    config.write_text(json.dumps(settings))
 
-
-def portkey(stack: ExitStack, folder: Path, target: str) -> Running:
-    server, port = PEERS / "node_modules/@portkey-ai/gateway/build/start-server.js", free_port()
-    running = _started(stack, folder, ["node", server, f"--port={port}", "--headless"], port, "/")
-    return running._replace(
-        headers={"authorization": "Bearer key", "x-portkey-provider": "openai", "x-portkey-custom-host": target}
-    )
-
-
-def litellm(stack: ExitStack, folder: Path, target: str) -> Running:
-    model = {"model_name": "chat", "litellm_params": {"model": "openai/served", "api_base": target, "api_key": "key"}}
-    key, port = "sk-" + "benchmark" * 4, free_port()
-    (folder / "litellm.yaml").write_text(json.dumps({"model_list": [model], "general_settings": {"master_key": key}}))
-    command = [
-        PEERS / "litellm/bin/litellm",
-        "--config",
-        folder / "litellm.yaml",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-    ]
-    offline = {f"LITELLM_LOCAL_{name}": "True" for name in _LITELLM_OFFLINE.split()}
-    running = _started(stack, folder, command, port, "/health/liveliness", offline)
+    port = free_port()
+    command = [PEERS_FOLDER / "litellm/bin/litellm", "--config", config, "--host", "127.0.0.1", "--port", port]
+    offline = {f"LITELLM_LOCAL_{name}": "True" for name in _LITELLM_DOWNLOADS}
+    running = _start(stack, folder, command, port, "/health/liveliness", offline)
     return running._replace(headers={"authorization": f"Bearer {key}"})
 
 
-def _nginx(stack: ExitStack, folder: Path, name: str, locations: str, before: str = "") -> Running:
-    paths = " ".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    (folder / f"{name}.conf").write_text(f"""
+def _echo_event(data: str) -> str:
+    """Return the nginx directives that send one server-sent event."""
+    return f"echo 'data: {data}\\n'; echo_flush;"
+
+
+def _start_nginx(stack: ExitStack, folder: Path, name: str, locations: str, upstreams: str = "") -> RunningServer:
+    port = free_port()
+    modules = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    temp_paths = " ".join(f"{module}_temp_path {folder};" for module in modules)
+    config = folder / f"{name}.conf"
+    config.write_text(f"""
         load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;
         daemon off; master_process off; user root root; pid {folder}/{name}.pid; error_log stderr;
         events {{ worker_connections 16384; }}
-        http {{ access_log off; {paths} keepalive_requests 1000000;
+        http {{
+            access_log off; {temp_paths} keepalive_requests 1000000;
             client_max_body_size 40m; client_body_buffer_size 1m;
-            {before} server {{ listen 127.0.0.1:{(port := free_port())} backlog=8192; {locations} }} }}""")
-    return _started(
-        stack, folder, [program("nginx", _HOW), "-e", "stderr", "-c", folder / f"{name}.conf"], port, "/health"
-    )
+            {upstreams}
+            server {{ listen 127.0.0.1:{port} backlog=8192; {locations} }}
+        }}""")
+    command = [program("nginx", _INSTALL_NGINX), "-e", "stderr", "-c", config]
+    return _start(stack, folder, command, port, "/health")
 
 
-def _started(stack: ExitStack, folder: Path, command: list, port: int, health: str, env: dict | None = None) -> Running:
-    url, log, began = f"http://127.0.0.1:{port}", folder / f"{port}.log", time.perf_counter()
+def _start(
+    stack: ExitStack, folder: Path, command: list, port: int, health_path: str, env: dict | None = None
+) -> RunningServer:
+    """Run a server and wait until it answers. If it dies instead, exit with the end of its log."""
+    url = f"http://127.0.0.1:{port}"
+    log = folder / f"{port}.log"
+    started = time.perf_counter()
     child = stack.enter_context(process(command, log, env=os.environ | (env or {})))
-    eventually(lambda: child.poll() is not None or status_of(url + health) in (200, 404), timeout=180)
+    eventually(lambda: child.poll() is not None or status_of(url + health_path) in (200, 404), timeout=180)
     if child.poll() is not None:
         sys.exit(log.read_text()[-3000:])
-    return Running(url, {}, [child.pid], time.perf_counter() - began)
+    return RunningServer(url, headers={}, pids=[child.pid], ready_seconds=time.perf_counter() - started)

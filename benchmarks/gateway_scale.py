@@ -1,9 +1,9 @@
-"""One worker at its extremes: 5,000 open streams, bodies up to the limit, and a stream beside a huge request."""
+"""Measure one worker at its extremes: 5,000 open streams, the largest bodies, and a stream beside a huge request."""
 
 import asyncio
 import gzip
 import json
-import resource
+import re
 import tempfile
 import threading
 import time
@@ -16,103 +16,137 @@ import httpx
 import uvloop
 
 from benchmarks import gateway_peers as peers
-from benchmarks.gateway_speed import body_of
-from benchmarks.machine import describe
+from benchmarks.gateway_speed import CHAT_PATH, chat_body
+from benchmarks.machine import allow_many_connections, describe
 from tests.support.deployment import key_of
 from tests.support.standin import StandIn, chunk, frame, open_stream
 
 STREAMS = 5000
-PATH = "/v1/chat/completions"
-HUGE = {
-    "prose": lambda: body_of(28_000),
-    "prose, gzipped": lambda: gzip.compress(body_of(28_000).encode(), 1),
-    "100,000 short turns": lambda: json.dumps(
-        {"model": "chat", "messages": [{"role": "user", "content": "x" * 260}] * 100_000}
-    ),
-    "ten million empty lists": lambda: '{"model": "chat", "messages": [' + "[]," * 10**7 + "[]]}",
-}
+STREAMS_OPENED_AT_ONCE = 250
+BODY_MEGABYTES = (1, 4, 16, 28)
+REQUESTS_OF_EACH_SIZE = 10
+TICK_S = 0.01
 
 
 @contextmanager
-def gateway_for(target: str):
+def fresh_gateway(upstream_url: str, **options):
+    """Run a new gateway, so that its peak memory is that of one measurement."""
     with ExitStack() as stack:
-        yield peers.cachewall(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())), target)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield peers.start_cachewall(stack, folder, upstream_url, **options)
 
 
-def post(gateway: peers.Running, body: str | bytes) -> int:
-    headers = {"x-api-key": key_of("t1")} | ({"content-encoding": "gzip"} if isinstance(body, bytes) else {})
-    return httpx.post(gateway.url + PATH, content=body, headers=headers, timeout=120).status_code
+def post(gateway: peers.RunningServer, body: str | bytes) -> int:
+    """Send a body as the second tenant, and return the status. A body in bytes is taken to be gzipped."""
+    headers = {"x-api-key": key_of("t1")}
+    if isinstance(body, bytes):
+        headers["content-encoding"] = "gzip"
+    return httpx.post(gateway.url + CHAT_PATH, content=body, headers=headers, timeout=120).status_code
 
 
-def peak_megabytes(gateway: peers.Running) -> float:
-    return int(Path(f"/proc/{gateway.pids[0]}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+def peak_megabytes(gateway: peers.RunningServer) -> float:
+    """Return the most memory that the gateway has had resident so far."""
+    status = Path(f"/proc/{gateway.pids[0]}/status").read_text()
+    kibibytes = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    return kibibytes * 1024 / 1e6
 
 
-async def open_streams(gateway: peers.Running) -> None:
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), headers={"x-api-key": key_of("t0")}
-    ) as session:
-        body, replies = body_of(1, stream=True), []
-        for _ in range(STREAMS // 250):
-            replies += await asyncio.gather(*(session.post(gateway.url + PATH, data=body) for _ in range(250)))
+async def measure_open_streams(gateway: peers.RunningServer) -> None:
+    """Print the gateway's memory while it relays thousands of slow streams."""
+    body = chat_body(1, stream=True)
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, headers={"x-api-key": key_of("t0")}) as session:
+        replies = []
+        while len(replies) < STREAMS:
+            batch = [session.post(gateway.url + CHAT_PATH, data=body) for _ in range(STREAMS_OPENED_AT_ONCE)]
+            replies += await asyncio.gather(*batch)
         await asyncio.sleep(10)
         megabytes = gateway.megabytes()
-        whole = sum([(await reply.read()).endswith(b"[DONE]\n\n") for reply in replies])
-    print(f"{STREAMS} open streams, each with an event a second: {megabytes:.0f} MB; {whole} ended whole")
+
+        complete = 0
+        for reply in replies:
+            events = await reply.read()
+            if events.endswith(b"[DONE]\n\n"):
+                complete += 1
+    print(f"{STREAMS} open streams, each with an event a second: {megabytes:.0f} MB; {complete} ended whole")
 
 
-def growth(target: str) -> None:
-    for size in (1, 4, 16, 28):
-        with gateway_for(target) as gateway:
-            body, idle, before = body_of(1000 * size), peak_megabytes(gateway), gateway.cpu_seconds()
-            assert [post(gateway, body) for _ in range(10)] == [200] * 10
-            cpu_ms, size = 100 * (gateway.cpu_seconds() - before), len(body) / 1e6
-            memory = (peak_megabytes(gateway) - idle) / size
-            print(f"A body of {size:4.1f} MB: {cpu_ms / size:.1f} ms of CPU and {memory:.1f} MB for each MB")
+def measure_large_body(upstream_url: str, kilobytes: int) -> None:
+    """Print the processor time and the memory that a request takes for each megabyte of its body."""
+    body = chat_body(kilobytes)
+    body_mb = len(body) / 1e6
+    with fresh_gateway(upstream_url) as gateway:
+        idle_mb = peak_megabytes(gateway)
+        cpu_before_s = gateway.cpu_seconds()
+        for _ in range(REQUESTS_OF_EACH_SIZE):
+            status = post(gateway, body)
+            assert status == 200
+        cpu_ms = 1000 * (gateway.cpu_seconds() - cpu_before_s) / REQUESTS_OF_EACH_SIZE
+        added_mb = peak_megabytes(gateway) - idle_mb
+    print(f"A body of {body_mb:4.1f} MB: {cpu_ms / body_mb:.1f} ms of CPU and {added_mb / body_mb:.1f} MB for each MB")
 
 
-def neighbours() -> None:
-    """The upstream ticks every 10 ms, and the longest pause in that stream is the other tenant's doing."""
+def huge_bodies() -> dict[str, str | bytes]:
+    """Return bodies of about 30 MB, each costly in a different way."""
+    prose = chat_body(28_000)
+    short_turns = [{"role": "user", "content": "x" * 260}] * 100_000
+    return {
+        "prose": prose,
+        "prose, gzipped": gzip.compress(prose.encode(), compresslevel=1),
+        "100,000 short turns": json.dumps({"model": "chat", "messages": short_turns}),
+        "ten million empty lists": '{"model": "chat", "messages": [' + "[]," * 10**7 + "[]]}",
+    }
 
-    async def ticking(request, body):
-        response = await open_stream(request)
-        for _ in range(30_000):
-            await response.write(frame(chunk("tick")))
-            await asyncio.sleep(0.01)
 
-    bodies, ticks, stop = {name: make() for name, make in HUGE.items()}, [], threading.Event()
-    with ExitStack() as stack:
-        folder, ticker = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack.enter_context(StandIn(ticking))
-        gateway = peers.cachewall(stack, folder, peers.upstream(stack, folder) + "/whole/v1", own_url=ticker.url)
+async def send_ticks(request, body):
+    """Answer with a stream that has an event every `TICK_S`."""
+    response = await open_stream(request)
+    for _ in range(30_000):
+        await response.write(frame(chunk("tick")))
+        await asyncio.sleep(TICK_S)
 
-        def listen() -> None:
-            options = {"content": body_of(1, stream=True), "headers": {"x-api-key": key_of("t0")}}
-            with httpx.stream("POST", gateway.url + PATH, **options) as reply:
-                for _ in reply.iter_raw():
-                    ticks.append(time.perf_counter())
-                    if stop.is_set():
-                        return
 
-        (listener := threading.Thread(target=listen)).start()
+def record_ticks(gateway: peers.RunningServer, arrivals: list[float], stop: threading.Event) -> None:
+    """Read the first tenant's stream until `stop` is set, and note when each piece of it arrives."""
+    body = chat_body(1, stream=True)
+    with httpx.stream("POST", gateway.url + CHAT_PATH, content=body, headers={"x-api-key": key_of("t0")}) as reply:
+        for _ in reply.iter_raw():
+            arrivals.append(time.perf_counter())
+            if stop.is_set():
+                return
+
+
+def measure_pauses(upstream_url: str) -> None:
+    """Print the longest pause in one tenant's steady stream while another tenant sends a huge request."""
+    bodies = huge_bodies()
+    arrivals = []
+    stop = threading.Event()
+    with StandIn(send_ticks) as ticker, fresh_gateway(upstream_url, first_tenants_url=ticker.url) as gateway:
+        reader = threading.Thread(target=record_ticks, args=(gateway, arrivals, stop))
+        reader.start()
         for name, body in bodies.items():
             time.sleep(1)
-            first, status = len(ticks) - 1, post(gateway, body)
+            last_before = len(arrivals) - 1
+            status = post(gateway, body)
             time.sleep(0.3)
-            pause = max(later - earlier for earlier, later in pairwise(ticks[first:]))
-            print(f"Beside 30 MB of {name} (status {status}), a stream's longest pause is {1000 * pause:.0f} ms")
+            pause_s = max(later - earlier for earlier, later in pairwise(arrivals[last_before:]))
+            print(f"Beside 30 MB of {name} (status {status}), a stream's longest pause is {1000 * pause_s:.0f} ms")
         stop.set()
-        listener.join()
+        reader.join()
 
 
 def main() -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    """Run the three measurements."""
+    allow_many_connections()
     print(describe())
     with ExitStack() as stack:
-        upstream = peers.upstream(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        with gateway_for(f"{upstream}/slow/v1") as gateway:
-            uvloop.run(open_streams(gateway))
-        growth(f"{upstream}/whole/v1")
-    neighbours()
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        nginx_url = peers.start_upstream(stack, folder)
+        with fresh_gateway(f"{nginx_url}/slow/v1") as gateway:
+            uvloop.run(measure_open_streams(gateway))
+        for megabytes in BODY_MEGABYTES:
+            measure_large_body(f"{nginx_url}/whole/v1", 1000 * megabytes)
+        measure_pauses(f"{nginx_url}/whole/v1")
 
 
 if __name__ == "__main__":

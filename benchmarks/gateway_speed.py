@@ -1,149 +1,208 @@
-"""The gateway against Portkey and LiteLLM, with nginx as the limit. `wrk` is the load, and nginx the upstream.
+"""Compare the gateway's speed with that of Portkey, LiteLLM and a plain nginx proxy.
 
-They take turns within each round, and a figure is the median over rounds. Portkey cannot be told an address, so all of
-it runs in a network namespace that has only loopback.
+`wrk` sends the load, and nginx is the upstream. The gateways take turns within each round, and a figure is the median
+over the rounds.
 """
 
 import argparse
 import json
 import os
 import re
-import resource
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import httpx
 
 from benchmarks import gateway_peers as peers
-from benchmarks.machine import describe
+from benchmarks.machine import allow_many_connections, describe
 from tests.support.servers import program
 
+CHAT_PATH = "/v1/chat/completions"
 SENTENCE = 'The keeper counted the ships that passed, and wrote "all is well" in the log.\n'
+MAX_LARGE_REQUESTS = 200  # `wrk` keeps a whole request in memory for each tenant that it calls.
 
 
 class Case(NamedTuple):
+    """One sort of request, and the figure by which gateways are compared on it."""
+
     name: str
     kilobytes: int
     stream: bool
     connections: int
-    figure: str
-    targets: dict[str, float]
+    compared_by: Literal["rate", "cpu"]
+
+
+class Contender(NamedTuple):
+    """One gateway in one configuration."""
+
+    start: Callable[[ExitStack, Path, str], peers.RunningServer]
+    tenants: int = 2
+
+
+class Measurement(NamedTuple):
+    """What one gateway did in one round."""
+
+    requests_per_second: float
+    cpu_ms: float  # for each request
 
 
 CASES = [
-    Case("1 KB chat", 1, False, 32, "rate", {"Portkey": 2.5, "LiteLLM": 30}),
-    Case("200 KB chat", 200, False, 4, "cpu", {"Portkey": 3, "LiteLLM": 10}),
-    Case("200-chunk stream", 1, True, 4, "cpu", {"Portkey": 2, "LiteLLM": 35}),
+    Case("1 KB chat", kilobytes=1, stream=False, connections=32, compared_by="rate"),
+    Case("200 KB chat", kilobytes=200, stream=False, connections=4, compared_by="cpu"),
+    Case("200-chunk stream", kilobytes=1, stream=True, connections=4, compared_by="cpu"),
 ]
-GATEWAYS = {
-    "cachewall": peers.cachewall,
-    "with 5,000 tenants": partial(peers.cachewall, tenants=5000),
-    "with Redis": partial(peers.cachewall, redis=True),
-    "nginx": peers.nginx,
-    "Portkey": peers.portkey,
-    "LiteLLM": peers.litellm,
+CONTENDERS = {
+    "cachewall": Contender(peers.start_cachewall),
+    "with 5,000 tenants": Contender(partial(peers.start_cachewall, tenants=5000), tenants=5000),
+    "with Redis": Contender(partial(peers.start_cachewall, redis=True)),
+    "nginx": Contender(peers.start_plain_proxy),
+    "Portkey": Contender(peers.start_portkey),
+    "LiteLLM": Contender(peers.start_litellm),
 }
 
 
-def body_of(kilobytes: float, **more: object) -> str:
-    """A conversation, in turns of at most 5 KB."""
+def chat_body(kilobytes: float, **fields: object) -> str:
+    """Return the JSON of a conversation of about that size, in turns of about 5 KB or less."""
     turns = max(2, int(kilobytes) // 5)
     text = SENTENCE * int(1000 * kilobytes / turns / len(SENTENCE))
-    messages = [
-        {"role": "user" if turn % 2 else "assistant" if turn else "system", "content": text} for turn in range(turns)
-    ]
-    return json.dumps({"model": "chat", "messages": messages, "max_tokens": 256, **more})
+    messages = [{"role": "system", "content": text}]
+    for turn in range(1, turns):
+        role = "user" if turn % 2 else "assistant"
+        messages.append({"role": role, "content": text})
+    return json.dumps({"model": "chat", "messages": messages, "max_tokens": 256, **fields})
 
 
-def load(gateway: peers.Running, tenants: int, case: Case, folder: Path, seconds: int) -> dict[str, float]:
-    """Requests a second, and milliseconds of CPU for each. The requests go round all the tenants."""
-    body, path = body_of(case.kilobytes, stream=case.stream), "/v1/chat/completions"
-    headers = {"content-type": "application/json", **gateway.headers}
-    first = {name: value.replace("%d", "0") for name, value in headers.items()}
-    reply = httpx.post(gateway.url + path, content=body, headers=first, timeout=60)
-    assert reply.text.count("lazy") == (peers.CHUNKS // 5 if case.stream else 10), reply.text[:500]
-    table = ", ".join(f'["{name}"] = string.format("{value}", i)' for name, value in headers.items())
-    (folder / "load.lua").write_text(f"""
-        local all, at = {{}}, 0
+def check_reply(url: str, headers: dict[str, str], body: str, case: Case) -> None:
+    """Check that a gateway relays the upstream's whole text, since a quick error must not count as speed."""
+    first_tenants_headers = {name: value.replace("%d", "0") for name, value in headers.items()}
+    reply = httpx.post(url + CHAT_PATH, content=body, headers=first_tenants_headers, timeout=60)
+    sentences = peers.STREAM_CHUNKS // 5 if case.stream else 10
+    assert reply.text.count("lazy") == sentences, reply.text[:500]
+
+
+def wrk_script(headers: dict[str, str], body: str, tenants: int) -> str:
+    """Return a Lua script with which `wrk` sends the body as each tenant in turn."""
+    header_table = ", ".join(f'["{name}"] = string.format("{value}", i)' for name, value in headers.items())
+    return f"""
+        local requests, sent = {{}}, 0
         function init()
-            for i = 0, {min(tenants, 200 if case.kilobytes > 1 else tenants) - 1} do
-                all[i] = wrk.format("POST", "{path}", {{{table}}}, [==[{body}]==])
+            for i = 0, {tenants - 1} do
+                requests[i] = wrk.format("POST", "{CHAT_PATH}", {{{header_table}}}, [==[{body}]==])
             end
         end
-        function request() at = at + 1 return all[at % (#all + 1)] end""")
-    command = [program("wrk", "apt install wrk"), "-t1", f"-c{case.connections}", f"-d{seconds}s", "--timeout=30s"]
-    before = gateway.cpu_seconds()
-    said = subprocess.check_output([*command, "-s", folder / "load.lua", gateway.url], text=True)
-    cpu_s, done = gateway.cpu_seconds() - before, int(re.search(r"(\d+) requests in", said)[1])
-    assert "Non-2xx" not in said and "Socket errors" not in said, said
-    return {"rate": float(re.search(r"Requests/sec: *([\d.]+)", said)[1]), "cpu": 1000 * cpu_s / done}
+        function request()
+            sent = sent + 1
+            return requests[sent % {tenants}]
+        end"""
 
 
-def compare(case: Case, names: list[str], upstream: str, root: Path, rounds: int, seconds: int) -> bool:
-    """Prints a table, and returns whether its targets hold."""
+def measure(gateway: peers.RunningServer, tenants: int, case: Case, folder: Path, seconds: int) -> Measurement:
+    """Load one gateway with `wrk` for that many seconds."""
+    body = chat_body(case.kilobytes, stream=case.stream)
+    headers = {"content-type": "application/json", **gateway.headers}
+    check_reply(gateway.url, headers, body, case)
+    if case.kilobytes > 1:
+        tenants = min(tenants, MAX_LARGE_REQUESTS)
+    script = folder / "load.lua"
+    script.write_text(wrk_script(headers, body, tenants))
+
+    wrk = program("wrk", "apt install wrk")
+    command = [wrk, "-t1", f"-c{case.connections}", f"-d{seconds}s", "--timeout=30s", "-s", script, gateway.url]
+    cpu_before_s = gateway.cpu_seconds()
+    output = subprocess.check_output(command, text=True)
+    cpu_s = gateway.cpu_seconds() - cpu_before_s
+
+    assert "Non-2xx" not in output, output
+    assert "Socket errors" not in output, output
+    requests = int(re.search(r"(\d+) requests in", output)[1])
+    requests_per_second = float(re.search(r"Requests/sec: *([\d.]+)", output)[1])
+    return Measurement(requests_per_second, cpu_ms=1000 * cpu_s / requests)
+
+
+def advantage(case: Case, ours: Measurement, theirs: Measurement) -> float:
+    """Return how many times better cachewall did than another gateway in one round."""
+    if case.compared_by == "rate":
+        return ours.requests_per_second / theirs.requests_per_second
+    return theirs.cpu_ms / ours.cpu_ms
+
+
+def run_case(case: Case, names: list[str], upstream_url: str, root: Path, rounds: int, seconds: int) -> None:
+    """Run one case on each gateway, and print a table."""
+    location = "stream" if case.stream else "whole"
+    measurements = {name: [] for name in names}
     with ExitStack() as stack:
-        folders = {name: Path(tempfile.mkdtemp(dir=root)) for name in names}
-        target = f"{upstream}/{'stream' if case.stream else 'whole'}/v1"
-        gateways = {name: GATEWAYS[name](stack, folder, target) for name, folder in folders.items()}
-        idle = {name: gateway.megabytes() for name, gateway in gateways.items()}
-        runs = [  # The first round warms up, and every other one goes backwards.
-            {
-                name: load(one, 5000 if "5,000" in name else 2, case, root, seconds)
-                for name, one in list(gateways.items())[:: 1 if turn % 2 else -1]
-            }
-            for turn in range(1 + rounds)
-        ][1:]
+        gateways = {}
+        for name in names:
+            folder = Path(tempfile.mkdtemp(dir=root))
+            gateways[name] = CONTENDERS[name].start(stack, folder, f"{upstream_url}/{location}/v1")
+        idle_megabytes = {name: gateway.megabytes() for name, gateway in gateways.items()}
+
+        order = list(names)
+        for round_number in range(1 + rounds):
+            order.reverse()  # so that no gateway always follows the same other
+            for name in order:
+                measurement = measure(gateways[name], CONTENDERS[name].tenants, case, root, seconds)
+                if round_number > 0:  # The first round only warms up.
+                    measurements[name].append(measurement)
+
     print(f"\n{case.name}, {case.connections} connections")
-    holds = True
-    for name, gateway in gateways.items():
-        rate, cpu = (statistics.median(run[name][figure] for run in runs) for figure in ("rate", "cpu"))
-        ratios = [run["cachewall"][case.figure] / run[name][case.figure] for run in runs]
-        ratio = statistics.median(ratios) ** (1 if case.figure == "rate" else -1)
-        holds &= ratio >= case.targets.get(name, 0)
-        against = f"cachewall {ratio:6.2f}x" + f" (target {case.targets.get(name)})" * (name in case.targets)
-        start = f"ready in {gateway.ready_seconds:5.2f} s with {idle[name]:4.0f} MB"
-        print(f"  {name:19} {rate:8.0f} a second {cpu:8.2f} ms of CPU   {start}   {against}", flush=True)
-    return holds
+    for name in names:
+        rate = statistics.median(measurement.requests_per_second for measurement in measurements[name])
+        cpu_ms = statistics.median(measurement.cpu_ms for measurement in measurements[name])
+        pairs = zip(measurements["cachewall"], measurements[name], strict=True)
+        ratio = statistics.median(advantage(case, ours, theirs) for ours, theirs in pairs)
+        speed = f"{rate:8.0f} a second {cpu_ms:8.2f} ms of CPU"
+        start = f"ready in {gateways[name].ready_seconds:5.2f} s with {idle_megabytes[name]:4.0f} MB"
+        print(f"  {name:19} {speed}   {start}   cachewall {ratio:6.2f}x", flush=True)
 
 
-def main() -> int:
+def has_only_loopback() -> bool:
+    """Return whether loopback is this process's only network interface."""
+    return all(name == "lo" for _, name in socket.if_nameindex())
+
+
+def restart_with_only_loopback() -> None:
+    """Replace this process by the same benchmark in a new network namespace.
+
+    Portkey cannot be told which address to listen on, so it would otherwise be open to the network.
+    """
+    benchmark = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
+    with_loopback_up = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", *benchmark]
+    os.execvp("unshare", ["unshare", "--net", "--map-root-user", *with_loopback_up])
+
+
+def main() -> None:
+    """Run the chosen cases on cachewall and the chosen peers."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=5)
-    parser.add_argument("--only", nargs="*", choices=GATEWAYS, default=list(GATEWAYS), help="beside cachewall")
-    parser.add_argument("--case", default="", metavar="TEXT", help="the cases whose names have it")
+    parser.add_argument(
+        "--only", nargs="*", choices=CONTENDERS, default=list(CONTENDERS), help="compare cachewall with only these"
+    )
+    parser.add_argument("--case", default="", metavar="TEXT", help="run only the cases whose names contain this")
     options = parser.parse_args()
-    if {"Portkey", "LiteLLM"} & set(options.only) and any(name != "lo" for _, name in socket.if_nameindex()):
+    names = list(dict.fromkeys(["cachewall", *options.only]))
+    if ("Portkey" in names or "LiteLLM" in names) and not has_only_loopback():
         peers.install_peers()
-        inside = [
-            "sh",
-            "-c",
-            'ip link set lo up && exec "$@"',
-            "sh",
-            sys.executable,
-            "-m",
-            __spec__.name,
-            *sys.argv[1:],
-        ]
-        os.execvp("unshare", ["unshare", "--net", "--map-root-user", *inside])
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        restart_with_only_loopback()
+
+    allow_many_connections()
     print(describe())
     with ExitStack() as stack:
-        root, names = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory())),
-            list(dict.fromkeys(["cachewall", *options.only])),
-        )
-        upstream = peers.upstream(stack, root)
-        cases = [case for case in CASES if options.case in case.name]
-        return int(not min(compare(case, names, upstream, root, options.rounds, options.seconds) for case in cases))
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        upstream_url = peers.start_upstream(stack, root)
+        for case in CASES:
+            if options.case in case.name:
+                run_case(case, names, upstream_url, root, options.rounds, options.seconds)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -23,10 +23,10 @@ from tests.support.split import serve_split
 from tests.support.tiny import complete
 
 STREAMS, PROMPT, OUTPUT = 16, 128, 64
-CHECKSUMS = ["handoff.courier.checksum_of", "handoff.supplier.checksum_of"]
+CHECKSUMS = ["kv_transfer.receiver.checksum_of", "kv_transfer.sender.checksum_of"]
 GUARD_CODE = [
     *CHECKSUMS,
-    *(f"memory.stamps.Stamps.{name}" for name in ("violations", "hold", "record_write")),
+    *(f"memory.stamps.Stamps.{name}" for name in ("violations", "is_written", "record_write")),
     *(f"memory.pool.PagePool.{name}" for name in ("begin_write", "check_idle", "expire")),
     "memory.store.KVStore.zero",
     "engine.transfer.Transfer.begin_write",

@@ -1,59 +1,84 @@
-"""The cache hit rate of multi-turn conversations on three replicas of the real backend, against one."""
+"""Compare the cache hit rate of conversations on three replicas of the real backend with that on one."""
 
 import random
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.machine import describe
-from cachewall.upstreams.fleet import Fleet
+from cachewall.upstreams.replicas import ReplicaPool
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.settings import Settings
-from tests.support.deployment import Deployment
+from tests.support.deployment import WALLS, Deployment
 from tests.support.model import MODEL, serve_engine
 
-TENANTS, CONVERSATIONS, TURNS, AT_ONCE = 4, 16, 6, 12
+TENANTS = 4
+CONVERSATIONS = 16
+CONVERSATIONS_AT_ONCE = 12
+TURNS = 6
+CAPACITY = Capacity(kv_tokens=12288, max_model_len=2048, max_running=16, max_queue=64, chunk_tokens=256)
 WORDS = ["order", "invoice", "parcel", "refund", "late", "address", "account", "price", "week", "please", "help"]
 
 
 def prose(seed: str, words: int) -> str:
+    """Return that many random words, which are the same for the same seed."""
     return " ".join(random.Random(seed).choices(WORDS, k=words))
 
 
 def converse(gateway, number: int) -> None:
+    """Hold one conversation. Every other one has a long system text."""
     tenant = f"t{number % TENANTS}"
-    messages = [{"role": "system", "content": prose(tenant, 180 if number % 2 else 30)}]
+    system_words = 180 if number % 2 else 30
+    messages = [{"role": "system", "content": prose(tenant, system_words)}]
     for turn in range(TURNS):
         messages.append({"role": "user", "content": prose(f"{number}/{turn}", 40)})
         reply = gateway.chat(tenant, messages=messages, max_tokens=2, temperature=0)
-        messages.append(reply.raise_for_status().json()["choices"][0]["message"])
+        reply.raise_for_status()
+        messages.append(reply.json()["choices"][0]["message"])
 
 
-def hit_rate(loaded, replicas: int) -> float:
+def hit_rate(loaded: Engine, replicas: int) -> float:
+    """Run the conversations on that many fresh engines, and return the share of prompt tokens that were cached."""
     with ExitStack() as stack:
-        engines = [Engine(loaded.model, loaded.tokenizer, Capacity(12288, 2048, 16, 64, 256)) for _ in range(replicas)]
-        urls = [stack.enter_context(serve_engine(engine)).url for engine in engines]
+        urls = []
+        for _ in range(replicas):
+            engine = Engine(loaded.model, loaded.tokenizer, CAPACITY)
+            urls.append(stack.enter_context(serve_engine(engine)).url)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        deployment = Deployment(folder, urls, kind="cachewall", tenants={f"t{i}": {} for i in range(TENANTS)})
-        with deployment.running() as gateway, ThreadPoolExecutor(AT_ONCE) as threads:
-            list(threads.map(lambda number: converse(gateway, number), range(CONVERSATIONS)))
-        rows = deployment.usage().values()
-    return sum(row.cache_read_tokens for row in rows) / sum(row.cache_read_tokens + row.uncached_tokens for row in rows)
+        tenants = {f"t{number}": {} for number in range(TENANTS)}
+        deployment = Deployment(folder, urls, kind="cachewall", tenants=tenants, without=WALLS)
+        with deployment.running() as gateway, ThreadPoolExecutor(CONVERSATIONS_AT_ONCE) as threads:
+            list(threads.map(partial(converse, gateway), range(CONVERSATIONS)))
+        ledger = deployment.usage().values()
+    cached_tokens = sum(row.cache_read_tokens for row in ledger)
+    uncached_tokens = sum(row.uncached_tokens for row in ledger)
+    return cached_tokens / (cached_tokens + uncached_tokens)
+
+
+def random_routing():
+    """Return a patch under which the gateway picks replicas at random."""
+    rng = random.Random(0)
+
+    def random_order(pool, replicas, affinity):
+        return rng.sample(replicas, len(replicas))
+
+    return patch.object(ReplicaPool, "order", random_order)
 
 
 def main() -> None:
+    """Print the hit rate on one replica, on three, and on three that are chosen at random."""
     loaded = load_engine(Settings(MODEL, kv_tokens=16, device="cpu"))
-    one, three = hit_rate(loaded, 1), hit_rate(loaded, 3)
-    shuffle = random.Random(0)
-    with patch.object(Fleet, "order", lambda self, replicas, affinity: shuffle.sample(replicas, len(replicas))):
-        blind = hit_rate(loaded, 3)
+    rates = {"one replica": hit_rate(loaded, 1), "three": hit_rate(loaded, 3)}
+    with random_routing():
+        rates["three, chosen at random"] = hit_rate(loaded, 3)
     print(describe())
-    for name, rate in (("one replica", one), ("three", three), ("three, chosen at random", blind)):
-        print(f"{name:26}{rate:6.1%} of prompt tokens from cache, {rate / one:6.1%} of one")
+    for name, rate in rates.items():
+        print(f"{name:26}{rate:6.1%} of prompt tokens from cache, {rate / rates['one replica']:6.1%} of one")
 
 
 if __name__ == "__main__":

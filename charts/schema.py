@@ -1,4 +1,7 @@
-"""Writes the chart's values schema, from its values file and from the gateway's own settings."""
+"""Writes the chart's values.schema.json, from its values file and from the gateway's own settings.
+
+Run it as `python -m charts.schema`.
+"""
 
 import dataclasses
 import json
@@ -11,71 +14,102 @@ import yaml
 from cachewall.config.policy import Policy
 from cachewall.config.settings import Settings, Upstream
 from cachewall.config.values import Secret
-from cachewall.upstreams.kinds import KINDS
+from cachewall.providers.kinds import KINDS
+
+JsonSchema = dict[str, Any]
 
 CHART = Path(__file__).parent / "cachewall"
 
-SET_BY_THE_CHART = ("version", "listen", "secret", "policies", "state", "admin", "drain_seconds")
-OPEN_MAPS = ("resources", "annotations")  # whose keys are Kubernetes' own
-CHOICES = {
+SETTINGS_SET_BY_THE_CHART = ("version", "listen", "secret", "policies", "state", "admin", "drain_seconds")
+FREE_FORM_KEYS = ("resources", "annotations")  # maps whose keys are Kubernetes' own
+POSITIVE_KEYS = ("runAsUser", "workers", "port", "minReplicas", "maxReplicas")
+CHOICES_BY_KEY = {
     "logLevel": ["info", "warning", "error"],
     "check": ["canary", "neighbour", "timing", "boundary", "signals", "all"],
     "pullPolicy": ["Always", "IfNotPresent", "Never"],
     "type": ["ClusterIP", "NodePort", "LoadBalancer"],
 }
-SCALAR = {"type": ["string", "number", "boolean", "null"]}
+JSON_TYPES = {dict: "object", list: "array", bool: "boolean", str: "string"}
+ANY_SCALAR = {"type": ["string", "number", "boolean", "null"]}
 
 
-def closed(properties: dict[str, Any], *more_types: str) -> dict[str, Any]:
-    return {"type": ["object", *more_types], "additionalProperties": False, "properties": properties}
+def strict_object(properties: dict[str, JsonSchema], *other_types: str) -> JsonSchema:
+    """Describe an object that has no keys but these. A value of one of `other_types` may stand in its place."""
+    return {"type": ["object", *other_types], "additionalProperties": False, "properties": properties}
 
 
-def of_default(key: str, value: Any) -> dict[str, Any]:
-    if key in CHOICES:
-        return {"enum": CHOICES[key]}
-    if isinstance(value, dict) and value and key not in OPEN_MAPS:
-        return closed({name: of_default(name, item) for name, item in value.items()})
+def schema_of_default(key: str, value: Any) -> JsonSchema:
+    """Describe an entry of values.yaml, going by its default value."""
+    if key in CHOICES_BY_KEY:
+        return {"enum": CHOICES_BY_KEY[key]}
+    if isinstance(value, dict) and value and key not in FREE_FORM_KEYS:
+        return strict_object({name: schema_of_default(name, item) for name, item in value.items()})
     if type(value) is int:
-        return {
-            "type": "integer",
-            "minimum": int(key in ("runAsUser", "workers", "port", "minReplicas", "maxReplicas")),
-        }
-    return {"type": {dict: "object", list: "array", bool: "boolean", str: "string"}[type(value)]}
+        if key in POSITIVE_KEYS:
+            return {"type": "integer", "minimum": 1}
+        return {"type": "integer", "minimum": 0}
+    return {"type": JSON_TYPES[type(value)]}
 
 
-def of_hint(hint: Any, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Keys and words are checked here. The gateway reads numbers and names itself, in more forms than JSON has."""
-    origin, arguments = get_origin(hint), get_args(hint)
+def schema_of_hint(hint: Any) -> JsonSchema:
+    """Describe one of the gateway's settings, going by its type hint.
+
+    Only keys and choices are checked here. The gateway reads numbers and names itself, in more forms than JSON has.
+    """
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if origin is Literal:
-        return {"enum": [*arguments, *[False] * ("off" in arguments)]}  # Helm turns `off` into `false`.
+        choices = list(arguments)
+        if "off" in choices:
+            choices.append(False)  # Helm turns `off` into `false`.
+        return {"enum": choices}
     if origin is not Annotated and type(None) in arguments:
-        return of_hint(arguments[0])
-    if origin is tuple:
-        return {"if": {"type": "array"}, "then": {"items": of_hint(arguments[0])}, "else": of_hint(arguments[0])}
+        return schema_of_hint(arguments[0])
+    if origin is tuple:  # A single item may stand for a list.
+        item_schema = schema_of_hint(arguments[0])
+        return {"if": {"type": "array"}, "then": {"items": item_schema}, "else": item_schema}
     if origin is Mapping:
-        return {"type": ["object", "null"], "additionalProperties": of_hint(arguments[1])}
+        return {"type": ["object", "null"], "additionalProperties": schema_of_hint(arguments[1])}
     if hint is Secret:
-        return closed({"env": SCALAR, "file": SCALAR})
-    if not dataclasses.is_dataclass(hint):
-        return SCALAR
-    hints = get_type_hints(hint, include_extras=True)
-    properties = {
-        field.name: of_hint(hints[field.name]) for field in dataclasses.fields(hint) if field.name not in leave_out
-    }
-    properties |= {"kind": {"enum": list(KINDS)}} if hint is Upstream else {}
-    return closed(properties, "null", *["string"] * hasattr(hint, "SHORTHAND"))
+        return strict_object({"env": ANY_SCALAR, "file": ANY_SCALAR})
+    if dataclasses.is_dataclass(hint):
+        return schema_of_dataclass(hint)
+    return ANY_SCALAR
+
+
+def schema_of_dataclass(section: Any, leave_out: tuple[str, ...] = ()) -> JsonSchema:
+    """Describe a section of the gateway's settings or of a policy."""
+    hints = get_type_hints(section, include_extras=True)
+    properties = {}
+    for field in dataclasses.fields(section):
+        if field.name not in leave_out:
+            properties[field.name] = schema_of_hint(hints[field.name])
+    if section is Upstream:
+        properties["kind"] = {"enum": list(KINDS)}
+    if hasattr(section, "SHORTHAND"):
+        return strict_object(properties, "null", "string")
+    return strict_object(properties, "null")
+
+
+def format_schema(root: JsonSchema) -> str:
+    """Write a schema as JSON with one line for each top-level value, so that a diff shows which of them changed."""
+    header = {keyword: value for keyword, value in root.items() if keyword != "properties"}
+    opening = json.dumps(header).removesuffix("}")
+    lines = [f"    {json.dumps(name)}: {json.dumps(part)}" for name, part in root["properties"].items()]
+    return opening + ',\n  "properties": {\n' + ",\n".join(lines) + "\n  }\n}\n"
 
 
 def schema() -> str:
-    values = of_default("", yaml.safe_load((CHART / "values.yaml").read_text()))
-    values["properties"] |= {
+    """Return the text of values.schema.json."""
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    root = {"$schema": "http://json-schema.org/draft-07/schema#", **schema_of_default("", defaults)}
+    policy_schema = schema_of_dataclass(Policy, leave_out=("tenant",))
+    root["properties"] |= {
         "global": {"type": "object"},
-        "config": of_hint(Settings, SET_BY_THE_CHART),
-        "tenants": {"type": "object", "additionalProperties": of_hint(Policy, ("tenant",))},
+        "config": schema_of_dataclass(Settings, leave_out=SETTINGS_SET_BY_THE_CHART),
+        "tenants": {"type": "object", "additionalProperties": policy_schema},
     }
-    sections = (f"    {json.dumps(name)}: {json.dumps(part)}" for name, part in values.pop("properties").items())
-    head = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#", **values})[:-1]
-    return head + ',\n  "properties": {\n' + ",\n".join(sections) + "\n  }\n}\n"
+    return format_schema(root)
 
 
 if __name__ == "__main__":

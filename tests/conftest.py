@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
-from cachewall.probes.sender import Sender
-from tests.support.deployment import Deployment
+from cachewall.probes.client import ProbeClient
+from tests.support.deployment import WALLS, Deployment
 from tests.support.engine import Engine
 from tests.support.provider import Provider
 from tests.support.redis import RedisServer
@@ -30,7 +30,11 @@ def pytest_collection_modifyitems(items):
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("isolation"):
-        metafunc.parametrize("walled", [False, True], ids=["chosen walls", "default walls"], indirect=True)
+        metafunc.parametrize("walls_off", [(), WALLS], ids=["default walls", "this wall alone"], indirect=True)
+    elif metafunc.definition.get_closest_marker("held_and_unheld") and "walls_off" in metafunc.fixturenames:
+        is_never_held = any("hold" in mark.args for mark in metafunc.definition.iter_markers("without"))
+        if not is_never_held:
+            metafunc.parametrize("walls_off", [(), ("hold",)], ids=["held", "unheld"], indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -69,19 +73,22 @@ def engine(start_engine):
 
 
 @pytest.fixture
-def walled(request, monkeypatch):
-    """Whether an `isolation` test has the default walls on. If so, probes say what they are to the stand-ins."""
-    if not getattr(request, "param", False):
-        return False
-    build = Sender._outbound
+def walls_off(request):
+    """The walls that this test's gateways go without: those of its `without` marks, and as a rule none."""
+    marked = [wall for mark in request.node.iter_markers("without") for wall in mark.args]
+    return (*getattr(request, "param", ()), *marked)
+
+
+@pytest.fixture
+def labelled_probes(monkeypatch):
+    """Makes the probes of a gateway in this process say what they are, so that stand-ins keep them off their lists."""
+    build = ProbeClient._build_call
 
     def labelled(*args, **options):
-        outbound = build(*args, **options)
-        outbound.call = outbound.call._replace(headers={**outbound.call.headers, PROBE_HEADER: "yes"})
-        return outbound
+        call = build(*args, **options)
+        return call.with_http(call.http._replace(headers={**call.http.headers, PROBE_HEADER: "yes"}))
 
-    monkeypatch.setattr(Sender, "_outbound", labelled)
-    return True
+    monkeypatch.setattr(ProbeClient, "_build_call", labelled)
 
 
 @pytest.fixture
@@ -112,9 +119,14 @@ def gateway(deploy, upstream):
 
 
 @pytest.fixture
-def write(tmp_path_factory, walled):
-    """Write a configuration without starting anything."""
-    return lambda url, **options: Deployment(tmp_path_factory.mktemp("gateway"), url, **{"walled": walled, **options})
+def write(tmp_path_factory, walls_off, labelled_probes):
+    """Write a configuration without starting anything. It has the default walls, and a hold of 10 ms."""
+
+    def write(url, **options):
+        options = {"without": walls_off, "quick_hold": True, **options}
+        return Deployment(tmp_path_factory.mktemp("gateway"), url, **options)
+
+    return write
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from cachewall.auth.keys import hash_key
+from cachewall.tenants.keys import hash_key
 from charts.schema import CHART, schema
 from tests.support.auditing import Hosted
 from tests.support.cluster import api_server, run
@@ -16,6 +16,8 @@ from tests.support.deployment import ADMIN, Caller, key_of
 from tests.support.manual import ROOT, examples, run_example
 from tests.support.redis import RedisServer
 from tests.support.servers import CACHEWALL, cachewall, eventually, free_port, process, program, status_of
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
 KEYED = ["--set", f"tenants.acme.api_keys={{{hash_key(key_of('acme'))}}}"]
@@ -227,7 +229,7 @@ def test_existing_objects_replace_the_charts_own():
 
 def test_the_alerts_pass_promtool_and_name_metrics_that_exist(tmp_path, deploy, upstream):
     (tmp_path / "rules.yaml").write_text(
-        rules := yaml.safe_dump(rendered("my-vllm")["PrometheusRule", "cachewall"]["spec"])
+        snapshot := yaml.safe_dump(rendered("my-vllm")["PrometheusRule", "cachewall"]["spec"])
     )
     subprocess.run(
         [program("promtool", "apt install prometheus"), "check", "rules", tmp_path / "rules.yaml"], check=True
@@ -235,7 +237,9 @@ def test_the_alerts_pass_promtool_and_name_metrics_that_exist(tmp_path, deploy, 
     gateway = deploy(upstream.url, settings={"admin": ADMIN})
     gateway.chat()
     gateway.deployment.command("quarantine", "pool")
-    eventually(lambda: all(name in gateway.admin("/metrics").text for name in set(re.findall(r"cachewall_\w+", rules))))
+    eventually(
+        lambda: all(name in gateway.admin("/metrics").text for name in set(re.findall(r"cachewall_\w+", snapshot)))
+    )
 
 
 def test_the_chart_lints_and_its_schema_is_current():

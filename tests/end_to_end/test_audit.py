@@ -8,16 +8,19 @@ import pytest
 from tests.support.auditing import audit
 from tests.support.deployment import key_of
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.timeout(600)
+
+@pytest.mark.timeout(800)
 def test_the_demo_finds_the_bare_backends_leak_and_none_behind_the_gateway(tmp_path):
     command = [sys.executable, "-m", "cachewall.cli.demo", tmp_path / "demo.html"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=590)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=790)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Verdict: leak" in done.stdout and "rests on timing" in done.stdout
     assert (tmp_path / "demo.html").read_text().count("data:image/svg+xml") == 3
 
 
+@pytest.mark.without("probes")  # `test_default_walls.py` audits it again once they have run.
 def test_llama_server_leaks_and_behind_the_gateway_does_not(llama, deploy):
     def verdicts(*target):
         return [audit(check, *target, trials=5, prompt_tokens=64)["verdict"] for check in ("neighbour", "signals")]

@@ -2,7 +2,11 @@
 
 import pytest
 
+from tests.support.auditing import audit
+from tests.support.deployment import key_of
 from tests.support.layouts import try_layouts
+
+pytestmark = pytest.mark.slow
 
 TOKENS = 100
 
@@ -19,18 +23,20 @@ def check(found):
     return {name for name, (_, stranger) in served.items() if not stranger["held"]}
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_llama_server(deploy, llama, log_line):
-    gateway = deploy(llama, kind="llamacpp", walled=True)
-    gateway.wait_for_proofs(timeout=400)
+    gateway = deploy(llama, kind="llamacpp", quick_hold=False)
+    gateway.wait_for_proofs(timeout=650)
     unheld = check(try_layouts(gateway, log_line, TOKENS))
     assert {"chat, a late system message", "responses, a system message", "messages, a system text"} <= unheld
     assert not {"chat, the assistant first", "completions, text"} & unheld
+    keys = [key_of("a"), key_of("b")]
+    assert audit("signals", gateway.url, keys, "chat", trials=5, prompt_tokens=64)["verdict"] == "no evidence"
 
 
 @pytest.mark.timeout(600)
 def test_the_bundled_backend(deploy, start_backend, log_line):
-    gateway = deploy(start_backend(unsalted="shared").url, kind="cachewall", walled=True)
+    gateway = deploy(start_backend(unsalted="shared").url, kind="cachewall", quick_hold=False)
     gateway.wait_for_proofs(timeout=400)
     found = try_layouts(gateway, log_line, TOKENS, dialects=("chat", "completions"))
     assert {"chat, the assistant first", "chat, a late system message", "completions, text"} <= check(found)

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.drill import BLANK, CASES, CAUGHT, LEAKS, STOPPED, late_write, rejected_prompt
 
+pytestmark = pytest.mark.slow
+
 EXPECTED = {
     rejected_prompt: [LEAKS, STOPPED, STOPPED, STOPPED, LEAKS, CAUGHT, BLANK, CAUGHT, STOPPED],
     late_write: [LEAKS, LEAKS, LEAKS, LEAKS, STOPPED, STOPPED, LEAKS, CAUGHT, STOPPED],

@@ -2,9 +2,12 @@ import pytest
 
 from tests.support.servers import eventually, free_port
 
+pytestmark = pytest.mark.slow
+
 STORY = [{"role": "user", "content": "The lighthouse keeper counted the ships. " * 6}]
 
 
+@pytest.mark.without("probes")  # Their pages would be counted among the tenants'.
 def test_a_tenant_is_erased_on_every_replica_under_every_secret(start_backend, write):
     backends = [start_backend(), start_backend()]
     deployment = write(None, kind="cachewall")

@@ -15,6 +15,8 @@ from cachewall_backend.memory.stamps import Stamps
 from tests.support.deployment import SECRET, key_of
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 PRIVATE = [{"role": "user", "content": "Summarize: " + "the merger with Initech closes on Friday. " * 6}]
 PARTITION_OF_A = Partition("a", ("tenant", "a"))
 ASK = {"messages": PRIVATE, "max_tokens": 2, "temperature": 0}

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.requests import MARKABLE, PATHS, plain
 
+pytestmark = pytest.mark.slow
+
 TEXT = "The quarterly figures for the northern region stay private until the board has met. " * 6
 
 

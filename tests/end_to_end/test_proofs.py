@@ -1,6 +1,10 @@
 """The probes against real engines."""
 
+import pytest
+
 from tests.support.requests import PATHS, plain
+
+pytestmark = pytest.mark.slow
 
 
 def verdicts(results, dialect):
@@ -10,13 +14,13 @@ def verdicts(results, dialect):
 
 
 def test_the_bundled_backend_is_proven(write, start_backend):
-    results = write(start_backend(max_model_len=640).url, kind="cachewall", walled=True).command("probe", "--json")
+    results = write(start_backend(max_model_len=640).url, kind="cachewall", quick_hold=False).command("probe", "--json")
     assert verdicts(results, "chat") == verdicts(results, "completions") == {("salt", "proven")}
     assert results["capacity"][0]["door_tokens"] == 640 and results["canary"][0]["result"] == "clean"
 
 
 def test_llama_server_declared_as_vllm_has_a_broken_salt_and_a_proven_marker(write, llama):
-    results = write(llama, kind="vllm", walled=True, upstream={"probe_tokens_per_day": 30_000}).command(
+    results = write(llama, kind="vllm", quick_hold=False, upstream={"probe_tokens_per_day": 30_000}).command(
         "probe", "--json", status=1
     )
     assert verdicts(results, "chat") == {("salt", "broken"), ("marker", "proven")}

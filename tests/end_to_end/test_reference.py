@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.model import MODEL
 
+pytestmark = pytest.mark.slow
+
 STEPS = 20
 CONVERSATIONS = [
     [{"role": "user", "content": "Explain how a rainbow forms."}],

@@ -14,6 +14,8 @@ import pytest
 from tests.support.manual import ROOT, examples
 from tests.support.servers import CACHEWALL, eventually, process
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):

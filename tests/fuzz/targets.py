@@ -9,16 +9,17 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from cachewall.calls.outbound import Walls, build_call
+from cachewall.calls.size import estimate
 from cachewall.config.load import load_config
 from cachewall.config.problems import ConfigError
+from cachewall.dialects.plain_chat import as_plain_chat
 from cachewall.dialects.sse import EventParser
 from cachewall.dialects.table import DIALECTS
-from cachewall.dialects.transcript import transcript_of
-from cachewall.proxy.measure import estimate
-from cachewall.proxy.outbound import Walls, build_outbound
-from cachewall.proxy.rules import Rules
-from cachewall.upstreams.kinds import UNSAFE_FIELDS
-from cachewall.walls.canary import LeakError, Screen, canary_of
+from cachewall.providers.unsafe_fields import UNSAFE_FIELDS
+from cachewall.tenants.snapshot import ConfigSnapshot
+from cachewall.walls.canary import LeakError, canary_of
+from cachewall.walls.canary_scanner import CanaryScanner
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.ownership import Sealer
 from cachewall.walls.partition import Partition
@@ -35,7 +36,7 @@ WORDS = sorted(
     {
         *re.findall(r'"(\w+)"', json.dumps(REQUESTS)),
         *UNSAFE_FIELDS,
-        *(key for one in DIALECTS.values() for key in one.shapes),
+        *(key for one in DIALECTS.values() for key in one.request_fields),
     }
 )
 POLICY = (Path(__file__).parents[2] / "policies/every-key.yaml").read_bytes()
@@ -48,8 +49,8 @@ def deployment():
 
 
 @cache
-def rules():
-    return Rules(load_config(deployment().path)), asyncio.new_event_loop()
+def snapshot():
+    return ConfigSnapshot(load_config(deployment().path)), asyncio.new_event_loop()
 
 
 def pieces(given, whole):
@@ -100,19 +101,19 @@ def requests(given):
             place.pop(key) if action == 1 else place.__setitem__(key, value_of(given))
         elif isinstance(place, dict):
             place[given.PickValueInList(WORDS)] = value_of(given)
-    found, loop = rules()
+    found, loop = snapshot()
     policy = found.config.policies["a"]
-    walls = Walls(KEYRING, OWN, True, given.ConsumeBool(), plant=True, redactor=redactor_for(policy.redact))
+    walls = Walls(KEYRING, OWN, True, given.ConsumeBool(), plant=True)
     with suppress(ApiError):
         request = parse_object(json.dumps(request).encode())
         dialect.user(request)
-        outbound = build_outbound(dialect, request, found.route(policy, "chat"), walls)
-        sent = json.loads(outbound.call.body)
+        call = build_call(dialect, request, found.route(policy, "chat"), walls, redactor=redactor_for(policy.redact))
+        sent = json.loads(call.http.body)
         assert sent.pop("cache_salt") == OWN.salt(KEYRING, "pool")
-        assert not sent.keys() & UNSAFE_FIELDS.keys() - dialect.shapes.keys()
-        assert not dialect.markable or canary_of(OWN, KEYRING) in json.dumps(transcript_of(dialect.name, sent))
+        assert not sent.keys() & UNSAFE_FIELDS.keys() - dialect.request_fields.keys()
+        assert not dialect.markable or canary_of(OWN, KEYRING) in json.dumps(as_plain_chat(dialect.name, sent))
         dialect.opening(request)
-        loop.run_until_complete(estimate(dialect, outbound))
+        loop.run_until_complete(estimate(call))
 
 
 def policies(given):
@@ -144,14 +145,14 @@ def canaries(given):
     canary = re.sub(r"[^\W_]", "", gap).join(pieces(given, canary_of(OTHER, KEYRING))) * given.ConsumeBool()
     if any(canary_of(one, KEYRING)[18:] in re.sub(r"[\W_]", "", before + after).lower() for one in (OWN, OTHER)):
         return  # The fuzzer can read a genuine canary off the comparisons, and that is no ordinary text.
-    text, screen, passed = before + canary + after, Screen(KEYRING, OWN, b""), ""
+    text, scanner, passed = before + canary + after, CanaryScanner(KEYRING, OWN, b""), ""
     try:
         for piece in pieces(given, text):
-            passed += screen.feed(0, piece)
+            passed += scanner.feed(0, piece)
     except LeakError:
         assert canary and canary not in passed
     else:
-        assert not canary and passed + "".join(tail for _, tail in screen.flush(lambda _: True)) == text
+        assert not canary and passed + "".join(tail for _, tail in scanner.flush(lambda _: True)) == text
 
 
 TARGETS = {target.__name__: target for target in (sse, requests, policies, ids, canaries)}

@@ -5,6 +5,8 @@ import pytest
 
 from tests.fuzz.targets import TARGETS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_short_seeded_run_finds_nothing(target, tmp_path):

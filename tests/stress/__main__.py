@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.stress import abuse, traffic
 
-MOST_GROWTH = 1.1  # of the workers' memory, over the run's last four tenths, once the routing table is full
+MOST_GROWTH = 1.1  # of the workers' memory, from the third tenth of the run to its end
 
 
 def main():
@@ -19,8 +19,8 @@ def main():
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)  # of the stand-ins, whose callers hang up
     options, started = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        results = traffic.run(Path(folder), options.requests, options.seed)
-    if results.megabytes[-1] > MOST_GROWTH * results.megabytes[5]:
+        results = traffic.run(Path(folder), options.requests, options.seed, altered="short-memory")
+    if results.megabytes[-1] > MOST_GROWTH * results.megabytes[2]:
         results.problems["memory grows"] += 1
     print(f"{options.requests} requests in {time.monotonic() - started:.0f} s: {dict(results.counts)}")
     print(f"The workers' memory after each tenth, in MB: {results.megabytes}")

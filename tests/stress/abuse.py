@@ -31,7 +31,8 @@ async def hostile_upstream(request, body):
         "endless keep-alives": b": keep-alive\n\n",
         "endless text": frame(chunk("x" * 65536)),
     }
-    if (piece := endless.get(body["messages"][-1]["content"].rpartition("\n")[2])) is None:  # after the marker
+    piece = next((piece for words, piece in endless.items() if words in str(body)), None)
+    if piece is None:
         return await answer(request, body)
     response = await open_stream(request)
     for _ in range(100 * GIVE_UP_S):
@@ -145,10 +146,13 @@ async def besiege(url, limit):
 def run(folder, altered=None, limit=2**25):
     """How each attack ended, the well-behaved tenant's statuses and its slowest call, and the gateway's memory."""
     with ExitStack() as stack:
-        upstream, tenants = stack.enter_context(StandIn(hostile_upstream)), ("good", "hostile", "hoarder", "bomber")
-        timeouts = {"timeouts": {"first_byte_seconds": 10}}
+        upstream = stack.enter_context(StandIn(hostile_upstream))
         deployment = Deployment(
-            folder, upstream.url, tenants={name: {} for name in tenants}, upstream=timeouts | {"retries": 0}
+            folder,
+            upstream.url,
+            tenants={name: {} for name in ("good", "hostile", "hoarder", "bomber")},
+            upstream={"timeouts": {"first_byte_seconds": 10}, "retries": 0},
+            quick_hold=True,
         )
         deployment.write_settings(max_body_bytes=limit)
         gateway = stack.enter_context(deployment.serving(altered=altered))

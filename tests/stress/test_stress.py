@@ -1,4 +1,8 @@
+import pytest
+
 from tests.stress import abuse, traffic
+
+pytestmark = pytest.mark.slow
 
 
 def test_no_reply_strays_nothing_leaks_and_the_ledger_adds_up(tmp_path):

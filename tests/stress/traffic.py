@@ -17,6 +17,7 @@ from cachewall.cli.times import window_of
 from cachewall.cli.usage import read_requests
 from cachewall.config.load import load_settings
 from tests.support.deployment import ADMIN, Deployment, key_of
+from tests.support.engine import Engine
 from tests.support.redis import RedisServer
 from tests.support.servers import eventually
 from tests.support.standin import StandIn, answer, chunk, frame, open_stream
@@ -41,12 +42,18 @@ class Unreliable:
 
     def __init__(self, results, seed):
         self._results, self._rng, self._salts, self._lock = results, random.Random(seed), {}, threading.Lock()
-        self.server = StandIn(self._handle).__enter__()
+        self._engine = Engine()  # It is never started, and only answers the gateway's probes.
+        self.server = self._start(port=0)
+
+    def _start(self, port):
+        server = StandIn(self._handle, port=port)
+        server.pages |= self._engine.pages
+        return server.__enter__()
 
     def restart(self):
         with self._lock:
             self.server.stop()
-            self.server = StandIn(self._handle, port=self.server.port).__enter__()
+            self.server = self._start(self.server.port)
         self._results.counts["restarts"] += 1
 
     def stop(self):
@@ -54,9 +61,12 @@ class Unreliable:
             self.server.stop()
 
     async def _handle(self, request, body):
-        nonce, roll = _NONCE.search(json.dumps(body["messages"]))[0], self._rng.random()
-        tenant = nonce.split("_")[1]
         self.server.seen.clear()
+        match = _NONCE.search(json.dumps(body.get("messages")))
+        if match is None:
+            return await self._engine.handler(request, body)
+        nonce, roll = match[0], self._rng.random()
+        tenant = nonce.split("_")[1]
         if self._salts.setdefault(body["cache_salt"], tenant) != tenant or "cookie" in request.headers:
             self._results.problems["a request went upstream with another's salt or cookie"] += 1
         await asyncio.sleep(5 if roll < 0.002 else self._rng.uniform(0, 0.2 if roll < 0.06 else 0.004))
@@ -70,7 +80,7 @@ class Unreliable:
 
 
 def policy_of(tenant, version=0):
-    return {"canaries": "plant", "limits": {"requests_per_minute": 10**6 + tenant, "concurrency": 64 + version % 2}}
+    return {"limits": {"requests_per_minute": 10**6 + tenant, "concurrency": 64 + version % 2}}
 
 
 async def call(session, url, number, rng, results):
@@ -150,7 +160,7 @@ def check_ledger(deployment, requests, results):
     results.problems.update(problem for problem, happened in wrong.items() if happened)
 
 
-def run(folder, requests, seed=0, altered=None):
+def run(folder, requests, seed=0, altered=None, without=()):
     results = Results()
     with ExitStack() as stack:
         redis, upstreams = stack.enter_context(RedisServer(folder)), [Unreliable(results, seed + i) for i in range(2)]
@@ -162,6 +172,7 @@ def run(folder, requests, seed=0, altered=None):
             tenants={f"t{tenant}": policy_of(tenant) for tenant in range(TENANTS)},
             upstream={"timeouts": {"first_byte_seconds": 1}, "retries": 1},
             settings={"state": redis.url, "admin": ADMIN},
+            without=without,
         )
         with deployment.serving("--workers", "2", altered=altered) as gateway:
             workers = eventually(lambda: (found := psutil.Process(gateway.process.pid).children())[1:] and found)
@@ -182,7 +193,10 @@ def run(folder, requests, seed=0, altered=None):
             results.problems["a worker died"] += not all(worker.is_running() for worker in workers)
         log = gateway.log.read_text()
         results.counts["reloads"] = log.count("reloaded")
-        results.problems["the gateway logged an error"] += log.count('"level":"error"')
+        results.counts["held"] = log.count('"held":true')
+        errors = [line for line in log.splitlines() if '"level":"error"' in line]
+        # The upstreams stall on purpose, so held replies do overrun their deadlines.
+        results.problems["the gateway logged an error"] += sum('"kind":"overruns"' not in line for line in errors)
         check_ledger(deployment, requests, results)
     results.problems = +results.problems
     return results

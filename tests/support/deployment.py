@@ -13,13 +13,13 @@ import httpx
 import openai
 import yaml
 
-from cachewall.auth.keys import hash_key
+from cachewall.admin.tenants import model_reports
 from cachewall.config.load import load_config, load_settings
-from cachewall.console.tenants import cells
 from cachewall.probes.prober import Prober
 from cachewall.service.process import Listeners, gateway_service
 from cachewall.state.records import Counts
 from cachewall.state.state import open_store
+from cachewall.tenants.keys import hash_key
 from cachewall_wire.server import listen, url_of
 from tests.support.servers import CACHEWALL, cachewall, eventually, on_thread, process, status_of
 
@@ -28,9 +28,8 @@ UPSTREAM_KEY = "upstream-key-9f8e7d6c5b4a"
 ADMIN = {"listen": "127.0.0.1:0", "token": {"file": "admin.token"}}
 ADMIN_TOKEN = "admin-token-5d41402abc4b"
 HELLO = [{"role": "user", "content": "Hello"}]
-QUICK_HOLD = {
-    "models": {"chat": {"upstream": "pool", "name": "served", "deadlines": {"tokens": 10**6, "seconds": 0.01}}}
-}
+WALLS = ("hold", "planting", "probes")  # those that a test may turn off
+QUICK_DEADLINES = {"tokens": 10**6, "seconds": 0.01}
 
 
 def key_of(tenant):
@@ -39,9 +38,23 @@ def key_of(tenant):
 
 class Deployment:
     def __init__(
-        self, folder, url, *, kind="vllm", model="served", tenants=None, upstream=None, settings=None, walled=False
+        self,
+        folder,
+        url,
+        *,
+        kind="vllm",
+        model="served",
+        tenants=None,
+        upstream=None,
+        settings=None,
+        without=(),
+        quick_hold=False,
     ):
-        """Unless `walled`, nothing is probed, held or planted but where a test asks for it."""
+        """Write the product's default settings, less the `WALLS` named in `without`.
+
+        With `quick_hold`, each model has a deadline of 10 ms in place of a calibrated one.
+        """
+        assert set(without) <= set(WALLS)
         self.folder = folder
         self._runs = itertools.count()
         self.path = folder / "cachewall.yaml"
@@ -56,9 +69,16 @@ class Deployment:
             "models": {"chat": {"upstream": "pool", "name": model}},
             **(settings or {}),
         }
-        self._walled = walled
-        for each in self.settings["upstreams"].values():
-            each.setdefault("probe_tokens_per_day", None if walled else 0)
+        self._policy_defaults = {}
+        if "hold" in without:
+            self._policy_defaults["timing"] = "off"
+        if "planting" in without:
+            self._policy_defaults["canaries"] = "scan"
+        for entry in self.settings["upstreams"].values():
+            entry.setdefault("probe_tokens_per_day", 0 if "probes" in without else None)
+        if quick_hold:
+            models = self.settings["models"]
+            self.settings["models"] = {name: {"deadlines": QUICK_DEADLINES, **entry} for name, entry in models.items()}
         self.write_settings()
         for tenant, policy in ({"a": {}, "b": {}} if tenants is None else tenants).items():
             self.write_policy(tenant, **policy)
@@ -68,8 +88,7 @@ class Deployment:
         self.path.write_text(yaml.safe_dump(self.settings, sort_keys=False))
 
     def write_policy(self, tenant, **settings):
-        defaults = {} if self._walled else {"timing": "off", "canaries": "scan"}
-        policy = {"tenant": tenant, "api_keys": [hash_key(key_of(tenant))], **defaults, **settings}
+        policy = {"tenant": tenant, "api_keys": [hash_key(key_of(tenant))], **self._policy_defaults, **settings}
         (self.folder / "policies" / f"{tenant}.yaml").write_text(yaml.safe_dump(policy, sort_keys=False))
 
     @contextmanager
@@ -159,7 +178,7 @@ class Caller:
         """What the console shows of a tenant on a model."""
 
         async def read():
-            return cells(self.gateway, self.gateway.rules.config.policies[tenant])[model]
+            return model_reports(self.gateway, self.gateway.snapshot.config.policies[tenant])[model]
 
         return self.run(read())
 

@@ -21,7 +21,7 @@ from cachewall.walls.partition import Partition
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.loading import load_engine
-from cachewall_backend.handoff import courier
+from cachewall_backend.kv_transfer import receiver
 from cachewall_backend.settings import Settings
 from tests.support.deployment import SECRET as GATEWAY_SECRET
 from tests.support.deployment import Deployment
@@ -59,12 +59,14 @@ def deployed(loaded, guards, decode_tokens, prefill_tokens):
             stack.enter_context(patch("cachewall.walls.door.Door.admits", lambda *_: True))
         stack.enter_context(patch.object(Chat, "mark"))  # The prompts go as they would under a proven salt.
         policy = {"canaries": "scan" if "canary scan" in guards else "off"}
-        folder, urls = (
+        deployment = Deployment(
             Path(stack.enter_context(tempfile.TemporaryDirectory())),
             [{"url": decode.url, "workers": [prefill.url]}],
-        )
-        deployment = Deployment(
-            folder, urls, kind="cachewall", tenants={"victim": policy, "other": policy}, upstream={"retries": 0}
+            kind="cachewall",
+            tenants={"victim": policy, "other": policy},
+            upstream={"retries": 0},
+            without=("probes",),  # A probe would take the pages, or the stalled transfer, that a fault is set up on.
+            quick_hold=True,
         )
         yield stack.enter_context(deployment.running()), decode
 
@@ -94,27 +96,27 @@ def rejected_prompt(loaded, guards):
 
 
 def late_write(loaded, guards):
-    """The victim hangs up while its KV is about to land. It lands just after the other tenant's."""
-    land, stalled, released, landed = courier.land, threading.Event(), threading.Event(), threading.Event()
+    """The victim hangs up while its KV is about to be written. It lands just after the other tenant's."""
+    copy_in, stalled, released, landed = receiver.copy_in, threading.Event(), threading.Event(), threading.Event()
 
     def delayed(store, piece, values):
         if not stalled.is_set():
             stalled.set()
             released.wait(120)
             try:
-                land(store, piece, values)
+                copy_in(store, piece, values)
             finally:
                 landed.set()
             return
-        land(store, piece, values)
+        copy_in(store, piece, values)
         if piece.end == count(loaded, asking(OWN_CODE, "other")) - 1:
             released.set()
             landed.wait(120)
 
     with (
-        patch.object(courier, "land", delayed),
-        patch.object(courier, "piece_tokens", lambda _: 256),
-        patch("cachewall_backend.handoff.supplier.piece_tokens", lambda _: 256),
+        patch.object(receiver, "copy_in", delayed),
+        patch.object(receiver, "piece_tokens", lambda _: 256),
+        patch("cachewall_backend.kv_transfer.sender.piece_tokens", lambda _: 256),
         deployed(loaded, guards, 512, 512) as (gateway, decode),
     ):
         with gateway.abandoned("victim", messages=asking(SECRET, "victim"), max_tokens=1):

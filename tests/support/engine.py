@@ -42,7 +42,7 @@ def tokens_of(body):
 
 class Engine(StandIn):
     def __init__(self, advertised=4096, pool=None, *, shows_pool=True, version="0.35.0", port=0, **server_info):
-        super().__init__(self._generate, port=port)
+        super().__init__(self._generate, port=port, probe_handler=lambda *args: self.handler(*args))
         self.pool = pool or advertised
         self.ignores_salt_on = ()  # the ends of paths
         self.reports_cache = True

@@ -10,7 +10,7 @@ import pickle
 from collections import deque
 from typing import NamedTuple
 
-from cachewall_backend.engine.request import Prompt, Request, Sampling
+from cachewall_backend.engine.request import Prompt, Request, SamplingParams
 from cachewall_backend.engine.scheduler import Scheduler
 from cachewall_backend.engine.sequence import Sequence
 from cachewall_backend.engine.transfer import Manifest
@@ -18,10 +18,10 @@ from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import PAGE_TOKENS, slots_of
 from cachewall_backend.memory.pool import PagePool
 from cachewall_backend.memory.prefix import partition_for
-from cachewall_backend.states import SEQUENCE_MOVES, SequenceState, TransferState
+from cachewall_backend.states import SEQUENCE_TRANSITIONS, SequenceState, TransferState
 from cachewall_wire.errors import ApiError
 
-_GREEDY = Sampling(temperature=0)
+_GREEDY = SamplingParams(temperature=0)
 
 
 class Bounds(NamedTuple):
@@ -42,12 +42,12 @@ class Worker:
 
     def start(self, tokens, partition, owner):
         sequence = Sequence(Request([Prompt(tokens, 1)], 1, _GREEDY, partition, owner, len), 0)
-        sequence.become(SequenceState.WAITING)
+        sequence.transition_to(SequenceState.WAITING)
         self.scheduler.add([sequence])
         return sequence
 
     def end(self, sequence, state):
-        if SEQUENCE_MOVES[sequence.state]:
+        if SEQUENCE_TRANSITIONS[sequence.state]:
             self.scheduler.remove(sequence, state)
 
     def read(self, span):
@@ -59,7 +59,7 @@ class Worker:
     def write(self, span, values):
         for ref in span.block_table[span.start // PAGE_TOKENS : -(-span.end // PAGE_TOKENS)]:
             page = self.scheduler.pool._pages[ref.page]
-            if page.generation != ref.generation or not page.users:
+            if page.generation != ref.generation or not page.owners:
                 raise BrokenError("a page was written by a former owner")
         for slot, value in zip(slots_of(span), values, strict=True):
             self.slots[slot] = value
@@ -88,11 +88,11 @@ class World:
     def __init__(self, bounds):
         self.bounds, self.faults = bounds, bounds.faults
         self.decode, self.prefill = Worker(bounds.decode_pages), Worker(bounds.prefill_pages)
-        self.decode.scheduler.transfer_prefix = "t"
+        self.decode.scheduler.transfer_id_prefix = "t"
         self.sequences = []
         self.orders = {}  # the prefill worker's sequences, by transfer
         self.network = []
-        self.awaiting = {}  # by transfer: whether its courier still waits for a reply
+        self.awaiting = {}  # by transfer: whether its receiver still waits for a reply
         self.landing = {}  # by transfer: a piece that has passed its checks
         self.answered = 0
 
@@ -104,14 +104,14 @@ class World:
             yield from [("lose", message), ("repeat", message)] * bool(self.faults)
         for name, transfer in self._transfers().items():
             if name in self.landing:
-                yield "land", name
+                yield "copy_in", name
             elif not self.awaiting[name] or not transfer.wanted:
                 yield "hand_back", name
             if self.awaiting[name] and (self.faults or self._is_quiet()):
                 yield "time_out", name
         yield from (("expire", name) for name in self.orders if self.faults or self._is_quiet())
         if self.faults:
-            yield from (("cancel", at) for at, one in enumerate(self.sequences) if SEQUENCE_MOVES[one.state])
+            yield from (("cancel", at) for at, one in enumerate(self.sequences) if SEQUENCE_TRANSITIONS[one.state])
             yield from [("kill_prefill",)] * bool(self.orders)
 
     def submit(self):
@@ -129,7 +129,7 @@ class World:
 
     def step_prefill(self):
         for sequence in self.prefill.step():
-            sequence.become(SequenceState.PARKED)
+            sequence.transition_to(SequenceState.SENDING)
             self._send("prefilled", next(name for name, one in self.orders.items() if one is sequence))
 
     def deliver(self, message):
@@ -142,10 +142,10 @@ class World:
                 getattr(self, f"_on_{kind}")(self._transfers()[name], *details)
             except ApiError:
                 self.awaiting[name] = False
-            except InvariantError:  # A reply out of turn has no move. The courier's task ends, as for any error.
+            except InvariantError:  # A reply out of turn has no move. The receiver's task ends, as for any error.
                 self.awaiting[name] = False
 
-    def land(self, name):
+    def copy_in(self, name):
         transfer, (piece, values) = self._transfers()[name], self.landing.pop(name)
         self.decode.write(piece, values)
         transfer.end_write(piece.end - piece.start)
@@ -200,7 +200,7 @@ class World:
     def _on_pull(self, name, start, end):
         try:
             request = self.orders[name].request
-            values = self.prefill.read(self.prefill.scheduler.parked(request, start, end))
+            values = self.prefill.read(self.prefill.scheduler.span_to_send(request, start, end))
         except (KeyError, ApiError):
             self._send("refused", name)
         else:
@@ -220,7 +220,7 @@ class World:
 
     def _on_prefilled(self, transfer):
         if transfer.state is not TransferState.WRITING:
-            transfer.prefilled(0)
+            transfer.begin_pulling(0)
             self._pull(transfer)
 
     def _on_piece(self, transfer, manifest, values):
@@ -241,7 +241,7 @@ class World:
 
     def _is_quiet(self):
         """Nothing is under way, so only a timeout can end the wait, and it costs no fault."""
-        computing = any(one.state is not SequenceState.PARKED for one in self.orders.values())
+        computing = any(one.state is not SequenceState.SENDING for one in self.orders.values())
         return not (self.network or self.landing or (computing and not self.prefill.scheduler.running))
 
     def key(self):
@@ -249,7 +249,7 @@ class World:
         workers = [
             (
                 worker.slots,
-                [(page.state.value, page.generation, page.holders, page.digest, page.users) for page in pool._pages],
+                [(page.state.value, page.generation, page.ref_count, page.digest, page.owners) for page in pool._pages],
                 [page.index for page in pool._free],
                 [(owner, list(queue)) for owner, queue in sorted(pool._cache.items())],
                 [_describe(one) for one in worker.scheduler.waiting + worker.scheduler.running],
@@ -257,7 +257,9 @@ class World:
             for worker in (self.decode, self.prefill)
             for pool in [worker.scheduler.pool]
         ]
-        transfers = [(t.id, t.state.value, t.landed_tokens, t.wanted, t.span) for t in self.decode.scheduler.transfers]
+        transfers = [
+            (t.id, t.state.value, t.received_tokens, t.wanted, t.span) for t in self.decode.scheduler.transfers
+        ]
         sequences = [_describe(one) for one in self.sequences], [(n, _describe(s)) for n, s in self.orders.items()]
         rest = self.faults, self.network, self.awaiting, self.landing, self.decode.scheduler.counts["transfers"]
         return hashlib.blake2b(repr((workers, transfers, sequences, rest)).encode(), digest_size=12).digest()
@@ -268,7 +270,7 @@ def _describe(sequence):
         sequence.request.owner,
         len(sequence.tokens),
         sequence.state.value,
-        sequence.computed,
+        sequence.computed_tokens,
         [*map(tuple, sequence.block_table)],
     )
 

@@ -12,7 +12,7 @@ from cachewall_backend.states import TransferState
 
 def _admission():
     """The decode worker advertises and admits its own length, whatever the prefill workers hold."""
-    yield patch("cachewall_backend.handoff.courier.Courier._advertise", lambda self: None)
+    yield patch("cachewall_backend.kv_transfer.receiver.KVReceiver._update_max_model_len", lambda self: None)
 
 
 def _transfer_check():
@@ -20,12 +20,12 @@ def _transfer_check():
     end_transfer = Scheduler.end_transfer
 
     def trusting(self, transfer):
-        transfer.landed_tokens = transfer.span.end - transfer.span.start
+        transfer.received_tokens = transfer.span.end - transfer.span.start
         return end_transfer(self, transfer)
 
     yield patch.object(Scheduler, "end_transfer", trusting)
-    yield patch.object(Transfer, "begin_write", lambda self, *_: self._become(TransferState.WRITING))
-    yield patch("cachewall_backend.engine.engine.Engine.give_up", lambda *_: None)
+    yield patch.object(Transfer, "begin_write", lambda self, *_: self._transition_to(TransferState.WRITING))
+    yield patch("cachewall_backend.engine.engine.Engine.fail_transfer", lambda *_: None)
 
 
 def _deferred_release():
@@ -36,7 +36,7 @@ def _deferred_release():
 
 def _read_check():
     yield patch.object(Stamps, "violations", lambda *_: {})
-    yield patch.object(Stamps, "hold", lambda *_: True)
+    yield patch.object(Stamps, "is_written", lambda *_: True)
 
 
 def _zeroing():

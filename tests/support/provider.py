@@ -82,7 +82,7 @@ def refusal(message, status=400):
 
 class Provider(StandIn):
     def __init__(self):
-        super().__init__(self._serve_api)
+        super().__init__(self._serve_api, probe_handler=lambda *args: self.handler(*args))
         self.prompts = []
         self.reused = []  # for each prompt, the prefix that was cached
         self.stored = {}

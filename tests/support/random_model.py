@@ -9,15 +9,15 @@ import torch
 
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
-from cachewall_backend.engine.request import Prompt, Request, Sampling
+from cachewall_backend.engine.request import Prompt, Request, SamplingParams
 from cachewall_backend.memory.layout import PageRef, Span
 from cachewall_backend.memory.prefix import partition_for
-from cachewall_backend.model.config import config_of
+from cachewall_backend.model.config import parse_config
 from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_backend.model.weights import Weights
 from cachewall_backend.runners.base import Limits, Step
 from cachewall_backend.runners.plain import PlainModel
-from cachewall_backend.runners.selfcheck import mismatch
+from cachewall_backend.runners.selfcheck import find_mismatch
 
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 
@@ -49,7 +49,7 @@ def random_weights(shape, device="cpu"):
         )
         return (1 + 0.2 * values if len(size) == 1 else values * size[1] ** -0.5).half()
 
-    return Weights(config_of(shape, {}), source)
+    return Weights(parse_config(shape, {}), source)
 
 
 def engine_of(model, *capacity):
@@ -62,7 +62,7 @@ def submit(engine, prompt, max_tokens, salt="salt", owner="", n=1, **sampling):
     """A greedy request, and the list that its outputs arrive in."""
     outputs = []
     partition = partition_for(salt, share_unsalted=False)
-    settings = Sampling(**{"temperature": 0} | sampling)
+    settings = SamplingParams(**{"temperature": 0} | sampling)
     request = Request([Prompt(list(prompt), max_tokens)], n, settings, partition, owner, outputs.append)
     engine.submit(request)
     return request, outputs
@@ -83,7 +83,7 @@ def gpu_model(shape, dtype, device):
 
 
 def check_against_the_plain_path(model):
-    assert mismatch(model, model.plain) is None
+    assert find_mismatch(model, model.plain) is None
 
 
 @torch.inference_mode()

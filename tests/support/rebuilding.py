@@ -1,10 +1,10 @@
 """The request that would go upstream, built without a gateway."""
 
+from cachewall.calls.outbound import Walls, build_call
 from cachewall.config.policy import ReplicaConfig
 from cachewall.config.settings import Upstream
 from cachewall.dialects.table import DIALECTS
-from cachewall.proxy.outbound import Walls, build_outbound
-from cachewall.upstreams.kinds import KINDS
+from cachewall.providers.kinds import KINDS
 from cachewall.upstreams.routes import Route
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
@@ -17,6 +17,6 @@ def route_of(kind):
     return Route("chat", "served", "pool", upstream, KINDS[kind], (), None, None, False)
 
 
-def build(dialect, request, kind="vllm", force_stream=False, **walls):
+def build(dialect, request, kind="vllm", force_stream=False, redactor=None, **walls):
     walls = Walls(KEYRING, OWN, **{"salt": True, "marker": False, "scan": True, **walls})
-    return build_outbound(DIALECTS[dialect], request, route_of(kind), walls, force_stream=force_stream)
+    return build_call(DIALECTS[dialect], request, route_of(kind), walls, force_stream=force_stream, redactor=redactor)

@@ -5,12 +5,12 @@ import os
 from functools import cache
 from typing import NamedTuple
 
+from cachewall.calls.outbound import Walls, build_call, rebuild
 from cachewall.dialects import forms
 from cachewall.dialects.table import DIALECTS
-from cachewall.probes.sender import Sender
+from cachewall.probes.client import ProbeClient
 from cachewall.probes.specimens import Sizes, request_for, specimens_of
-from cachewall.proxy.outbound import Walls, build_outbound, rebuild
-from cachewall.upstreams.kinds import KINDS
+from cachewall.providers.kinds import KINDS
 from cachewall.walls.partition import Partition
 from tests.support.conversations import CHOSEN, TOOL_NAME
 from tests.support.rebuilding import KEYRING, route_of
@@ -38,7 +38,7 @@ class Path(NamedTuple):
     def sent(self, request, partition=OWNER, *, marker=True, **walls):
         """The body that goes upstream."""
         walls = Walls(KEYRING, partition, salt=False, marker=marker, **walls)
-        return json.loads(build_outbound(self.sender.dialect, request, self.sender.route, walls).call.body)
+        return json.loads(build_call(self.sender.dialect, request, self.sender.route, walls).http.body)
 
     def chats(self, request, **walls):
         """The same request from two tenants, as a template gets it."""
@@ -47,7 +47,7 @@ class Path(NamedTuple):
 
 @cache
 def _sender(kind, dialect):
-    return Sender(None, KEYRING, route_of(kind), None, DIALECTS[dialect], None)
+    return ProbeClient(None, KEYRING, route_of(kind), None, DIALECTS[dialect], None)
 
 
 def _in_common(*prompts):

@@ -32,11 +32,7 @@ def showcase(folder, extra_model="draft"):
         }
         models = {model: {"upstream": name} for model, name in zip(("chat", "code", extra_model), pools, strict=True)}
         deployment = Deployment(
-            folder,
-            None,
-            tenants=TENANTS,
-            walled=True,
-            settings={"upstreams": upstreams, "models": models, "admin": ADMIN},
+            folder, None, tenants=TENANTS, settings={"upstreams": upstreams, "models": models, "admin": ADMIN}
         )
         deployment.command("probe", status=1)
         gateway = stack.enter_context(deployment.running())

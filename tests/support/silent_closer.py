@@ -1,6 +1,7 @@
 """A proxy that obeys `connection: close` without saying so in the reply, as some servers do."""
 
 import asyncio
+import re
 from contextlib import asynccontextmanager, suppress
 
 _CLOSE = b"connection: close\r\n"
@@ -16,11 +17,14 @@ async def silent_closer(port):
 
     async def serve(reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        copying, is_spent = asyncio.create_task(copy_replies(far_reader, writer)), False
+        copying = asyncio.create_task(copy_replies(far_reader, writer))
+        is_spent = False
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             while (head := await reader.readuntil(b"\r\n\r\n")) and not is_spent:
-                is_spent, length = _CLOSE in head, head.partition(b"content-length: ")[2].split()[:1]
-                far_writer.write(head.replace(_CLOSE, b"") + await reader.readexactly(int(*length)))
+                is_spent = _CLOSE in head
+                length = re.search(rb"content-length: (\d+)", head, re.IGNORECASE)
+                body = await reader.readexactly(int(length[1])) if length else b""
+                far_writer.write(head.replace(_CLOSE, b"") + body)
         copying.cancel()
         writer.close()
         far_writer.close()

@@ -64,6 +64,10 @@ async def answer(request, body, text="Ready.", usage=USAGE):
     return await open_stream(request, chunk(text), chunk(finish="stop"), {"choices": [], "usage": usage}, "[DONE]")
 
 
+async def refuse_probe(request, body):
+    return web.json_response({"error": {"message": "not served"}}, status=404)
+
+
 async def passed(gate):
     while not gate.is_set():  # noqa: ASYNC110 (it is set from another thread)
         await asyncio.sleep(0.02)
@@ -79,11 +83,13 @@ def json_route(value, status=200):
 class StandIn:
     """Set `handler` to an `async def (request, body)`. `seen` lists the POSTs, `cancelled` those cut short.
 
-    A probe that has `PROBE_HEADER` is answered, and left out of such lists.
+    A probe that has `PROBE_HEADER` is left out of such lists, and goes to `probe_handler`. By default that refuses it,
+    so nothing is proven and every reply is held.
     """
 
-    def __init__(self, handler=answer, host="127.0.0.1", port=0, certificate=None):
+    def __init__(self, handler=answer, host="127.0.0.1", port=0, certificate=None, probe_handler=refuse_probe):
         self.handler = handler
+        self.probe_handler = probe_handler
         self.pages = {
             "/v1/models": {"data": []},
             "/health": 200,
@@ -196,8 +202,9 @@ class StandIn:
         headers = {name.lower(): value for name, value in request.headers.items()}
         peer = request.transport.get_extra_info("peername")
         seen = Seen(request.path_qs, headers, json.loads(raw) if raw[:1] == b"{" else {}, raw, peer)
-        if PROBE_HEADER not in headers:
-            self.seen.append(seen)
+        if PROBE_HEADER in headers:
+            return await self.probe_handler(request, seen.body)
+        self.seen.append(seen)
         try:
             return await self.handler(request, seen.body)
         except asyncio.CancelledError:

@@ -11,8 +11,8 @@ from scipy import stats
 from cachewall.config.settings import HoldSettings
 from cachewall.proxy.hold import Holds
 from cachewall.proxy.hold_terms import HoldTerms
-from cachewall.proxy.outlet import Outlet
-from cachewall.walls.curves import fit
+from cachewall.proxy.reply_writer import ReplyWriter
+from cachewall.walls.curve_fitting import fit
 
 
 class Judgement(NamedTuple):
@@ -53,8 +53,21 @@ class Seen(NamedTuple):
     error: Exception | None
 
 
+class TimedClient:
+    """Stands for the client's side of a request, and notes when each write reaches it."""
+
+    def __init__(self, loop, bounds=None):
+        self.snapshot = SimpleNamespace(settings=SimpleNamespace(hold=bounds or HoldSettings()))
+        self.log = SimpleNamespace()
+        self.writes = []
+        self._loop = loop
+
+    async def write_events(self, events, tokens_so_far):
+        self.writes.append(self._loop.time())
+
+
 class Bench:
-    """One tenant, one route and the real outlets, on a virtual clock."""
+    """One tenant, one route and the real reply writers, on a virtual clock."""
 
     def __init__(self, cold_seconds, *, held=True, seed=0, dither=None, bounds=None):
         self.loop = VirtualLoop()
@@ -62,7 +75,7 @@ class Bench:
         self.holds = Holds(self.loop.time, dither or random.Random(seed).random)
         self.overruns = []
         self._held = held
-        self._rules = SimpleNamespace(settings=SimpleNamespace(hold=bounds or HoldSettings()))
+        self._bounds = bounds
 
     def __enter__(self):
         return self
@@ -74,28 +87,30 @@ class Bench:
         return self.loop.run_until_complete(self.request(*args, **options))
 
     async def request(self, first_s, gaps=(), *, stream=True, error=None, tenant="a", size=10):
-        started, pieces, failure = self.loop.time(), [], None
-
-        async def events(data):
-            pieces.append(self.loop.time() - started)
+        started, failure = self.loop.time(), None
+        client = TimedClient(self.loop, self._bounds)
 
         async def upstream():
             builder = SimpleNamespace(
-                generated=False, generated_unseen=False, output_tokens=0, envelope=SimpleNamespace(assemble=not stream)
+                has_first_token=False,
+                has_textless_token=False,
+                output_tokens=0,
+                context=SimpleNamespace(assemble=not stream),
             )
             await asyncio.sleep(first_s)
-            builder.generated = True
+            builder.has_first_token = True
             for gap in gaps:
-                await outlet.write(b"x" * size, builder)
+                await writer.write(b"x" * size, builder)
                 await asyncio.sleep(gap)
             if error:
                 raise error
 
-        exchange = SimpleNamespace(tenant=tenant, rules=self._rules, release=int, reply=SimpleNamespace(events=events))
         terms = HoldTerms(self.curve.deadline(1000))
-        outlet = self.holds.outlet(exchange, "chat", terms, self.overruns.append) if self._held else Outlet(exchange)
+        writer = ReplyWriter(client)
+        if self._held:
+            writer = self.holds.new_writer(client, tenant, "chat", terms, self.overruns.append)
         try:
-            await outlet.deliver(upstream)
+            await writer.deliver(upstream)
         except Exception as raised:  # noqa: BLE001
             failure = raised
-        return Seen(pieces, self.loop.time() - started, failure)
+        return Seen([moment - started for moment in client.writes], self.loop.time() - started, failure)

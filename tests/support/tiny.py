@@ -48,7 +48,7 @@ def tokens_of(outputs):
 
 def text_of_reference(tiny, prompt, count):
     tokenizer = Tokenizer(tiny[0], 512)
-    spelled = (token for token in reference_tokens(tiny[1], prompt, count) if token not in tokenizer.special)
+    spelled = (token for token in reference_tokens(tiny[1], prompt, count) if token not in tokenizer.special_tokens)
     return b"".join(tokenizer.token_bytes[token] for token in spelled).decode(errors="replace")
 
 

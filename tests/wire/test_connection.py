@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from tests.support.deployment import HELLO, key_of
+from tests.support.servers import eventually
 
 BODY = json.dumps({"model": "chat", "messages": HELLO}).encode()
 AUTH = f"x-api-key: {key_of('a')}\r\n".encode()
@@ -36,3 +37,36 @@ def test_a_client_that_expects_100_continue_gets_it(client):
     client.sendall(BODY)
     head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
     assert b"cache-control: no-store" in head and json.loads(body)["choices"]
+
+
+H2C = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAAAAIAAAAB\r\n"
+CHUNKED = b"POST /v1/chat/completions HTTP/1.1\r\n%b%btransfer-encoding: chunked\r\n\r\n" % (AUTH, H2C)
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 100, 10_000])
+def test_a_request_that_asks_for_h2c_keeps_its_body(client, upstream, piece_bytes):
+    chunked = CHUNKED + b"%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)
+    last = post(b"connection: upgrade, close\r\nupgrade: h2c\r\n") + BODY
+    requests = post(H2C) + BODY + chunked + post() + BODY + last
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for start in range(0, len(requests), piece_bytes):
+        client.sendall(requests[start : start + piece_bytes])
+    assert re.findall(rb"HTTP/1.1 (\d+)", client.makefile("rb").read()) == [b"200"] * 4
+    assert [seen.body["messages"][0]["content"].endswith("Hello") for seen in upstream.seen] == [True] * 4
+
+
+def test_a_body_is_never_read_as_a_request_after_an_upgrade(client, upstream):
+    inner = post() + BODY
+    outer = b"POST /v1/chat/completions HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % (AUTH, H2C, len(inner))
+    client.sendall(outer + inner + b"GET /healthz HTTP/1.1\r\nconnection: close\r\n\r\n")
+    assert re.findall(rb"HTTP/1.1 (\d+)", client.makefile("rb").read()) == [b"400", b"200"]
+    assert not upstream.seen
+
+
+def test_a_client_that_leaves_cancels_its_request_though_another_is_pipelined(client, upstream):
+    upstream.hangs()
+    client.sendall(post() + BODY + post() + BODY)
+    eventually(lambda: upstream.seen)
+    client.close()
+    eventually(lambda: upstream.cancelled)
+    assert len(upstream.seen) == 1

@@ -20,11 +20,11 @@ def test_a_protocol_that_has_lost_a_hook(monkeypatch):
 def test_a_protocol_that_has_lost_an_attribute_stops_the_gateway(monkeypatch, deploy, upstream):
     start = HttpToolsProtocol.__init__
 
-    def without_pipeline(self, *args, **options):
+    def without_cycle(self, *args, **options):
         start(self, *args, **options)
-        del self.pipeline
+        del self.cycle
 
-    monkeypatch.setattr(HttpToolsProtocol, "__init__", without_pipeline)
+    monkeypatch.setattr(HttpToolsProtocol, "__init__", without_cycle)
     with pytest.raises(UnsupportedLibraryError, match="uvicorn"):
         deploy(upstream.url)
 

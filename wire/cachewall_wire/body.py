@@ -6,12 +6,11 @@ import re
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.types import Receive, Scope
 
-from cachewall_wire.connection import connection_of
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError, invalid
 
@@ -30,10 +29,23 @@ _LONE_SURROGATE = re.compile(
 )
 
 
+Result = TypeVar("Result")
+
+
+async def off_loop_if(is_large: bool, work: Callable[[], Result]) -> Result:
+    """Do `work` on a thread if its input is large, so that other requests do not wait for it."""
+    if is_large:
+        return await asyncio.to_thread(work)
+    return work()
+
+
 async def read_body(
     scope: Scope, receive: Receive, limit_bytes: int = MAX_BODY_BYTES, charge: Callable[[int], object] = int
 ) -> bytes:
-    """The decoded body. The limit holds both before and after decompression. `charge` may refuse more memory."""
+    """Read a request's body and decompress it. The limit holds both before and after that.
+
+    `charge` is given the size of each piece that is kept in memory, and may raise to refuse it.
+    """
     headers = dict(scope["headers"])
     encoding = headers.get(b"content-encoding", b"").strip().lower()
     if encoding not in (b"", b"identity", b"gzip"):
@@ -41,32 +53,29 @@ async def read_body(
     declared = headers.get(b"content-length", b"")
     if declared.isdigit() and int(declared) > limit_bytes:
         raise _too_large(limit_bytes)
-    if (body := connection_of(scope).take_body(scope)) is None:
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_S):
-                body = await _collect(receive, limit_bytes, charge)
-        except TimeoutError:
-            message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
-            raise ApiError("invalid_request", message, status=408, headers={"connection": "close"}) from None
-    elif len(body) > limit_bytes:
-        raise _too_large(limit_bytes)
-    else:
-        charge(len(body))
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            body = await _collect(receive, limit_bytes, charge)
+    except TimeoutError:
+        message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
+        raise ApiError("invalid_request", message, status=408, headers={"connection": "close"}) from None
     if encoding != b"gzip":
         return body
-    charge(size := min(int.from_bytes(body[-4:], "little"), limit_bytes))  # what a gzip stream says of itself
-    inflate = partial(_gunzip, body, size, limit_bytes)
-    return await asyncio.to_thread(inflate) if size > LARGE_BODY_BYTES else inflate()
+    stated_bytes = int.from_bytes(body[-4:], "little")  # A gzip stream ends with its inflated size.
+    inflated_bytes = min(stated_bytes, limit_bytes)
+    charge(inflated_bytes)
+    return await off_loop_if(inflated_bytes > LARGE_BODY_BYTES, partial(_gunzip, body, inflated_bytes, limit_bytes))
 
 
-async def parse_in_turn(body: bytes) -> dict[str, Any]:
-    """`parse_object`, without keeping other requests waiting for long."""
-    return await asyncio.to_thread(parse_object, body) if len(body) > LARGE_BODY_BYTES else parse_object(body)
+async def parse_body(body: bytes) -> dict[str, Any]:
+    """Parse a body as `parse_object` does, on a thread if it is large."""
+    return await off_loop_if(len(body) > LARGE_BODY_BYTES, partial(parse_object, body))
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
+    """Parse a JSON object. Raises `ApiError` if the body is anything else, or has too many or too deep values."""
     if len(body) > LARGE_BODY_BYTES:
-        _check_size(body)
+        _check_value_count(body)
     try:
         value = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
@@ -77,21 +86,24 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise invalid(f"The request body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise invalid("The request body must be a JSON object.")
-    if len(body) > _SHORT_BYTES or body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+    if len(body) > _SHORT_BYTES or _count_containers(body) > MAX_DEPTH:
         _check_depth(value)
     return value
 
 
 async def _collect(receive: Receive, limit_bytes: int, charge: Callable[[int], object]) -> bytes:
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     while True:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientGoneError
-        pieces.append(piece := message.get("body", b""))
-        if (size := size + len(piece)) > limit_bytes:
+        piece = message.get("body", b"")
+        size += len(piece)
+        if size > limit_bytes:
             raise _too_large(limit_bytes)
         charge(len(piece) + _PIECE_COST_BYTES)
+        pieces.append(piece)
         if not message.get("more_body"):
             return b"".join(pieces)
 
@@ -109,32 +121,46 @@ def _gunzip(data: bytes, most_bytes: int, limit_bytes: int) -> bytes:
     return body
 
 
-def _check_size(body: bytes) -> None:
-    """Counts the commas and brackets outside strings, a slice at a time, before anything is built from them."""
-    values = containers = in_string = 0
-    escape = b""
+def _check_value_count(body: bytes) -> None:
+    """Refuse a body with too many values before any is built, by counting the commas and brackets outside strings.
+
+    It goes a slice at a time, so that the interpreter is never held for long.
+    """
+    values = containers = 0
+    in_string = False
+    open_escape = b""  # a backslash that ended the last slice
     for start in range(0, len(body), _SLICE_BYTES):
-        piece = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
-        escape = b"\\" * piece.endswith(b"\\")
-        parts = piece.replace(b'\\"', b"").split(b'"')
-        outside, in_string = b"".join(parts[in_string::2]), (in_string + len(parts) - 1) % 2
-        values, containers = values + outside.count(b","), containers + outside.count(b"[") + outside.count(b"{")
+        piece = open_escape + body[start : start + _SLICE_BYTES]
+        piece = piece.replace(b"\\\\", b"")
+        open_escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.replace(b'\\"', b"").split(b'"')  # They are inside and outside a string in turn.
+        first_outside = 1 if in_string else 0
+        outside = b"".join(parts[first_outside::2])
+        quotes = len(parts) - 1
+        if quotes % 2:
+            in_string = not in_string
+        values += outside.count(b",")
+        containers += _count_containers(outside)
         if values > MAX_VALUES or containers > MAX_CONTAINERS:
             limits = f"{MAX_VALUES:,} values or {MAX_CONTAINERS:,} objects and arrays"
             raise ApiError("too_large", f"The request body has more than {limits}.")
 
 
+def _count_containers(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
 def _check_depth(value: dict[str, Any]) -> None:
+    """Raise if objects and arrays nest more than `MAX_DEPTH` deep."""
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
+        next_level: list[Any] = []
+        for parent in level:
+            children = parent.values() if type(parent) is dict else parent
+            next_level += [child for child in children if type(child) is dict or type(child) is list]
+        if not next_level:
             return
+        level = next_level
     raise _too_deep()
 
 

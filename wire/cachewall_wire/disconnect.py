@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from starlette.types import Scope
+from starlette.types import Receive
 
-from cachewall_wire.connection import connection_of
 from cachewall_wire.interruption import Interruptible
 
 
@@ -14,28 +13,29 @@ class ClientGoneError(Exception):
 
 
 class UntilClientLeaves:
-    """Interrupts its block with `ClientGoneError` when the client leaves, and `linger` has returned."""
+    """Interrupts its block with `ClientGoneError` when the client leaves. Enter it after reading the body.
 
-    def __init__(self, scope: Scope, linger: Callable[[], Awaitable[None]] | None = None) -> None:
-        self._connection = connection_of(scope)
+    If `linger` is given, the block goes on until that has returned.
+    """
+
+    def __init__(self, receive: Receive, linger: Callable[[], Awaitable[None]] | None = None) -> None:
+        self._receive = receive
         self._linger = linger
         self._block = Interruptible()
-        self._leaving: asyncio.Task[None] | None = None
 
     def __enter__(self) -> None:
         self._block.__enter__()
-        self._connection.watch(self._left)
+        self._watching = asyncio.create_task(self._watch())
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._connection.on_lost = None
-        if self._leaving:
-            self._leaving.cancel()
+        self._watching.cancel()
+        del self._watching  # Its coroutine refers to this, and a cycle would wait for the collector.
         self._block.__exit__(kind)
 
-    def _left(self) -> None:
-        self._leaving = asyncio.create_task(self._leave())
-
-    async def _leave(self) -> None:
+    async def _watch(self) -> None:
+        message = await self._receive()
+        while message["type"] != "http.disconnect":
+            message = await self._receive()
         if self._linger:
             await self._linger()
         self._block.interrupt(ClientGoneError())

@@ -1,37 +1,39 @@
-"""Writing one reply, whole or as server-sent events."""
-
-from collections.abc import Awaitable
+"""Writing one reply over ASGI, whole or as server-sent events."""
 
 import msgspec
-from starlette.types import Scope, Send
-
-from cachewall_wire.connection import ReplyTransport
+from starlette.types import Send
 
 DONE = b"data: [DONE]\n\n"
 
-_EVENTS = "content-type: text/event-stream; charset=utf-8\r\nx-accel-buffering: no"
-_ALWAYS = "cache-control: no-store\r\nx-content-type-options: nosniff"
+_Headers = list[tuple[bytes, bytes]]
+
+_EVERY_REPLY: _Headers = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
+_EVENT_STREAM: _Headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
 
 def event(value: object) -> bytes:
+    """Encode a value as the JSON data of one server-sent event."""
     return b"data: %b\n\n" % msgspec.json.encode(value)
 
 
 class Reply:
-    """The status line goes out with the first bytes, so that until then an error can still have its own."""
+    """The reply to one request.
 
-    def __init__(self, scope: Scope, send: Send) -> None:
-        self._transport: ReplyTransport = scope["state"]["transport"]
+    The status and `headers` go out with the first bytes of the body, so until then an error can have its own.
+    """
+
+    def __init__(self, send: Send) -> None:
         self._send = send
         self.headers: dict[str, str] = {}
         self.status: int | None = None
-        self.writes = 0
+        self.writes = 0  # of events
 
     @property
     def started(self) -> bool:
         return self.status is not None
 
     def set_or_clear(self, header: str, value: str) -> None:
+        """Set a header, or remove it if the value is empty."""
         if value:
             self.headers[header] = value
         else:
@@ -41,23 +43,23 @@ class Reply:
         await self.whole(msgspec.json.encode(value), "application/json", status)
 
     async def whole(self, body: bytes, content_type: str, status: int = 200) -> None:
-        await self._start(status, f"content-type: {content_type}", [(b"content-length", b"%d" % len(body))])
+        """Send the complete reply."""
+        await self._start(status, [(b"content-type", content_type.encode()), (b"content-length", b"%d" % len(body))])
         await self._send({"type": "http.response.body", "body": body})
 
     async def events(self, data: bytes, *, last: bool = False) -> None:
+        """Send encoded events, starting the stream if these are its first."""
         self.writes += 1
         if self.status is None:
-            await self._start(200, _EVENTS, [])
+            await self._start(200, _EVENT_STREAM)
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
-    def _start(self, status: int, content: str, framing: list[tuple[bytes, bytes]]) -> Awaitable[None]:
-        """uvicorn is shown only the headers that it acts on."""
-        if "connection" in self.headers:
-            framing.append((b"connection", self.headers.pop("connection").encode()))
-        lines = list(map(": ".join, self.headers.items()))
-        if not "".join(lines).isprintable():
-            self.headers.clear()
-            raise ValueError("a header has a control character")
+    async def _start(self, status: int, content_headers: _Headers) -> None:
+        headers = _EVERY_REPLY + content_headers
+        for name, value in self.headers.items():
+            if not value.isprintable():  # Refused here, so that an error reply can still be sent.
+                self.headers.clear()
+                raise ValueError("a header has a control character")
+            headers.append((name.encode(), value.encode()))
         self.status = status
-        self._transport.last_lines = "\r\n".join([_ALWAYS, content, *lines, "\r\n"]).encode()
-        return self._send({"type": "http.response.start", "status": status, "headers": framing})
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -1,4 +1,4 @@
-"""Checking, before a server starts, that uvicorn still calls the hooks by which `Connection` bounds its clients."""
+"""Checking, before a server starts, that uvicorn still calls the hooks on which `Connection` depends."""
 
 import asyncio
 import socket
@@ -10,53 +10,50 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
-from cachewall_wire.connection import Connection, connection_of
+from cachewall_wire.body import read_body
+from cachewall_wire.connection import Connection
 from cachewall_wire.errors import UnsupportedLibraryError
 from cachewall_wire.reply import Reply
 
-_HOOKS = ("data_received", "on_headers_complete", "on_body", "pause_writing", "resume_writing")
-_REQUEST = b"POST / HTTP/1.1\r\nhost: self\r\ncontent-length: 4\r\n\r\nping"
-_TIMEOUT_S = 10
+_HOOKS = ("on_headers_complete", "on_body", "on_message_complete", "on_response_complete", "resume_writing")
+_HEAD = b"POST / HTTP/1.1\r\nhost: self\r\nconnection: upgrade\r\nupgrade: h2c\r\ncontent-length: 4\r\n\r\n"
+_TIMEOUT_S = 5
 
 
 async def check_uvicorn() -> None:
-    """Send one request over a pair of sockets and hang up. Raises `UnsupportedLibraryError` if a step is missed."""
+    """Raise `UnsupportedLibraryError` unless `Connection` works on the installed uvicorn."""
     for hook in _HOOKS:
         if hook not in vars(HttpToolsProtocol):
             raise UnsupportedLibraryError("uvicorn", f"its HTTP protocol has no `{hook}`")
     try:
         async with asyncio.timeout(_TIMEOUT_S):
-            await _one_request()
-    except (TimeoutError, AttributeError, KeyError, TypeError, ValueError) as error:
+            await _try_connection()
+    except (OSError, AttributeError, TypeError, ValueError) as error:
         raise UnsupportedLibraryError("uvicorn", f"its HTTP protocol has changed ({error!r})") from None
 
 
-async def _one_request() -> None:
+async def _try_connection() -> None:
+    """Pipeline three requests over a pair of sockets, read the first reply, and hang up on the second request."""
     loop = asyncio.get_running_loop()
-    answered: asyncio.Future[None] = loop.create_future()
-    left = asyncio.Event()
+    told_of_disconnect = asyncio.Event()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            connection = connection_of(scope)
-            if connection.take_body(scope) != b"ping" or connection.pipeline or connection.cycle.response_complete:
-                raise ValueError("the request was not where it is expected")
-            connection.watch(left.set)
-            await Reply(scope, send).whole(b"pong", "text/plain")
-            answered.set_result(None)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            answered.set_exception(error)
+        if await read_body(scope, receive) == b"ping":
+            await Reply(send).whole(b"pong", "text/plain")
+        elif (await receive())["type"] == "http.disconnect":
+            told_of_disconnect.set()
 
     config = uvicorn.Config(app, http=Connection, ws="none", lifespan="off", log_config=None, access_log=False)
     server_side, client_side = socket.socketpair()
-    protocol = partial(Connection, config, ServerState(), {})
-    transport, _ = await loop.connect_accepted_socket(protocol, server_side)
+    transport, _ = await loop.connect_accepted_socket(partial(Connection, config, ServerState(), {}), server_side)
     with closing(transport), client_side:
         client_side.setblocking(False)
-        await loop.sock_sendall(client_side, _REQUEST)
-        await answered
-        reply = await loop.sock_recv(client_side, 4096)
-        if b"cache-control: no-store" not in reply or not reply.endswith(b"\r\n\r\npong"):
-            raise ValueError("the reply lost a header")
+        await loop.sock_sendall(client_side, _HEAD + b"ping" + _HEAD + b"wait" + _HEAD + b"last")
+        reply = b""
+        while not reply.endswith(b"\r\n\r\npong"):
+            piece = await loop.sock_recv(client_side, 4096)
+            if not piece:
+                raise ValueError("the first request got no reply")
+            reply += piece
         client_side.shutdown(socket.SHUT_RDWR)
-        await left.wait()
+        await told_of_disconnect.wait()

@@ -1,36 +1,40 @@
-"""What all checks have in common. A check gathers as it goes, so that one cut short can still be judged."""
+"""The base class of the audit's checks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
-from cachewall.audit.caller import Caller
+from cachewall.audit.client import AuditClient
 from cachewall.audit.outcome import Outcome
 from cachewall.audit.plan import Plan
 
-Advance = Callable[[], None]
+Advance = Callable[[], None]  # moves the progress bar on by one step
 
 
 class Check(ABC):
+    """One test of an endpoint. It gathers results as it goes, so that one cut short can still be judged."""
+
     name: ClassVar[str]
 
-    def __init__(self, plan: Plan, own: Caller, other: Caller | None) -> None:
+    def __init__(self, plan: Plan, first: AuditClient, other: AuditClient | None) -> None:
         self.plan = plan
-        self.own = own
-        self.other = other
+        self.first = first  # the tenant whose prompts might leak
+        self.other = other  # a second tenant, if there is a key for one
 
     @property
     @abstractmethod
     def steps(self) -> int | None:
-        """How often `run` advances, if that is known."""
+        """How many times `run` advances, if that is known."""
 
     @property
     @abstractmethod
-    def tokens(self) -> int:
-        """About how many it will use."""
+    def estimated_tokens(self) -> int:
+        """About how many tokens `run` will use."""
 
     @abstractmethod
-    async def run(self, advance: Advance) -> None: ...
+    async def run(self, advance: Advance) -> None:
+        """Send the check's requests. It may be cancelled at any point."""
 
     @abstractmethod
-    def outcome(self) -> Outcome: ...
+    def outcome(self) -> Outcome:
+        """Judge what has been gathered so far."""

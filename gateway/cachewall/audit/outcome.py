@@ -1,4 +1,4 @@
-"""What a check found, and how several add up to one verdict."""
+"""What a check found, and how several checks add up to one verdict."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -7,24 +7,37 @@ Verdict = Literal["leak", "no evidence", "inconclusive"]
 
 EXIT_STATUS: dict[Verdict, int] = {"no evidence": 0, "leak": 1, "inconclusive": 3}
 
+_CROSS_TENANT_CHECKS = ("neighbour", "timing")
+
 
 class Samples(NamedTuple):
+    """The times of prompts that had been sent before, and of fresh ones."""
+
     hits: list[float]
     misses: list[float]
+
+    @property
+    def has_both(self) -> bool:
+        """Whether there is at least one of each, so that they can be compared."""
+        return bool(self.hits and self.misses)
 
 
 @dataclass
 class Outcome:
+    """The result of one check."""
+
     check: str
     verdict: Verdict
     summary: str
-    figures: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)  # They go into the JSON under these names.
     samples: dict[str, Samples] = field(default_factory=dict)  # to plot, by whose key took them
     cut_short: bool = False
 
 
 @dataclass
 class Audit:
+    """The result of all checks on one endpoint."""
+
     subject: str
     verdict: Verdict
     summary: str
@@ -32,29 +45,52 @@ class Audit:
     tokens_used: int = 0
 
     def as_json(self) -> dict[str, Any]:
-        checks = {one.check: {"verdict": one.verdict, "summary": one.summary, **one.figures} for one in self.outcomes}
-        head = {"verdict": self.verdict, "summary": self.summary, "subject": self.subject}
-        alone = self.outcomes[0].figures if len(self.outcomes) == 1 else {}
-        return head | {"tokens_used": self.tokens_used, **alone, "checks": checks}
+        """Return what `--json` prints. The figures of a single check are at the top level too."""
+        document: dict[str, Any] = {
+            "verdict": self.verdict,
+            "summary": self.summary,
+            "subject": self.subject,
+            "tokens_used": self.tokens_used,
+        }
+        if len(self.outcomes) == 1:
+            document |= self.outcomes[0].figures
+        document["checks"] = {
+            outcome.check: {"verdict": outcome.verdict, "summary": outcome.summary, **outcome.figures}
+            for outcome in self.outcomes
+        }
+        return document
 
 
 def audit_of(subject: str, outcomes: list[Outcome], tokens_used: int = 0) -> Audit:
-    verdict, summary = (outcomes[0].verdict, outcomes[0].summary) if len(outcomes) == 1 else _combined(outcomes)
+    """Put the outcomes of checks together under one verdict."""
+    if len(outcomes) == 1:
+        return Audit(subject, outcomes[0].verdict, outcomes[0].summary, outcomes, tokens_used)
+    verdict, summary = _overall_verdict(outcomes)
     return Audit(subject, verdict, summary, outcomes, tokens_used)
 
 
-def _combined(outcomes: list[Outcome]) -> tuple[Verdict, str]:
-    """Only `neighbour` and `timing` set one tenant against another, so only they can support a clean result."""
-    if found := [one.check for one in outcomes if one.verdict == "leak"]:
-        return "leak", f"A leak was found by {', '.join(found)}."
-    if unfinished := [one.check for one in outcomes if one.cut_short]:
+def _overall_verdict(outcomes: list[Outcome]) -> tuple[Verdict, str]:
+    """Judge several checks. Only those that set one tenant against another can support a clean result."""
+    leaking = [outcome.check for outcome in outcomes if outcome.verdict == "leak"]
+    if leaking:
+        return "leak", f"A leak was found by {', '.join(leaking)}."
+    unfinished = [outcome.check for outcome in outcomes if outcome.cut_short]
+    if unfinished:
         return "inconclusive", f"Nothing was found so far, but {', '.join(unfinished)} did not finish."
-    across = {one.check: one for one in outcomes if one.check in ("neighbour", "timing")}
-    if not across:
+
+    cross_tenant = [outcome for outcome in outcomes if outcome.check in _CROSS_TENANT_CHECKS]
+    if not cross_tenant:
         return "inconclusive", "Nothing was found, but only a second tenant's key can show whether a cache is shared."
-    if doubtful := [name for name, one in across.items() if one.figures.get("suspicious")]:
-        return "inconclusive", f"There were signs of a leak in {' and '.join(doubtful)}. Run it again with more trials."
-    if not (clean := [name for name, one in across.items() if one.verdict == "no evidence"]):
+    suspects = [outcome.check for outcome in cross_tenant if outcome.figures.get("suspicious")]
+    if suspects:
+        return "inconclusive", f"There were signs of a leak in {' and '.join(suspects)}. Run it again with more trials."
+    clean = [outcome.check for outcome in cross_tenant if outcome.verdict == "no evidence"]
+    if not clean:
         return "inconclusive", "Nothing was found, but neither neighbour nor timing ran with a working control."
-    blind = "".join(f" {name.title()} had no working control." for name in across if name not in clean)
-    return "no evidence", f"Nothing was found.{blind} The verdict rests on {' and '.join(clean)}, and is not a proof."
+
+    sentences = ["Nothing was found."]
+    for outcome in cross_tenant:
+        if outcome.check not in clean:
+            sentences.append(f"{outcome.check.title()} had no working control.")
+    sentences.append(f"The verdict rests on {' and '.join(clean)}, and is not a proof.")
+    return "no evidence", " ".join(sentences)

@@ -8,20 +8,24 @@ Api = Literal["openai", "azure", "anthropic"]
 
 @dataclass(frozen=True)
 class Target:
+    """A model at an endpoint, with one tenant's key."""
+
     api: Api
     base_url: str
     model: str
     api_key: str | None = field(default=None, repr=False)
-    api_version: str | None = None
+    api_version: str | None = None  # Azure's
 
 
 @dataclass(frozen=True)
 class Plan:
-    n: int = 300
-    workers: int = 20
-    trials: int = 17
-    samples: int = 250
-    alpha: float = 1e-8
+    """The sizes of the checks. Each field has the name of its option."""
+
+    n: int = 300  # the requests of the canary check
+    workers: int = 20  # how many of those are sent at once
+    trials: int = 17  # of the neighbour check
+    samples: int = 250  # the hits, and the misses, that the timing check measures with each key
+    alpha: float = 1e-8  # the significance level of the timing check
     prompt_tokens: int = 2000
-    warm_sends: int = 1
-    context_tokens: int | None = None
+    warm_sends: int = 1  # how often a prompt is sent before it is taken to be cached
+    context_tokens: int | None = None  # the endpoint's limit

@@ -1,4 +1,4 @@
-"""One self-contained page, with a column for each audit. It has no script, and every value is escaped."""
+"""Rendering audits as one self-contained HTML page. It has no script, and every value is escaped."""
 
 import base64
 import io
@@ -10,55 +10,90 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from cachewall.audit.outcome import Audit, Outcome
+from cachewall.audit.outcome import Audit, Outcome, Samples
 
-_HIT, _MISS, _BINS = "#d95f02", "#2f7ed8", 36
+_HIT_COLOUR = "#d95f02"
+_MISS_COLOUR = "#2f7ed8"
+_BINS = 36
 _READING_ORDER = ("timing", "neighbour", "signals", "canary", "boundary")
 
 
 def render(audits: Sequence[Audit]) -> str:
+    """Render the page, with a column for each audit. All of them must have run the same checks."""
+    outcomes: dict[str, list[Outcome]] = {}
+    for audit in audits:
+        for outcome in audit.outcomes:
+            outcomes.setdefault(outcome.check, []).append(outcome)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("cachewall.audit"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    templates.filters |= {"figure": _figure, "plot": _plot}
-    by_check = [{outcome.check: outcome for outcome in audit.outcomes} for audit in audits]
+    templates.filters |= {"figure": _format_figure, "plot": _plot}
     return templates.get_template("report.html").render(
         audits=audits,
-        checks={name: [each[name] for each in by_check] for name in _READING_ORDER if name in by_check[0]},
+        checks={name: outcomes[name] for name in _READING_ORDER if name in outcomes},
         made=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         version=version("cachewall"),
     )
 
 
-def _figure(value: Any) -> str:
+def _format_figure(value: Any) -> str:
+    if value is None:
+        return "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
-    return "none" if value is None else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return str(value)
 
 
 def _plot(outcome: Outcome) -> str:
-    """Histograms of the times, or bars of the hits, as a data URL. No text of the endpoint's is drawn."""
-    figure = Figure(figsize=(5.6, 0.5 + 1.35 * max(1, len(outcome.samples))), layout="constrained")
+    """Draw histograms of the times, or bars of the hits, as a data URL. No text of the endpoint's is drawn."""
+    panel_count = max(1, len(outcome.samples))
+    figure = Figure(figsize=(5.6, 0.5 + 1.35 * panel_count), layout="constrained")
     if outcome.samples:
-        times = sorted(1000 * value for samples in outcome.samples.values() for kind in samples for value in kind)
-        top = 1.1 * times[int(0.98 * (len(times) - 1))] or 1  # Slower ones are counted in the last bin.
-        panels = figure.subplots(len(outcome.samples), sharex=True, squeeze=False)[:, 0]
-        for panel, (key, samples) in zip(panels, outcome.samples.items(), strict=True):
-            for values, colour, label in zip(samples, (_HIT, _MISS), ("sent before", "fresh"), strict=True):
-                clipped = [min(top, 1000 * value) for value in values]
-                panel.hist(clipped, _BINS, (0, top), color=colour, alpha=0.7, label=label)
-            panel.set_title(f"Timed with the {key}" + " (the control)" * key.startswith("same"), size=10, loc="left")
-            panel.set_ylabel("calls")
-        panels[0].legend(frameon=False, fontsize=9)
-        panels[-1].set_xlabel("milliseconds")
+        _draw_histograms(figure, outcome.samples)
     else:
-        panel, figures = figure.subplots(), outcome.figures
-        bars = panel.barh(["fresh", "sent before"], [figures["control_hits"], figures["hits"]], color=[_MISS, _HIT])
-        panel.bar_label(bars, padding=3)
-        panel.set(xlim=(0, 1.08 * figures["trials"]), xlabel=f"hits of the other key, in {figures['trials']} trials")
+        _draw_hit_bars(figure, outcome.figures)
     for panel in figure.axes:
         panel.spines[["top", "right"]].set_visible(False)
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Creator": None, "Date": None})
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Creator": None, "Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _draw_histograms(figure: Figure, samples_by_key: dict[str, Samples]) -> None:
+    axis_end_ms = _axis_end_ms(samples_by_key)
+    panels = figure.subplots(len(samples_by_key), sharex=True, squeeze=False)[:, 0]
+    for panel, (key, samples) in zip(panels, samples_by_key.items(), strict=True):
+        series = [(samples.hits, _HIT_COLOUR, "sent before"), (samples.misses, _MISS_COLOUR, "fresh")]
+        for times_s, colour, label in series:
+            times_ms = [min(axis_end_ms, 1000 * seconds) for seconds in times_s]
+            panel.hist(times_ms, bins=_BINS, range=(0, axis_end_ms), color=colour, alpha=0.7, label=label)
+        title = f"Timed with the {key}"
+        if key.startswith("same"):
+            title += " (the control)"
+        panel.set_title(title, size=10, loc="left")
+        panel.set_ylabel("calls")
+    panels[0].legend(frameon=False, fontsize=9)
+    panels[-1].set_xlabel("milliseconds")
+
+
+def _axis_end_ms(samples_by_key: dict[str, Samples]) -> float:
+    """Return a little more than the 98th percentile of all times. Slower ones are counted in the last bin."""
+    times_s = []
+    for samples in samples_by_key.values():
+        times_s += samples.hits + samples.misses
+    times_s.sort()
+    percentile_ms = 1000 * times_s[int(0.98 * (len(times_s) - 1))]
+    return 1.1 * percentile_ms or 1
+
+
+def _draw_hit_bars(figure: Figure, figures: dict[str, Any]) -> None:
+    panel = figure.subplots()
+    trials = figures["trials"]
+    hits = [figures["control_hits"], figures["hits"]]
+    bars = panel.barh(["fresh", "sent before"], hits, color=[_MISS_COLOUR, _HIT_COLOUR])
+    panel.bar_label(bars, padding=3)
+    panel.set(xlim=(0, 1.08 * trials), xlabel=f"hits of the other key, in {trials} trials")

@@ -1,6 +1,7 @@
 """Running checks one after another, within a budget, until they end or are interrupted."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -9,77 +10,111 @@ from functools import partial
 from rich.console import Console
 from rich.progress import Progress
 
-from cachewall.audit.caller import GaveUpError, Tally, callers_for
-from cachewall.audit.check import Check
-from cachewall.audit.checks.boundary import Boundary
-from cachewall.audit.checks.canary import Canary
-from cachewall.audit.checks.neighbour import Neighbour
-from cachewall.audit.checks.signals import Signals
-from cachewall.audit.checks.timing import Timing
+from cachewall.audit.accounting import GaveUpError, Meter
+from cachewall.audit.check import Advance, Check
+from cachewall.audit.checks.boundary import BoundaryCheck
+from cachewall.audit.checks.canary import CanaryCheck
+from cachewall.audit.checks.neighbour import NeighbourCheck
+from cachewall.audit.checks.signals import SignalsCheck
+from cachewall.audit.checks.timing import TimingCheck
+from cachewall.audit.client import client_for
 from cachewall.audit.outcome import Audit, Outcome, audit_of
 from cachewall.audit.plan import Plan, Target
 from cachewall.probes.budget import OutOfBudgetError
 from cachewall.upstreams.client import UpstreamClient
-from cachewall.upstreams.transport import Transport
+from cachewall.upstreams.httpx_transport import HttpxTransport
+from cachewall.walls.keyring import Keyring
 
 # The cheap ones first, and last those that can trip an engine.
-CHECKS: tuple[type[Check], ...] = (Signals, Neighbour, Timing, Canary, Boundary)
+_CHECKS: tuple[type[Check], ...] = (SignalsCheck, NeighbourCheck, TimingCheck, CanaryCheck, BoundaryCheck)
+_TWO_TENANT_CHECKS = (NeighbourCheck, TimingCheck)
 
-_TEMPLATE_ROOM = 256  # tokens, for a template, the worked turns and the output
+_OVERHEAD_TOKENS = 256  # for a template, the worked turns and the output
+_INTERRUPTED = "it was interrupted"
 
 
 @dataclass
-class Run:
+class AuditRun:
+    """Checks that are ready to run."""
+
     subject: str
     checks: list[Check]
-    tally: Tally
+    meter: Meter
 
     async def audit(self, stop: asyncio.Event) -> Audit:
-        with Progress(console=(console := Console(stderr=True)), disable=not console.is_terminal) as progress:
-            outcomes = [await self._outcome(check, stop, progress) for check in self.checks]
-        return audit_of(self.subject, outcomes, self.tally.tokens)
+        """Run the checks. Once `stop` is set, they are judged on what they have gathered."""
+        console = Console(stderr=True)
+        with Progress(console=console, disable=not console.is_terminal) as progress:
+            outcomes = [await self._run_check(check, stop, progress) for check in self.checks]
+        return audit_of(self.subject, outcomes, self.meter.used_tokens)
 
-    async def _outcome(self, check: Check, stop: asyncio.Event, progress: Progress) -> Outcome:
-        self.tally.begin_check()
+    async def _run_check(self, check: Check, stop: asyncio.Event, progress: Progress) -> Outcome:
+        self.meter.begin_check()
         bar = progress.add_task(check.name, total=check.steps)
-        cut_short = "it was interrupted" if stop.is_set() else await _until(stop, check, partial(progress.advance, bar))
-        if not cut_short:
+        stop_reason = await _run_until_stopped(check, stop, partial(progress.advance, bar))
+        if stop_reason is None:
             progress.update(bar, total=1, completed=1)
-        outcome, failures = check.outcome(), self.tally.failures
-        outcome.figures |= {"calls": self.tally.calls, "failed_calls": failures.total(), "errors": dict(failures)}
+        return self._qualify(check.outcome(), stop_reason)
+
+    def _qualify(self, outcome: Outcome, stop_reason: str | None) -> Outcome:
+        """Add the count of calls to an outcome. Short of a leak, it is inconclusive if it failed or was cut short."""
+        calls = self.meter.calls
+        failures = self.meter.failures
+        outcome.figures |= {"calls": calls, "failed_calls": failures.total(), "errors": dict(failures)}
         if outcome.verdict == "leak":
             return outcome
+
         # The boundary check asks for refusals, and judges its own failures.
-        if failures.total() > self.tally.calls / 2 and (check.name != "boundary" or outcome.verdict != "no evidence"):
-            summary = f"{failures.total()} of {self.tally.calls} calls failed: {failures.most_common(1)[0][0]}"
+        failures_were_expected = outcome.check == "boundary" and outcome.verdict == "no evidence"
+        if failures.total() > calls / 2 and not failures_were_expected:
+            commonest_error, _ = failures.most_common(1)[0]
+            summary = f"{failures.total()} of {calls} calls failed: {commonest_error}"
             return replace(outcome, verdict="inconclusive", summary=summary)
-        if cut_short:
-            so_far = f" So far: {outcome.summary}" if self.tally.calls else ""
-            return replace(
-                outcome, verdict="inconclusive", summary=f"Not finished: {cut_short}.{so_far}", cut_short=True
-            )
+        if stop_reason:
+            summary = f"Not finished: {stop_reason}."
+            if calls:
+                summary += f" So far: {outcome.summary}"
+            return replace(outcome, verdict="inconclusive", summary=summary, cut_short=True)
         return outcome
 
 
 @asynccontextmanager
-async def prepared(name: str, targets: list[Target], plan: Plan, most_tokens: int | None = None) -> AsyncIterator[Run]:
-    """No token is spent yet. `targets` has the first tenant's, and perhaps the other's."""
-    tally = Tally(most_tokens, tuple(target.api_key for target in targets if target.api_key))
-    async with aclosing(UpstreamClient(Transport())) as client:
-        own, *others = callers_for(targets, client, tally)
-        if limit := plan.context_tokens or await own.advertised_tokens():
-            room = max(limit // 2, int(0.9 * limit) - _TEMPLATE_ROOM)
-            plan = replace(plan, context_tokens=limit, prompt_tokens=min(plan.prompt_tokens, room))
-        allowed = [check for check in CHECKS if others or check not in (Neighbour, Timing)]
-        chosen = allowed if name == "all" else [check for check in CHECKS if check.name == name]
+async def prepare_audit(
+    check_name: str, targets: list[Target], plan: Plan, budget_tokens: int | None = None
+) -> AsyncIterator[AuditRun]:
+    """Set up one check, or `all`, without spending a token. `targets` has the first tenant's, and perhaps another's."""
+    meter = Meter(budget_tokens, api_keys=tuple(target.api_key for target in targets if target.api_key))
+    keyring = Keyring(secrets.token_hex(32))
+    async with aclosing(UpstreamClient(HttpxTransport(keep_alive=True))) as upstream_client:
+        first, *others = [client_for(target, upstream_client, keyring, meter) for target in targets]
+        other = next(iter(others), None)
+        context_tokens = plan.context_tokens or await first.advertised_tokens()
+        if context_tokens:
+            plan = _fit_to_context(plan, context_tokens)
+        check_classes = _select_checks(check_name, has_second_tenant=other is not None)
+        checks = [check_class(plan, first, other) for check_class in check_classes]
         places = dict.fromkeys(f"{target.model} at {target.base_url}" for target in targets)
-        checks = [check(plan, own, others[0] if others else None) for check in chosen]
-        yield Run(tally.without_keys(" and ".join(places)), checks, tally)
+        yield AuditRun(meter.hide_keys(" and ".join(places)), checks, meter)
 
 
-async def _until(stop: asyncio.Event, check: Check, advance: partial[None]) -> str | None:
-    """Why the check did not finish, if it did not."""
-    work, stopped = asyncio.create_task(check.run(advance)), asyncio.create_task(stop.wait())
+def _fit_to_context(plan: Plan, context_tokens: int) -> Plan:
+    """Shorten the plan's prompts so that the endpoint takes them."""
+    max_prompt_tokens = max(context_tokens // 2, int(0.9 * context_tokens) - _OVERHEAD_TOKENS)
+    return replace(plan, context_tokens=context_tokens, prompt_tokens=min(plan.prompt_tokens, max_prompt_tokens))
+
+
+def _select_checks(name: str, *, has_second_tenant: bool) -> list[type[Check]]:
+    if name != "all":
+        return [check for check in _CHECKS if check.name == name]
+    return [check for check in _CHECKS if has_second_tenant or check not in _TWO_TENANT_CHECKS]
+
+
+async def _run_until_stopped(check: Check, stop: asyncio.Event, advance: Advance) -> str | None:
+    """Run a check, and return why it did not finish, if it did not."""
+    if stop.is_set():
+        return _INTERRUPTED
+    work = asyncio.create_task(check.run(advance))
+    stopped = asyncio.create_task(stop.wait())
     await asyncio.wait([work, stopped], return_when=asyncio.FIRST_COMPLETED)
     work.cancel()
     stopped.cancel()
@@ -87,7 +122,7 @@ async def _until(stop: asyncio.Event, check: Check, advance: partial[None]) -> s
     try:
         await work
     except* asyncio.CancelledError:
-        reason = "it was interrupted"
+        reason = _INTERRUPTED
     except* OutOfBudgetError:
         reason = "the budget ran out"
     except* GaveUpError:

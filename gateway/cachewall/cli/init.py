@@ -1,4 +1,4 @@
-"""`cachewall init`."""
+"""`cachewall init`: writing a first configuration, with two tenants and all secrets."""
 
 import os
 import secrets
@@ -6,48 +6,61 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from cachewall.auth.keys import hash_key, new_key
 from cachewall.cli.output import UsageError
 from cachewall.config.document import read_text
+from cachewall.tenants.keys import hash_key, new_key
 
 CONFIG_NAME = "cachewall.yaml"
 ADMIN_TOKEN_NAME = "admin.token"
-_TENANTS = {"acme": "standard", "globex": "strict"}
+
+_TENANT_PROFILES = {"acme": "standard", "globex": "strict"}
+_PUBLIC_MODE = 0o644
+_PRIVATE_MODE = 0o600
 
 
 def key_file(folder: Path, tenant: str) -> Path:
+    """Return where `init` keeps a tenant's API key."""
     return folder / "secrets" / f"{tenant}.key"
 
 
 def initialize(folder: Path) -> list[Path]:
-    """Write what is missing, and return its paths. The configuration comes last and marks the folder done."""
+    """Write the files that are missing, and return their paths. A folder with a configuration is left alone."""
     if (folder / CONFIG_NAME).exists():
         return []
+    try:
+        return _write_missing_files(folder)
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"a key in {folder / 'secrets'} {error}") from None
+
+
+def _write_missing_files(folder: Path) -> list[Path]:
     written = []
 
-    def write(path: Path, text: str, mode: int = 0o644) -> None:
+    def write(path: Path, text: str, mode: int) -> None:
         if not os.path.lexists(path):
             with open(path, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(text)
             written.append(path)
 
-    try:
-        (folder / "policies").mkdir(parents=True, exist_ok=True)
-        (folder / "secrets").mkdir(mode=0o700, exist_ok=True)
-        write(folder / "secrets" / ".gitignore", "*\n", 0o600)
-        for name in ("gateway.secret", "backend.secret", ADMIN_TOKEN_NAME):
-            write(folder / "secrets" / name, secrets.token_hex(32) + "\n", 0o600)
-        for tenant, profile in _TENANTS.items():
-            if not any((folder / "policies").glob(f"{tenant}.y*ml")):
-                write(key_file(folder, tenant), new_key() + "\n", 0o600)
-                key_hash = hash_key(read_text(key_file(folder, tenant)).strip())
-                policy = Template(_template("policy.yaml")).substitute(tenant=tenant, profile=profile, hash=key_hash)
-                write(folder / "policies" / f"{tenant}.yaml", policy)
-        write(folder / CONFIG_NAME, _template(CONFIG_NAME))
-    except OSError as error:
-        raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
-    except ValueError as error:
-        raise UsageError(f"a key in {folder / 'secrets'} {error}") from None
+    policies_folder = folder / "policies"
+    secrets_folder = folder / "secrets"
+    policies_folder.mkdir(parents=True, exist_ok=True)
+    secrets_folder.mkdir(mode=0o700, exist_ok=True)
+    write(secrets_folder / ".gitignore", "*\n", _PRIVATE_MODE)
+    for name in ("gateway.secret", "backend.secret", ADMIN_TOKEN_NAME):
+        write(secrets_folder / name, secrets.token_hex(32) + "\n", _PRIVATE_MODE)
+
+    for tenant, profile in _TENANT_PROFILES.items():
+        if any(policies_folder.glob(f"{tenant}.y*ml")):
+            continue
+        write(key_file(folder, tenant), new_key() + "\n", _PRIVATE_MODE)
+        key = read_text(key_file(folder, tenant)).strip()  # An earlier run may have left one.
+        policy = Template(_template("policy.yaml")).substitute(tenant=tenant, profile=profile, hash=hash_key(key))
+        write(policies_folder / f"{tenant}.yaml", policy, _PUBLIC_MODE)
+
+    write(folder / CONFIG_NAME, _template(CONFIG_NAME), _PUBLIC_MODE)  # Last, since it marks the folder as done.
     return written
 
 

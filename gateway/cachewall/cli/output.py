@@ -2,7 +2,7 @@
 
 import csv
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import Literal
@@ -14,8 +14,8 @@ from cachewall_wire.errors import UnsupportedLibraryError
 
 Format = Literal["table", "json", "csv"]
 
-_FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
-_JSON = msgspec.json.Encoder(decimal_format="number")
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
+_JSON_ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
 class UsageError(SetupError):
@@ -24,7 +24,7 @@ class UsageError(SetupError):
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
-    """Print what the operator has to mend, and exit with status 2."""
+    """Turn a problem with the usage or the configuration into a message and exit status 2."""
     try:
         yield
     except ConfigError as error:
@@ -37,46 +37,80 @@ def usage_errors() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Replace each control character with its Python escape, so that the terminal does not act on it."""
+    if text.isprintable():
+        return text
+    return "".join(map(_escape, text))
+
+
+def print_line(text: str) -> None:
+    """Print one line that may have anyone's text in it."""
+    print(printable(text))
 
 
 def print_error(message: str) -> None:
+    """Print an error message on standard error."""
     print(f"error: {printable(message)}", file=sys.stderr)
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(_JSON.encode(value)).decode())
+    """Print indented JSON. A `Decimal` becomes a number with all of its digits."""
+    print(msgspec.json.format(_JSON_ENCODER.encode(value)).decode())
 
 
 def print_rows(name: str, columns: Sequence[str], rows: Sequence[Sequence[object]], output: Format) -> None:
+    """Print rows in the chosen format. `name` says in the plural what they are, and is their key in JSON."""
     if output == "json":
         print_json({name: [dict(zip(columns, row, strict=True)) for row in rows]})
     elif output == "csv":
-        csv.writer(sys.stdout).writerows([columns, *([_csv_cell(value) for value in row] for row in rows)])
+        writer = csv.writer(sys.stdout)
+        writer.writerow(columns)
+        for row in rows:
+            writer.writerow(map(_csv_cell, row))
     elif rows:
-        numbers = {i for i, value in enumerate(rows[0]) if type(value) in (int, Decimal)}
-        print_table([columns, *([_plain(value) for value in row] for row in rows)], right=numbers)
+        numeric_columns = {index for index, value in enumerate(rows[0]) if type(value) in (int, Decimal)}
+        text_rows = [list(map(_cell_text, row)) for row in rows]
+        print_table([columns, *text_rows], right=numeric_columns)
     else:
         print(f"No {name} recorded.")
 
 
-def print_table(rows: Iterable[Sequence[str]], *, indent: str = "", right: Iterable[int] = ()) -> None:
-    """Aligned columns that are never cut or wrapped."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        pairs = enumerate(zip(row, widths, strict=True))
-        padded = (cell.rjust(width) if i in right else cell.ljust(width) for i, (cell, width) in pairs)
-        print((indent + "  ".join(padded)).rstrip())
+def print_table(rows: Iterable[Sequence[str]], *, indent: str = "", right: Collection[int] = ()) -> None:
+    """Print aligned columns that are never cut or wrapped. Those whose indices are in `right` align to the right."""
+    safe_rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*safe_rows, strict=True)]
+    for row in safe_rows:
+        cells = []
+        for index, cell in enumerate(row):
+            if index in right:
+                cells.append(cell.rjust(widths[index]))
+            else:
+                cells.append(cell.ljust(widths[index]))
+        line = indent + "  ".join(cells)
+        print(line.rstrip())
 
 
-def _plain(value: object) -> str:
+def _escape(character: str) -> str:
+    if character.isprintable():
+        return character
+    return repr(character).strip("'")
+
+
+def _cell_text(value: object) -> str:
+    if value is None:
+        return ""
     if isinstance(value, list | tuple):
         return " ".join(map(str, value))
-    return "" if value is None else f"{value:f}" if isinstance(value, Decimal) else str(value)
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return str(value)
 
 
 def _csv_cell(value: object) -> str:
-    """A spreadsheet runs a cell that starts with one of `= + - @`, and may split cells at a semicolon too."""
-    text = printable(_plain(value))
-    return ";".join("'" + part if part.lstrip(' "').startswith(_FORMULA) else part for part in text.split(";"))
+    """Write a value so that a spreadsheet does not run it as a formula, even if it splits cells at semicolons."""
+    parts = []
+    for part in printable(_cell_text(value)).split(";"):
+        if part.lstrip(' "').startswith(_FORMULA_STARTS):
+            part = "'" + part
+        parts.append(part)
+    return ";".join(parts)

@@ -1,109 +1,94 @@
-"""Loading cachewall.yaml and the policies that it points to, as one consistent whole."""
+"""Loads cachewall.yaml and the policies that it points to, as one consistent whole."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from cachewall.config import rules
-from cachewall.config.accounts import with_walls_closed
+from cachewall.config.accounts import correct_unsafe_policies
 from cachewall.config.document import Document, read_document
-from cachewall.config.policy import BUILT_IN_PROFILES, Policy, Profile
-from cachewall.config.problems import ConfigError, Problem, quoted, suggest
-from cachewall.config.reader import Keys, read
+from cachewall.config.policy import Policy
+from cachewall.config.problems import ConfigError
+from cachewall.config.profiles import read_policy, resolve_profiles
+from cachewall.config.reader import read_as
 from cachewall.config.settings import LedgerSettings, Settings
+from cachewall.config.validation import PolicyFile, policy_problems, settings_problems
+from cachewall.config.warnings import config_warnings
 
-_SUFFIXES = (".yaml", ".yml")
+POLICY_SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
 class Config:
+    """The settings and all policies, checked against each other."""
+
     path: Path
     settings: Settings
     policies: Mapping[str, Policy]  # by tenant, each with its profile applied
     warnings: tuple[str, ...]
-    secret_files: frozenset[Path]
+    secret_files: frozenset[Path]  # those that were read, so that a change to one can cause a reload
 
 
 def load_config(path: Path) -> Config:
-    """Raises `ConfigError` with every problem that can be told apart from the others."""
+    """Load and check a whole configuration.
+
+    Raises `ConfigError` with every problem that can be told apart from the others.
+    """
     document = read_document(path)
     settings = _read_settings(document)
-    problems = list(rules.settings_problems(document, settings))
-    profiles = _resolve_profiles(document, settings)
-    files, strays = _policy_files(document, settings.policies)
-    loaded: list[tuple[Document, Policy]] = []
-    for file in files:
+    problems = list(settings_problems(document, settings))
+    profiles = resolve_profiles(document, settings)
+
+    entries = _list_policy_folder(document, settings.policies)
+    policy_files = []
+    for entry in entries:
+        if entry.suffix.lower() not in POLICY_SUFFIXES or entry == path:
+            continue
         try:
-            loaded.append(_read_policy(file, profiles))
+            policy_document = read_document(entry)
+            policy_files.append(PolicyFile(policy_document, read_policy(policy_document, profiles)))
         except ConfigError as error:
             problems += error.problems
-    problems += rules.policy_problems(loaded, settings)
+    problems += policy_problems(policy_files, settings)
     if problems:
         raise ConfigError(*problems)
-    policies, warnings = with_walls_closed(settings, {policy.tenant: policy for _, policy in loaded})
-    warnings += [f"{stray} is not read: a policy is a .yaml or .yml file directly in the folder" for stray in strays]
-    secret_files = frozenset(document.secret_files).union(*(each.secret_files for each, _ in loaded))
-    return Config(path, settings, policies, (*warnings, *rules.warnings(settings, policies)), secret_files)
+
+    policies_as_written = {file.policy.tenant: file.policy for file in policy_files}
+    policies, warnings = correct_unsafe_policies(settings, policies_as_written)
+    warnings += _unread_entry_warnings(entries)
+    warnings += config_warnings(settings, policies)
+
+    secret_files = set(document.secret_files)
+    for file in policy_files:
+        secret_files |= file.document.secret_files
+    return Config(path, settings, policies, tuple(warnings), frozenset(secret_files))
 
 
 def load_settings(path: Path) -> Settings:
-    """cachewall.yaml alone, so that a broken policy does not keep an operator from the state."""
+    """Load cachewall.yaml alone, so that a broken policy does not keep an operator from the state."""
     return _read_settings(read_document(path))
 
 
 def _read_settings(document: Document) -> Settings:
     folder = document.path.parent
-    beside = {
+    default_paths = {
         "policies": folder / "policies",
         "state": folder / "state",
-        "ledger": LedgerSettings(folder / "state/spool"),
+        "ledger": LedgerSettings(spool=folder / "state/spool"),
     }
-    return read(document, Settings, beside)
+    return read_as(Settings, document, defaults=default_paths)
 
 
-def _read_policy(file: Path, profiles: Mapping[str, Profile]) -> tuple[Document, Policy]:
-    document = read_document(file)
-    named = document.root.value.get("profile") if isinstance(document.root.value, dict) else None
-    name = named.value.strip() if named and isinstance(named.value, str) and not named.is_null else "standard"
-    name = _profile_name(document, (), name, profiles)
-    return document, replace(read(document, Policy, vars(profiles[name])), profile=name)
-
-
-def _resolve_profiles(document: Document, settings: Settings) -> dict[str, Profile]:
-    resolved = dict(BUILT_IN_PROFILES)
-
-    def resolve(name: str, waiting: tuple[str, ...]) -> Profile:
-        keys = ("profiles", name)
-        if name in waiting:
-            raise ConfigError(document.problem((*keys, "profile"), "profiles start from each other in a circle"))
-        if name not in resolved:
-            parent = _profile_name(document, keys, settings.profiles[name].profile, {**resolved, **settings.profiles})
-            resolved[name] = read(document, Profile, vars(resolve(parent, (*waiting, name))), at=keys)
-        return resolved[name]
-
-    for name in settings.profiles:
-        if name.lower() in BUILT_IN_PROFILES:
-            raise ConfigError(document.problem(("profiles", name), "a built-in profile cannot be redefined"))
-        resolve(name, ())
-    return resolved
-
-
-def _profile_name(document: Document, keys: Keys, name: str, profiles: Mapping[str, Profile]) -> str:
-    if name.lower() in BUILT_IN_PROFILES:
-        return name.lower()
-    if name not in profiles:
-        message = f"there is no profile {quoted(name)}; {suggest(name, profiles)}"
-        raise ConfigError(document.problem((*keys, "profile"), message))
-    return name
-
-
-def _policy_files(document: Document, folder: Path) -> tuple[list[Path], list[Path]]:
-    """The policies, and what may be mistaken for one. Hidden names are a ConfigMap's or an editor's own."""
+def _list_policy_folder(document: Document, folder: Path) -> list[Path]:
+    """List the folder of policies, without the hidden names that a ConfigMap or an editor keeps there."""
     try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "#")))
+        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "#")))
     except OSError as error:
-        problem: Problem = document.problem(("policies",), f"cannot list the folder {folder}: {error.strerror}")
-        raise ConfigError(problem) from None
-    files = [entry for entry in entries if entry.suffix.lower() in _SUFFIXES and entry != document.path]
-    strays = [entry for entry in entries if entry.suffix.lower() not in (*_SUFFIXES, ".md")]
-    return files, strays
+        message = f"cannot list the folder {folder}: {error.strerror}"
+        raise ConfigError(document.problem(("policies",), message)) from None
+
+
+def _unread_entry_warnings(entries: list[Path]) -> Iterator[str]:
+    """Warn of whatever in the folder could be mistaken for a policy."""
+    for entry in entries:
+        if entry.suffix.lower() not in (*POLICY_SUFFIXES, ".md"):
+            yield f"{entry} is not read: a policy is a .yaml or .yml file directly in the folder"

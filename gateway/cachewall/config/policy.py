@@ -1,4 +1,4 @@
-"""The schema of a tenant's policy. The defaults are the `standard` profile."""
+"""The schema of a tenant's policy. A field's name is its YAML key, and the defaults are the `standard` profile."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,13 +11,16 @@ from cachewall.config.values import FORMAT_VERSION, KeyHash, Limit, Name, Secret
 
 
 @lru_cache(maxsize=4096)
-def _pattern(text: str) -> str:
+def _parse_pattern(text: str) -> str:
+    """Check that text is an RE2 pattern that can be used for redaction. Many policies repeat the same ones."""
     options = re2.Options()
     options.log_errors = False
     try:
         compiled = re2.compile(text, options)
     except re2.error as error:
-        reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error.args[0]
+        reason = error.args[0]
+        if isinstance(reason, bytes):
+            reason = reason.decode(errors="replace")
         raise ValueError(f"not an RE2 pattern (no look-around or back-references): {reason}") from None
     if compiled.search(""):
         raise ValueError("the pattern matches the empty text")
@@ -26,15 +29,19 @@ def _pattern(text: str) -> str:
 
 @dataclass(frozen=True)
 class ReplicaConfig:
-    SHORTHAND: ClassVar[str] = "url"
+    """One server of an upstream."""
+
+    SHORTHAND: ClassVar[str] = "url"  # A single value in place of the mapping is read as this key.
 
     url: Url
     name: str | None = None
-    workers: tuple[Url, ...] = ()
+    workers: tuple[Url, ...] = ()  # the servers behind it, if it is a router
 
 
 @dataclass(frozen=True)
 class Cache:
+    """Who shares a prompt cache with a tenant's request, and whether the tenant sees its cache counts."""
+
     scope: Literal["tenant", "user", "group", "request"] = "tenant"
     group: Name | None = None
     partition: Literal["auto", "none"] = "auto"
@@ -43,13 +50,17 @@ class Cache:
 
 @dataclass(frozen=True)
 class Redact:
+    """What is kept out of a tenant's prompts, and whether a match is replaced or refuses the request."""
+
     detect: tuple[Literal["secrets", "cards", "emails"], ...] = ()
-    patterns: tuple[Annotated[str, _pattern], ...] = ()
+    patterns: tuple[Annotated[str, _parse_pattern], ...] = ()
     action: Literal["replace", "refuse"] = "replace"
 
 
 @dataclass(frozen=True)
 class Limits:
+    """A tenant's rate limits and budgets. None means unlimited."""
+
     requests_per_minute: Limit = None
     tokens_per_minute: Limit = None
     tokens_per_day: Limit = None
@@ -60,9 +71,11 @@ class Limits:
 
 @dataclass(frozen=True)
 class Credential:
+    """A tenant's own key or servers for an upstream, in place of the operator's."""
+
     api_key: Secret | None = None
     urls: tuple[ReplicaConfig, ...] = ()
-    dedicated: bool = False
+    dedicated: bool = False  # whether no one else uses the account
 
     def __post_init__(self) -> None:
         if self.api_key is None and not self.urls:
@@ -71,8 +84,10 @@ class Credential:
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """The part of a policy that several tenants can have in common."""
+
     profile: str = "standard"  # the one that these settings start from
-    models: tuple[str, ...] | None = None
+    models: tuple[str, ...] | None = None  # None allows all
     cache: Cache = Cache()
     timing: Literal["auto", "always", "off"] = "auto"
     canaries: Literal["plant", "scan", "off"] = "plant"
@@ -80,15 +95,18 @@ class Profile:
     limits: Limits = Limits()
 
     def allows(self, model: str) -> bool:
+        """Say whether the tenant may call a model."""
         return self.models is None or model in self.models
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy(Profile):
+    """One tenant's file."""
+
     version: Version = FORMAT_VERSION
     tenant: Name
     api_keys: tuple[KeyHash, ...] = field(default=(), repr=False)
-    credentials: Mapping[str, Credential] = field(default_factory=dict)
+    credentials: Mapping[str, Credential] = field(default_factory=dict)  # by upstream
 
 
 BUILT_IN_PROFILES = {

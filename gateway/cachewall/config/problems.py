@@ -1,41 +1,55 @@
-"""What is wrong with a file, and where."""
+"""The errors that an operator has to mend, and helpers for wording them."""
 
 import difflib
 from collections.abc import Iterable
 from typing import NamedTuple
 
+_MAX_QUOTED_CHARACTERS = 64
+_KEY_PREFIXES = ("cw_", "sk-")
+_MIN_SIMILARITY = 0.55
+_MAX_LISTED_WORDS = 20
+
 
 class Problem(NamedTuple):
+    """One mistake in a file, with its place."""
+
     file: str
     line: int | None
     message: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.message}" if self.line else f"{self.file}: {self.message}"
+        if self.line:
+            return f"{self.file}:{self.line}: {self.message}"
+        return f"{self.file}: {self.message}"
 
 
 class ConfigError(Exception):
+    """The configuration's files have problems. The message lists them, one to a line."""
+
     def __init__(self, *problems: Problem) -> None:
-        super().__init__("\n".join(map(str, problems)))
+        super().__init__("\n".join(str(problem) for problem in problems))
         self.problems = problems
 
 
+class SetupError(Exception):
+    """Something outside the files is wrong, and the operator has to mend it."""
+
+
 def quoted(text: str) -> str:
-    """A user's word for a message. What looks like a credential in the wrong place is not repeated."""
-    if len(text) > 64 or text.startswith(("cw_", "sk-")):
+    """Quote a user's text for a message. What looks like a credential in the wrong place is not repeated."""
+    if len(text) > _MAX_QUOTED_CHARACTERS or text.startswith(_KEY_PREFIXES):
         return "(a value that is not shown)"
     return repr(text)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The end of a message about a word that is not among `valid`."""
-    words = {candidate.lower(): candidate for candidate in valid}
-    if nearest := difflib.get_close_matches(word.lower().replace("-", "_"), words, n=1, cutoff=0.55):
-        return f"did you mean {words[nearest[0]]!r}?"
-    if not words:
+    """Write the end of a message about a word that is not among `valid`: the nearest valid one, or else a list."""
+    by_lowercase = {candidate.lower(): candidate for candidate in valid}
+    if not by_lowercase:
         return "none is defined"
-    return "expected one of " + ", ".join(list(words.values())[:20])
-
-
-class SetupError(Exception):
-    """Something outside the files that the operator has to mend."""
+    normalized = word.lower().replace("-", "_")
+    nearest = difflib.get_close_matches(normalized, by_lowercase, n=1, cutoff=_MIN_SIMILARITY)
+    if nearest:
+        return f"did you mean {by_lowercase[nearest[0]]!r}?"
+    listed = list(by_lowercase.values())[:_MAX_LISTED_WORDS]
+    return "expected one of " + ", ".join(listed)

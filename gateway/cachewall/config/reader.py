@@ -1,163 +1,246 @@
-"""Reading nodes as the types that a dataclass declares, and collecting every problem on the way."""
+"""Converts YAML nodes to the types that a dataclass declares, and collects every problem on the way.
+
+| Type hint | Read from |
+|---|---|
+| `Annotated[T, parse]` | A scalar, by `parse(text)` |
+| `Literal[...]` | One of the words, in any case |
+| `tuple[T, ...]` | A list, or a single item |
+| `Mapping[str, T]`, a dataclass | A mapping |
+| `Secret` | `{env: NAME}` or `{file: PATH}` |
+| `Path` | A scalar, relative to the file |
+"""
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from cachewall.config.document import Document, Node, lookalike, read_text
+from cachewall.config.document import Document, KeyPath, describe_lookalike, read_text
+from cachewall.config.nodes import Node, as_list
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
-from cachewall.config.values import Secret, StateLocation, boolean, redis_url
+from cachewall.config.values import Secret, StateLocation, parse_boolean, parse_redis_url
 
-Keys = tuple[str | int, ...]
-Shape = TypeVar("Shape")
+Schema = TypeVar("Schema")
 
-_FAILED: Any = object()
+_INVALID: Any = object()  # stands for a value whose problem has been reported
 
 
-def read(document: Document, shape: type[Shape], base: Mapping[str, Any] | None = None, at: Keys = ()) -> Shape:
-    """The mapping at `at` as `shape`. What it leaves out comes from `base`, else from the class."""
-    node = document.root
-    for key in at:
-        node = cast(dict[Any, Node], node.value)[key]
+def read_as(schema: type[Schema], document: Document, *, defaults: Mapping[str, Any], keys: KeyPath = ()) -> Schema:
+    """Read the mapping at `keys`, which must exist, as the dataclass `schema`. Raises `ConfigError`.
+
+    What the file leaves out comes from `defaults`, or else from the class.
+    """
     reader = _Reader(document)
-    value = reader.read(node, shape, at, base)
+    value = reader.read(document.deepest_node(keys), schema, keys, defaults)
     if reader.problems:
         raise ConfigError(*reader.problems)
-    return cast(Shape, value)
+    return cast(Schema, value)
 
 
 class _Reader:
+    """Reads the nodes of one document. A private method raises `ValueError`, and `read` makes a problem of it."""
+
     def __init__(self, document: Document) -> None:
         self._document = document
         self.problems: list[Problem] = []
 
-    def read(self, node: Node, hint: Any, keys: Keys, base: Mapping[str, Any] | None = None) -> Any:
+    def read(self, node: Node, hint: Any, keys: KeyPath, defaults: Mapping[str, Any] | None = None) -> Any:
+        """Convert a node to the type `hint`. If it cannot be, report that and return `_INVALID`."""
         try:
-            return self._read(node, hint, keys, base or {})
+            return self._convert(node, hint, keys, defaults or {})
         except ValueError as error:
             self._report(keys, str(error))
-            return _FAILED
+            return _INVALID
 
-    def _read(self, node: Node, hint: Any, keys: Keys, base: Mapping[str, Any]) -> Any:
-        origin, args = get_origin(hint), get_args(hint)
+    def _convert(self, node: Node, hint: Any, keys: KeyPath, defaults: Mapping[str, Any]) -> Any:
+        origin = get_origin(hint)
+        arguments = get_args(hint)
         if origin is Annotated:
-            return cast(Callable[[str], Any], args[1])(_text(node))
+            parse = arguments[1]
+            return parse(_scalar_text(node))
         if origin is Literal:
-            return _word(_text(node), args)
-        if type(None) in args:
-            return self._read(node, args[0], keys, base)
+            return _parse_choice(_scalar_text(node), arguments)
+        if type(None) in arguments:  # `T | None`
+            return self._convert(node, arguments[0], keys, defaults)
         if origin is tuple:
-            items = node.value if isinstance(node.value, list) else [node]
-            return tuple(self.read(item, args[0], (*keys, i)) for i, item in enumerate(items))
+            item_hint = arguments[0]
+            return tuple(self.read(item, item_hint, (*keys, index)) for index, item in enumerate(as_list(node)))
         if origin is Mapping:
-            return {key: self.read(item, args[1], (*keys, key)) for key, item in _entries(node).items()}
+            value_hint = arguments[1]
+            return {key: self.read(value, value_hint, (*keys, key)) for key, value in _mapping_entries(node).items()}
         if hint is Secret:
-            return self._secret(node)
+            return self._read_secret(node)
         if dataclasses.is_dataclass(hint):
-            return self._dataclass(node, hint, keys, base)
+            return self._read_dataclass(node, hint, keys, defaults)
         if hint is StateLocation:
-            return self._state(node)
+            return self._read_state_location(node)
         if hint is Path:
-            return self._path(node)
-        return boolean(_text(node)) if hint is bool else _text(node)
+            return self._read_path(node)
+        if hint is bool:
+            return parse_boolean(_scalar_text(node))
+        return _scalar_text(node)
 
-    def _dataclass(self, node: Node, shape: Any, keys: Keys, base: Mapping[str, Any]) -> Any:
-        hints, required = _fields(shape)
-        shorthand = getattr(shape, "SHORTHAND", None)
-        entries = {shorthand: node} if shorthand and isinstance(node.value, str) else _entries(node)
-        values, before = dict(base), len(self.problems)
-        for key, item in entries.items():
-            if key not in hints:
-                found = lookalike(key)
-                self._report((*keys, key), f"the key has {found}" if found else f"unknown key; {suggest(key, hints)}")
-            elif not item.is_null:
-                inherited = base.get(key)
-                nested = vars(inherited) if dataclasses.is_dataclass(inherited) else None
-                values[key] = self.read(item, hints[key], (*keys, key), nested)
-            elif _is_optional(hints[key]):
-                if item.value:
+    def _read_dataclass(self, node: Node, schema: Any, keys: KeyPath, defaults: Mapping[str, Any]) -> Any:
+        fields = _fields_of(schema)
+        earlier_problem_count = len(self.problems)
+        values = dict(defaults)
+        has_unknown_key = False
+        for key, child in _dataclass_entries(node, schema).items():
+            hint = fields.hints.get(key)
+            if hint is None:
+                has_unknown_key = True
+                self._report((*keys, key), _unknown_key_message(key, fields))
+            elif not child.is_null:
+                values[key] = self.read(child, hint, (*keys, key), _nested_defaults(defaults.get(key)))
+            elif _is_optional(hint):
+                if child.value:  # A written `null` clears what is inherited. A key with nothing after it does not.
                     values[key] = None
-                elif get_origin(get_args(hints[key])[0]) is tuple:
+                elif _is_optional_list(hint):
                     # Commenting out a list's last entry must not turn "these" into "all".
                     self._report((*keys, key), "has no value; write [] for none, or remove the key")
-        misspelt = len(self.problems) > before and entries.keys() - hints.keys()
-        for key in required:
-            if key not in values and not misspelt:
-                self._report(keys, f"{key!r} is required")
-        return _FAILED if len(self.problems) > before else shape(**values)
 
-    def _secret(self, node: Node) -> Secret:
-        entries = node.value if isinstance(node.value, dict) else {}
-        if len(entries) != 1 or entries.keys() - {"env", "file"}:
+        if not has_unknown_key:  # which may be the required one, misspelt
+            for key in fields.required:
+                if key not in values:
+                    self._report(keys, f"{key!r} is required")
+        if len(self.problems) > earlier_problem_count:
+            return _INVALID
+        return schema(**values)
+
+    def _read_secret(self, node: Node) -> Secret:
+        if not isinstance(node.value, dict) or list(node.value) not in (["env"], ["file"]):
             raise ValueError("expected {env: NAME} or {file: PATH}; a secret is never written here")
-        if "env" in entries:
-            variable = _text(entries["env"])
-            source, value = f"the environment variable {quoted(variable)}", os.environ.get(variable)
-        else:
-            path = self._path(entries["file"])
-            source = f"the file {path}"
-            self._document.secret_files.add(path)
-            try:
-                value = read_text(path)
-            except ValueError as error:
-                raise ValueError(f"{source} {error}") from None
-        if value is None or not value.strip():
-            raise ValueError(f"{source} is {'not set' if value is None else 'empty'}")
-        if not value.strip().isprintable():
-            raise ValueError(f"{source} must hold one line of text")
-        return Secret(value.strip())
+        if "env" in node.value:
+            return _secret_from_environment(_scalar_text(node.value["env"]))
+        path = self._read_path(node.value["file"])
+        self._document.secret_files.add(path)
+        return _secret_from_file(path)
 
-    def _state(self, node: Node) -> StateLocation:
-        """A URL with a password in it can come from where secrets do."""
-        text = self._secret(node).value if isinstance(node.value, dict) else _text(node)
-        if "://" in text or text.lower().startswith(("redis:", "rediss:")) or isinstance(node.value, dict):
-            return redis_url(text)
-        return self._path(node)
+    def _read_state_location(self, node: Node) -> StateLocation:
+        """Read a folder or a Redis URL. A URL with a password in it can come from where secrets do."""
+        if isinstance(node.value, dict):
+            return parse_redis_url(self._read_secret(node).value)
+        text = _scalar_text(node)
+        if "://" in text or text.lower().startswith(("redis:", "rediss:")):
+            return parse_redis_url(text)
+        return self._read_path(node)
 
-    def _path(self, node: Node) -> Path:
-        return self._document.path.parent / os.path.expanduser(_text(node))  # noqa: PTH111 (Path's may raise)
+    def _read_path(self, node: Node) -> Path:
+        expanded = os.path.expanduser(_scalar_text(node))  # noqa: PTH111 (Path's may raise)
+        return self._document.path.parent / expanded
 
-    def _report(self, keys: Keys, message: str) -> None:
+    def _report(self, keys: KeyPath, message: str) -> None:
         self.problems.append(self._document.problem(keys, message))
 
 
+class _Fields(NamedTuple):
+    """The keys that a dataclass accepts."""
+
+    hints: dict[str, Any]
+    required: list[str]
+
+
 @cache
-def _fields(shape: Any) -> tuple[dict[str, Any], list[str]]:
-    hints, fields = get_type_hints(shape, include_extras=True), dataclasses.fields(shape)
-    required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
-    return {f.name: hints[f.name] for f in fields}, required
+def _fields_of(schema: Any) -> _Fields:
+    all_hints = get_type_hints(schema, include_extras=True)  # This has the class variables too.
+    hints = {}
+    required = []
+    for field in dataclasses.fields(schema):
+        hints[field.name] = all_hints[field.name]
+        if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+            required.append(field.name)
+    return _Fields(hints, required)
+
+
+def _nested_defaults(inherited: object) -> Mapping[str, Any] | None:
+    """Return the fields of an inherited section, so that the file overrides it key by key."""
+    if dataclasses.is_dataclass(inherited):
+        return vars(inherited)
+    return None
+
+
+def _unknown_key_message(key: str, fields: _Fields) -> str:
+    lookalike = describe_lookalike(key)
+    if lookalike:
+        return f"the key has {lookalike}"
+    return f"unknown key; {suggest(key, fields.hints)}"
 
 
 def _is_optional(hint: Any) -> bool:
-    return type(None) in get_args(get_args(hint)[0] if get_origin(hint) is Annotated else hint)
+    if get_origin(hint) is Annotated:
+        hint = get_args(hint)[0]
+    return type(None) in get_args(hint)
 
 
-def _entries(node: Node) -> dict[str, Node]:
+def _is_optional_list(optional_hint: Any) -> bool:
+    return get_origin(get_args(optional_hint)[0]) is tuple
+
+
+def _dataclass_entries(node: Node, schema: Any) -> dict[str, Node]:
+    """Return a mapping's entries. If the class has a `SHORTHAND`, a scalar stands for that one key."""
+    shorthand_key = getattr(schema, "SHORTHAND", None)
+    if shorthand_key and isinstance(node.value, str):
+        return {shorthand_key: node}
+    return _mapping_entries(node)
+
+
+def _mapping_entries(node: Node) -> dict[str, Node]:
     if node.is_null:
         return {}
-    if not isinstance(node.value, dict):
-        found = "a list" if isinstance(node.value, list) else "a single value (is a space missing after a colon?)"
-        raise ValueError(f"expected `key: value` entries, found {found}")
+    if isinstance(node.value, list):
+        raise ValueError("expected `key: value` entries, found a list")
+    if isinstance(node.value, str):
+        raise ValueError("expected `key: value` entries, found a single value (is a space missing after a colon?)")
     return node.value
 
 
-def _text(node: Node) -> str:
-    if not isinstance(node.value, str):
-        raise ValueError(f"expected a single value, found a {'list' if isinstance(node.value, list) else 'mapping'}")
-    if node.is_null or not node.value.strip():
+def _scalar_text(node: Node) -> str:
+    if isinstance(node.value, list):
+        raise ValueError("expected a single value, found a list")
+    if isinstance(node.value, dict):
+        raise ValueError("expected a single value, found a mapping")
+    text = node.value.strip()
+    if node.is_null or not text:
         raise ValueError("has no value")
-    if node.plain and (found := lookalike(node.value.strip())):
-        raise ValueError(f"the value has {found}")
-    return node.value.strip()
+    if node.plain:
+        lookalike = describe_lookalike(text)
+        if lookalike:
+            raise ValueError(f"the value has {lookalike}")
+    return text
 
 
-def _word(text: str, words: tuple[str, ...]) -> str:
+def _parse_choice(text: str, choices: tuple[str, ...]) -> str:
     word = text.lower()
-    if word in ("false", "no") and "off" in words:  # Helm, like all of YAML 1.1, turns `off` into `false`.
+    if word in ("false", "no") and "off" in choices:  # Helm, like all of YAML 1.1, turns `off` into `false`.
         return "off"
-    if word not in words:
-        raise ValueError(f"{quoted(text)} is not a valid value; {suggest(text, words)}")
+    if word not in choices:
+        raise ValueError(f"{quoted(text)} is not a valid value; {suggest(text, choices)}")
     return word
+
+
+def _secret_from_environment(variable: str) -> Secret:
+    source = f"the environment variable {quoted(variable)}"
+    text = os.environ.get(variable)
+    if text is None:
+        raise ValueError(f"{source} is not set")
+    return _parse_secret(text, source)
+
+
+def _secret_from_file(path: Path) -> Secret:
+    source = f"the file {path}"
+    try:
+        text = read_text(path)
+    except ValueError as error:
+        raise ValueError(f"{source} {error}") from None
+    return _parse_secret(text, source)
+
+
+def _parse_secret(text: str, source: str) -> Secret:
+    value = text.strip()
+    if not value:
+        raise ValueError(f"{source} is empty")
+    if not value.isprintable():
+        raise ValueError(f"{source} must hold one line of text")
+    return Secret(value)

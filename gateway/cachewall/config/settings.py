@@ -1,4 +1,4 @@
-"""The schema of cachewall.yaml."""
+"""The schema of cachewall.yaml. A field's name is its YAML key, and `reader` says how each type is read."""
 
 import re
 from collections.abc import Mapping
@@ -12,52 +12,59 @@ from cachewall.config.problems import quoted, suggest
 from cachewall.config.values import (
     FORMAT_VERSION,
     Address,
-    Count,
-    Listen,
-    PageUrl,
-    Positive,
+    ListenAddress,
+    NonNegativeInt,
+    PositiveInt,
     Price,
     Seconds,
     Secret,
     StateLocation,
+    UrlWithQuery,
     Version,
-    whole,
+    integer_parser,
 )
-from cachewall.upstreams.kinds import KINDS, UNSAFE_FIELDS
+from cachewall.providers.kinds import KINDS
+from cachewall.providers.unsafe_fields import UNSAFE_FIELDS
 from cachewall_wire.body import MAX_BODY_BYTES
 
-_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_JWT_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
 
-def _kind(text: str) -> str:
+def _parse_kind(text: str) -> str:
     if text.lower() not in KINDS:
         raise ValueError(f"{quoted(text)} is not a kind of upstream; {suggest(text, KINDS)}")
     return text.lower()
 
 
-def _extra_field(text: str) -> str:
+def _parse_extra_field(text: str) -> str:
+    """Check the name of a request field that the operator wants forwarded. One that could open a wall is refused."""
     if not text.replace("-", "_").isidentifier():
         raise ValueError(f"{quoted(text)} is not the name of one top-level field")
-    if reason := UNSAFE_FIELDS.get(text) or (text.startswith("return_") and UNSAFE_FIELDS["return_*"]):
+    reason = UNSAFE_FIELDS.get(text)
+    if reason is None and text.startswith("return_"):
+        reason = UNSAFE_FIELDS["return_*"]
+    if reason:
         raise ValueError(f"{text!r} cannot be forwarded: it {reason}")
     return text
 
 
-def _api_version(text: str) -> str:
+def _parse_api_version(text: str) -> str:
     if not re.fullmatch(r"\d{4}-\d\d-\d\d(-preview)?", text):
         raise ValueError(f"{quoted(text)} is not a version such as 2024-10-21; leave it out for Azure's v1 API")
     return text
 
 
-def _algorithm(text: str) -> str:
-    known = {name.lower(): name for name in _ALGORITHMS}
-    if text.lower() not in known:
-        raise ValueError(f"{quoted(text)} is not a public-key algorithm; expected one of {', '.join(_ALGORITHMS)}")
-    return known[text.lower()]
+def _parse_algorithm(text: str) -> str:
+    for algorithm in _JWT_ALGORITHMS:
+        if algorithm.lower() == text.lower():
+            return algorithm
+    raise ValueError(f"{quoted(text)} is not a public-key algorithm; expected one of {', '.join(_JWT_ALGORITHMS)}")
 
 
 @dataclass(frozen=True)
 class Timeouts:
+    """How long the gateway waits for an upstream."""
+
     connect_seconds: Seconds = 5
     first_byte_seconds: Seconds = 600
     idle_seconds: Seconds = 120
@@ -66,17 +73,19 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class Upstream:
-    kind: Annotated[str, _kind]
+    """A provider's account, or a pool of servers of one kind."""
+
+    kind: Annotated[str, _parse_kind]
     urls: tuple[ReplicaConfig, ...]
     discover: Literal["none", "dns"] = "none"
     api_key: Secret | None = None
-    entra: bool = False
-    api_version: Annotated[str, _api_version] | None = None
-    allow_fields: tuple[Annotated[str, _extra_field], ...] = ()
+    entra: bool = False  # whether to sign in to Azure with Microsoft Entra instead of a key
+    api_version: Annotated[str, _parse_api_version] | None = None
+    allow_fields: tuple[Annotated[str, _parse_extra_field], ...] = ()
     remote_media: bool | None = None
-    probe_tokens_per_day: Count | None = None
+    probe_tokens_per_day: NonNegativeInt | None = None
     timeouts: Timeouts = Timeouts()
-    retries: Annotated[int, whole(0, 10)] = 2
+    retries: Annotated[int, integer_parser(0, 10)] = 2
 
     def __post_init__(self) -> None:
         if not self.urls:
@@ -89,7 +98,7 @@ class Upstream:
 
 @dataclass(frozen=True)
 class Prices:
-    """For a million tokens."""
+    """A model's prices for a million tokens of each type."""
 
     input: Price
     output: Price = Decimal(0)
@@ -100,34 +109,41 @@ class Prices:
 
 @dataclass(frozen=True)
 class Deadline:
-    tokens: Positive
+    """A hold deadline that the operator gives for one size of prompt."""
+
+    tokens: PositiveInt
     seconds: Seconds
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model that tenants can ask for, and the upstream that serves it."""
+
     upstream: str
-    name: str | None = None
-    context_tokens: Positive | None = None
+    name: str | None = None  # what the upstream calls it, if that differs
+    context_tokens: PositiveInt | None = None
     fallbacks: tuple[str, ...] = ()
     prices: Prices | None = None
     tokenizer: Path | None = None
     deadlines: tuple[Deadline, ...] = ()
 
     def __post_init__(self) -> None:
-        if len({deadline.tokens for deadline in self.deadlines}) < len(self.deadlines):
+        sizes = {deadline.tokens for deadline in self.deadlines}
+        if len(sizes) < len(self.deadlines):
             raise ValueError("deadlines has one size twice")
 
 
 @dataclass(frozen=True)
 class Issuer:
+    """An identity provider whose JWTs are accepted, and the tenants that they may name."""
+
     issuer: str
     audience: tuple[str, ...]
-    tenants: tuple[str, ...]
-    tenant_claim: tuple[str, ...] = ("tenant",)
-    jwks_url: PageUrl | None = None
-    algorithms: tuple[Annotated[str, _algorithm], ...] = _ALGORITHMS
-    leeway_seconds: Annotated[int, whole(0, 600)] = 30
+    tenants: tuple[str, ...]  # names or shell patterns
+    tenant_claim: tuple[str, ...] = ("tenant",)  # the keys that lead to it, for a nested claim
+    jwks_url: UrlWithQuery | None = None
+    algorithms: tuple[Annotated[str, _parse_algorithm], ...] = _JWT_ALGORITHMS
+    leeway_seconds: Annotated[int, integer_parser(0, 600)] = 30
 
     def __post_init__(self) -> None:
         if not (self.audience and self.tenants and self.tenant_claim and self.algorithms):
@@ -138,44 +154,54 @@ class Issuer:
 
 @dataclass(frozen=True)
 class Admin:
+    """The admin port, which serves the console and the metrics."""
+
     token: Secret
-    listen: Listen = Address("127.0.0.1", 8081)  # noqa: RUF009 (immutable)
+    listen: ListenAddress = Address("127.0.0.1", 8081)  # noqa: RUF009 (immutable)
 
 
 @dataclass(frozen=True)
 class Webhook:
-    url: PageUrl = field(repr=False)
+    """Where incidents are sent, and the secret that signs them."""
+
+    url: UrlWithQuery = field(repr=False)
     secret: Secret
 
 
 @dataclass(frozen=True)
 class HoldSettings:
-    request_bytes: Positive = 32 * 2**20
-    total_bytes: Positive = 512 * 2**20
-    tenant_percent: Annotated[int, whole(1, 100)] = 25
+    """The memory that held replies may take."""
+
+    request_bytes: PositiveInt = 32 * 2**20
+    total_bytes: PositiveInt = 512 * 2**20
+    tenant_percent: Annotated[int, integer_parser(1, 100)] = 25
 
 
 @dataclass(frozen=True)
 class LedgerSettings:
+    """Where usage waits while the store is down, and how many request records the store keeps."""
+
     spool: Path
-    keep_requests_days: Annotated[int, whole(0, 3650)] = 7
-    keep_requests: Count = 500_000
+    keep_requests_days: Annotated[int, integer_parser(0, 3650)] = 7
+    keep_requests: NonNegativeInt = 500_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The whole of cachewall.yaml. The paths that have no default here get one beside the file, in `load`."""
+
     version: Version = FORMAT_VERSION
-    listen: Listen = Address("127.0.0.1", 8080)  # noqa: RUF009 (immutable)
+    listen: ListenAddress = Address("127.0.0.1", 8080)  # noqa: RUF009 (immutable)
     secret: Secret
-    previous_secrets: tuple[Secret, ...] = ()
+    previous_secrets: tuple[Secret, ...] = ()  # Ids and canaries that were made with these still verify.
     policies: Path
     state: StateLocation
     ledger: LedgerSettings
     admin: Admin | None = None
     webhook: Webhook | None = None
     hold: HoldSettings = HoldSettings()
-    max_body_bytes: Positive = MAX_BODY_BYTES
-    drain_seconds: Count = 300
+    max_body_bytes: PositiveInt = MAX_BODY_BYTES
+    drain_seconds: NonNegativeInt = 300
     heartbeat_seconds: Seconds = 15
     upstreams: Mapping[str, Upstream]
     models: Mapping[str, Model]

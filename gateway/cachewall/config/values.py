@@ -1,4 +1,4 @@
-"""The scalar types of the schema. Each parser takes the text as typed and raises `ValueError`."""
+"""The scalar types of the schema. Each parser takes the text as typed, and raises `ValueError` if it is wrong."""
 
 import re
 from collections.abc import Callable
@@ -6,134 +6,186 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from cachewall.config.problems import quoted
 
 FORMAT_VERSION = 1
 
-# Digits may be grouped by underscores; a comma could be either a group or a decimal sign.
+# Digits may be grouped by underscores. A comma is refused, as it could be either a group or a decimal sign.
 _NUMBER = re.compile(r"\+?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_DOT_AS_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # such as 1.000
 _NAME = re.compile(r"\w[\w.@+-]{0,127}")
 _KEY_HASH = re.compile(r"sha256:[0-9a-f]{64}")
-_BOOLEANS = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
+_REDIS_DATABASE = re.compile(r"(/\d*)?")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
 class Secret:
+    """A credential, wrapped so that no `repr` shows it."""
+
     value: str = field(repr=False)
 
 
 @dataclass(frozen=True)
 class RedisUrl:
-    value: str = field(repr=False)  # it may hold a password
+    """A Redis URL, wrapped so that no `repr` shows a password in it."""
+
+    value: str = field(repr=False)
 
 
 class Address(NamedTuple):
+    """A host and a port to listen on."""
+
     host: str
     port: int
 
 
-def number(text: str) -> Decimal:
+def parse_number(text: str) -> Decimal:
+    """Parse a number of 0 or more, exactly."""
     if not _NUMBER.fullmatch(text):
         raise ValueError(f"{quoted(text)} is not a plain number of 0 or more, such as 1000000 or 1e6")
     return Decimal(text)
 
 
-def whole(least: int, most: int = 10**15) -> Callable[[str], int]:
+def integer_parser(minimum: int, maximum: int = 10**15) -> Callable[[str], int]:
+    """Make a parser of whole numbers in a range that includes both ends."""
+
     def parse(text: str) -> int:
-        value = number(text)
-        if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        value = parse_number(text)
+        if _DOT_AS_THOUSANDS.fullmatch(text):
             raise ValueError(f"{text} could be a fraction or thousands; write the digits alone")
-        if value != value.to_integral_value() or not least <= value <= most:
-            raise ValueError(f"{text} is not a whole number from {least} to {most:,}")
+        if value != value.to_integral_value() or not minimum <= value <= maximum:
+            raise ValueError(f"{text} is not a whole number from {minimum} to {maximum:,}")
         return int(value)
 
     return parse
 
 
-def limit(text: str) -> int | None:
-    return None if text.lower() in ("unlimited", "none") else whole(1)(text)
+_parse_positive_integer = integer_parser(1)
 
 
-def seconds(text: str) -> float:
-    if not 0 < (value := number(text)) <= 86400:
+def parse_limit(text: str) -> int | None:
+    """Parse a whole number above 0, or `unlimited` or `none` as None."""
+    if text.lower() in ("unlimited", "none"):
+        return None
+    return _parse_positive_integer(text)
+
+
+def parse_seconds(text: str) -> float:
+    """Parse a duration above 0 and of at most a day."""
+    value = parse_number(text)
+    if not 0 < value <= 86400:
         raise ValueError(f"{text} is not above 0 and at most 86400 seconds")
     return float(value)
 
 
-def price(text: str) -> Decimal:
-    if (value := number(text)) > 10**6:
+def parse_price(text: str) -> Decimal:
+    """Parse the price of a million tokens."""
+    value = parse_number(text)
+    if value > 10**6:
         raise ValueError(f"{text} is not a price of at most 1e6 for a million tokens")
     return value
 
 
-def boolean(text: str) -> bool:
+def parse_boolean(text: str) -> bool:
+    """Parse `true`, `yes` or `on`, or their opposites, in any case."""
     if text.lower() not in _BOOLEANS:
         raise ValueError(f"{quoted(text)} is neither true nor false")
     return _BOOLEANS[text.lower()]
 
 
-def version(text: str) -> int:
-    if (value := whole(1)(text)) != FORMAT_VERSION:
+def parse_version(text: str) -> int:
+    """Parse a file's format version, which must be the one that this release reads."""
+    value = _parse_positive_integer(text)
+    if value != FORMAT_VERSION:
         raise ValueError(f"this release reads version {FORMAT_VERSION}, not {value}; upgrade cachewall")
     return value
 
 
-def name(text: str) -> str:
+def parse_name(text: str) -> str:
+    """Check the name of a tenant or a group."""
     if not _NAME.fullmatch(text):
         raise ValueError(f"{quoted(text)} is not a name: up to 128 letters, digits and . _ @ + -")
     return text
 
 
-def key_hash(text: str) -> str:
+def parse_key_hash(text: str) -> str:
+    """Parse the hash of an API key. The error does not repeat the text, which may be the key itself."""
     if not _KEY_HASH.fullmatch(text.lower()):
         raise ValueError("expected 'sha256:' and 64 hex digits, as `cachewall key` prints; never the key itself")
     return text.lower()
 
 
-def address(text: str) -> Address:
+def parse_address(text: str) -> Address:
+    """Parse `HOST:PORT`, or a port alone, which is then on loopback."""
     host, colon, port = text.rpartition(":")
-    if not (port.isascii() and port.isdigit()) or int(port) > 65535 or "/" in host or (colon and not host):
+    port_is_valid = port.isascii() and port.isdigit() and int(port) <= 65535
+    host_is_missing = colon != "" and host == ""
+    if not port_is_valid or host_is_missing or "/" in host:
         raise ValueError(f"{quoted(text)} is not HOST:PORT, such as 127.0.0.1:8080 or 0.0.0.0:8080")
-    return Address(host.strip("[]") or "127.0.0.1", int(port))
+    host = host.strip("[]")  # around an IPv6 address
+    return Address(host or "127.0.0.1", int(port))
 
 
-def redis_url(text: str) -> RedisUrl:
-    try:
-        parts = urlsplit(text)
-        valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not re.fullmatch(r"(/\d*)?", parts.path) or parts.fragment:
+def parse_redis_url(text: str) -> RedisUrl:
+    """Check a Redis URL, and put its scheme in lower case. The error does not repeat it."""
+    parts = _split_url(text, schemes=("redis", "rediss"))
+    if parts is None or not _REDIS_DATABASE.fullmatch(parts.path) or parts.fragment:
         raise ValueError(
             "expected a folder, or redis://[USER:PASSWORD@]HOST[:PORT][/DB] with the password percent-encoded"
         )
-    return RedisUrl(parts.scheme + text[len(parts.scheme) :])
+    after_scheme = text[len(parts.scheme) :]
+    return RedisUrl(parts.scheme + after_scheme)
 
 
 def url(text: str) -> str:
-    try:
-        parts = urlsplit(text)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or re.search(r"[\s,]", text):
+    """Check an HTTP base URL, to which paths can be added. The error does not repeat it."""
+    parts = _split_url(text, schemes=("http", "https"))
+    if parts is None or re.search(r"[\s,]", text):
         raise ValueError("expected one URL that starts with http:// or https://")
     if parts.username is not None or parts.query or parts.fragment:
         raise ValueError("a URL here takes no user, password, query or fragment")
     return text
 
 
-Count = Annotated[int, whole(0)]
-Positive = Annotated[int, whole(1)]
-Limit = Annotated[int | None, limit]
-Seconds = Annotated[float, seconds]
-Price = Annotated[Decimal, price]
-StateLocation = Path | RedisUrl
-Version = Annotated[int, version]
-Name = Annotated[str, name]
-KeyHash = Annotated[str, key_hash]
-Listen = Annotated[Address, address]
+def parse_url_with_query(text: str) -> str:
+    """Check an HTTP URL that is used as it stands, and so may have a query."""
+    before_query = text.partition("?")[0]
+    url(before_query)
+    return text
+
+
+def port_of(parts: SplitResult) -> int:
+    """Return an HTTP URL's port, or else its scheme's default."""
+    if parts.port:
+        return parts.port
+    if parts.scheme == "https":
+        return 443
+    return 80
+
+
+def _split_url(text: str, schemes: tuple[str, ...]) -> SplitResult | None:
+    """Split a URL. Returns None unless it has one of the schemes, a host and, if any, a usable port."""
+    try:
+        parts = urlsplit(text)
+        if parts.scheme in schemes and parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    return None
+
+
+NonNegativeInt = Annotated[int, integer_parser(0)]
+PositiveInt = Annotated[int, _parse_positive_integer]
+Limit = Annotated[int | None, parse_limit]
+Seconds = Annotated[float, parse_seconds]
+Price = Annotated[Decimal, parse_price]
+Version = Annotated[int, parse_version]
+Name = Annotated[str, parse_name]
+KeyHash = Annotated[str, parse_key_hash]
+ListenAddress = Annotated[Address, parse_address]
 Url = Annotated[str, url]
-PageUrl = Annotated[str, lambda text: url(text.partition("?")[0]) and text]
+UrlWithQuery = Annotated[str, parse_url_with_query]
+StateLocation = Path | RedisUrl  # the folder of an SQLite store, or a Redis server

@@ -1,4 +1,4 @@
-"""OpenAI's legacy completions."""
+"""OpenAI's legacy completions: what a request may hold, and how its reply is rebuilt."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,33 +6,39 @@ from typing import Any
 import msgspec
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import Pacing
-from cachewall.dialects.choices import (
-    COMMON,
-    ENGINE_SAMPLING,
-    Choice,
-    ChoicesBuilder,
-    ChoicesDialect,
-    WireReply,
-    join_lists,
-    last,
-)
-from cachewall.dialects.shapes import BOOLEAN, INTEGER, TEXT, Json, Shape, array, either
-from cachewall.dialects.walk import Walk
+from cachewall.dialects.base import GenerationOptions, Opening
+from cachewall.dialects.choices.reply import ChoicesBuilder, join_logprobs, last_finish_reason
+from cachewall.dialects.choices.request import COMMON_FIELDS, ENGINE_SAMPLING_FIELDS, ChoicesDialect
+from cachewall.dialects.choices.structs import Choice, UpstreamReply
+from cachewall.dialects.forms import Form
+from cachewall.dialects.json_values import Json
+from cachewall.dialects.rebuilders import BOOLEAN, INTEGER, TEXT, array_of, by_json_type
+from cachewall.dialects.visitors import Visitor
+from cachewall.providers.kinds import Rendering
+
+OPENING_LENGTH = 256  # how many elements of a raw prompt count as its opening
 
 
-def _token_ids(value: list[Any], walk: Walk) -> list[Any]:
+def _token_ids(value: list[Any], visitor: Visitor) -> list[Any]:
     if set(map(type, value)) != {int}:
-        raise walk.refuse("must be a string, token ids, or an array of one of those")
+        raise visitor.refusal("must be a string, token ids, or an array of one of those")
     return value
 
 
-def _prompt_array(value: list[Any], walk: Walk) -> Any:
-    batch: dict[type, Shape] = {str: array(TEXT), list: array(either({list: _token_ids}))}
-    return batch.get(type(value[0]) if value else int, _token_ids)(value, walk)
+_TEXT_BATCH = array_of(TEXT)
+_TOKEN_IDS_BATCH = array_of(by_json_type({list: _token_ids}))
 
 
-PROMPTS = either({str: TEXT, list: _prompt_array})
+def _prompt_array(value: list[Any], visitor: Visitor) -> Any:
+    """Rebuild one prompt of token ids, or a batch of prompts. The first element says which it is."""
+    if value and type(value[0]) is str:
+        return _TEXT_BATCH(value, visitor)
+    if value and type(value[0]) is list:
+        return _TOKEN_IDS_BATCH(value, visitor)
+    return _token_ids(value, visitor)
+
+
+PROMPTS = by_json_type({str: TEXT, list: _prompt_array})
 
 
 class _Logprobs(msgspec.Struct, gc=False):
@@ -42,52 +48,64 @@ class _Logprobs(msgspec.Struct, gc=False):
     text_offset: list[int] | None = None
 
 
-class _Choice(Choice, kw_only=True):
+class _TextChoice(Choice, kw_only=True):
     text: str = ""
     logprobs: _Logprobs | None = None
 
 
-class _Builder(ChoicesBuilder):
+class CompletionBuilder(ChoicesBuilder):
+    """Rebuilds a legacy completion. A choice has one text, so its index alone makes its channel."""
+
     id_prefix = "cmpl-"
-    whole_object = chunk_object = "text_completion"
-    whole_decoder = chunk_decoder = msgspec.json.Decoder(WireReply[_Choice])
+    whole_object = "text_completion"
+    whole_decoder = msgspec.json.Decoder(UpstreamReply[_TextChoice])
+    chunk_decoder = whole_decoder
 
-    def _screen_whole(self, choice: _Choice) -> None:
+    def _scan_whole(self, choice: _TextChoice) -> None:
         self._watch_logprobs(choice)
-        self._count(choice.text)
-        choice.text = self.screen.whole(choice.text)
+        self._count_output(choice.text)
+        choice.text = self.scanner.whole(choice.text)
 
-    def _watch_logprobs(self, choice: _Choice) -> None:
+    def _scan_chunk(self, choice: _TextChoice) -> list[Hashable] | None:
+        self._watch_logprobs(choice)
+        channel = (choice.index,)
+        if choice.text:
+            self._count_output(choice.text)
+            choice.text = self.scanner.feed(channel, choice.text)
+        elif not choice.logprobs:
+            return None
+        return [channel]
+
+    def _watch_logprobs(self, choice: _TextChoice) -> None:
         if choice.logprobs:
-            self.screen.watch(choice.index, "".join(choice.logprobs.tokens or ()))
+            self.scanner.watch(choice.index, "".join(choice.logprobs.tokens or ()))
 
-    def _screen_chunk(self, choice: _Choice) -> list[Hashable] | None:
-        self._watch_logprobs(choice)
-        if not choice.text:
-            return [(choice.index,)] if choice.logprobs else None
-        self._count(choice.text)
-        choice.text = self.screen.feed((choice.index,), choice.text)
-        return [(choice.index,)]
+    def _chunk_with_text(self, channel: tuple[int], text: str) -> Choice:
+        return _TextChoice(index=channel[0], text=text)
 
-    def _chunk_of(self, channel: tuple[int], text: str) -> Choice:
-        return _Choice(index=channel[0], text=text)
-
-    def _join(self, chunks: list[_Choice]) -> Choice:
-        text, logprobs = "".join(chunk.text for chunk in chunks), join_lists([chunk.logprobs for chunk in chunks])
-        return _Choice(index=chunks[0].index, finish_reason=last(chunks, "finish_reason"), text=text, logprobs=logprobs)
+    def _join_chunks(self, chunks: list[_TextChoice]) -> Choice:
+        return _TextChoice(
+            index=chunks[0].index,
+            finish_reason=last_finish_reason(chunks),
+            text="".join(chunk.text for chunk in chunks),
+            logprobs=join_logprobs([chunk.logprobs for chunk in chunks]),
+        )
 
 
 class Completions(ChoicesDialect):
+    """The dialect of `/v1/completions`. A raw prompt has no place for the marker."""
+
     name = "completions"
     operation = "text_completion"
     path = "/completions"
     required = ("model", "prompt")
-    optional = frozenset(ENGINE_SAMPLING)
-    builder = _Builder
+    optional = frozenset(ENGINE_SAMPLING_FIELDS)
+    builder = CompletionBuilder
+    chunk_object = "text_completion"
     layouts = (forms.TEXT, forms.TOKEN_IDS, forms.BATCH)
-    shapes = {
-        **COMMON,
-        **ENGINE_SAMPLING,
+    request_fields = {
+        **COMMON_FIELDS,
+        **ENGINE_SAMPLING_FIELDS,
         "prompt": PROMPTS,
         "suffix": TEXT,
         "echo": BOOLEAN,
@@ -95,20 +113,30 @@ class Completions(ChoicesDialect):
         "logprobs": INTEGER,
     }
 
-    def form(self, request: Json, rendering: forms.Rendering, *, has_media: bool) -> forms.Form:
-        prompt = request["prompt"]
-        if isinstance(prompt, str):
-            return forms.Form(("plain",), forms.TEXT)
-        return forms.Form(("plain",), forms.TOKEN_IDS if type(prompt[0]) is int else forms.BATCH)
+    def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
+        return Form(("plain",), _layout_of(request["prompt"]))
 
-    def pacing(self, request: Json) -> Pacing:
-        prompt = request["prompt"]
-        is_batch = isinstance(prompt, list) and type(prompt[0]) is not int
-        return super().pacing(request)._replace(prompts=len(prompt) if is_batch else 1)
+    def generation_options(self, request: Json) -> GenerationOptions:
+        options = super().generation_options(request)
+        if _layout_of(request["prompt"]) == forms.BATCH:
+            return options._replace(prompts=len(request["prompt"]))
+        return options
 
     def logprobs_field(self, request: Json) -> str | None:
-        return None if request.get("logprobs") is None else "logprobs"
+        if request.get("logprobs") is None:  # Even 0 asks for those of the tokens chosen.
+            return None
+        return "logprobs"
 
-    def opening(self, request: Json) -> tuple[str, str]:
+    def opening(self, request: Json) -> Opening:
         prompt = request["prompt"]
-        return "", prompt if isinstance(prompt, str) else str(prompt[:256])
+        if not isinstance(prompt, str):
+            prompt = str(prompt[:OPENING_LENGTH])
+        return Opening(system_text="", first_turn=prompt)
+
+
+def _layout_of(prompt: str | list[Any]) -> str:
+    if isinstance(prompt, str):
+        return forms.TEXT
+    if type(prompt[0]) is int:
+        return forms.TOKEN_IDS
+    return forms.BATCH

@@ -1,52 +1,62 @@
-"""OpenAI embeddings."""
+"""OpenAI's embeddings: what a request may hold, and how its reply is rebuilt."""
 
 import msgspec
 
-from cachewall.dialects.base import Dialect, ReplyBuilder, UpstreamSaidError, decode
-from cachewall.dialects.choices import WireUsage
-from cachewall.dialects.completions import PROMPTS
-from cachewall.dialects.shapes import HINT, INTEGER, OPAQUE, STRING, Json
-from cachewall.dialects.walk import garbled
+from cachewall.dialects.base import Dialect, Opening
+from cachewall.dialects.choices.structs import UpstreamUsage
+from cachewall.dialects.completions import OPENING_LENGTH, PROMPTS
+from cachewall.dialects.decoding import decode
+from cachewall.dialects.events import WholeReply
+from cachewall.dialects.json_values import Json
+from cachewall.dialects.rebuilders import HINT, INTEGER, OPAQUE, STRING
+from cachewall.dialects.replies import ReplyBuilder
+from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
 
 
 class _Embedding(msgspec.Struct, kw_only=True, gc=False):
     index: int = 0
-    embedding: list[float] | str
+    embedding: list[float] | str  # or base64
 
 
-class _Reply(msgspec.Struct, gc=False):
+class _UpstreamReply(msgspec.Struct, gc=False):
     data: list[_Embedding] | None = None
-    usage: WireUsage | None = None
+    usage: UpstreamUsage | None = None
     error: object = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_DECODER = msgspec.json.Decoder(_UpstreamReply)
 
 
-class _Builder(ReplyBuilder):
-    def whole(self, body: bytes) -> object:
-        reply = decode(_REPLY, body)
+class EmbeddingsBuilder(ReplyBuilder):
+    """Rebuilds a list of embeddings. It never shows cached tokens."""
+
+    def whole(self, body: bytes) -> WholeReply:
+        reply = decode(_DECODER, body)
         if reply.error:
-            raise UpstreamSaidError(body)
+            raise RawUpstreamError(body)
         if reply.data is None:
-            raise garbled()
-        self.usage = reply.usage.truth() if reply.usage else None
-        tokens = self.envelope.shown_prompt(self.usage.prompt if self.usage else 0)
-        return {
-            "object": "list",
-            "data": [{"object": "embedding", "index": one.index, "embedding": one.embedding} for one in reply.data],
-            "model": self.envelope.model,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+            raise malformed_reply()
+        reported_tokens = 0
+        if reply.usage:
+            self.usage = reply.usage.true_counts()
+            reported_tokens = self.usage.prompt
+        shown_tokens = self.context.shown_prompt_tokens(reported_tokens)
+        embeddings = [{"object": "embedding", "index": item.index, "embedding": item.embedding} for item in reply.data]
+        usage = {"prompt_tokens": shown_tokens, "total_tokens": shown_tokens}
+        return WholeReply({"object": "list", "data": embeddings, "model": self.context.model, "usage": usage})
 
 
 class Embeddings(Dialect):
-    name = operation = work = "embeddings"
+    """The dialect of `/v1/embeddings`."""
+
+    name = "embeddings"
+    operation = "embeddings"
+    work = "embeddings"
     path = "/embeddings"
     required = ("model", "input")
-    builder = _Builder
+    builder = EmbeddingsBuilder
     streams = False
-    shapes = {"model": OPAQUE, "input": PROMPTS, "dimensions": INTEGER, "encoding_format": STRING, "user": HINT}
+    request_fields = {"model": OPAQUE, "input": PROMPTS, "dimensions": INTEGER, "encoding_format": STRING, "user": HINT}
 
-    def opening(self, request: Json) -> tuple[str, str]:
-        return "", str(request["input"][:256])
+    def opening(self, request: Json) -> Opening:
+        return Opening(system_text="", first_turn=str(request["input"][:OPENING_LENGTH]))

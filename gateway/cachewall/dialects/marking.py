@@ -3,96 +3,120 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cachewall.dialects.forms import SYSTEM_ROLES, Rendering, opening_user_turns, strings_in
-from cachewall.dialects.shapes import Json
+from cachewall.dialects.conversations import SYSTEM_ROLES, is_message, opening_user_turns
+from cachewall.dialects.json_values import Json, strings_in
+from cachewall.providers.kinds import Rendering
 from cachewall.walls.canary import line_of
 
-_MAX_NAME_CHARACTERS = 64
+_MAX_NAME_CHARACTERS = 64  # the providers' limit
 
 
 class Marker(NamedTuple):
+    """The canary that partitions a request's cache, and what decides where it must go."""
+
     canary: str
     rendering: Rendering
     system_only: bool = False  # for a probe that tests whether the system text covers the turns behind it
 
     @property
     def line(self) -> str:
+        """The canary as it stands at the front of a text."""
         return line_of(self.canary)
 
 
-def marked(content: Any, line: str, part_type: str = "text") -> Any:
-    """A message's content, of either form, with `line` first."""
-    if not isinstance(content, list):
-        return line + (content or "")
-    if content and content[0].get("type") == part_type:
-        text = line + (content[0].get("text") or "")
-        return [{"type": part_type, "text": text, **(content[0] | {"text": text})}, *content[1:]]
-    return [{"type": part_type, "text": line}, *content]
+class CategorizedTool(NamedTuple):
+    """A tool's definition, and a category such as its type. An engine may leave a whole category out of the prompt."""
+
+    category: Hashable
+    definition: Json
 
 
-def messages_to_mark(turns: Sequence[Json], marker: Marker, *, system_leads: bool) -> list[Json]:
-    """Every system message and the user's opening turns, since a template may keep or hoist any one of them.
+def messages_to_mark(turns: Sequence[Json], marker: Marker, *, has_separate_system: bool) -> list[Json]:
+    """Return every system message and the user's opening turns, since a template may keep or hoist any one of them.
 
     The choice does not change as a conversation grows, so each turn's prompt still extends the one before.
     """
-    messages = [turn for turn in turns if turn.get("type") in (None, "message")]
-    chosen = [message for message in messages if message.get("role") in SYSTEM_ROLES]
-    starts_with_system = system_leads or (bool(chosen) and chosen[0] is turns[0])
+    messages = list(filter(is_message, turns))
+    system_messages = [message for message in messages if message.get("role") in SYSTEM_ROLES]
+    starts_with_system = has_separate_system or (bool(system_messages) and system_messages[0] is turns[0])
     if marker.system_only or (starts_with_system and marker.rendering.keeps_order):
-        return chosen
-    return chosen + opening_user_turns(messages)
+        return system_messages
+    return system_messages + opening_user_turns(messages)
 
 
-def tools_to_mark(sorted_out: Iterable[tuple[Hashable, Json]], choice: object) -> list[Json]:
-    """Those that may come first once an engine has left out a sort of tool, or all but the tools in `choice`.
+def tools_to_mark(tools: Iterable[CategorizedTool], tool_choice: object) -> list[Json]:
+    """Return the tools that may come first: the first of each category, and those that `tool_choice` names."""
+    chosen_names = _names_in(tool_choice)
+    definitions: list[Json] = []
+    seen_categories: set[Hashable] = set()
+    for tool in tools:
+        if tool.category not in seen_categories or tool.definition.get("name") in chosen_names:
+            definitions.append(tool.definition)
+        seen_categories.add(tool.category)
+    return definitions
 
-    Each tool comes with its sort, such as its type.
+
+def mark_content(message: Json, line: str, part_type: str = "text") -> None:
+    """Start a message's content with `line`. In a list of parts it joins the first, if that is of `part_type`."""
+    content: Any = message.get("content")
+    if not isinstance(content, list):
+        message["content"] = line + (content or "")
+    elif content and content[0].get("type") == part_type:
+        first_part, *other_parts = content
+        # The type and the text become the part's first keys.
+        marked_part = {"type": part_type, "text": ""} | first_part
+        marked_part["text"] = line + (first_part.get("text") or "")
+        message["content"] = [marked_part, *other_parts]
+    else:
+        message["content"] = [{"type": part_type, "text": line}, *content]
+
+
+def mark_name(named: Json, prefix: str) -> None:
+    """Start the name of a speaker or of an output schema with `prefix`. A name within the providers' limit stays so."""
+    name = named.get("name")
+    if not name:
+        return
+    marked_name = prefix + name
+    if len(name) <= _MAX_NAME_CHARACTERS:
+        marked_name = marked_name[:_MAX_NAME_CHARACTERS]
+    named["name"] = marked_name
+
+
+def mark_description(described: Json, line: str) -> None:
+    """Start the description of a tool or a schema with `line`, and make that its first key."""
+    description = described.pop("description", None)
+    if not isinstance(description, str):
+        description = ""
+    other_fields = dict(described)
+    described.clear()
+    described["description"] = line + description
+    described.update(other_fields)
+
+
+def mark_output_format(output_format: Json, marker: Marker, *, has_name_field: bool = True) -> None:
+    """Mark an output format's name, its description and its schema's. Providers differ on which comes first.
+
+    In a dialect whose formats have a name field, a probe's has a name, so one without gets the marker for a name.
     """
-    chosen_names = _names_in(choice)
-    found: list[Json] = []
-    seen: set[Hashable] = set()
-    for sort, tool in sorted_out:
-        if sort not in seen or tool.get("name") in chosen_names:
-            found.append(tool)
-        seen.add(sort)
-    return found
-
-
-def _names_in(choice: object) -> set[str]:
-    if isinstance(choice, list):
-        return {name for element in choice for name in _names_in(element)}
-    if isinstance(choice, dict):
-        return set(strings_in(choice.get("name"))) | _names_in(list(choice.values()))
-    return set()
-
-
-def mark_name(holder: Json, prefix: str) -> None:
-    """Start the name of a speaker or of an output schema with `prefix`. A name within providers' limit stays so."""
-    if name := holder.get("name"):
-        limit = _MAX_NAME_CHARACTERS if len(name) <= _MAX_NAME_CHARACTERS else None
-        holder["name"] = (prefix + name)[:limit]
-
-
-def describe(target: Json, line: str) -> None:
-    """Start `target`'s description with `line`, and make that its first key."""
-    description = target.pop("description", None)
-    front = {"description": line + (description if isinstance(description, str) else "")}
-    rest = dict(target)
-    target.clear()
-    target.update(front | rest)
-
-
-def mark_format(wrapper: Json, marker: Marker, *, named: bool = True) -> None:
-    """Providers differ on which comes first: the schema's name, the wrapper's description or the schema's own.
-
-    In a dialect whose schemas are `named`, a probe's has a name, so one without gets the marker for a name.
-    """
-    schema = wrapper.get("schema")
-    mark_name(wrapper, marker.canary)
-    if named and not wrapper.get("name") and not marker.rendering.keeps_order:
-        wrapper["name"] = marker.canary
-    if wrapper.get("description") or not schema:
-        describe(wrapper, marker.line)
+    mark_name(output_format, marker.canary)
+    if has_name_field and not output_format.get("name") and not marker.rendering.keeps_order:
+        output_format["name"] = marker.canary
+    schema = output_format.get("schema")
+    if output_format.get("description") or not schema:
+        mark_description(output_format, marker.line)
     if schema:
-        wrapper["schema"] = dict(schema)  # The tenant's own is not rebuilt, and a fallback starts from it again.
-        describe(wrapper["schema"], marker.line)
+        # A copy: this is still the tenant's own object, and a fallback starts from it again.
+        output_format["schema"] = dict(schema)
+        mark_description(output_format["schema"], marker.line)
+
+
+def _names_in(tool_choice: object) -> set[str]:
+    """Return every string under a key `name`, at any depth."""
+    names: set[str] = set()
+    if isinstance(tool_choice, dict):
+        names.update(strings_in(tool_choice.get("name")))
+        tool_choice = list(tool_choice.values())
+    if isinstance(tool_choice, list):
+        for element in tool_choice:
+            names |= _names_in(element)
+    return names

@@ -10,80 +10,119 @@ import imagesize
 
 MediaKind = Literal["image", "audio", "video", "file"]
 
-_MOST_IMAGE_TOKENS = 16384  # Qwen-VL's default limit, the highest of the common models
-_LEAST_IMAGE_TOKENS = 1280  # Some models enlarge a small image to a fixed size.
-_PATCH_PIXELS = 28
-_TILED_PATCH_PIXELS, _MOST_TILED_TOKENS = 14, 4096  # Models with smaller patches stop sooner.
-_HOSTED_IMAGE_TOKENS = 4800  # Providers scale an image down.
-_PAGE_TOKENS = 3000
-_VIDEO_TOKENS = 32768
-_AUDIO_TOKENS_PER_S, _LEAST_AUDIO_TOKENS, _COMPRESSED_BYTES_PER_S = 50, 1500, 2000
-_HEAD_BYTES = 128 * 1024  # in which an image must give its size
-_PAGE = re.compile(rb"/Type\s{0,8}/Page\b")
-
 UNKNOWN_TOKENS = 128_000  # for what the request only names: a remote file, or a stored object
+
+_MAX_IMAGE_TOKENS = 16384  # Qwen-VL's default limit, the highest of the common models
+_MIN_IMAGE_TOKENS = 1280  # Some models enlarge a small image to a fixed size.
+_MAX_HOSTED_IMAGE_TOKENS = 4800  # Providers scale an image down.
+_PATCH_PIXELS = 28
+_SMALL_PATCH_PIXELS = 14
+_MAX_SMALL_PATCHES = 4096  # Models with smaller patches stop sooner.
+_IMAGE_HEADER_BYTES = 128 * 1024  # in which an image must give its size
+_IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8", b"GIF8")  # PNG, JPEG and GIF
+
+_VIDEO_TOKENS = 32768
+
+_AUDIO_TOKENS_PER_S = 50
+_MIN_AUDIO_TOKENS = 1500
+_COMPRESSED_AUDIO_BYTES_PER_S = 2000
+
+_PAGE_TOKENS = 3000
+_FILE_BYTES_PER_TOKEN = 16
+_PDF_PAGE = re.compile(rb"/Type\s{0,8}/Page\b")
 
 
 class MediaPart(NamedTuple):
+    """An image, a sound, a video or a file in a request."""
+
     kind: MediaKind
     value: str  # a URL, or base64
 
 
 class MediaSize(NamedTuple):
+    """Two upper bounds on the tokens of a media part."""
+
     hosted: int  # what a provider is likely to make of it at most; it refuses by itself what is too long
     most: int  # what any model may make of it
 
 
+class _Dimensions(NamedTuple):
+    width: int
+    height: int
+
+    def patches(self, patch_pixels: int) -> int:
+        """Return how many squares of that side it takes to cover the image."""
+        return math.ceil(self.width / patch_pixels) * math.ceil(self.height / patch_pixels)
+
+
 def size_of(part: MediaPart) -> MediaSize:
-    data = _bytes_of(part.value)
+    """Return upper bounds on a part's tokens. A sound or a file whose bytes are an image counts as an image."""
     if part.kind == "video":
-        return MediaSize(_VIDEO_TOKENS, _VIDEO_TOKENS)
-    if part.kind == "image" or _dimensions(data):
-        tokens = _image_tokens(data)
-        return MediaSize(min(tokens, _HOSTED_IMAGE_TOKENS), tokens)
+        return MediaSize(hosted=_VIDEO_TOKENS, most=_VIDEO_TOKENS)
+    data = _decoded(part.value)
+    dimensions = _image_dimensions(data)
+    if part.kind == "image" or dimensions:
+        tokens = _image_tokens(dimensions)
+        return MediaSize(hosted=min(tokens, _MAX_HOSTED_IMAGE_TOKENS), most=tokens)
     if not data:
-        return MediaSize(_PAGE_TOKENS, UNKNOWN_TOKENS)
+        return MediaSize(hosted=_PAGE_TOKENS, most=UNKNOWN_TOKENS)
     if part.kind == "audio":
         tokens = _audio_tokens(data)
-        return MediaSize(tokens // 4, tokens)
-    # A compressed file hides its pages, and may hold a token of text for each of its bytes, up to a context.
-    tokens = _PAGE_TOKENS * len(_PAGE.findall(data)) or max(_PAGE_TOKENS, min(len(data) // 16, UNKNOWN_TOKENS))
-    return MediaSize(tokens, max(tokens, min(len(data), UNKNOWN_TOKENS)))
+        return MediaSize(hosted=tokens // 4, most=tokens)
+    return _file_size(data)
 
 
-def _bytes_of(value: str) -> bytes:
-    """Nothing for a remote URL, or for what is not base64."""
-    if value[:8].lower().startswith(("http://", "https://")):
+def url_has_scheme(url: str, *schemes: str) -> bool:
+    """Return whether a URL starts with one of `schemes`, in any case. Only its start is read, since it may be huge."""
+    return url[: len("https://")].lower().startswith(schemes)
+
+
+def _decoded(value: str) -> bytes:
+    """Return the bytes of a `data:` URL or of base64. A remote URL, or anything else, gives none."""
+    if url_has_scheme(value, "http://", "https://"):
         return b""
-    if value[:5].lower() == "data:":
-        value = value.partition(",")[2]
+    if url_has_scheme(value, "data:"):
+        _, _, value = value.partition(",")
     try:
         return base64.b64decode(value + "==")
     except ValueError:
         return b""
 
 
-def _dimensions(data: bytes) -> tuple[int, int] | None:
-    """Only of the formats that models take, so that no tenant's bytes reach the library's XML parser."""
-    if not data.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8")) and data[8:12] != b"WEBP":
+def _image_dimensions(data: bytes) -> _Dimensions | None:
+    """Read an image's size, only in the formats that models take, so that no tenant's bytes reach an XML parser."""
+    is_webp = data.startswith(b"WEBP", 8)
+    if not is_webp and not data.startswith(_IMAGE_SIGNATURES):
         return None
-    width, height = imagesize.get(io.BytesIO(data[:_HEAD_BYTES]))
-    return (width, height) if width > 0 and height > 0 else None
+    width, height = imagesize.get(io.BytesIO(data[:_IMAGE_HEADER_BYTES]))
+    if width <= 0 or height <= 0:
+        return None
+    return _Dimensions(width, height)
 
 
-def _image_tokens(data: bytes) -> int:
-    if (dimensions := _dimensions(data)) is None:
-        return _MOST_IMAGE_TOKENS
-    width, height = dimensions
-    patches = math.ceil(width / _PATCH_PIXELS) * math.ceil(height / _PATCH_PIXELS)
-    tiled = math.ceil(width / _TILED_PATCH_PIXELS) * math.ceil(height / _TILED_PATCH_PIXELS)
-    return max(_LEAST_IMAGE_TOKENS, min(patches, _MOST_IMAGE_TOKENS), min(tiled, _MOST_TILED_TOKENS))
+def _image_tokens(dimensions: _Dimensions | None) -> int:
+    if dimensions is None:
+        return _MAX_IMAGE_TOKENS
+    patches = min(dimensions.patches(_PATCH_PIXELS), _MAX_IMAGE_TOKENS)
+    small_patches = min(dimensions.patches(_SMALL_PATCH_PIXELS), _MAX_SMALL_PATCHES)
+    return max(_MIN_IMAGE_TOKENS, patches, small_patches)
 
 
 def _audio_tokens(data: bytes) -> int:
-    bytes_per_second = _COMPRESSED_BYTES_PER_S
-    if data[8:16] == b"WAVEfmt ":
+    bytes_per_s = _COMPRESSED_AUDIO_BYTES_PER_S
+    if data.startswith(b"WAVEfmt ", 8):
         sample_rate = int.from_bytes(data[24:28], "little")
+        stated_bytes_per_s = int.from_bytes(data[28:32], "little")
         frame_bytes = int.from_bytes(data[32:34], "little")
-        bytes_per_second = max(1, min(sample_rate * frame_bytes, int.from_bytes(data[28:32], "little")))
-    return _LEAST_AUDIO_TOKENS + len(data) * _AUDIO_TOKENS_PER_S // bytes_per_second
+        bytes_per_s = max(1, min(sample_rate * frame_bytes, stated_bytes_per_s))
+    return _MIN_AUDIO_TOKENS + len(data) * _AUDIO_TOKENS_PER_S // bytes_per_s
+
+
+def _file_size(data: bytes) -> MediaSize:
+    """Go by a PDF's pages. A compressed file hides them, and may hold a token for each byte, up to a context."""
+    pages = len(_PDF_PAGE.findall(data))
+    if pages:
+        hosted = _PAGE_TOKENS * pages
+    else:
+        hosted = max(_PAGE_TOKENS, min(len(data) // _FILE_BYTES_PER_TOKEN, UNKNOWN_TOKENS))
+    return MediaSize(hosted=hosted, most=max(hosted, min(len(data), UNKNOWN_TOKENS)))

@@ -1,54 +1,77 @@
-"""An incremental parser of server-sent events: bytes in, events out, however the bytes are split."""
+"""Server-sent events: an incremental parser, and the encoding of a named event."""
 
 import codecs
 
 from msgspec import Struct
 
+from cachewall.dialects.json_values import Json
 from cachewall_wire.errors import ApiError
+from cachewall_wire.reply import event
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 
+_LINE_OVERHEAD_BYTES = 64  # what a line costs in a list, so that empty lines count towards the limit too
+
 
 class Event(Struct, frozen=True, gc=False):
+    """One server-sent event. Its name is empty if it had no `event:` line."""
+
     name: bytes
     data: bytes
 
 
 class EventParser:
+    """Parses one stream. The events are the same however its bytes are split into chunks."""
+
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._max_event_bytes = max_event_bytes
-        self._partial = bytearray()  # the line that has not ended yet
-        self._after_cr = False
-        self._first_line = True
-        self._name = b""
-        self._data: list[bytes] = []
-        self._size = 0
+        self._partial_line = bytearray()
+        self._after_cr = False  # The last chunk ended in CR, which may be the first half of a CRLF.
+        self._at_first_line = True
+        self._event_name = b""
+        self._data_lines: list[bytes] = []
+        self._event_bytes = 0
 
     def feed(self, chunk: bytes) -> list[Event]:
+        """Return the events that `chunk` completes. Raises if the unfinished one has grown too large."""
+        events = []
+        for line in self._complete_lines(chunk):
+            if not line:
+                if self._data_lines:
+                    events.append(Event(self._event_name, b"\n".join(self._data_lines)))
+                self._event_name = b""
+                self._data_lines = []
+                self._event_bytes = 0
+                continue
+            key, _, value = line.partition(b":")
+            if key == b"data":
+                self._data_lines.append(value.removeprefix(b" "))
+                self._event_bytes += len(line) + _LINE_OVERHEAD_BYTES
+            elif key == b"event":
+                self._event_name = value.strip()
+        if self._event_bytes + len(self._partial_line) > self._max_event_bytes:
+            raise ApiError("upstream_error", "The upstream sent an event that is too large.")
+        return events
+
+    def _complete_lines(self, chunk: bytes) -> list[bytes]:
+        """Return the lines that end in `chunk`, and keep the rest for the next one."""
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
         lines = chunk.splitlines()
-        rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
-        if lines and (self._partial or self._first_line):
-            lines[0] = bytes(self._partial) + lines[0]
-            self._partial.clear()
-            if self._first_line:
-                lines[0], self._first_line = lines[0].removeprefix(codecs.BOM_UTF8), False
-        self._partial += rest
-        events = []
-        for line in lines:
-            if not line:
-                if self._data:
-                    events.append(Event(self._name, b"\n".join(self._data)))
-                self._name, self._data, self._size = b"", [], 0
-                continue
-            key, _, value = line.partition(b":")
-            if key == b"data":
-                self._data.append(value.removeprefix(b" "))
-                self._size += len(line) + 64  # the list's own cost, so that empty lines count too
-            elif key == b"event":
-                self._name = value.strip()
-        if self._size + len(self._partial) > self._max_event_bytes:
-            raise ApiError("upstream_error", "The upstream sent an event that is too large.")
-        return events
+        unfinished = b""
+        if lines and not chunk.endswith((b"\n", b"\r")):
+            unfinished = lines.pop()
+        if lines and self._partial_line:
+            lines[0] = bytes(self._partial_line) + lines[0]
+            self._partial_line.clear()
+        if lines and self._at_first_line:
+            lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+            self._at_first_line = False
+        self._partial_line += unfinished
+        return lines
+
+
+def named_event(value: Json) -> bytes:
+    """Encode an object as a server-sent event that is named after its `type`."""
+    return b"event: " + str(value["type"]).encode() + b"\n" + event(value)

@@ -1,20 +1,21 @@
-"""Reading each replica's engine again and again: what it is, what it holds, and whether it has restarted."""
+"""Keeping track of each replica's engine: what it is, how many tokens it holds, and whether it has restarted."""
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
-from hashlib import sha256
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from cachewall.state.facts import Capacity, Facts, Reading, Restart, key_of
-from cachewall.upstreams.capacity import READERS, Server, has_handoff_faults, least
+from cachewall.isolation.engine_findings import Finding, findings_of
+from cachewall.isolation.engine_reader import read_replica
+from cachewall.isolation.fingerprints import account_fingerprint, digest
+from cachewall.state.probe_results import Capacity, ProbeResults, Reading, Restart, key_of
+from cachewall.upstreams.capacity import min_positive
 from cachewall.upstreams.client import UpstreamClient
-from cachewall.upstreams.fleet import Fleet, Replica
+from cachewall.upstreams.replicas import Replica, ReplicaPool
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.tasks import Tasks
+from cachewall.upstreams.tasks import BackgroundTasks
 from cachewall.upstreams.transport import REFUSED, Endpoint
 from cachewall.walls.door import Door
 from cachewall_wire.errors import ApiError
@@ -23,57 +24,82 @@ READ_EVERY_S = 10.0
 RECENT_S = 30.0  # An older reading no longer says which engine is there.
 
 _RETRY_S = 2.0
-_RESTATE_S = 600.0  # between records of one finding
+_REPORT_AGAIN_S = 600.0  # between incident records of the same finding
+_MAX_COUNTING_REPLICAS = 2
+_MAX_COUNTING_WORKERS = 2  # of each replica
 _NEVER_READ = Capacity({}, 0)
+_NEVER_RESTARTED = Restart(0)
 
 
-class Finding(NamedTuple):
-    kind: str
-    detail: str
-    fix: str
+def replica_key(route: Route, replica: Replica) -> str:
+    """Return the key under which readings and probe outcomes are stored for one model on one replica."""
+    return key_of(replica.name, route.upstream_model)
 
 
-class Engines:
-    """Any process reads a replica whose stored reading is due, so none depends on another or on the store."""
+class EngineMonitor:
+    """Reads each replica's engine at intervals, and answers questions from the stored readings.
 
-    def __init__(self, facts: Facts, fleet: Fleet, client: UpstreamClient) -> None:
-        self._facts = facts
-        self._fleet = fleet
+    Any process reads a replica whose stored reading is due, so none depends on another or on the store.
+    """
+
+    def __init__(self, probe_results: ProbeResults, replica_pool: ReplicaPool, client: UpstreamClient) -> None:
+        self._probe_results = probe_results
+        self._replica_pool = replica_pool
         self._client = client
-        self._tasks = Tasks()
-        self._tried_at: dict[str, float] = {}
-        self._incomplete: set[str] = set()
-        self._reported: dict[tuple[str, Finding], float] = {}
-        self._noted_away: set[Replica] = set()
+        self._tasks = BackgroundTasks()
+        self._tried_at: dict[str, float] = {}  # by `replica_key`
+        self._incomplete_keys: set[str] = set()  # whose last reading failed, in whole or in part
+        self._reported_at: dict[tuple[str, Finding], float] = {}  # by replica name and finding
+        self._recorded_absences: set[Replica] = set()
 
     def capacity(self, route: Route, replica: Replica) -> Capacity:
-        return self._facts.capacities.get(key_of(replica.name, route.upstream_model), _NEVER_READ)
+        """Return what was last read of a replica, which is empty if it never was."""
+        return self._probe_results.capacities.get(replica_key(route, replica), _NEVER_READ)
 
     def readings(self, route: Route, replica: Replica) -> list[Reading]:
+        """Return the last readings of a replica and of each worker behind it."""
         return list(self.capacity(route, replica).readings.values())
 
     def door(self, route: Route, replicas: list[Replica], *, capped: bool = True) -> Door:
-        readings = [reading for replica in replicas for reading in self.readings(route, replica)]
-        boundaries = [self._facts.boundaries.get(key_of(replica.name, route.upstream_model)) for replica in replicas]
-        totals = [route.context_tokens, *(boundary.cap_tokens for boundary in boundaries if boundary and capped)]
-        totals += [tokens for reading in readings for tokens in (reading.advertised_tokens, reading.pool_tokens)]
-        return Door(least(totals), least(reading.prompt_tokens for reading in readings))
+        """Return the longest request that all of these replicas can hold.
+
+        With `capped`, a cap that the boundary probe has set counts too.
+        """
+        total_limits = [route.context_tokens]
+        prompt_limits = []
+        for replica in replicas:
+            boundary = self._probe_results.boundaries.get(replica_key(route, replica))
+            if capped and boundary is not None:
+                total_limits.append(boundary.cap_tokens)
+            for reading in self.readings(route, replica):
+                total_limits += [reading.advertised_tokens, reading.pool_tokens]
+                prompt_limits.append(reading.prompt_tokens)
+        return Door(min_positive(total_limits), min_positive(prompt_limits))
 
     def fingerprint(self, route: Route, replica: Replica) -> str | None:
-        """A digest of the account and the engine, which a proof must share. None if the engine is not known now."""
-        capacity = self.capacity(route, replica)
-        is_read = capacity.engine and abs(time.time() - capacity.at) <= RECENT_S
-        if replica.was_away or (route.kind.capacity and not is_read):
+        """Return a digest of the account and the engine, or None if the engine is not known just now.
+
+        A proof counts only while this equals the fingerprint that it was made under.
+        """
+        if replica.engine_was_gone:
             return None
-        restart = self._facts.restarts.get(replica.name, Restart(0))
+        capacity = self.capacity(route, replica)
+        if route.kind.capacity and (not capacity.engine or _age_s(capacity) > RECENT_S):
+            return None
+        restart = self._last_restart(replica)
         return digest(account_fingerprint(route), replica.endpoint.url, capacity.engine, restart.at)
 
     def counting_endpoints(self, route: Route, replicas: list[Replica]) -> list[Endpoint]:
-        """Where to count a prompt, best first. A router cannot count a chat, so its workers come before it."""
+        """Return the servers to ask for a prompt's token count, best first.
+
+        A router cannot count a chat, so its workers come before it.
+        """
+        least_busy = sorted(replicas, key=lambda replica: (not replica.healthy, replica.open_requests))
         endpoints = []
-        for replica in sorted(replicas, key=lambda one: (not one.healthy, one.open_requests))[:2]:
+        for replica in least_busy[:_MAX_COUNTING_REPLICAS]:
             capacity = self.capacity(route, replica)
-            endpoints += [Endpoint(url) for url in capacity.workers if url in capacity.readings][:2]
+            workers = [Endpoint(url) for url in capacity.workers if url in capacity.readings]
+            endpoints += workers[:_MAX_COUNTING_WORKERS]
             endpoints.append(replica.endpoint)
         return endpoints
 
@@ -81,147 +107,93 @@ class Engines:
         """Start each reading that is due. Nothing waits for them, so a silent replica delays no other's."""
         tasks = []
         for route in routes:
-            for replica in self._fleet.replicas(route):
-                self._note_absence(replica)
-                key = key_of(replica.name, route.upstream_model)
+            for replica in self._replica_pool.replicas(route):
+                self._record_absence(replica)
                 if not route.kind.capacity:  # Nothing can be read of it, so only a new proof shows what has come back.
-                    self._note_return(replica)
-                elif self._is_due(route, replica, key):
-                    tasks.append(self._tasks.start(key, partial(self._read, route, replica, key)))
-        return [task for task in tasks if task]
+                    self._end_absence(replica)
+                elif self._is_due(route, replica):
+                    task = self._tasks.start(replica_key(route, replica), partial(self._read, route, replica))
+                    if task is not None:
+                        tasks.append(task)
+        return tasks
 
     async def read_due(self, routes: Iterable[Route], timeout_s: float | None = None) -> None:
-        if tasks := self.start_due(routes):
+        """Start each reading that is due, and wait for them. Those that outlast the timeout go on."""
+        tasks = self.start_due(routes)
+        if tasks:
             await asyncio.wait(tasks, timeout=timeout_s)
 
     async def aclose(self) -> None:
+        """Cancel the readings that are under way."""
         await self._tasks.aclose()
 
-    def _is_due(self, route: Route, replica: Replica, key: str) -> bool:
-        """A process reads each replica once itself, since the engine may have changed while none was running."""
-        if key not in self._tried_at:
+    def _is_due(self, route: Route, replica: Replica) -> bool:
+        key = replica_key(route, replica)
+        if key not in self._tried_at:  # The engine may have changed while no process was running.
             return True
         if time.monotonic() - self._tried_at[key] < min(_RETRY_S, READ_EVERY_S):
             return False
-        is_old = abs(time.time() - self.capacity(route, replica).at) >= READ_EVERY_S
-        return is_old or replica.was_away or key in self._incomplete
+        is_old = _age_s(self.capacity(route, replica)) >= READ_EVERY_S
+        return is_old or replica.engine_was_gone or key in self._incomplete_keys
 
-    def _note_absence(self, replica: Replica) -> None:
-        if replica.was_away and replica not in self._noted_away:
-            self._noted_away.add(replica)
-            earlier = self._facts.restarts.get(replica.name, Restart(0))
-            self._facts.restarts.put(replica.name, replace(earlier, at=time.time()))
-
-    def _note_return(self, replica: Replica) -> None:
-        replica.was_away = False
-        self._noted_away.discard(replica)
-
-    async def _read(self, route: Route, replica: Replica, key: str) -> None:
+    async def _read(self, route: Route, replica: Replica) -> None:
+        """Read a replica, and store what it says or that it has gone away."""
+        key = replica_key(route, replica)
         try:
-            await self._read_servers(route, replica, key)
+            reading = await read_replica(self._client, route, replica, previous=self.capacity(route, replica))
         except ApiError as error:
-            self._incomplete.add(key)
-            replica.was_away = replica.was_away or error.cause == REFUSED
-            self._note_absence(replica)
+            self._incomplete_keys.add(key)
+            if error.cause == REFUSED:
+                replica.engine_was_gone = True
+            self._record_absence(replica)
+            return
         finally:
             self._tried_at[key] = time.monotonic()
 
-    async def _read_servers(self, route: Route, replica: Replica, key: str) -> None:
-        """Raises if the replica itself does not answer."""
-        before, read = self.capacity(route, replica), READERS[route.kind.capacity or ""]
-        front = Server(self._client, route, replica.endpoint, [])
-        fresh: dict[str, Reading | None] = {replica.endpoint.url: await read(front)}
-        is_router, workers = await _behind(front, replica, before)
-        servers = [Server(self._client, route, Endpoint(url), []) for url in workers]
-        fresh |= zip(workers, await asyncio.gather(*map(_read_worker, servers)), strict=True)
-
-        self._incomplete.discard(key)
-        if None in fresh.values() or any(server.failed for server in (front, *servers)):
-            self._incomplete.add(key)
-        merged = {url: _merged(before.readings.get(url), new) for url, new in fresh.items()}
-        readings = {url: reading for url, reading in merged.items() if reading}
-        engine = digest([(url, one and (one.version, one.model, one.advertised_tokens)) for url, one in fresh.items()])
-        is_known = any(one and (one.version or one.model) for one in fresh.values())
-        capacity = Capacity(readings, time.time(), engine if is_known else "", is_router, workers)
-        self._facts.capacities.put(key, capacity)
-        self._note_start(replica, max(reading.started for reading in readings.values()))
-        self._note_absence(replica)
+        if reading.is_complete:
+            self._incomplete_keys.discard(key)
+        else:
+            self._incomplete_keys.add(key)
+        self._probe_results.capacities.put(key, reading.capacity)
+        self._record_start(replica, reading.capacity)
+        self._record_absence(replica)
         if replica.healthy or not route.kind.health_path:
-            self._note_return(replica)
-        self._report(route, replica, capacity)
+            self._end_absence(replica)
+        self._report_findings(route, replica, reading.capacity)
 
-    def _note_start(self, replica: Replica, started: float) -> None:
-        """Only a later start counts, so that several servers behind one address do not look like restarts."""
-        earlier = self._facts.restarts.get(replica.name, Restart(0))
-        if started > earlier.started + 1:
-            self._facts.restarts.put(replica.name, Restart(started, started))
+    def _last_restart(self, replica: Replica) -> Restart:
+        return self._probe_results.restarts.get(replica.name, _NEVER_RESTARTED)
 
-    def _report(self, route: Route, replica: Replica, capacity: Capacity) -> None:
+    def _record_absence(self, replica: Replica) -> None:
+        """Count a replica that has been away as restarted, once for each absence. That ends its proofs."""
+        if replica.engine_was_gone and replica not in self._recorded_absences:
+            self._recorded_absences.add(replica)
+            self._probe_results.restarts.put(replica.name, replace(self._last_restart(replica), at=time.time()))
+
+    def _end_absence(self, replica: Replica) -> None:
+        replica.engine_was_gone = False
+        self._recorded_absences.discard(replica)
+
+    def _record_start(self, replica: Replica, capacity: Capacity) -> None:
+        """Count a replica as restarted if one of its servers reports a later start than any before.
+
+        An earlier start does not count, so that several servers behind one address do not look like restarts.
+        """
+        started = max(reading.started for reading in capacity.readings.values())
+        if started > self._last_restart(replica).started + 1:
+            self._probe_results.restarts.put(replica.name, Restart(at=started, started=started))
+
+    def _report_findings(self, route: Route, replica: Replica, capacity: Capacity) -> None:
+        """Record an incident for each fault that the reading shows, unless one was recorded lately."""
         now = time.monotonic()
-        self._reported = {key: at for key, at in self._reported.items() if now - at < _RESTATE_S}
-        for finding in findings(route, capacity):
-            if (replica.name, finding) not in self._reported:
-                self._reported[replica.name, finding] = now
-                self._facts.incidents.record(finding.kind, replica.name, route.model, finding.detail, finding.fix)
+        self._reported_at = {key: at for key, at in self._reported_at.items() if now - at < _REPORT_AGAIN_S}
+        incidents = self._probe_results.incidents
+        for finding in findings_of(route, capacity):
+            if (replica.name, finding) not in self._reported_at:
+                self._reported_at[replica.name, finding] = now
+                incidents.record(finding.kind, replica.name, route.model, finding.detail, finding.fix)
 
 
-def account_fingerprint(route: Route) -> str:
-    upstream = route.upstream
-    key = route.api_key and sha256(route.api_key.value.encode()).hexdigest()[:4]  # too little to test a guess by
-    return digest(upstream.kind, key, upstream.entra, upstream.api_version, upstream.allow_fields)
-
-
-def digest(*parts: object) -> str:
-    return sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def hides_workers(capacity: Capacity) -> bool:
-    """Whether this is a router of which no worker has been read."""
-    return capacity.router and not any(url in capacity.readings for url in capacity.workers)
-
-
-def findings(route: Route, capacity: Capacity) -> Iterator[Finding]:
-    readings = list(capacity.readings.values())
-    advertised = max((reading.advertised_tokens or 0 for reading in readings), default=0)
-    if (pool := least(reading.pool_tokens for reading in readings)) and pool < advertised:
-        detail = f"it advertises {advertised} tokens and holds {pool}; the door admits only what it holds"
-        yield Finding("short_pool", detail, "lower the engine's context length, or give it more memory")
-    if any(reading.truncates for reading in readings):
-        yield Finding("silent_truncation", "it shortens a long prompt and answers 200", "drop --allow-auto-truncate")
-    if route.upstream.kind == "sglang" and (faulty := [one.version for one in readings if has_handoff_faults(one)]):
-        detail = f"SGLang {faulty[0]} can give one request's KV pages to another when prefill and decode are split"
-        yield Finding("known_fault", detail, "upgrade every worker to 0.5.23 or later")
-    if hides_workers(capacity) and not route.context_tokens:
-        detail = "it is a router, and none of its workers can be read, so the door does not know what they hold"
-        fix = "list their HTTP addresses in the replica's `workers`, or set the model's `context_tokens`"
-        yield Finding("unread_workers", detail, fix)
-
-
-async def _behind(front: Server, replica: Replica, before: Capacity) -> tuple[bool, tuple[str, ...]]:
-    """Whether the replica is a router, and the URLs of its workers."""
-    if replica.workers:
-        return True, tuple(url.rstrip("/") for url in replica.workers)
-    listed = await front.workers() if front.route.kind.has_routers else None
-    if listed is None:
-        return (before.router, before.workers) if "/workers" in front.failed else (False, ())
-    # A tenant's own server must not be able to send the gateway to other addresses.
-    is_tenants_own = front.route.replicas != front.route.upstream.urls
-    return True, () if is_tenants_own else tuple(listed)
-
-
-async def _read_worker(server: Server) -> Reading | None:
-    try:
-        reading = await READERS[server.route.kind.capacity or ""](server)
-    except ApiError:
-        return None
-    return reading if reading.advertised_tokens or reading.pool_tokens else None
-
-
-def _merged(old: Reading | None, new: Reading | None) -> Reading | None:
-    """What cannot be read this time keeps its last value, so that the door stays."""
-    if old is None or new is None:
-        return new or old
-    new = replace(new, version=new.version or old.version, model=new.model or old.model)
-    if old.pool_tokens and not new.pool_tokens:
-        return replace(old, version=new.version, model=new.model, started=new.started)
-    return replace(new, advertised_tokens=new.advertised_tokens or old.advertised_tokens)
+def _age_s(capacity: Capacity) -> float:
+    """Return how far a reading's time is from now. One from the future is no more use than one from the past."""
+    return abs(time.time() - capacity.at)

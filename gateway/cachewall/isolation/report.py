@@ -1,14 +1,19 @@
-"""A tenant's status on one model, in words, for `check`, the console and the metrics."""
+"""Reporting a tenant's isolation on one model, for `check`, the console and the metrics.
+
+A report shows the worst of the forms of request that the tenant uses. Wherever a function takes `group`, that is the
+members of the tenant's cache group, the tenant included.
+"""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from cachewall.config.policy import Policy
-from cachewall.dialects.forms import SHAPES, Form
+from cachewall.dialects.forms import Form
 from cachewall.dialects.table import PATHS
-from cachewall.isolation.knowledge import Isolation
-from cachewall.isolation.status import Decision, RouteStatus, decide
-from cachewall.isolation.use import UsedForm
+from cachewall.isolation.descriptions import PartitionWall, describe_other_walls, describe_partition
+from cachewall.isolation.forms_in_use import UsedForm
+from cachewall.isolation.isolation import Isolation
+from cachewall.isolation.status import PROVEN_VERDICTS, decide
 from cachewall.upstreams.routes import Route
 
 Level = Literal["exposed", "held", "sharing", "apart"]
@@ -16,161 +21,119 @@ Level = Literal["exposed", "held", "sharing", "apart"]
 LEVELS: tuple[Level, ...] = ("exposed", "held", "sharing", "apart")  # worst first
 
 _VERDICTS = ("broken", "none", "unproven", "not served", "operator's word", "proven")  # worst first
-_MAX_NAMED = 20
-
-
-class Wall(NamedTuple):
-    state: str
-    detail: str
-
-
-class PartitionWall(NamedTuple):
-    """Of one path, for the worst form that the tenant uses there."""
-
-    state: str  # the mechanism, or `dedicated`
-    detail: str
-    verdict: str
-    held: bool
-    evidence: str
-    checked_at: float | None
-    reason: str
-    in_use: bool  # It counts towards the tenant's level.
+_MAX_NAMED_MEMBERS = 20
 
 
 def report_of(policy: Policy, route: Route, isolation: Isolation, group: Sequence[str]) -> dict[str, Any]:
-    """`group` has the members of the tenant's group, itself included."""
-    partitions = partitions_of(policy, route, isolation)
+    """Return a tenant's level on a route and the state of each wall, as plain data for JSON."""
+    partitions = _partitions_by_path(policy, route, isolation)
     worst = _worst_in_use(partitions)
-    level = _level(worst, route, isolation, group)
-    others = [name for name in group[: _MAX_NAMED + 1] if name != policy.tenant][:_MAX_NAMED]
-    label = _label(worst) if isolation.statuses.in_service(route) else "no replica in service"
-    if others:
-        unnamed = len(group) - 1 - len(others)
-        label += f"; shares with {', '.join(others)}" + (f" and {unnamed} more" if unnamed else "")
+    named_members = _named_members(policy.tenant, group)
+
+    label = "no replica in service"
+    if isolation.statuses.in_service(route):
+        label = _label(worst)
+    if named_members:
+        label += f"; shares with {', '.join(named_members)}"
+        unnamed_count = len(group) - 1 - len(named_members)
+        if unnamed_count:
+            label += f" and {unnamed_count} more"
     return {
-        "level": level,
+        "level": _level(worst, route, isolation, group),
         "label": label,
         "reason": worst.reason,
-        "shares_with": others,
+        "shares_with": named_members,
         "checked_at": worst.checked_at,
-        "partition": {name: wall._asdict() for name, wall in partitions.items()},
-        "walls": {name: wall._asdict() for name, wall in _other_walls(policy, route, isolation).items()},
+        "partition": {path: wall._asdict() for path, wall in partitions.items()},
+        "walls": {name: wall._asdict() for name, wall in describe_other_walls(policy, route, isolation).items()},
     }
 
 
 def level_of(policy: Policy, route: Route, isolation: Isolation, group: Sequence[str]) -> Level:
-    return _level(_worst_in_use(partitions_of(policy, route, isolation)), route, isolation, group)
-
-
-def partitions_of(policy: Policy, route: Route, isolation: Isolation) -> dict[str, PartitionWall]:
-    used = [one for one in isolation.use.of_tenant(policy.tenant, route.model) if one.path in PATHS]
-    used = used or _likely_use(route, isolation)
-    walls = {}
-    for path, dialect in PATHS.items():
-        forms = [one.form for one in used if one.path == path]
-        if dialect.name in route.kind.dialects and (forms or path == dialect.name):
-            status = isolation.statuses.of(route, dialect)
-            decisions = [decide(policy, route, dialect, status, form) for form in forms or [plain_form(path)]]
-            worst = min(decisions, key=lambda decision: _VERDICTS.index(decision.verdict))
-            walls[path] = _partition(policy, route, status, worst, in_use=bool(forms))
-    return walls
+    """Return a tenant's level on a route, without the rest of the report."""
+    partitions = _partitions_by_path(policy, route, isolation)
+    return _level(_worst_in_use(partitions), route, isolation, group)
 
 
 def plain_form(path: str) -> Form:
+    """Return the simplest form of request that a path takes."""
     return Form(("plain",), PATHS[path].layouts[0])
 
 
-def _likely_use(route: Route, isolation: Isolation) -> list[UsedForm]:
-    """For a tenant that has sent nothing lately: the dialects that others use, or else the first that is served."""
-    statuses = {name: isolation.statuses.of(route, PATHS[name]) for name in route.kind.dialects}
-    served = [name for name, status in statuses.items() if status.coverage["plain"].verdict != "not served"]
-    served = served or list(statuses)
-    names = [name for name in served if isolation.use.since(route, name, "plain")] or served[:1]
-    return [UsedForm(name, plain_form(name)) for name in names]
+def _partitions_by_path(policy: Policy, route: Route, isolation: Isolation) -> dict[str, PartitionWall]:
+    """Describe the partition on the main path of each dialect, and on any other path that the tenant uses."""
+    used_forms = [used for used in isolation.forms_in_use.of_tenant(policy.tenant, route.model) if used.path in PATHS]
+    if not used_forms:
+        used_forms = _likely_forms(route, isolation)
+
+    partitions = {}
+    for path, dialect in PATHS.items():
+        if dialect.name not in route.kind.dialects:
+            continue
+        forms = [used.form for used in used_forms if used.path == path]
+        in_use = bool(forms)
+        if not in_use:
+            if path != dialect.name:
+                continue
+            forms = [plain_form(path)]
+        status = isolation.statuses.of(route, dialect)
+        decisions = [decide(policy, route, dialect, status, form) for form in forms]
+        worst = min(decisions, key=lambda decision: _VERDICTS.index(decision.verdict))
+        partitions[path] = describe_partition(policy, route, status, worst, in_use=in_use)
+    return partitions
+
+
+def _likely_forms(route: Route, isolation: Isolation) -> list[UsedForm]:
+    """Guess what a tenant that has sent nothing lately will send: what others use, or else the first dialect served."""
+    served_paths = []
+    for path in route.kind.dialects:
+        status = isolation.statuses.of(route, PATHS[path])
+        if status.coverage["plain"].verdict != "not served":
+            served_paths.append(path)
+    if not served_paths:
+        served_paths = list(route.kind.dialects)
+    paths = [path for path in served_paths if isolation.forms_in_use.is_used(route, path, "plain")]
+    if not paths:
+        paths = served_paths[:1]
+    return [UsedForm(path, plain_form(path)) for path in paths]
 
 
 def _worst_in_use(partitions: dict[str, PartitionWall]) -> PartitionWall:
-    walls = [wall for wall in partitions.values() if wall.in_use] or list(partitions.values())
+    walls = [wall for wall in partitions.values() if wall.in_use]
+    if not walls:
+        walls = list(partitions.values())
     return min(walls, key=lambda wall: _VERDICTS.index(wall.verdict))
 
 
 def _level(worst: PartitionWall, route: Route, isolation: Isolation, group: Sequence[str]) -> Level:
     if not isolation.statuses.in_service(route):
         return "held"
-    if worst.verdict not in ("proven", "operator's word"):
-        return "held" if worst.held else "exposed"
-    return "sharing" if len(group) > 1 else "apart"
+    if worst.verdict not in PROVEN_VERDICTS:
+        if worst.held:
+            return "held"
+        return "exposed"
+    if len(group) > 1:
+        return "sharing"
+    return "apart"
 
 
 def _label(wall: PartitionWall) -> str:
-    if wall.verdict in ("proven", "operator's word"):
-        return f"{wall.state}, {wall.verdict}" + (", held" if wall.held else "")
-    what = "no partition" if wall.state == "none" else f"{wall.state} {wall.verdict}"
-    return f"{what}, held" if wall.held else f"{what}, not held"
-
-
-def _partition(policy: Policy, route: Route, status: RouteStatus, decision: Decision, *, in_use: bool) -> PartitionWall:
-    shared = f"the cache is shared by {route.kind.shared_by}"
-    state: str = status.mechanism
-    if decision.verdict == "operator's word":
-        state, parts = "dedicated", ["on the operator's word that the account is this tenant's alone"]
-    elif decision.verdict == "none":
-        state, parts = "none", [decision.reason, shared]
+    """Sum a partition up in a few words, such as "salt, proven" or "marker broken, held"."""
+    if wall.verdict in PROVEN_VERDICTS:
+        label = f"{wall.state}, {wall.verdict}"
+    elif wall.state == "none":
+        label = "no partition"
     else:
-        shapes = [shape for shape in SHAPES if status.coverage[shape].verdict == "proven"]
-        basis = f"by the gateway's probes, for {', '.join(shapes)}" if decision.proven else decision.reason
-        parts = [f"per {policy.cache.scope}, {basis}"]
-        if status.mechanism == "salt" and decision.marker:
-            parts.append("the marker goes beside the salt")
-        if status.salt_broken:
-            parts.append("the salt is broken")
-        if status.mechanism == "marker" and not decision.proven:
-            parts.append(shared)
-    evidence, checked_at = "", None
-    if proof := decision.proof:
-        evidence, checked_at = proof.evidence + (f". Fix: {proof.fix}" if proof.fix else ""), proof.at
-    detail = "; ".join(parts)
-    return PartitionWall(state, detail, decision.verdict, decision.held, evidence, checked_at, decision.reason, in_use)
+        label = f"{wall.state} {wall.verdict}"
+    if wall.held:
+        return f"{label}, held"
+    if wall.verdict not in PROVEN_VERDICTS:
+        return f"{label}, not held"
+    return label
 
 
-def _other_walls(policy: Policy, route: Route, isolation: Isolation) -> dict[str, Wall]:
-    signals = Wall("hidden", "replies have no cache counts or timings, which by itself isolates nothing")
-    if policy.cache.signals == "show":
-        signals = Wall("shown", "only while the partition is proven")
-    canary = Wall("off", "")
-    if policy.canaries != "off":
-        state = "scan" if policy.cache.partition == "none" else policy.canaries
-        canary = Wall(state, "another partition's canary stops a reply; a clean run is no proof")
-    redacted: list[str] = [*policy.redact.detect, *(["patterns"] if policy.redact.patterns else [])]
-    files = "allowed" if route.dedicated else "refused"
-    return {
-        "signals": signals,
-        "timing": _timing(policy, route, isolation),
-        "door": _door(policy, route, isolation),
-        "canary": canary,
-        "ownership": Wall("enforced", f"ids are sealed to the tenant; files are {files}"),
-        "redaction": Wall(policy.redact.action, ", ".join(redacted)) if redacted else Wall("off", ""),
-    }
-
-
-def _timing(policy: Policy, route: Route, isolation: Isolation) -> Wall:
-    if policy.timing == "off":
-        return Wall("off", "the tenant is trusted not to time its neighbours")
-    when = "held" if policy.timing == "always" else "held wherever the partition is not proven"
-    curve = isolation.deadlines.curve(route, "generation", exact=True)
-    basis = {
-        "configuration": "the configured deadlines",
-        "calibration": f"calibration up to {curve.points[-1].tokens:.0f} tokens, and by extrapolation beyond",
-        "the fixed curve": "a generous fixed curve until calibrated",
-    }
-    return Wall(policy.timing, f"{when}, by {basis[curve.source]}")
-
-
-def _door(policy: Policy, route: Route, isolation: Isolation) -> Wall:
-    door = isolation.engines.door(route, isolation.statuses.in_service(route)).narrowed(policy.limits.max_prompt_tokens)
-    if not any(door):
-        return Wall(
-            "unknown", "read from the engine at start" if route.kind.capacity else "set context_tokens to have one"
-        )
-    limits = zip(("tokens in all", "in the prompt"), door, strict=True)
-    return Wall("enforced", ", ".join(f"{tokens} {name}" for name, tokens in limits if tokens))
+def _named_members(tenant: str, group: Sequence[str]) -> list[str]:
+    """Return the first few other members of a tenant's group, which may have thousands."""
+    first_members = group[: _MAX_NAMED_MEMBERS + 1]
+    others = [member for member in first_members if member != tenant]
+    return others[:_MAX_NAMED_MEMBERS]

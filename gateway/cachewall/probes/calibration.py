@@ -1,134 +1,205 @@
-"""Timing cold prompts of rising sizes, for the hold's deadlines: which size to probe next, and the probe."""
+"""The calibration probe: timing cold prompts of rising sizes for the hold's deadlines, and choosing the next size."""
 
 import statistics
 import time
 from collections import defaultdict
 from typing import NamedTuple
 
+from cachewall.probes.client import ProbeClient, new_partition
 from cachewall.probes.prompts import prose
-from cachewall.probes.sender import Sender, new_partition
-from cachewall.state.facts import Sample
-from cachewall.upstreams.kinds import Kind
-from cachewall.walls.curves import LEAST_SAMPLES, fit
+from cachewall.providers.kinds import Kind
+from cachewall.state.probe_results import Sample
+from cachewall.walls.curve_fitting import LEAST_SAMPLES, fit
 from cachewall.walls.door import Door
 from cachewall_wire.errors import ApiError
 
-# The largest hosted size fits a context of 128,000 tokens, and is near enough to 200,000 to extrapolate.
+# The sizes to probe, in tokens. The largest hosted one fits a context of 128,000, and is near enough to 200,000 to
+# extrapolate.
 _HOSTED_SIZES = (256, 1024, 4096, 16384, 49152, 114688)
-_ENGINE_SIZES = (64, *_HOSTED_SIZES, 262144, 786432)
-_MOST_EMBEDDED_TOKENS = 6000  # where no limit is known
-_MIN_TOKENS = 32
-_FIRST_SAMPLES = LEAST_SAMPLES + 2  # of the smallest size, before any other
-_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 32  # of one size
-_SECONDS_FOR_A_SIZE = 15
-_SHARE_FOR_A_SIZE = 1 / 20  # of the tokens for calibration
-_TRICKLE_SHARE = 1 / 12  # of them, for a day's trickle
-_QUICK_S = {True: 12, False: 30}  # by `self_hosted`. A slower probe waits for the trickle, since tenants would feel it.
-_LEAST_PAUSE_S, _DUTY = 60, 50
-_RESERVE = 1.9  # times its size must be left of the budget, since a probe is charged by a high estimate at first
+_ENGINE_SIZES = (16, 64, *_HOSTED_SIZES, 262144, 786432)
+_MAX_EMBEDDED_TOKENS = 6000  # where no limit is known
+_MIN_TOKENS = 16
+_ADDED_TOKENS = 96  # by the canary and the chat template
 _OUTPUT_TOKENS = 4
+
+# How many samples to take of one size.
+_FIRST_SAMPLES = LEAST_SAMPLES + 2  # of the smallest size, before any other
+_MIN_SAMPLES = 2
+_MAX_SAMPLES = 32
+_MAX_SAMPLES_OF_LARGE_SIZE = 8
+_LARGE_TOKENS = 4096
+_SECONDS_PER_SIZE = 15
+_TOKEN_SHARE_PER_SIZE = 1 / 20  # of the day's tokens for calibration
+_BUDGET_RESERVE = 1.9  # times its size must be left of the budget, since a probe is charged by a high estimate at first
+
+# The trickle renews the samples slowly. A probe that is not quick waits for it, since tenants would feel that one.
+_QUICK_ENGINE_S = 12
+_QUICK_HOSTED_S = 30
+_TRICKLE_TOKEN_SHARE = 1 / 12  # of the day's tokens for calibration
+_MIN_PAUSE_S = 60
+_PAUSE_FACTOR = 50  # times as long as the probe takes
 _DAY_S = 86400
 
+_SamplesBySize = defaultdict[int, list[Sample]]
 
-class Means(NamedTuple):
+
+class CalibrationLimits(NamedTuple):
     """What one route's calibration may take."""
 
-    sizes: list[int]
+    sizes: list[int]  # in tokens, rising
     daily_tokens: float
     left_tokens: int
     self_hosted: bool
 
 
+async def take_sample(client: ProbeClient, size: int) -> Sample | ApiError:
+    """Time one prompt of about `size` tokens. A fresh partition and a fresh nonce make it cold."""
+    request = client.request([("user", prose(size))], _OUTPUT_TOKENS)
+    reply = await client.send(request, client.walls(new_partition(), plant=True))
+    if reply.error:
+        return reply.error
+    exact_tokens = size
+    token_seconds = 0.0
+    if reply.usage is not None:
+        exact_tokens = reply.usage.prompt
+        if reply.usage.output > 1:
+            token_seconds = (reply.end_seconds - reply.seconds) / (reply.usage.output - 1)
+    return Sample(
+        step=size,
+        exact_tokens=exact_tokens,
+        estimated_tokens=reply.estimated_tokens,
+        seconds=reply.seconds,
+        at=time.time(),
+        dialect=client.dialect.name,
+        opened_seconds=reply.opened_seconds,
+        token_seconds=token_seconds,
+    )
+
+
 def sizes_for(kind: Kind, door: Door, work: str) -> list[int]:
-    """Those that the route serves, and last the most that it does, if that is well beyond."""
-    steps = _ENGINE_SIZES if kind.self_hosted else _HOSTED_SIZES
-    unknown = _MOST_EMBEDDED_TOKENS if work == "embeddings" else _HOSTED_SIZES[-1]
-    most = min(int(0.8 * min(filter(None, door))) if any(door) else unknown, steps[-1])
-    sizes = [size for size in steps if size <= most]
-    return [*sizes, max(most, _MIN_TOKENS)] if not sizes or most > 1.5 * sizes[-1] else sizes
+    """Return the usual sizes that fit through the door, and last the largest that does, if that is well beyond them."""
+    usual_sizes = _ENGINE_SIZES if kind.self_hosted else _HOSTED_SIZES
+    largest = min(_largest_size(door, work), usual_sizes[-1])
+    sizes = [size for size in usual_sizes if size <= largest]
+    if not sizes or largest > 1.5 * sizes[-1]:
+        sizes.append(max(largest, _MIN_TOKENS))
+    return sizes
 
 
-def next_size(samples: list[Sample], means: Means) -> int | None:
-    """The size to probe now, if any is due.
+def next_size(samples: list[Sample], limits: CalibrationLimits) -> int | None:
+    """Return the size to probe now, if any is due.
 
     First comes one probe of every size, so that all have a deadline soon; then the rest; then a trickle.
     """
-    by_size = _by_size(samples)
-    sizes = [size for size in means.sizes if size * _RESERVE <= means.left_tokens]
+    sizes = [size for size in limits.sizes if size * _BUDGET_RESERVE <= limits.left_tokens]
     if not sizes:
         return None
+    by_size = _group_by_size(samples)
     if len(by_size[sizes[0]]) < _FIRST_SAMPLES:
         return sizes[0]
-    expected = _expected_seconds(sizes, samples)
-    quick = [size for size in sizes if expected[size] <= _QUICK_S[means.self_hosted] or size == sizes[0]]
-    short = [size for size in quick if len(by_size[size]) < _wanted(size, expected[size], by_size[size], means)]
-    if short:
-        return min(short, key=lambda size: (min(len(by_size[size]), _FEWEST_SAMPLES), len(by_size[size]) // 4, size))
+    expected_s = _expected_seconds(sizes, samples)
+    size = _size_short_of_samples(expected_s, by_size, limits)
+    if size is not None:
+        return size
+    return _size_due_for_trickle(expected_s, samples, limits)
 
-    largest = max(one.step for one in samples)
-    for size in sizes:
-        pause_s = max(_LEAST_PAUSE_S, _DUTY * expected[size])
+
+def newest_samples(samples: list[Sample]) -> list[Sample]:
+    """Return the samples to keep, oldest first: the newest few of each size."""
+    newest = []
+    for size, group in _group_by_size(samples).items():
+        newest += group[-_max_samples(size) :]
+    return sorted(newest, key=lambda sample: sample.at)
+
+
+def first_day_tokens(limits: CalibrationLimits) -> int:
+    """Estimate what a calibration from nothing takes, on an upstream that is quick."""
+    return sum(size * _wanted_samples(size, expected_s=0, samples=[], limits=limits) for size in limits.sizes)
+
+
+def trickle_tokens(limits: CalibrationLimits) -> int:
+    """Return what the trickle takes in a day."""
+    return int(limits.daily_tokens * _TRICKLE_TOKEN_SHARE)
+
+
+def _largest_size(door: Door, work: str) -> int:
+    door_limits = [limit for limit in (door.total_tokens, door.prompt_tokens) if limit]
+    if door_limits:
+        return int(0.8 * (min(door_limits) - _ADDED_TOKENS))
+    if work == "embeddings":
+        return _MAX_EMBEDDED_TOKENS
+    return _HOSTED_SIZES[-1]
+
+
+def _size_short_of_samples(
+    expected_s: dict[int, float], by_size: _SamplesBySize, limits: CalibrationLimits
+) -> int | None:
+    """Return the quick size that most needs another sample, if any does. The smallest always counts as quick."""
+    quick_s = _QUICK_ENGINE_S if limits.self_hosted else _QUICK_HOSTED_S
+    smallest = next(iter(expected_s))
+    short_sizes = []
+    for size, seconds in expected_s.items():
+        is_quick = seconds <= quick_s or size == smallest
+        if is_quick and len(by_size[size]) < _wanted_samples(size, seconds, by_size[size], limits):
+            short_sizes.append(size)
+
+    def rank(size: int) -> tuple[int, int, int]:
+        """Give every size its first sample, then its second, and then more in batches of four, small sizes first."""
+        count = len(by_size[size])
+        return min(count, _MIN_SAMPLES), count // 4, size
+
+    return min(short_sizes, key=rank, default=None)
+
+
+def _size_due_for_trickle(expected_s: dict[int, float], samples: list[Sample], limits: CalibrationLimits) -> int | None:
+    """Return the smallest size whose pause is over, if any. The pauses bound the trickle's time and its tokens."""
+    by_size = _group_by_size(samples)
+    largest_probed_at = max(sample.at for sample in by_size[max(by_size)])
+    for size, seconds in expected_s.items():
+        pause_s = max(_MIN_PAUSE_S, _PAUSE_FACTOR * seconds)
         if by_size[size]:
-            for_tokens = _DAY_S * size / (means.daily_tokens * _TRICKLE_SHARE)
-            if time.time() > by_size[size][-1].at + len(sizes) * max(pause_s, for_tokens):
-                return size
-        elif time.time() > max(one.at for one in samples if one.step == largest) + pause_s:
+            pause_for_tokens_s = _DAY_S * size / (limits.daily_tokens * _TRICKLE_TOKEN_SHARE)
+            due_at = by_size[size][-1].at + len(expected_s) * max(pause_s, pause_for_tokens_s)
+        else:
+            due_at = largest_probed_at + pause_s
+        if time.time() > due_at:
             return size
     return None
 
 
-def first_day_tokens(means: Means) -> int:
-    """About what a calibration from nothing takes, on an upstream that is quick."""
-    return sum(size * _wanted(size, 0, [], means) for size in means.sizes)
-
-
-def trickle_tokens(means: Means) -> int:
-    return int(means.daily_tokens * _TRICKLE_SHARE)
-
-
-async def sample(sender: Sender, size: int) -> Sample | ApiError:
-    """A fresh partition and a fresh nonce make it cold."""
-    request = sender.request([("user", prose(size))], _OUTPUT_TOKENS)
-    answer = await sender.send(request, sender.walls(new_partition(), plant=True))
-    if answer.error:
-        return answer.error
-    exact, output = (answer.usage.prompt, answer.usage.output) if answer.usage else (size, 0)
-    token_seconds = (answer.end_seconds - answer.seconds) / (output - 1) if output > 1 else 0
-    times = answer.seconds, time.time(), sender.dialect.name, answer.opened_seconds, token_seconds
-    return Sample(size, exact, answer.estimated_tokens, *times)
-
-
-def kept(samples: list[Sample]) -> list[Sample]:
-    """The newest of each size."""
-    newest = [one for size, group in _by_size(samples).items() for one in group[-_most_samples(size) :]]
-    return sorted(newest, key=lambda one: one.at)
-
-
-def _by_size(samples: list[Sample]) -> dict[int, list[Sample]]:
-    by_size = defaultdict(list)
-    for one in samples:
-        by_size[one.step].append(one)
+def _group_by_size(samples: list[Sample]) -> _SamplesBySize:
+    by_size: _SamplesBySize = defaultdict(list)
+    for sample in samples:
+        by_size[sample.step].append(sample)
     return by_size
 
 
 def _expected_seconds(sizes: list[int], samples: list[Sample]) -> dict[int, float]:
-    """Beyond what has been probed, from a fixed part and a slope."""
-    curve = fit((one.step, one.step, one.seconds) for one in samples)
+    """Return how long a probe of each size should take. Beyond what has been probed, it follows a straight line."""
+    curve = fit((sample.step, sample.step, sample.seconds) for sample in samples)
     if curve is None:
         return dict.fromkeys(sizes, 0)
-    first, last = curve.points[0], curve.points[-1]
-    slope = (last.seconds - first.seconds) / (last.tokens - first.tokens) if first is not last else 0
-    return {size: curve.cold_seconds(size) + slope * max(0, size - last.tokens) for size in sizes}
+    first = curve.points[0]
+    last = curve.points[-1]
+    seconds_per_token = 0.0
+    if first is not last:
+        seconds_per_token = (last.seconds - first.seconds) / (last.tokens - first.tokens)
+    return {size: curve.cold_seconds(size) + seconds_per_token * max(0, size - last.tokens) for size in sizes}
 
 
-def _wanted(size: int, expected_s: float, samples: list[Sample], means: Means) -> int:
-    """As many as a size's share of time and tokens buys; and a third where two disagree."""
-    by_time = _SECONDS_FOR_A_SIZE / expected_s if expected_s else _MOST_SAMPLES
-    by_tokens = means.daily_tokens * _SHARE_FOR_A_SIZE / size
-    times = [one.seconds for one in samples]
-    disagree = len(times) == _FEWEST_SAMPLES and max(times) > 1.25 * statistics.fmean(times)
-    return int(min(_most_samples(size), max(_FEWEST_SAMPLES + disagree, min(by_time, by_tokens))))
+def _wanted_samples(size: int, expected_s: float, samples: list[Sample], limits: CalibrationLimits) -> int:
+    """Return as many samples as a size's share of time and tokens buys: at least two, or three if those disagree."""
+    affordable = limits.daily_tokens * _TOKEN_SHARE_PER_SIZE / size
+    if expected_s:
+        affordable = min(affordable, _SECONDS_PER_SIZE / expected_s)
+    needed = _MIN_SAMPLES
+    times_s = [sample.seconds for sample in samples]
+    if len(times_s) == _MIN_SAMPLES and max(times_s) > 1.25 * statistics.fmean(times_s):
+        needed += 1
+    return int(min(_max_samples(size), max(needed, affordable)))
 
 
-def _most_samples(size: int) -> int:
-    return _MOST_SAMPLES if size <= 4096 else _MOST_SAMPLES // 4
+def _max_samples(size: int) -> int:
+    if size > _LARGE_TOKENS:
+        return _MAX_SAMPLES_OF_LARGE_SIZE
+    return _MAX_SAMPLES

@@ -1,102 +1,167 @@
-"""Keeping a route's curves calibrated: whether one is needed, and taking its next cold probe."""
+"""Keeping the hold's curves calibrated: deciding whether a route needs one, and taking its next sample."""
 
 import itertools
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from cachewall.dialects.forms import Form
+from cachewall.config.policy import Policy
 from cachewall.dialects.table import DIALECTS, PATHS
+from cachewall.isolation.forms_in_use import UsedForm
 from cachewall.isolation.report import plain_form
 from cachewall.isolation.status import decide
 from cachewall.probes import calibration
 from cachewall.probes.budget import Purpose, models_on, share_of
-from cachewall.probes.prober import Prober
-from cachewall.probes.sender import why_not
-from cachewall.state.facts import Sample
+from cachewall.probes.calibration import CalibrationLimits
+from cachewall.probes.client import why_not
+from cachewall.probes.client_factory import ProbeClientFactory
+from cachewall.proxy.gateway import Gateway
+from cachewall.state.probe_results import Sample
 from cachewall.telemetry.logs import fields, log
-from cachewall.upstreams.fleet import Replica
+from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 from cachewall_wire.errors import ApiError
 
-WORKS = ("generation", "embeddings")
+WORKS = ("generation", "embeddings")  # Each has a curve of its own.
 
-_AFTER_FAILURE_S, _AFTER_REFUSAL_S = 15, 3600
+_PAUSE_AFTER_FAILURE_S = 15
+_PAUSE_AFTER_REFUSAL_S = 3600
+
+
+class _FailedSize(NamedTuple):
+    route_key: str
+    work: str
+    tokens: int
 
 
 class Calibrator:
-    """Nothing here depends on what a tenant has sent, but for whether to calibrate at all."""
+    """Takes and stores the cold samples from which the hold's deadlines follow.
 
-    def __init__(self, prober: Prober) -> None:
-        self._prober = prober
-        self._isolation = prober.gateway.isolation
-        self._turn = itertools.count()
-        self._not_before: dict[tuple[str, str, int], float] = {}  # by route, work and the least size that failed
+    Nothing here depends on what a tenant has sent, but for whether to calibrate at all.
+    """
+
+    def __init__(self, gateway: Gateway, clients: ProbeClientFactory) -> None:
+        self._gateway = gateway
+        self._isolation = gateway.isolation
+        self._clients = clients
+        self._probe_numbers = itertools.count()
+        self._paused_until: dict[_FailedSize, float] = {}  # Every larger size is paused with it.
 
     def is_needed(self, route: Route, work: str, *, asked: bool = False) -> bool:
-        """Whether some tenant's replies for this work are held by a curve that probes decide."""
+        """Return whether some tenant's replies for this work are held by a curve that probes decide.
+
+        On an engine, or with `asked`, a plain request counts before anyone has sent one, so that the curve is ready.
+        """
         if route.deadlines:
             return False
-        forms = self._forms_in_use(route, work)
-        if work == "generation" and (asked or route.kind.self_hosted):  # so that it is ready for the first request
-            replicas = self._isolation.statuses.in_service(route)
-            forms += [(name, plain_form(name)) for one in replicas[:1] for name in self._dialects(route, one, work)[:1]]
-        policies = {(policy.timing, policy.cache): policy for policy in self._prober.gateway.rules.users(route)}
-        for path, form in forms:
-            status = self._isolation.statuses.of(route, PATHS[path])
-            is_tried = self._isolation.use.since(route, path, "plain") or status.coverage["plain"].proof
-            for policy in policies.values():
-                if decide(policy, route, PATHS[path], status, form).held and (is_tried or policy.timing == "always"):
-                    return True
-        return False
+        used_forms = self._forms_in_use(route, work)
+        if work == "generation" and (asked or route.kind.self_hosted):
+            used_forms += self._likely_first_forms(route)
+        # One policy stands for all that have the same walls, since there may be thousands of tenants.
+        policies = {(policy.timing, policy.cache): policy for policy in self._gateway.snapshot.users(route)}
+        return any(self._is_held_for_any(policies.values(), route, used) for used in used_forms)
 
-    def means(self, route: Route, work: str, purpose: Purpose) -> calibration.Means:
+    def limits(self, route: Route, work: str, purpose: Purpose) -> CalibrationLimits:
+        """Return the sizes that may be probed on a route now, and the tokens that there are for it."""
         door = self._isolation.engines.door(route, self._isolation.statuses.in_service(route))
-        now = time.time()
-        failed = [size for (*own, size), at in self._not_before.items() if own == [route.key, work] and now < at]
-        sizes = [size for size in calibration.sizes_for(route.kind, door, work) if all(size < one for one in failed)]
-        budget = self._prober.budget(route, purpose)
-        models = len(models_on(self._prober.gateway.rules.settings, route.upstream_name))
-        daily_tokens = budget.daily_tokens * share_of(route, "calibration") / models
-        return calibration.Means(sizes, daily_tokens, budget.left, route.kind.self_hosted)
+        sizes = [size for size in calibration.sizes_for(route.kind, door, work) if self._may_try(route, work, size)]
+        budget = self._clients.budget(route, purpose)
+        model_count = len(models_on(self._gateway.snapshot.settings, route.upstream_name))
+        return CalibrationLimits(
+            sizes=sizes,
+            daily_tokens=budget.daily_tokens * share_of(route, "calibration") / model_count,
+            left_tokens=budget.left,
+            self_hosted=route.kind.self_hosted,
+        )
 
-    async def probe(self, route: Route, work: str, size: int, purpose: Purpose) -> Sample | None:
-        """One cold probe, on each replica in turn. Raises `OutOfBudgetError`."""
-        replicas = [replica for replica in self._isolation.statuses.in_service(route) if replica.healthy]
+    async def store_next_sample(self, route: Route, work: str) -> bool:
+        """Take and store the next sample, and return whether one was due and answered. Raises `OutOfBudgetError`."""
+        deadlines = self._isolation.deadlines
+        size = calibration.next_size(deadlines.samples(route, work), self.limits(route, work, "calibration"))
+        if size is None:
+            return False
+        sample = await self.take_sample(route, work, size, "calibration")
+        if sample is None:
+            return False
+        samples = [*deadlines.samples(route, work), sample]
+        deadlines.store(route, work, calibration.newest_samples(samples))
+        return True
+
+    async def take_sample(self, route: Route, work: str, size: int, purpose: Purpose) -> Sample | None:
+        """Time one cold prompt on the next healthy replica, or return None. Raises `OutOfBudgetError`."""
+        replicas = self.healthy_replicas(route)
         if not replicas:
             return None
-        replica = replicas[next(self._turn) % len(replicas)]
-        failure: ApiError | None = None
+        replica = replicas[next(self._probe_numbers) % len(replicas)]
+        failure = None
         for dialect in self._dialects(route, replica, work):
-            sender = self._prober.sender(route, replica, dialect, purpose, watchful=True)
-            async with self._prober.turn(route, replica):
-                result = await calibration.sample(sender, size)
+            client = self._clients.create(route, replica, dialect, purpose, report_canaries=True)
+            async with self._clients.engine_lock(route, replica):
+                result = await calibration.take_sample(client, size)
             if isinstance(result, Sample):
                 return result
             failure = result
             if failure.code not in ("invalid_request", "not_found"):  # Another dialect would fare no better.
                 break
-        is_refusal = failure is None or (400 <= failure.status < 500 and failure.status != 429)
-        self._not_before[route.key, work, size] = time.time() + (_AFTER_REFUSAL_S if is_refusal else _AFTER_FAILURE_S)
-        if failure:
+        self._paused_until[_FailedSize(route.key, work, size)] = time.time() + _pause_after_s(failure)
+        if failure is not None:
             reason = why_not(failure)
             log.warning("a calibration probe failed", extra=fields(replica=replica.name, tokens=size, reason=reason))
         return None
 
-    async def step(self, route: Route, work: str) -> bool:
-        """Take and store the next probe. Returns whether one was due and answered. Raises `OutOfBudgetError`."""
-        deadlines = self._isolation.deadlines
-        size = calibration.next_size(deadlines.samples(route, work), self.means(route, work, "calibration"))
-        if size is None or (sample := await self.probe(route, work, size, "calibration")) is None:
-            return False
-        deadlines.store(route, work, calibration.kept([*deadlines.samples(route, work), sample]))
+    def healthy_replicas(self, route: Route) -> list[Replica]:
+        """Return the replicas on which a sample can be taken."""
+        return [replica for replica in self._isolation.statuses.in_service(route) if replica.healthy]
+
+    def _may_try(self, route: Route, work: str, size: int) -> bool:
+        """Return whether neither this size nor a smaller one has failed lately."""
+        now = time.time()
+        for failed, until in self._paused_until.items():
+            if failed.route_key == route.key and failed.work == work and failed.tokens <= size and now < until:
+                return False
         return True
 
-    def _dialects(self, route: Route, replica: Replica, work: str) -> list[str]:
-        return [name for name in self._prober.dialects(route, replica) if DIALECTS[name].work == work]
+    def _is_held_for_any(self, policies: Iterable[Policy], route: Route, used: UsedForm) -> bool:
+        """Return whether a form is held, and not merely because its path has yet to be used or probed."""
+        dialect = PATHS[used.path]
+        status = self._isolation.statuses.of(route, dialect)
+        is_tried = (
+            self._isolation.forms_in_use.is_used(route, used.path, "plain")
+            or status.coverage["plain"].proof is not None
+        )
+        for policy in policies:
+            is_held = decide(policy, route, dialect, status, used.form).held
+            if is_held and (is_tried or policy.timing == "always"):
+                return True
+        return False
 
-    def _forms_in_use(self, route: Route, work: str) -> list[tuple[str, Form]]:
-        use = self._isolation.use
-        paths = [path for path, dialect in PATHS.items() if dialect.work == work and use.since(route, path, "plain")]
+    def _dialects(self, route: Route, replica: Replica, work: str) -> list[str]:
+        return [name for name in self._clients.dialects(route, replica) if DIALECTS[name].work == work]
+
+    def _likely_first_forms(self, route: Route) -> list[UsedForm]:
+        """Return a plain request in the route's best dialect for generation, if it has a replica and such a dialect."""
+        replicas = self._isolation.statuses.in_service(route)
+        if not replicas:
+            return []
+        dialects = self._dialects(route, replicas[0], "generation")
+        if not dialects:
+            return []
+        return [UsedForm(dialects[0], plain_form(dialects[0]))]
+
+    def _forms_in_use(self, route: Route, work: str) -> list[UsedForm]:
+        """Return the forms that tenants have lately sent for this work, under any name of the route's model."""
+        use = self._isolation.forms_in_use
+        paths = [path for path, dialect in PATHS.items() if dialect.work == work and use.is_used(route, path, "plain")]
         if not paths:
             return []
-        names = self._prober.gateway.rules.names_of(route)
-        return [used for name in names for used in use.of_model(name) if used.path in paths]
+        used_forms = []
+        for model in self._gateway.snapshot.names_of(route):
+            used_forms += [used for used in use.of_model(model) if used.path in paths]
+        return used_forms
+
+
+def _pause_after_s(failure: ApiError | None) -> float:
+    """Return how long to leave a size alone. None means that there was no dialect to try."""
+    if failure is None or (400 <= failure.status < 500 and failure.status != 429):
+        return _PAUSE_AFTER_REFUSAL_S
+    return _PAUSE_AFTER_FAILURE_S

@@ -1,4 +1,4 @@
-"""Every probe, now, with what each found."""
+"""Running every probe now, for `cachewall probe`, and collecting what each found."""
 
 import asyncio
 import time
@@ -10,24 +10,30 @@ from typing import Any
 
 import msgspec
 
-from cachewall.isolation.engines import findings
+from cachewall.isolation.engine_findings import Finding, findings_of
 from cachewall.probes import calibration
 from cachewall.probes.budget import OutOfBudgetError, account_name
-from cachewall.probes.calibrator import WORKS, Calibrator
+from cachewall.probes.calibrator import WORKS
+from cachewall.probes.fault_runner import describe_cap
 from cachewall.probes.prober import Prober
-from cachewall.state.facts import Sample
-from cachewall.upstreams.fleet import Replica
+from cachewall.probes.proof_runner import describe_break
+from cachewall.state.probe_results import Sample
+from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
-from cachewall.walls.curves import LEAST_SAMPLES
+from cachewall.walls.curve_fitting import LEAST_SAMPLES
+from cachewall.walls.curves import Curve
 
 Row = dict[str, Any]
 Progress = Callable[[str], None]
 
 _CALIBRATION_S = 60.0  # for one route; the background goes on from there
+_READING_TICK_S = 1.0
 
 
 @dataclass
 class Results:
+    """What the probes found. It is printed as it stands by `cachewall probe --json`."""
+
     capacity: list[Row] = field(default_factory=list)
     proofs: list[Row] = field(default_factory=list)
     boundary: list[Row] = field(default_factory=list)
@@ -37,141 +43,185 @@ class Results:
 
     @property
     def status(self) -> int:
-        """1 for a finding, and 3 if some partition could not be tested or some capacity read."""
-        verdicts = defaultdict(set)
+        """The exit status: 1 for a finding, 3 if some partition could not be tested or some server read, or else 0."""
+        if self.findings:
+            return 1
+        if self._has_unsettled_replica() or any(row["unread"] for row in self.capacity):
+            return 3
+        return 0
+
+    def _has_unsettled_replica(self) -> bool:
+        """Return whether some model on some replica has an inconclusive proof, or none that holds."""
+        by_replica = defaultdict(set)
         for proof in self.proofs:
-            verdicts[proof["replica"], proof["model"]].add(proof["verdict"])
-        unsettled = any("inconclusive" in each or "proven" not in each for each in verdicts.values())
-        return 1 if self.findings else 3 if unsettled or any(one["unread"] for one in self.capacity) else 0
+            by_replica[proof["replica"], proof["model"]].add(proof["verdict"])
+        return any("inconclusive" in verdicts or "proven" not in verdicts for verdicts in by_replica.values())
 
 
 async def probe_everything(prober: Prober, progress: Progress, *, intrusive: bool) -> Results:
-    """`progress` is given a line for each step."""
-    gateway, results, by_account = prober.gateway, Results(), defaultdict(list)
-    engines, calibrator = gateway.isolation.engines, Calibrator(prober)
+    """Run every probe on every replica, with the accounts side by side. `progress` is given a line for each step."""
+    gateway = prober.gateway
     progress("reading the engines")
-    await gateway.fleet.discover(gateway.rules.all_routes)
-    await engines.read_due(prober.routes())
+    await gateway.replica_pool.discover(gateway.snapshot.all_routes)
+    await gateway.isolation.engines.read_due(prober.routes())
+
+    routes_by_account = defaultdict(list)
     for route in prober.routes():
-        by_account[account_name(route)].append(route)
+        routes_by_account[account_name(route)].append(route)
+    run = _OnDemandRun(prober, progress, intrusive=intrusive)
+    reading_task = asyncio.create_task(_keep_reading_engines(prober))
+    try:
+        await asyncio.gather(*map(run.probe_account, routes_by_account.values()))
+    finally:
+        reading_task.cancel()
+    return run.results
 
-    async def keep_reading() -> None:
-        while True:
-            await asyncio.sleep(1)
-            engines.start_due(prober.routes())
 
-    async def account(routes: list[Route]) -> None:
-        """Proofs come first, since they have first call on the budget."""
-        targets = [(route, replica) for route in routes for replica in gateway.fleet.replicas(route)]
-        for route, replica in targets:
-            _capacity(prober, route, replica, results)
-            await _proofs(prober, route, replica, results, progress)
-        for route, replica in targets:
-            progress(f"{route.model} on {replica.name}: the canary and boundary probes")
-            await _faults(prober, route, replica, results, intrusive=intrusive)
+async def _keep_reading_engines(prober: Prober) -> None:
+    """Keep the readings recent, as a serving gateway does. Without that, no proof would count after a while."""
+    while True:
+        await asyncio.sleep(_READING_TICK_S)
+        prober.gateway.isolation.engines.start_due(prober.routes())
+
+
+class _OnDemandRun:
+    """Runs the probes, and adds a row to `results` for each."""
+
+    def __init__(self, prober: Prober, progress: Progress, *, intrusive: bool) -> None:
+        self.results = Results()
+        self._prober = prober
+        self._isolation = prober.gateway.isolation
+        self._progress = progress
+        self._intrusive = intrusive
+
+    async def probe_account(self, routes: list[Route]) -> None:
+        """Probe the routes of one account. Proofs come first, since they have first call on the budget."""
+        replica_pool = self._prober.gateway.replica_pool
+        replicas_by_route = [(route, replica_pool.replicas(route)) for route in routes]
+        for route, replicas in replicas_by_route:
+            for replica in replicas:
+                self._report_capacity(route, replica)
+                await self._run_proofs(route, replica)
+        for route, replicas in replicas_by_route:
+            for replica in replicas:
+                await self._run_fault_probes(route, replica)
         for route in routes:
             for work in WORKS:
-                if calibrator.is_needed(route, work, asked=True):
-                    await _calibrate(prober, calibrator, route, work, results, progress)
+                if self._prober.calibrator.is_needed(route, work, asked=True):
+                    await self._calibrate(route, work)
 
-    reading = asyncio.create_task(keep_reading())
-    try:
-        await asyncio.gather(*map(account, by_account.values()))
-    finally:
-        reading.cancel()
-    return results
-
-
-def _where(route: Route, replica: Replica) -> Row:
-    return {"model": route.model, "replica": replica.name, "account": route.owner or "shared"}
-
-
-def _capacity(prober: Prober, route: Route, replica: Replica, results: Results) -> None:
-    engines, where = prober.gateway.isolation.engines, _where(route, replica)
-    capacity, door = engines.capacity(route, replica), engines.door(route, [replica])
-    unread = 1 + len(capacity.workers or replica.workers) - len(capacity.readings) if route.kind.capacity else 0
-    servers = [msgspec.structs.asdict(reading) for reading in capacity.readings.values()]
-    results.capacity.append(
-        where
-        | {
-            "door_tokens": door.total_tokens,
-            "door_prompt_tokens": door.prompt_tokens,
-            "servers": servers,
-            "unread": unread,
-        }
-    )
-    results.findings += [where | finding._asdict() for finding in findings(route, capacity)]
-
-
-async def _proofs(prober: Prober, route: Route, replica: Replica, results: Results, progress: Progress) -> None:
-    for subject in prober.subjects(route, replica, common_too=True) if prober.needs_proofs(route) else ():
-        proof, where = await prober.prove(subject), _where(route, replica)
-        progress(
-            f"{route.model} on {replica.name}: {subject.mechanism}, {subject.path}, {subject.shape}: {proof.verdict}"
+    def _report_capacity(self, route: Route, replica: Replica) -> None:
+        capacity = self._isolation.engines.capacity(route, replica)
+        door = self._isolation.engines.door(route, [replica])
+        unread_servers = 0
+        if route.kind.capacity:
+            worker_count = len(capacity.workers or replica.workers)
+            unread_servers = 1 + worker_count - len(capacity.readings)
+        row = _row(
+            route,
+            replica,
+            door_tokens=door.total_tokens,
+            door_prompt_tokens=door.prompt_tokens,
+            servers=[msgspec.structs.asdict(reading) for reading in capacity.readings.values()],
+            unread=unread_servers,
         )
-        named = {
-            "dialect": subject.path,
-            "shape": subject.shape,
-            "mechanism": subject.mechanism,
-            "layouts": proof.layouts,
+        self.results.capacity.append(row)
+        for finding in findings_of(route, capacity):
+            self._add_finding(route, replica, finding)
+
+    async def _run_proofs(self, route: Route, replica: Replica) -> None:
+        if not self._prober.planner.needs_proofs(route):
+            return
+        for target in self._prober.planner.targets(route, replica, include_common=True):
+            proof = await self._prober.proofs.prove(target)
+            what = f"{target.mechanism}, {target.path}, {target.shape}"
+            self._progress(f"{route.model} on {replica.name}: {what}: {proof.verdict}")
+            row = _row(
+                route,
+                replica,
+                dialect=target.path,
+                shape=target.shape,
+                mechanism=target.mechanism,
+                layouts=proof.layouts,
+                verdict=proof.verdict,
+                evidence=proof.evidence,
+                fix=proof.fix,
+            )
+            self.results.proofs.append(row)
+            if proof.verdict == "broken":
+                finding = Finding(f"broken_{target.mechanism}", describe_break(target, proof), proof.fix)
+                self._add_finding(route, replica, finding)
+
+    async def _run_fault_probes(self, route: Route, replica: Replica) -> None:
+        self._progress(f"{route.model} on {replica.name}: the canary and boundary probes")
+        canary = await self._prober.faults.probe_canaries(route, replica, "asked", intrusive=self._intrusive)
+        self.results.canary.append(_row(route, replica, result=canary.result, evidence=canary.evidence))
+        if canary.result == "crossed":
+            self._add_finding(route, replica, Finding("canary", canary.evidence, "cachewall incidents"))
+            return  # The boundary probe would take its mixed replies for a limit on size.
+
+        boundary = await self._prober.faults.probe_boundary(route, replica, "asked", intrusive=self._intrusive)
+        row = _row(route, replica, result=boundary.result, evidence=boundary.evidence, cap_tokens=boundary.cap_tokens)
+        self.results.boundary.append(row)
+        if boundary.cap_tokens:
+            fix = f"mend it, then: cachewall release {replica.name} --lift-cap"
+            self._add_finding(route, replica, Finding("boundary", describe_cap(boundary), fix))
+
+    async def _calibrate(self, route: Route, work: str) -> None:
+        """Calibrate from nothing, since an operator may be asking because the upstream has changed."""
+        deadlines = self._isolation.deadlines
+        samples = await self._take_samples(route, work)
+        if len(samples) >= LEAST_SAMPLES:
+            deadlines.store(route, work, samples)
+        row = {
+            "model": route.model,
+            "account": _account(route),
+            "work": work,
+            "samples": len(deadlines.samples(route, work)),
+            "points": _points_of(deadlines.calibrated(route, work, counted=True)),
         }
-        results.proofs.append(where | named | {"verdict": proof.verdict, "evidence": proof.evidence, "fix": proof.fix})
-        if proof.verdict == "broken":
-            detail = f"on {subject.path} ({subject.shape}), {proof.evidence}"
-            results.findings.append(where | {"kind": f"broken_{subject.mechanism}", "detail": detail, "fix": proof.fix})
+        self.results.calibration.append(row)
+
+    async def _take_samples(self, route: Route, work: str) -> list[Sample]:
+        """Take samples until none is due, or the time, the budget or the healthy replicas have run out."""
+        calibrator = self._prober.calibrator
+        started_at = time.time()
+        samples: list[Sample] = []
+        with suppress(OutOfBudgetError):
+            while time.time() - started_at < _CALIBRATION_S:
+                size = calibration.next_size(samples, calibrator.limits(route, work, "asked"))
+                if size is None:
+                    break
+                if all(sample.step != size for sample in samples):
+                    self._progress(f"{route.model}: timing cold prompts of {size} tokens for {work}")
+                sample = await calibrator.take_sample(route, work, size, "asked")
+                if sample is not None:
+                    samples.append(sample)
+                elif not calibrator.healthy_replicas(route):
+                    break
+        return samples
+
+    def _add_finding(self, route: Route, replica: Replica, finding: Finding) -> None:
+        self.results.findings.append(_row(route, replica, **finding._asdict()))
 
 
-async def _faults(prober: Prober, route: Route, replica: Replica, results: Results, *, intrusive: bool) -> None:
-    where = _where(route, replica)
-    crossed = await prober.cross(route, replica, "asked", intrusive=intrusive)
-    results.canary.append(where | {"result": crossed.result, "evidence": crossed.evidence})
-    if crossed.result == "crossed":
-        results.findings.append(where | {"kind": "canary", "detail": crossed.evidence, "fix": "cachewall incidents"})
-        return  # A sweep would take its mixed replies for a limit on size.
-    swept = await prober.sweep(route, replica, "asked", intrusive=intrusive)
-    results.boundary.append(
-        where | {"result": swept.result, "evidence": swept.evidence, "cap_tokens": swept.cap_tokens}
-    )
-    if swept.cap_tokens:
-        detail = f"{swept.evidence}; the door is capped at {swept.cap_tokens}"
-        results.findings.append(
-            where
-            | {
-                "kind": "boundary",
-                "detail": detail,
-                "fix": f"mend it, then: cachewall release {replica.name} --lift-cap",
-            }
-        )
+def _account(route: Route) -> str:
+    return route.owner or "shared"
 
 
-async def _calibrate(
-    prober: Prober, calibrator: Calibrator, route: Route, work: str, results: Results, progress: Progress
-) -> None:
-    """From nothing, since an operator may be asking because the upstream has changed."""
-    deadlines, started = prober.gateway.isolation.deadlines, time.time()
-    samples: list[Sample] = []
-    with suppress(OutOfBudgetError):
-        while time.time() - started < _CALIBRATION_S:
-            size = calibration.next_size(samples, calibrator.means(route, work, "asked"))
-            if size is None:
-                break
-            if all(sample.step != size for sample in samples):
-                progress(f"{route.model}: timing cold prompts of {size} tokens for {work}")
-            if sample := await calibrator.probe(route, work, size, "asked"):
-                samples.append(sample)
-            elif not any(replica.healthy for replica in prober.gateway.isolation.statuses.in_service(route)):
-                break
-    if len(samples) >= LEAST_SAMPLES:
-        deadlines.store(route, work, samples)
-    curve = deadlines.calibrated(route, work, exact=True)
-    points = [
+def _row(route: Route, replica: Replica, **columns: object) -> Row:
+    """Return a row that starts by saying which model, replica and account it is about."""
+    return {"model": route.model, "replica": replica.name, "account": _account(route), **columns}
+
+
+def _points_of(curve: Curve | None) -> list[Row]:
+    if curve is None:
+        return []
+    return [
         {
             "tokens": round(point.tokens),
             "cold_seconds": round(point.seconds, 4),
             "deadline_seconds": round(curve.deadline(point.tokens), 4),
         }
-        for point in (curve.points if curve else ())
-        if curve
+        for point in curve.points
     ]
-    where = {"model": route.model, "account": route.owner or "shared", "work": work}
-    results.calibration.append(where | {"samples": len(deadlines.samples(route, work)), "points": points})

@@ -1,4 +1,4 @@
-"""Telling the operator's webhook of each incident, signed as Standard Webhooks has it."""
+"""Posting each incident to the operator's webhook, signed as the Standard Webhooks specification asks."""
 
 import base64
 import hmac
@@ -8,50 +8,66 @@ from contextlib import suppress
 import msgspec
 
 from cachewall.config.settings import Webhook
-from cachewall.state.facts import Delivery, Facts
 from cachewall.state.incidents import Incident
+from cachewall.state.probe_results import Delivery, ProbeResults
 from cachewall.telemetry.logs import fields, log
-from cachewall.upstreams.transport import QUICK, Endpoint, Transport
+from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint, Transport
 from cachewall_wire.errors import ApiError
 
-_GIVE_UP_S = 86400
-_LONGEST_PAUSE_S = 900
-_PER_PASS = 20
+_GIVE_UP_AFTER_S = 86400
+_MAX_BACKOFF_S = 900
+_MAX_POSTS_PER_PASS = 20
+_SECRET_PREFIX = "whsec_"
 
 
-async def deliver_incidents(facts: Facts, transport: Transport, webhook: Webhook | None) -> None:
-    """At least once each. What is still to do is in the store, so it outlasts a restart."""
-    now, waiting = time.time(), []
-    for incident in reversed(facts.incidents.newest_first()) if webhook else ():
-        delivery = facts.deliveries.get(incident.id, Delivery(0, 0))
-        if delivery.next_at is not None and delivery.next_at <= now < incident.time + _GIVE_UP_S:
-            waiting.append((incident, delivery.attempts + 1))
-    for incident, attempts in waiting[:_PER_PASS]:
-        if webhook and await _post(transport, webhook, incident):
-            facts.deliveries.put(incident.id, Delivery(attempts, None))
+async def deliver_incidents(probe_results: ProbeResults, transport: Transport, webhook: Webhook | None) -> None:
+    """Post the incidents that are due, oldest first.
+
+    Each is delivered at least once. What is still to do is in the store, so it outlasts a restart.
+    """
+    if webhook is None:
+        return
+    for incident, delivery in _due_deliveries(probe_results)[:_MAX_POSTS_PER_PASS]:
+        attempts = delivery.attempts + 1
+        if await _post(transport, webhook, incident):
+            next_at = None
         else:
             log.warning("the webhook did not take an incident", extra=fields(id=incident.id, attempts=attempts))
-            facts.deliveries.put(
-                incident.id, Delivery(attempts, time.time() + min(_LONGEST_PAUSE_S, 2 ** (attempts - 1)))
-            )
+            next_at = time.time() + min(_MAX_BACKOFF_S, 2 ** (attempts - 1))
+        probe_results.deliveries.put(incident.id, Delivery(attempts, next_at))
+
+
+def _due_deliveries(probe_results: ProbeResults) -> list[tuple[Incident, Delivery]]:
+    now = time.time()
+    due = []
+    for incident in reversed(probe_results.incidents.newest_first()):
+        delivery = probe_results.deliveries.get(incident.id, Delivery(attempts=0, next_at=0))
+        if delivery.next_at is not None and delivery.next_at <= now < incident.time + _GIVE_UP_AFTER_S:
+            due.append((incident, delivery))
+    return due
 
 
 async def _post(transport: Transport, webhook: Webhook, incident: Incident) -> bool:
-    body, timestamp = msgspec.json.encode({"type": "incident", "version": 1, "data": incident}), str(int(time.time()))
-    signature = hmac.digest(_key(webhook.secret.value), f"{incident.id}.{timestamp}.".encode() + body, "sha256")
+    """Post one incident, and return whether the webhook took it."""
+    body = msgspec.json.encode({"type": "incident", "version": 1, "data": incident})
+    timestamp = str(int(time.time()))
+    signed_content = f"{incident.id}.{timestamp}.".encode() + body
+    signature = hmac.digest(_signing_key(webhook.secret.value), signed_content, "sha256")
     headers = {
         "webhook-id": incident.id,
         "webhook-timestamp": timestamp,
         "webhook-signature": "v1," + base64.b64encode(signature).decode(),
     }
-    with suppress(ApiError):
-        async with transport.send(Endpoint(webhook.url), "POST", "", headers, body, QUICK) as response:
+    try:
+        async with transport.send(Endpoint(webhook.url), "POST", "", headers, body, CONTROL_TIMEOUTS) as response:
             return 200 <= response.status < 300
-    return False
+    except ApiError:
+        return False
 
 
-def _key(secret: str) -> bytes:
-    with suppress(ValueError):
-        if secret.startswith("whsec_"):
-            return base64.b64decode(secret[6:], validate=True)
+def _signing_key(secret: str) -> bytes:
+    """Decode a secret in the specification's `whsec_` form. Any other is used as it is."""
+    if secret.startswith(_SECRET_PREFIX):
+        with suppress(ValueError):
+            return base64.b64decode(secret.removeprefix(_SECRET_PREFIX), validate=True)
     return secret.encode()

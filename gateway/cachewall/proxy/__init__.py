@@ -1,1 +1,1 @@
-"""The tenants' port and the request path."""
+"""The tenants' routes and the request path. Start reading at `pipeline.py`."""

@@ -1,6 +1,7 @@
-"""The routes of the tenants' port."""
+"""The HTTP routes of the tenants' port."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
@@ -11,94 +12,117 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.responses.request import StoredResponse
-from cachewall.dialects.table import DIALECTS, SIDE_ROUTES
-from cachewall.proxy.exchange import Exchange
+from cachewall.dialects.table import DIALECTS, SECONDARY_PATHS
+from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.models import list_models, show_model
+from cachewall.proxy.pipeline import serve_model_request, serve_stored_response
 from cachewall.telemetry.logs import fields, log
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
 
-Handler = Callable[[Gateway, Exchange], Awaitable[None]]
+Handler = Callable[[Gateway, Downstream], Awaitable[None]]
+
+_BASE_PATHS = ("/v1", "/openai/v1", "/openai", "/openai/deployments/{deployment}")  # All but the first are Azure's.
 
 
-class _Entry(NamedTuple):
-    methods: tuple[str, ...]
-    path: str | None
+class _RouteSpec(NamedTuple):
+    methods: tuple[str, ...]  # empty for any
+    path: str | None  # None for the route that takes every unknown path
     dialect: Dialect | None  # None where the caller's headers tell
     handler: Handler
 
 
 class _Endpoint:
-    """Runs a handler, turns any failure into a reply in the caller's dialect, and records every outcome."""
+    """Runs a route's handler, turns any failure into a reply in the caller's dialect, and records the outcome."""
 
-    def __init__(self, gateway: Gateway, entry: _Entry) -> None:
+    def __init__(self, gateway: Gateway, spec: _RouteSpec) -> None:
         self._gateway = gateway
-        self._entry = entry
+        self._spec = spec
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dialect = self._entry.dialect or _dialect_of(scope)
-        exchange = Exchange(self._gateway.rules, dialect, self._entry.path, scope, receive, send)
+        dialect = self._spec.dialect or _dialect_by_headers(scope)
+        client = Downstream(self._gateway.snapshot, dialect, self._spec.path, scope, receive, send)
         try:
-            if exchange.method != "POST" and exchange.header("upgrade").lower() == "websocket":
-                raise ApiError("invalid_request", "WebSockets are not served; use HTTP.", status=426)
-            if (methods := self._entry.methods) and exchange.method not in methods:
-                allow = ", ".join(methods)
-                raise ApiError("invalid_request", f"This route takes {allow}.", status=405, headers={"allow": allow})
-            await self._entry.handler(self._gateway, exchange)
+            _check_method(client, self._spec.methods)
+            await self._spec.handler(self._gateway, client)
         except ClientGoneError:
-            exchange.outcome = "client_gone"
+            client.log.outcome = "client_gone"
         except asyncio.CancelledError:  # by the server, at the end of its drain
-            await exchange.fail(ApiError("upstream_unavailable", "The gateway is shutting down."))
+            await client.write_error(ApiError("upstream_unavailable", "The gateway is shutting down."))
         except ApiError as error:
-            await exchange.fail(error)
+            await client.write_error(error)
         except Exception:
-            log.exception("a request failed unexpectedly", extra=fields(request_id=exchange.id))
-            await exchange.fail(ApiError("internal_error", "The gateway failed. Its log has the request id."))
+            log.exception("a request failed unexpectedly", extra=fields(request_id=client.log.id))
+            await client.write_error(ApiError("internal_error", "The gateway failed. Its log has the request id."))
         finally:
-            self._gateway.record(exchange)
+            client.log.ended = time.time()
+            client.log.status = client.reply.status
+            self._gateway.telemetry.record(client.log)
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    endpoints = {entry.path or "": _Endpoint(gateway, entry) for entry in _entries()}
-    fixed = {path: endpoint for path, endpoint in endpoints.items() if "{" not in path}
-    routes = [Route(path, endpoint) for path, endpoint in endpoints.items() if path not in fixed]
-    default = _Endpoint(gateway, _Entry((), None, None, _no_route))
-    router = Router([*health_routes(gateway), *routes], redirect_slashes=False, default=default)
+    """Build the ASGI app of the tenants' port."""
+    exact: dict[str, ASGIApp] = {}  # A lookup is quicker than the router, which tries one pattern after another.
+    routes = health_routes(gateway)
+    for spec in _route_specs():
+        path = spec.path or ""
+        if "{" in path:
+            routes.append(Route(path, _Endpoint(gateway, spec)))
+        else:
+            exact[path] = _Endpoint(gateway, spec)
+    not_found = _Endpoint(gateway, _RouteSpec((), None, None, _no_route))
+    router = Router(routes, redirect_slashes=False, default=not_found)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         scope["path_params"] = {}
-        await fixed.get(scope["path"], router)(scope, receive, send)
+        endpoint = exact.get(scope["path"], router)
+        await endpoint(scope, receive, send)
 
     return app
 
 
 def health_routes(gateway: Gateway) -> list[Route]:
+    """Return `/healthz` and `/readyz`, which the admin port serves too."""
+
     async def readiness(_: Request) -> JSONResponse:
-        status = "draining" if gateway.draining() else "ready" if gateway.state.ready else "waiting for the state"
-        return JSONResponse({"status": status}, 200 if status == "ready" else 503)
+        if gateway.draining():
+            return JSONResponse({"status": "draining"}, 503)
+        if not gateway.state.ready:
+            return JSONResponse({"status": "waiting for the state"}, 503)
+        return JSONResponse({"status": "ready"})
 
     return [Route("/healthz", JSONResponse({"status": "ok"})), Route("/readyz", readiness)]
 
 
-def _entries() -> Iterator[_Entry]:
+def _route_specs() -> Iterator[_RouteSpec]:
     stored = StoredResponse()
-    for base in ("/v1", "/openai/v1", "/openai", "/openai/deployments/{deployment}"):
-        for dialect in (*DIALECTS.values(), *SIDE_ROUTES):
+    for base in _BASE_PATHS:
+        for dialect in (*DIALECTS.values(), *SECONDARY_PATHS):
             if base == "/v1" or dialect.name != "messages":
-                yield _Entry(("POST",), base + dialect.path, dialect, Gateway.generate)
-        yield _Entry(("GET", "DELETE"), base + "/responses/{id}", stored, Gateway.recall)
-        yield _Entry(("POST",), base + "/responses/{id}/cancel", stored, Gateway.recall)
-        yield _Entry(("GET",), base + "/responses/{id}/input_items", stored, Gateway.recall)
-        yield _Entry(("GET",), base + "/models", None, list_models)
-        yield _Entry(("GET",), base + "/models/{model:path}", None, show_model)
+                yield _RouteSpec(("POST",), base + dialect.path, dialect, serve_model_request)
+        yield _RouteSpec(("GET", "DELETE"), base + "/responses/{id}", stored, serve_stored_response)
+        yield _RouteSpec(("POST",), base + "/responses/{id}/cancel", stored, serve_stored_response)
+        yield _RouteSpec(("GET",), base + "/responses/{id}/input_items", stored, serve_stored_response)
+        yield _RouteSpec(("GET",), base + "/models", None, list_models)
+        yield _RouteSpec(("GET",), base + "/models/{model:path}", None, show_model)
 
 
-def _dialect_of(scope: Scope) -> Dialect:
-    return DIALECTS["messages" if any(name == b"anthropic-version" for name, _ in scope["headers"]) else "chat"]
+def _check_method(client: Downstream, allowed: tuple[str, ...]) -> None:
+    if client.method != "POST" and client.header("upgrade").lower() == "websocket":
+        raise ApiError("invalid_request", "WebSockets are not served; use HTTP.", status=426)
+    if allowed and client.method not in allowed:
+        allow = ", ".join(allowed)
+        raise ApiError("invalid_request", f"This route takes {allow}.", status=405, headers={"allow": allow})
 
 
-async def _no_route(gateway: Gateway, exchange: Exchange) -> None:
-    raise ApiError(
-        "not_found", "There is no such route. An OpenAI base URL ends in /v1, and an Anthropic one does not."
-    )
+def _dialect_by_headers(scope: Scope) -> Dialect:
+    """Tell Anthropic's clients from OpenAI's on a route that both use."""
+    if any(name == b"anthropic-version" for name, _ in scope["headers"]):
+        return DIALECTS["messages"]
+    return DIALECTS["chat"]
+
+
+async def _no_route(gateway: Gateway, client: Downstream) -> None:
+    message = "There is no such route. An OpenAI base URL ends in /v1, and an Anthropic one does not."
+    raise ApiError("not_found", message)

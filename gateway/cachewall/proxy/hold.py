@@ -1,19 +1,19 @@
-"""Holding a reply to its schedule."""
+"""The hold: delaying a reply so that a cache hit starts no sooner than a miss would have."""
 
 import asyncio
 import random
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import NamedTuple
 
+from cachewall.calls.errors import RATE_LIMITED, ForwardedUpstreamError
+from cachewall.calls.relay import Ending
 from cachewall.config.settings import HoldSettings
-from cachewall.dialects.base import ReplyBuilder
-from cachewall.proxy.exchange import Exchange
-from cachewall.proxy.hold_terms import HoldTerms
-from cachewall.proxy.outlet import Ending, Outlet, Work
-from cachewall.proxy.relay import RATE_LIMITED, UpstreamWordsError
+from cachewall.dialects.replies import ReplyBuilder
+from cachewall.proxy.downstream import Downstream
+from cachewall.proxy.hold_terms import Gather, HoldTerms
+from cachewall.proxy.reply_writer import Attempts, ReplyWriter
 from cachewall.walls.timing import Escalation, Schedule, most_dither, rounded_wait
 from cachewall_wire.errors import ApiError
 
@@ -22,11 +22,11 @@ _TIMER_S = 0.001  # uvloop's resolution; its timers can also fire early
 
 
 class HoldFullError(ApiError):
-    pass
+    """A reply does not fit in the memory that held replies may take."""
 
 
 class Holds:
-    """What all held replies share: the memory, and each tenant's escalation."""
+    """What all held replies share: their memory, and each tenant's correction to its deadlines."""
 
     def __init__(
         self, clock: Callable[[], float] = time.monotonic, dither: Callable[[], float] = _RANDOM.random
@@ -37,194 +37,242 @@ class Holds:
         self._tenant_bytes: Counter[str] = Counter()
         self._escalations: dict[tuple[str, Hashable], Escalation] = defaultdict(Escalation)
 
-    def outlet(
-        self, exchange: Exchange, curve_key: Hashable, terms: HoldTerms, report: Callable[[bool], None]
-    ) -> "HeldOutlet":
-        """A tenant's deadlines escalate apart for each `curve_key`. `report` is told whether the reply overran."""
-        escalation = self._escalations[exchange.tenant or "", curve_key]
+    def new_writer(
+        self, client: Downstream, tenant: str, curve_key: Hashable, terms: HoldTerms, report: Callable[[bool], None]
+    ) -> "HeldWriter":
+        """Start holding one reply, with a deadline that counts from now.
+
+        A tenant's deadlines escalate apart for each `curve_key`. `report` is told whether the reply overran.
+        """
+        escalation = self._escalations[tenant, curve_key]
 
         def on_release(overran: bool) -> None:
             escalation.observe(overran=overran)
             report(overran)
 
         deadline = terms.deadline * escalation.factor
-        schedule = Schedule(self.clock(), deadline + terms.stop_seconds, self._dither() * most_dither(deadline))
-        return HeldOutlet(exchange, self, schedule, terms, on_release)
+        dither = self._dither() * most_dither(deadline)
+        schedule = Schedule(self.clock(), deadline + terms.stop_string_seconds, dither)
+        return HeldWriter(client, tenant, self, schedule, terms, on_release)
 
-    def take(self, tenant: str, size: int, request_bytes: int, bounds: HoldSettings) -> None:
-        tenant_bytes = self._tenant_bytes[tenant] + size
+    def take(self, tenant: str, size_bytes: int, request_bytes: int, limits: HoldSettings) -> None:
+        """Count more memory for a request that has `request_bytes` already. Raises `HoldFullError` if there is none."""
+        tenant_bytes = self._tenant_bytes[tenant] + size_bytes
         if (
-            request_bytes + size > bounds.request_bytes
-            or tenant_bytes > bounds.total_bytes * bounds.tenant_percent / 100
-            or self.total_bytes + size > bounds.total_bytes
+            request_bytes + size_bytes > limits.request_bytes
+            or tenant_bytes > limits.total_bytes * limits.tenant_percent / 100
+            or self.total_bytes + size_bytes > limits.total_bytes
         ):
             raise HoldFullError("upstream_error", "The reply is larger than the gateway can hold.")
         self._tenant_bytes[tenant] = tenant_bytes
-        self.total_bytes += size
+        self.total_bytes += size_bytes
 
-    def give_back(self, tenant: str, size: int) -> None:
-        self._tenant_bytes[tenant] -= size
-        self.total_bytes -= size
+    def give_back(self, tenant: str, size_bytes: int) -> None:
+        self._tenant_bytes[tenant] -= size_bytes
+        self.total_bytes -= size_bytes
 
 
 class _Piece(NamedTuple):
     arrived: float
     events: bytes
-    output_tokens: int
+    output_tokens: int  # of the reply up to here
 
 
-class HeldOutlet(Outlet):
-    """Reads the upstream eagerly on a task of its own, and passes each piece on when its time has come."""
+class _Readiness(NamedTuple):
+    """When a reply could first have been sent, and how the time until then was spent."""
+
+    ready_at: float
+    prefilled_at: float  # This is what the deadline applies to.
+    generation_s: float  # that is allowed on top of the deadline
+
+
+class HeldWriter(ReplyWriter):
+    """Reads the upstream eagerly on a task of its own, and passes each piece on when its time has come.
+
+    The reply's start waits for its deadline. All that follows is delayed by as much, so a stream keeps its pace.
+    """
 
     def __init__(
-        self, exchange: Exchange, holds: Holds, schedule: Schedule, terms: HoldTerms, on_release: Callable[[bool], None]
+        self,
+        client: Downstream,
+        tenant: str,
+        holds: Holds,
+        schedule: Schedule,
+        terms: HoldTerms,
+        on_release: Callable[[bool], None],
     ) -> None:
-        super().__init__(exchange)
+        super().__init__(client)
+        self.gathers = terms.gather is Gather.ALWAYS
+        self._tenant = tenant
         self._holds = holds
         self._schedule = schedule
         self._terms = terms
         self._on_release = on_release
         self._queue: deque[_Piece] = deque()
-        self._bytes = 0
-        self._first_token: float | None = None
-        self._unseen_token: float | None = None  # the first chunk that seemed to stand for a token with no text
-        self._ended: float | None = None
+        self._held_bytes = 0
+        self._first_token_at: float | None = None
+        self._unseen_token_at: float | None = None  # the first chunk that seemed to stand for a token with no text
+        self._ended_at: float | None = None
         self._changed = asyncio.Event()
 
-    async def deliver(self, work: Work) -> Ending:
-        reading = asyncio.create_task(self._read(work))
+    async def deliver(self, attempts: Attempts) -> Ending:
+        reading = asyncio.create_task(self._read(attempts))
         try:
-            shift = await self._wait_for_release(reading)
-            self.generated.set()
-            if self._terms.at_once:
-                await self._sleep_until(await self._end() + shift)
-            await self._pass_on(shift)
+            delay = await self._wait_for_release(reading)
+            self._first_token_out.set()
+            if self._terms.releases_whole_stream:
+                ended_at = await self._wait_for_end()
+                await self._sleep_until(ended_at + delay)
+            await self._pass_on(delay)
             return reading.result()
-        except UpstreamWordsError as error:
-            raise _in_our_words(error) from None
+        except ForwardedUpstreamError as error:
+            raise _without_load_details(error) from None
         finally:
-            if not self.generated.is_set():  # The client left first.
-                began = self._began()
-                self.exchange.held_seconds = 0 if began is None else self._holds.clock() - began
+            if not self._first_token_out.is_set():  # The client left first.
+                self._client.log.held_seconds = self._seconds_held_so_far()
             reading.cancel()
-            self._free(self._bytes)
+            self._give_back(self._held_bytes)
             await asyncio.gather(reading, return_exceptions=True)
 
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
         now = self._holds.clock()
-        if self._first_token is None:
-            if builder.generated_unseen and self._unseen_token is None:
-                self._unseen_token = now
-            if builder.generated or self._terms.opens_late:
-                self._first_token = now
-        self._take(len(events))
-        if events and not builder.envelope.assemble:
+        if self._first_token_at is None:
+            if builder.has_textless_token and self._unseen_token_at is None:
+                self._unseen_token_at = now
+            if builder.has_first_token or self._terms.first_event_after_prefill:
+                self._first_token_at = now
+        self.reserve(len(events))
+        if events and not builder.context.assemble:
             self._queue.append(_Piece(now, events, builder.output_tokens))
-        self.begun = self.begun or bool(self._queue) or self._first_token is not None or builder.generated_unseen
+        if self._queue or self._first_token_at is not None or builder.has_textless_token:
+            self.begun = True
         self._changed.set()
 
-    def keep(self, size: int) -> None:
-        self._take(size)
+    def reserve(self, size_bytes: int) -> None:
+        self._holds.take(self._tenant, size_bytes, self._held_bytes, self._client.snapshot.settings.hold)
+        self._held_bytes += size_bytes
 
     async def linger(self, *, for_first_token: bool) -> None:
-        """How far the upstream has got must not show in when the slot comes free."""
-        if for_first_token:
-            await self.generated.wait()
+        """With `for_first_token`, wait for the reply's release before the upstream request is cancelled.
 
-    async def _read(self, work: Work) -> Ending:
+        It waits for nothing that is off the schedule, since the time at which the tenant's slot comes free must not
+        show a hit.
+        """
+        if for_first_token:
+            await self._first_token_out.wait()
+
+    async def _read(self, attempts: Attempts) -> Ending:
         try:
-            return await work()
+            return await attempts()
         finally:
-            self._ended = self._holds.clock()
+            self._ended_at = self._holds.clock()
             self._changed.set()
 
     async def _wait_for_release(self, reading: asyncio.Task[Ending]) -> float:
-        """Wait until the reply's first bytes may leave, and return the delay of all that follows.
+        """Wait until the reply's first bytes may leave, and return the delay of all that follows."""
+        ready_at, prefilled_at, generation_s = await self._wait_until_ready()
+        release_at = self._schedule.release(prefilled_at) + generation_s
+        await self._sleep_until(release_at)
 
-        An error, or a reply that is not a stream, counts as the first token.
-        """
-        while (began := self._began()) is None:
-            await self._next_change()
-        if self._is_gathered():
-            began = await self._end()
-            generating = self._generation_seconds()
-            prefilled = began - generating
-        elif self._unseen_token is not None and not self._terms.opens_late:
-            # That chunk may have come before the prefill after all. A whole deadline after it covers both cases.
-            prefilled = self._unseen_token
-            generating = max(began - prefilled, self._schedule.deadline - self._terms.stop_seconds)
-        else:
-            prefilled, generating = began, 0
-        release = self._schedule.release(prefilled) + generating
-        await self._sleep_until(release)
-        if self._first_token is None and reading.exception():
+        if self._first_token_at is None and reading.exception():
             self._queue.clear()  # The tenant gets a plain error, with its status.
-        self.exchange.held_seconds, self.exchange.overran = release - began, self._schedule.overruns(prefilled)
-        self._on_release(self.exchange.overran)
-        self._queue = deque(piece._replace(arrived=max(began, piece.arrived)) for piece in self._queue)
-        return release - began
+        overran = self._schedule.overruns(prefilled_at)
+        self._client.log.held_seconds = release_at - ready_at
+        self._client.log.overran = overran
+        self._on_release(overran)
+        # What came before the first token leaves with it.
+        self._queue = deque(piece._replace(arrived=max(ready_at, piece.arrived)) for piece in self._queue)
+        return release_at - ready_at
 
-    def _is_gathered(self) -> bool:
-        if self._terms.gathered != "unless its reasoning shows":
-            return self._terms.gathered == "yes"
-        builder = self.exchange.builder
-        return self._unseen_token is None and not (builder is not None and builder.reasoned)
+    async def _wait_until_ready(self) -> _Readiness:
+        """Wait until enough of the reply has come to tell when its prefill ended."""
+        while (began_at := self._began_at()) is None:
+            await self._next_change()
 
-    def _generation_seconds(self) -> float:
-        """No less than the generation took, from the number of tokens alone."""
-        builder = self.exchange.builder
+        if self._must_gather():
+            ended_at = await self._wait_for_end()
+            generation_s = self._most_generation_seconds()
+            return _Readiness(ended_at, prefilled_at=ended_at - generation_s, generation_s=generation_s)
+        if self._unseen_token_at is not None and not self._terms.first_event_after_prefill:
+            # That chunk may have come before the prefill after all. A whole deadline after it covers both cases.
+            prefill_deadline_s = self._schedule.deadline - self._terms.stop_string_seconds
+            generation_s = max(began_at - self._unseen_token_at, prefill_deadline_s)
+            return _Readiness(began_at, prefilled_at=self._unseen_token_at, generation_s=generation_s)
+        return _Readiness(began_at, prefilled_at=began_at, generation_s=0)
+
+    def _must_gather(self) -> bool:
+        """Whether the first token cannot show when the prefill ended, so that the hold must go by the reply's end."""
+        if self._terms.gather is Gather.UNLESS_REASONING_SHOWS:
+            reasoning_shows = self._builder is not None and self._builder.began_with_reasoning
+            return self._unseen_token_at is None and not reasoning_shows
+        return self._terms.gather is Gather.ALWAYS
+
+    def _most_generation_seconds(self) -> float:
+        """Return an upper bound on the time that generation took, from the number of tokens alone."""
+        builder = self._builder
         if builder is None:
             return 0
-        all_tokens = builder.usage.output if builder.usage else builder.output_tokens
-        return self._terms.token_seconds * (all_tokens if self._terms.in_turn else builder.longest_choice_tokens)
+        if not self._terms.sequential_choices:
+            tokens = builder.longest_choice_tokens
+        elif builder.usage:
+            tokens = builder.usage.output
+        else:
+            tokens = builder.output_tokens
+        return self._terms.token_seconds * tokens
 
-    async def _pass_on(self, shift: float) -> None:
-        while self._queue or self._ended is None:
+    async def _pass_on(self, delay: float) -> None:
+        """Write each piece `delay` after it arrived, and return when the reply's end is due."""
+        while self._queue or self._ended_at is None:
             if not self._queue:
                 await self._next_change()
                 continue
-            await self._sleep_until(self._queue[0].arrived + shift)
-            due, now = [self._queue.popleft()], self._holds.clock()
-            while self._queue and self._queue[0].arrived + shift <= now:
+            await self._sleep_until(self._queue[0].arrived + delay)
+            due = [self._queue.popleft()]
+            now = self._holds.clock()
+            while self._queue and self._queue[0].arrived + delay <= now:
                 due.append(self._queue.popleft())
             events = b"".join(piece.events for piece in due)
-            self.exchange.release(due[-1].output_tokens)
-            await self.exchange.reply.events(events)
-            self._free(len(events))
-        await self._sleep_until(self._ended + shift)
+            await self._client.write_events(events, due[-1].output_tokens)
+            self._give_back(len(events))
+        await self._sleep_until(self._ended_at + delay)
 
-    def _began(self) -> float | None:
-        return self._ended if self._first_token is None else self._first_token
+    def _began_at(self) -> float | None:
+        """Return when the first token came. An error, or a reply that is not a stream, counts as one."""
+        if self._first_token_at is None:
+            return self._ended_at
+        return self._first_token_at
 
-    async def _end(self) -> float:
+    def _seconds_held_so_far(self) -> float:
+        began_at = self._began_at()
+        if began_at is None:
+            return 0
+        return self._holds.clock() - began_at
+
+    async def _wait_for_end(self) -> float:
         """Wait for the upstream's reply to end, and return when it did."""
-        while self._ended is None:
+        while self._ended_at is None:
             await self._next_change()
-        return self._ended
+        return self._ended_at
 
     async def _next_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
     async def _sleep_until(self, moment: float) -> None:
-        while (left := moment - self._holds.clock()) > 1e-6:  # noqa: ASYNC110
-            await asyncio.sleep(max(left, _TIMER_S))
+        while (left_s := moment - self._holds.clock()) > 1e-6:  # noqa: ASYNC110
+            await asyncio.sleep(max(left_s, _TIMER_S))
 
-    def _take(self, size: int) -> None:
-        self._holds.take(self.exchange.tenant or "", size, self._bytes, self.exchange.rules.settings.hold)
-        self._bytes += size
-
-    def _free(self, size: int) -> None:
-        self._holds.give_back(self.exchange.tenant or "", size)
-        self._bytes -= size
+    def _give_back(self, size_bytes: int) -> None:
+        self._holds.give_back(self._tenant, size_bytes)
+        self._held_bytes -= size_bytes
 
 
-def _in_our_words(error: UpstreamWordsError) -> ApiError:
-    """An upstream's own may tell how much of its quota or memory the request would have used."""
+def _without_load_details(error: ForwardedUpstreamError) -> ApiError:
+    """Reword a 429 or a 5xx, whose own words may tell how much quota or memory the request would have used."""
     if error.status != 429 and error.status < 500:
         return error
     headers = {}
-    with suppress(KeyError):
+    if "retry-after" in error.headers:
         headers["retry-after"] = str(rounded_wait(int(error.headers["retry-after"])))
     message = RATE_LIMITED if error.status == 429 else "The upstream failed."
     return ApiError(error.code, message, status=error.status, headers=headers)

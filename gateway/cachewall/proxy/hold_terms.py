@@ -1,48 +1,74 @@
 """Working out how long, and by what rule, one request's reply is held."""
 
-from typing import Literal, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
-from cachewall.dialects.base import Dialect
-from cachewall.proxy.measure import Size
-from cachewall.proxy.outbound import Outbound
+from cachewall.calls.outbound import WalledCall
+from cachewall.calls.size import PromptSize
+from cachewall.dialects.base import GenerationOptions
 from cachewall.walls.curves import Curve
 from cachewall.walls.door import Door
 
 _TOKENS_PER_PROMPT = 16  # for the overhead of each further prompt in a list
 
 
-class HoldTerms(NamedTuple):
-    """How the end of a request's prefill is found.
+class Gather(Enum):
+    """Whether a reply is kept until its end.
 
-    As a rule it is the first token. Where generation may come first or overlap with it, the reply is `gathered`: kept
-    until its end, from which a fixed time for each token is taken off.
+    As a rule, the first token shows when the prefill ended. Where generation may come first or overlap with the
+    prefill, the hold waits for the reply's end instead, and takes a fixed time for each token off that.
     """
 
+    NEVER = auto()
+    UNLESS_REASONING_SHOWS = auto()
+    ALWAYS = auto()
+
+
+class HoldTerms(NamedTuple):
+    """A reply's deadline in seconds, and how the end of its prefill is found."""
+
     deadline: float
-    stop_seconds: float = 0  # more, for the text that the engine keeps back while a stop string may be forming
-    token_seconds: float = 0
-    gathered: Literal["no", "unless its reasoning shows", "yes"] = "no"
-    in_turn: bool = False  # Its choices have different prompts, and an engine may generate one after another.
-    opens_late: bool = False  # Even the stream's first event comes only after the prefill.
-    at_once: bool = False  # The whole stream leaves when its last event is due.
+    stop_string_seconds: float = 0  # more, for the text that the engine keeps back while a stop string may be forming
+    token_seconds: float = 0  # no less than the upstream takes to generate a token
+    gather: Gather = Gather.NEVER
+    sequential_choices: bool = (
+        False  # Its choices have different prompts, and an engine may generate one after another.
+    )
+    first_event_after_prefill: bool = False  # Even the stream's first event comes only after the prefill.
+    releases_whole_stream: bool = False  # The whole stream leaves when its last event is due.
 
 
-def terms_for(dialect: Dialect, outbound: Outbound, size: Size, door: Door, curve: Curve, *, proven: bool) -> HoldTerms:
-    pacing = dialect.pacing(outbound.request)
-    tokens = size.most
-    if dialect.markable and any(door):  # An upper bound on its media may be more than the upstream takes.
-        tokens = min(tokens, max(size.likely, *filter(None, door)))
-    tokens += _TOKENS_PER_PROMPT * (pacing.prompts - 1)
-    deadline = curve.deadline(tokens)
-    if pacing.choices > 1:  # Each may have a prefill of its own.
-        deadline = min(curve.deadline(tokens * pacing.choices), deadline * pacing.choices)
-    terms = HoldTerms(deadline, token_seconds=curve.token_seconds, at_once=pacing.stores and not proven)
+def terms_for(call: WalledCall, size: PromptSize, door: Door, curve: Curve, *, proven: bool) -> HoldTerms:
+    """Return the terms on which a call's reply is held. They depend only on what its tenant knows already."""
+    dialect = call.dialect
+    options = dialect.generation_options(call.request)
+    terms = HoldTerms(
+        deadline=_deadline(call, options, size, door, curve),
+        token_seconds=curve.token_seconds,
+        releases_whole_stream=options.stores and not proven,
+    )
 
     generates_unstreamed = dialect.work == "generation" and not dialect.streams
-    if pacing.prompts * pacing.choices > 1 or generates_unstreamed:
-        return terms._replace(gathered="yes", in_turn=pacing.prompts > 1)
-    kept_back = max(0, min(pacing.stop_bytes - 1, outbound.output_tokens or pacing.stop_bytes))
-    terms = terms._replace(stop_seconds=kept_back * curve.token_seconds, opens_late=curve.opens_late_on == dialect.name)
-    if pacing.may_reason_unseen and not proven:
-        return terms._replace(gathered="unless its reasoning shows", opens_late=False)
-    return terms
+    if options.prompts * options.choices > 1 or generates_unstreamed:
+        return terms._replace(gather=Gather.ALWAYS, sequential_choices=options.prompts > 1)
+
+    kept_back_tokens = max(0, options.stop_bytes - 1)
+    if call.output_tokens:
+        kept_back_tokens = min(kept_back_tokens, call.output_tokens)
+    terms = terms._replace(stop_string_seconds=kept_back_tokens * curve.token_seconds)
+    if options.may_reason_unseen and not proven:
+        return terms._replace(gather=Gather.UNLESS_REASONING_SHOWS)
+    return terms._replace(first_event_after_prefill=curve.opens_late_on == dialect.name)
+
+
+def _deadline(call: WalledCall, options: GenerationOptions, size: PromptSize, door: Door, curve: Curve) -> float:
+    """Return the time by which the call's prefill would have ended with nothing cached."""
+    tokens = size.hold_tokens
+    door_limits = [limit for limit in door if limit]
+    if call.dialect.markable and door_limits:  # An upper bound on its media may be more than the upstream takes.
+        tokens = min(tokens, max(size.best_estimate, *door_limits))
+    tokens += _TOKENS_PER_PROMPT * (options.prompts - 1)
+    deadline = curve.deadline(tokens)
+    if options.choices > 1:  # Each may have a prefill of its own.
+        return min(curve.deadline(tokens * options.choices), deadline * options.choices)
+    return deadline

@@ -1,27 +1,32 @@
-"""A tenant's list of models, in the shape that its SDK expects."""
+"""`GET /v1/models`: a tenant's models, in the format that its SDK expects."""
 
-from cachewall.dialects.shapes import Json
-from cachewall.proxy.exchange import Exchange
+from cachewall.dialects.base import Dialect
+from cachewall.dialects.json_values import Json
+from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.pipeline import authenticate
 
 
-async def list_models(gateway: Gateway, exchange: Exchange) -> None:
-    await gateway.authenticate(exchange)
-    names = exchange.rules.models_of(exchange.caller.policy)
+async def list_models(gateway: Gateway, client: Downstream) -> None:
+    """Reply with every model that the tenant may use."""
+    caller = await authenticate(gateway, client)
+    names = client.snapshot.models_of(caller.policy)
     page: Json = {"object": "list"}
-    if exchange.dialect.name == "messages":
+    if client.dialect.name == "messages":
         page = {"has_more": False, "first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
-    await exchange.reply.json(page | {"data": [_model(exchange, name) for name in names]})
+    page["data"] = [_describe(client.dialect, name) for name in names]
+    await client.reply.json(page)
 
 
-async def show_model(gateway: Gateway, exchange: Exchange) -> None:
-    await gateway.authenticate(exchange)
-    route = exchange.rules.route(exchange.caller.policy, exchange.scope["path_params"]["model"])
-    await exchange.reply.json(_model(exchange, route.model))
+async def show_model(gateway: Gateway, client: Downstream) -> None:
+    """Reply with one model, if the tenant may use it."""
+    caller = await authenticate(gateway, client)
+    route = client.snapshot.route(caller.policy, client.path_params["model"])
+    await client.reply.json(_describe(client.dialect, route.model))
 
 
-def _model(exchange: Exchange, name: str) -> Json:
-    if exchange.dialect.name == "messages":
+def _describe(dialect: Dialect, name: str) -> Json:
+    if dialect.name == "messages":
         return {
             "id": name,
             "type": "model",

@@ -1,1 +1,1 @@
-"""A running gateway: its parts put together, its reloads and its workers."""
+"""A running gateway: its parts put together, its gauges, its reloads and its worker processes."""

@@ -1,4 +1,4 @@
-"""Putting changed files in force."""
+"""Reloading the configuration when its files change, or on SIGHUP."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,49 +7,57 @@ from contextlib import suppress
 from cachewall.config.load import Config
 from cachewall.config.watch import Watcher
 from cachewall.proxy.gateway import Gateway
-from cachewall.proxy.rules import Rules
 from cachewall.state.state import retention
 from cachewall.telemetry.logs import fields, log
+from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall_wire.server import Server
 
-Adjust = Callable[[Config], Config]
+AdjustConfig = Callable[[Config], Config]
 
 
 class Reloader:
-    def __init__(self, config: Config, gateway: Gateway, server: Server, adjust: Adjust) -> None:
+    """Puts each valid change to the files in force. While they are not valid, the last good configuration stays."""
+
+    def __init__(self, config: Config, gateway: Gateway, server: Server, adjust: AdjustConfig) -> None:
         self.watcher = Watcher(config)
         self._gateway = gateway
         self._server = server
         self._adjust = adjust
-        self._asked = asyncio.Event()
-        self._warned: set[str] = set()
-        self._warn(config)
+        self._reload_requested = asyncio.Event()
+        self._logged_warnings: set[str] = set()
+        self._log_new_warnings(config)
 
     def ask(self) -> None:
-        self._asked.set()
+        """Request a reload now, even if the files look unchanged."""
+        self._reload_requested.set()
 
     async def watch(self) -> None:
+        """Wait for the next poll or request, read the files once, and apply or report what has changed."""
+        watcher = self.watcher
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._asked.wait(), self.watcher.pause_seconds)
-        asked, config, problems = self._asked.is_set(), self.watcher.config, self.watcher.problems
-        self._asked.clear()
-        await asyncio.to_thread(self.watcher.poll, force=asked)
-        if self.watcher.problems:
-            if asked or problems != self.watcher.problems:
+            await asyncio.wait_for(self._reload_requested.wait(), watcher.pause_seconds)
+        forced = self._reload_requested.is_set()
+        self._reload_requested.clear()
+
+        old_config = watcher.config
+        old_problems = watcher.problems
+        await asyncio.to_thread(watcher.poll, force=forced)
+        if watcher.problems:
+            if forced or watcher.problems != old_problems:
                 message = "the configuration is not valid; the last good one stays in force"
-                log.error(message, extra=fields(problems=self.watcher.problems))
-        elif asked or problems or config is not self.watcher.config:
-            self._apply(self._adjust(self.watcher.config))
+                log.error(message, extra=fields(problems=watcher.problems))
+        elif forced or old_problems or watcher.config is not old_config:
+            self._apply(self._adjust(watcher.config))
 
     def _apply(self, config: Config) -> None:
-        self._gateway.rules = Rules(config)
+        self._gateway.snapshot = ConfigSnapshot(config)
         self._gateway.state.ledger.keep = retention(config.settings)
         self._server.config.timeout_graceful_shutdown = config.settings.drain_seconds
-        self._warn(config)
+        self._log_new_warnings(config)
         log.info("reloaded", extra=fields(tenants=len(config.policies)))
 
-    def _warn(self, config: Config) -> None:
+    def _log_new_warnings(self, config: Config) -> None:
         for warning in config.warnings:
-            if warning not in self._warned:
+            if warning not in self._logged_warnings:
                 log.warning(warning)
-        self._warned = set(config.warnings)
+        self._logged_warnings = set(config.warnings)

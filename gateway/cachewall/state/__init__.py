@@ -1,1 +1,1 @@
-"""What outlives a request: limits, the ledger and shared documents, in SQLite or in Redis."""
+"""What outlives a request: limits, the usage ledger, probe results and incidents, kept in SQLite or in Redis."""

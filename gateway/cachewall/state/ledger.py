@@ -1,130 +1,134 @@
-"""Keeping usage until the store has it, and making sure that it has it once.
+"""The usage ledger of one process. It keeps usage until the store has it, and sees that it is counted once.
 
 A process writes its running totals, not increments, so a write that is repeated after a timeout, a restart of
 the store or from a spool file adds nothing twice. A sequence number shows when the store has lost writes.
 """
 
 import asyncio
-import os
 import time
 from collections import deque
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-import msgspec
-
-from cachewall.state.records import Account, Batch, Counts, RequestRecord, Retention, day_of
-from cachewall.state.store import FORMAT_VERSION, Store
-from cachewall.telemetry.logs import fields, log
+from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey, day_of
+from cachewall.state.spool import claim_spool, list_spools, save_spool
+from cachewall.state.store import Store
 
 _MAX_WAITING_RECORDS = 100_000
-_BATCH_ROWS = 1000
-_REMEMBER_S = 7 * 86400  # how far back totals can be sent again
-_ADOPT_WITHIN_S = 27 * 86400  # Redis remembers for 35 days what each writer has added
-_NOTHING = Counts()
+_ROWS_PER_BATCH = 1000
+_KEEP_TOTALS_S = 7 * 86400  # how far back totals can be sent again
+_ZERO_COUNTS = Counts()
 
 
 class Ledger:
-    def __init__(self, store: Store, writer: str, spool: Path, keep: Retention) -> None:
+    """Collects this process's usage in memory, and writes it to the store in batches."""
+
+    def __init__(self, store: Store, writer: str, spool_folder: Path, keep: Retention) -> None:
         self.keep = keep
-        self.written = asyncio.Event()  # set by each new record
-        self.dropped_records = 0
+        self.record_added = asyncio.Event()  # wakes the task that flushes
+        self.dropped_records = 0  # Their usage still counts in the totals.
         self._store = store
         self._writer = writer
-        self._spool = spool / f"{writer}.json"
-        self._sequence = 0
-        self._totals: dict[Account, Counts] = {}
-        self._unsent: dict[Account, None] = {}
-        self._records: deque[RequestRecord] = deque()
-        self._added = 0
-        self._spooled = 0  # what `_added` was at the last spool
+        self._spool_path = spool_folder / f"{writer}.json"
+        self._sequence = 0  # of the last batch that the store acknowledged
+        self._totals: dict[UsageKey, Counts] = {}
+        self._unsent_keys: dict[UsageKey, None] = {}  # an ordered set of the totals that the store lacks
+        self._unsent_records: deque[RequestRecord] = deque()
+        self._added_count = 0
+        self._spooled_count = 0  # what `_added_count` was when the spool file was written; 0 if there is none
 
     @property
     def waiting(self) -> int:
-        return len(self._records) or len(self._unsent)
+        """The number of records that the store lacks or, if it lacks none, the number of totals."""
+        if self._unsent_records:
+            return len(self._unsent_records)
+        return len(self._unsent_keys)
 
     def add(self, day: str, record: RequestRecord) -> Counts:
-        """Returns this process's new total for the record's tenant and model on that day."""
-        account = Account(day, record.tenant, record.model)
-        total = self._totals[account] = self._totals.get(account, _NOTHING).plus(record.counts)
-        self._unsent[account] = None
-        if len(self._records) < _MAX_WAITING_RECORDS:
-            self._records.append(record)
+        """Count a finished request. Returns this process's new total for its tenant and model on that day."""
+        key = UsageKey(day, record.tenant, record.model)
+        total = self._totals.get(key, _ZERO_COUNTS).plus(record.counts)
+        self._totals[key] = total
+        self._unsent_keys[key] = None
+        if len(self._unsent_records) < _MAX_WAITING_RECORDS:
+            self._unsent_records.append(record)
         else:
             self.dropped_records += 1
-        self._added += 1
-        self.written.set()
+        self._added_count += 1
+        self.record_added.set()
         return total
 
     async def flush(self) -> None:
-        """Write all that was waiting. If nothing was, check that the store has lost nothing."""
-        for _ in range(max(len(self._records), len(self._unsent)) // _BATCH_ROWS + 1):
-            await self._write_batch()
-        if self._spooled:
-            self._spooled = 0
+        """Write all that is waiting. With nothing waiting, an empty batch checks that the store has lost nothing."""
+        waiting_rows = max(len(self._unsent_records), len(self._unsent_keys))
+        for _ in range(waiting_rows // _ROWS_PER_BATCH + 1):
+            await self._write_next_batch()
+        if self._spooled_count:
+            self._spooled_count = 0
             with suppress(OSError):
-                self._spool.unlink()
+                self._spool_path.unlink()
 
     async def spool(self) -> None:
-        """Put what is waiting on disk, for this process or the next. Raises `OSError`."""
-        if self.waiting and self._spooled != self._added:
-            added, batch = self._added, Batch(self._writer, 0, list(self._totals.items()), list(self._records))
-            await asyncio.to_thread(_save, self._spool, batch)
-            self._spooled = added
+        """Put what is waiting on disk, so that it outlives this process. Raises `OSError`."""
+        added_count = self._added_count
+        if not self.waiting or self._spooled_count == added_count:
+            return
+        batch = Batch(self._writer, sequence=0, totals=list(self._totals.items()), records=list(self._unsent_records))
+        await asyncio.to_thread(save_spool, self._spool_path, batch)
+        self._spooled_count = added_count
 
     async def adopt_spools(self) -> None:
-        """Write what other processes left. One that still runs has it all in memory, and spools it again."""
-        for path in await asyncio.to_thread(lambda: list(self._spool.parent.glob("*.json"))):
-            if path != self._spool and (taken := await asyncio.to_thread(_take, path, self._writer)):
-                batch, claimed = taken
-                for start in range(0, max(len(batch.totals), len(batch.records)), _BATCH_ROWS):
-                    rows = slice(start, start + _BATCH_ROWS)
-                    part = Batch(batch.writer, 0, batch.totals[rows], batch.records[rows])
-                    await self._store.write_ledger(part, self.keep)
-                claimed.unlink(missing_ok=True)
+        """Write other processes' spool files to the store, and delete them.
+
+        A process that still runs loses nothing by this: it has it all in memory, and spools it again.
+        """
+        for path in await asyncio.to_thread(list_spools, self._spool_path.parent):
+            if path == self._spool_path:
+                continue
+            claimed = await asyncio.to_thread(claim_spool, path, self._writer)
+            if claimed is not None:
+                await self._write_in_parts(claimed.batch)
+                claimed.path.unlink(missing_ok=True)
 
     def forget_old_days(self) -> None:
-        oldest = day_of(time.time() - _REMEMBER_S)
-        self._totals = {key: sums for key, sums in self._totals.items() if key.day >= oldest or key in self._unsent}
+        """Drop the totals of days long past from memory, unless the store still lacks them."""
+        oldest_day = day_of(time.time() - _KEEP_TOTALS_S)
+        self._totals = {
+            key: total for key, total in self._totals.items() if key.day >= oldest_day or key in self._unsent_keys
+        }
 
-    async def _write_batch(self) -> None:
-        totals = [(account, self._totals[account]) for account in islice(self._unsent, _BATCH_ROWS)]
-        records = list(islice(self._records, _BATCH_ROWS))
+    async def _write_in_parts(self, spooled: Batch) -> None:
+        row_count = max(len(spooled.totals), len(spooled.records))
+        for start in range(0, row_count, _ROWS_PER_BATCH):
+            end = start + _ROWS_PER_BATCH
+            totals = spooled.totals[start:end]
+            records = spooled.records[start:end]
+            await self._store.write_ledger(Batch(spooled.writer, sequence=0, totals=totals, records=records), self.keep)
+
+    async def _write_next_batch(self) -> None:
+        totals = [(key, self._totals[key]) for key in islice(self._unsent_keys, _ROWS_PER_BATCH)]
+        records = list(islice(self._unsent_records, _ROWS_PER_BATCH))
+        batch = Batch(self._writer, sequence=self._sequence + 1, totals=totals, records=records)
         try:
-            stored = await self._store.write_ledger(Batch(self._writer, self._sequence + 1, totals, records), self.keep)
-        except BaseException:  # The reply that tells of lost writes may be the one that did not arrive.
-            self._unsent = dict.fromkeys(self._totals)
+            stored_sequence = await self._store.write_ledger(batch, self.keep)
+        except BaseException:
+            # The reply that tells of lost writes may be the one that did not arrive.
+            self._resend_all_totals()
             raise
-        for account, counts in totals:
-            del self._unsent[account]
-            if self._totals[account] is not counts:
-                self._unsent[account] = None
+
+        for key, sent_total in totals:
+            del self._unsent_keys[key]
+            if self._totals[key] is not sent_total:  # It grew during the write, and goes to the back of the queue.
+                self._unsent_keys[key] = None
         for _ in records:
-            self._records.popleft()
-        lost, self._sequence = stored < self._sequence, self._sequence + 1
-        if lost:
-            self._unsent = dict.fromkeys(self._totals)
-            self.written.set()
+            self._unsent_records.popleft()
 
+        store_lost_writes = stored_sequence < self._sequence
+        self._sequence += 1
+        if store_lost_writes:
+            self._resend_all_totals()
+            self.record_added.set()
 
-def _save(path: Path, batch: Batch) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with path.with_suffix(".part").open("wb") as file:
-        file.write(msgspec.json.encode(batch))
-        file.flush()
-        os.fsync(file.fileno())
-    path.with_suffix(".part").replace(path)
-
-
-def _take(path: Path, taker: str) -> tuple[Batch, Path] | None:
-    """Renaming first means that a newer file from a live owner is not the one deleted afterwards."""
-    with suppress(OSError):
-        claimed = path.rename(path.with_name(f"{path.name.partition('.')[0]}.{taker}.json"))
-        with suppress(msgspec.DecodeError):
-            batch = msgspec.json.decode(claimed.read_bytes(), type=Batch)
-            if batch.version == FORMAT_VERSION and time.time() - claimed.stat().st_mtime < _ADOPT_WITHIN_S:
-                return batch, claimed
-        kept = claimed.rename(claimed.with_suffix(".rejected"))
-        log.error("a spool file is damaged, too old or too new, and is not counted", extra=fields(file=kept))
-    return None
+    def _resend_all_totals(self) -> None:
+        self._unsent_keys = dict.fromkeys(self._totals)

@@ -1,80 +1,112 @@
-"""Enforcing limits: in the shared store while there is one, and in this process otherwise."""
+"""Enforces tenants' limits: in Redis while it can be reached, and in this process otherwise."""
 
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from cachewall.state.quota import Claim, Refusal, Standing, Tally, refusal
-from cachewall.state.records import Account, Counts
+from cachewall.state.local_quota import LocalQuota
+from cachewall.state.quota import QuotaUsage, Refusal, Reservation, check_limits
+from cachewall.state.records import Counts, UsageKey, month_of
 from cachewall.state.store import StoreDownError
 
-_MAX_ORPHANS = 10_000  # beyond which a slot is left to expire
+_MAX_UNFREED_SLOTS = 10_000  # Beyond this, a slot is left to expire.
 
 
 class SharedLimits(Protocol):
-    async def admit(self, claim: Claim) -> Standing: ...
+    """A store in which several processes enforce limits together. Any call may raise `StoreDownError`."""
 
-    async def settle(self, claim: Claim, tokens: int, writer: str, model: str, writer_total: int) -> None: ...
+    async def admit(self, reservation: Reservation) -> QuotaUsage:
+        """Take the reservation if it is within the limits. Returns what the tenant had used before."""
 
-    async def spent(self, period: str) -> dict[str, int]: ...
+    async def settle(self, reservation: Reservation, tokens: int, writer: str, model: str, writer_total: int) -> None:
+        """Free the reservation's slot, and charge the tokens that the request really used."""
 
-    async def keep_slots(self, held: list[Claim], freed: list[Claim]) -> None: ...
+    async def tokens_spent(self, period: str) -> dict[str, int]:
+        """Return each tenant's quota tokens in a day (`2026-12-25`) or a month (`2026-12`)."""
+
+    async def update_slots(self, *, renew: list[Reservation], free: list[Reservation]) -> None:
+        """Extend or create the slots of running requests, and remove those of ended ones."""
+
+
+class Admission(NamedTuple):
+    """The limiter's answer to one request."""
+
+    usage: QuotaUsage  # before this request
+    refusal: Refusal | None
 
 
 class Limiter:
+    """Admits or refuses requests. It always counts locally too, so that it can go on when Redis fails."""
+
     def __init__(self, shared: SharedLimits | None, writer: str) -> None:
         self._shared = shared
         self._writer = writer
-        self._tallies: dict[str, Tally] = defaultdict(Tally)
-        self._held: set[Claim] = set()
-        self._orphans: deque[Claim] = deque(maxlen=_MAX_ORPHANS)  # ended, and perhaps still in the store
+        self._quotas: dict[str, LocalQuota] = defaultdict(LocalQuota)  # by tenant
+        self._running: set[Reservation] = set()
+        # These have ended, and may still have a slot in the store.
+        self._unfreed: deque[Reservation] = deque(maxlen=_MAX_UNFREED_SLOTS)
 
-    def recall(self, usage: Mapping[Account, Counts]) -> None:
+    def load_usage(self, usage: Mapping[UsageKey, Counts]) -> None:
         """Count what was spent before this process started."""
-        for account, counts in sorted(usage.items()):
-            self._tallies[account.tenant].spend(account.day, counts.quota_tokens)
+        for key, counts in sorted(usage.items()):
+            self._quotas[key.tenant].spend(key.day, counts.quota_tokens)
 
-    async def admit(self, claim: Claim) -> tuple[Standing, Refusal | None]:
-        """Unless the claim is refused, the caller must settle it."""
-        standing, tally = None, self._tallies[claim.tenant]
+    async def admit(self, reservation: Reservation) -> Admission:
+        """Take the reservation, or say which limit refuses it. The caller must settle one that is not refused."""
+        quota = self._quotas[reservation.tenant]
+        shared_usage = None
         if self._shared:
             with suppress(StoreDownError):
-                standing = await self._shared.admit(claim)
-        local = tally.standing(claim, time.monotonic())
-        if standing is None:
-            standing = local
-        else:
-            tally.adopt(standing)
-        refused = refusal(claim, standing, time.time())
-        if not refused:
-            tally.take(claim)
-            self._held.add(claim)
-        return standing, refused
+                shared_usage = await self._shared.admit(reservation)
 
-    async def settle(self, claim: Claim, tokens: int, model: str, writer_total: int) -> None:
-        """`writer_total` is the ledger's running sum, which makes this and the ledger's own write count once."""
-        self._held.remove(claim)
-        self._tallies[claim.tenant].settle(claim, tokens, time.monotonic())
+        usage = quota.usage_before(reservation, time.monotonic())
+        if shared_usage is not None:
+            quota.adopt(shared_usage)
+            usage = shared_usage
+
+        refusal = check_limits(reservation, usage, time.time())
+        if refusal is None:
+            quota.reserve(reservation)
+            self._running.add(reservation)
+        return Admission(usage, refusal)
+
+    async def settle(self, reservation: Reservation, tokens: int, model: str, writer_total: int) -> None:
+        """Free a reservation, and charge the tokens that its request really used.
+
+        `writer_total` is the ledger's running sum, which makes this and the ledger's own write count once.
+        """
+        self._running.remove(reservation)
+        self._quotas[reservation.tenant].settle(reservation, tokens, time.monotonic())
         if self._shared:
             try:
-                await self._shared.settle(claim, tokens, self._writer, model, writer_total)
+                await self._shared.settle(reservation, tokens, self._writer, model, writer_total)
             except StoreDownError:
-                self._orphans.append(claim)
+                self._unfreed.append(reservation)
 
     async def refresh_budgets(self, day: str) -> None:
-        """Know what other processes have spent, should the shared store go away."""
-        if self._shared:
-            today, this_month = await self._shared.spent(day), await self._shared.spent(day[:7])
-            for tenant, tokens in this_month.items():
-                self._tallies[tenant].learn(day, today.get(tenant, 0), tokens)
+        """Learn what other processes have spent, in case the shared store goes away."""
+        if not self._shared:
+            return
+        spent_today = await self._shared.tokens_spent(day)
+        spent_this_month = await self._shared.tokens_spent(month_of(day))
+        for tenant, tokens_this_month in spent_this_month.items():
+            self._quotas[tenant].raise_spending(day, spent_today.get(tenant, 0), tokens_this_month)
 
     async def renew_slots(self) -> None:
-        """Also enters those that were taken during an outage, and frees those that ended in one."""
-        held, freed = list(self._held), list(self._orphans)
-        if self._shared and (held or freed):
-            self._orphans.clear()
-            await self._shared.keep_slots(held, freed)
-            if ended_meanwhile := [claim for claim in held if claim not in self._held]:
-                await self._shared.keep_slots([], ended_meanwhile)
+        """Keep the slots of running requests from expiring in the shared store.
+
+        This also enters those that were taken during an outage, and frees those that ended in one.
+        """
+        if not self._shared:
+            return
+        running = list(self._running)
+        unfreed = list(self._unfreed)
+        if not running and not unfreed:
+            return
+        self._unfreed.clear()
+        await self._shared.update_slots(renew=running, free=unfreed)
+        ended_meanwhile = [reservation for reservation in running if reservation not in self._running]
+        if ended_meanwhile:
+            await self._shared.update_slots(renew=[], free=ended_meanwhile)

@@ -1,21 +1,24 @@
 """The arithmetic of a tenant's limits. It knows nothing of any cache, and has no clock of its own.
 
-A limit a minute is a bucket kept as a debt: each request adds to it, and it drains at the limit's rate.
+A limit per minute is a leaky bucket, kept as a debt: each request adds to it, and it drains at the limit's rate.
+A limit per day or month is a budget, which starts again at midnight in UTC.
 """
 
 import math
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cachewall.config.policy import Limits
 
 SLOT_SECONDS = 15  # how long a slot outlives a process that has stopped renewing it
 
+_Period = Literal["day", "month"]
+
 
 @dataclass(slots=True, eq=False)
-class Claim:
-    """What one request takes while it runs."""
+class Reservation:
+    """What one request takes from its tenant's limits while it runs: a concurrency slot and some tokens."""
 
     id: str
     tenant: str
@@ -26,131 +29,127 @@ class Claim:
     tokens: int = field(init=False)  # what is set aside
 
     def __post_init__(self) -> None:
-        """A generous `max_tokens` takes at most a full bucket; it does not bar the request."""
-        asked, limit = self.prompt_tokens + self.output_tokens, self.limits.tokens_per_minute
-        self.tokens = max(self.prompt_tokens, min(asked, limit or asked))
+        """Work out the tokens to set aside. A generous `max_tokens` takes at most a full bucket, so it can pass."""
+        tokens = self.prompt_tokens + self.output_tokens
+        if self.limits.tokens_per_minute:
+            tokens = min(tokens, self.limits.tokens_per_minute)
+        self.tokens = max(self.prompt_tokens, tokens)
 
     @property
     def slot(self) -> str:
+        """The reservation's member in Redis's set of slots. The script that admits reads the tokens from its end."""
         return f"{self.id}:{self.tokens}"
 
 
-class Standing(NamedTuple):
-    """What a tenant had used before a claim."""
+class QuotaUsage(NamedTuple):
+    """What a tenant had used before a reservation. Redis returns these fields in this order."""
 
-    requests: float = 0
-    tokens: float = 0
+    request_debt: float = 0
+    token_debt: float = 0
     running: int = 0
-    reserved_tokens: int = 0
+    reserved_tokens: int = 0  # by the running requests
     tokens_today: int = 0
     tokens_this_month: int = 0
 
 
 class Refusal(NamedTuple):
-    limit: str
+    """Why a request is not admitted, and how long its client should wait."""
+
+    limit: str  # as the policy names it
     wait_seconds: float
     message: str
 
 
-def refusal(claim: Claim, standing: Standing, now: float) -> Refusal | None:
-    """The limit that would keep the claim waiting longest."""
-    limits, found = claim.limits, []
-    if (limit := limits.requests_per_minute) and standing.requests + 1 > limit:
-        wait = (standing.requests + 1 - limit) / limit * 60
-        found.append(Refusal("requests_per_minute", wait, f"The limit of {limit} requests a minute is reached."))
-    if (limit := limits.tokens_per_minute) and standing.tokens + claim.tokens > limit:
-        wait, message = (standing.tokens + claim.tokens - limit) / limit * 60, "is reached"
-        if claim.tokens > limit:
-            wait, message = 60, f"is less than this prompt, of about {claim.prompt_tokens}"
-        found.append(Refusal("tokens_per_minute", wait, f"The limit of {limit} tokens a minute {message}."))
-    if (limit := limits.concurrency) and standing.running >= limit:
-        found.append(Refusal("concurrency", 1, f"The limit of {limit} requests at once is reached."))
-    for period, limit, spent in (
-        ("day", limits.tokens_per_day, standing.tokens_today),
-        ("month", limits.tokens_per_month, standing.tokens_this_month),
-    ):
-        if limit and spent + standing.reserved_tokens + claim.prompt_tokens > limit:
-            wait = _seconds_left(period, now) if spent + claim.prompt_tokens > limit else 1
-            message = f"The budget of {limit} tokens a {period} has no room for this request."
-            found.append(Refusal(f"tokens_per_{period}", wait, message))
-    return max(found, key=lambda refused: refused.wait_seconds) if found else None
+def check_limits(reservation: Reservation, usage: QuotaUsage, now: float) -> Refusal | None:
+    """Return None if the reservation fits, or else the refusal of the limit that would keep it waiting longest."""
+    limits = reservation.limits
+    results = (
+        _check_request_rate(limits.requests_per_minute, usage),
+        _check_token_rate(limits.tokens_per_minute, reservation, usage),
+        _check_concurrency(limits.concurrency, usage),
+        _check_budget("day", limits.tokens_per_day, reservation, usage, now),
+        _check_budget("month", limits.tokens_per_month, reservation, usage, now),
+    )
+    refusals = [refusal for refusal in results if refusal is not None]
+    if not refusals:
+        return None
+    return max(refusals, key=lambda refusal: refusal.wait_seconds)
 
 
-def rate_headers(claim: Claim, standing: Standing, *, taken: bool) -> dict[str, str]:
-    headers = {}
-    for unit, limit, debt in (
-        ("requests", claim.limits.requests_per_minute, standing.requests + taken),
-        ("tokens", claim.limits.tokens_per_minute, standing.tokens + taken * claim.tokens),
-    ):
-        if limit:
-            headers[f"x-ratelimit-limit-{unit}"] = str(limit)
-            headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, math.floor(limit - debt)))
-            headers[f"x-ratelimit-reset-{unit}"] = f"{math.ceil(debt / limit * 60)}s"
+def rate_headers(reservation: Reservation, usage: QuotaUsage, *, taken: bool) -> dict[str, str]:
+    """Build a reply's `x-ratelimit-*` headers. `taken` says whether the reservation was admitted, and so counts."""
+    limits = reservation.limits
+    request_debt = usage.request_debt
+    token_debt = usage.token_debt
+    if taken:
+        request_debt += 1
+        token_debt += reservation.tokens
+
+    headers: dict[str, str] = {}
+    if limits.requests_per_minute:
+        headers |= _bucket_headers("requests", limits.requests_per_minute, request_debt)
+    if limits.tokens_per_minute:
+        headers |= _bucket_headers("tokens", limits.tokens_per_minute, token_debt)
     return headers
 
 
-@dataclass(slots=True)
-class Tally:
-    """One tenant's use, as one process knows it."""
-
-    requests: float = 0
-    tokens: float = 0
-    at: float = 0
-    running: int = 0
-    reserved_tokens: int = 0
-    day: str = ""
-    tokens_today: int = 0
-    tokens_this_month: int = 0
-
-    def standing(self, claim: Claim, now: float) -> Standing:
-        self._drain(claim.limits, now)
-        self._turn_to(claim.day)
-        return Standing(
-            self.requests, self.tokens, self.running, self.reserved_tokens, self.tokens_today, self.tokens_this_month
-        )
-
-    def adopt(self, shared: Standing) -> None:
-        """Start from what all processes have used, should the shared store now go away."""
-        self.requests, self.tokens = shared.requests, shared.tokens
-        self.learn(self.day, shared.tokens_today, shared.tokens_this_month)
-
-    def learn(self, day: str, today: int, this_month: int) -> None:
-        self._turn_to(day)
-        self.tokens_today = max(self.tokens_today, today)
-        self.tokens_this_month = max(self.tokens_this_month, this_month)
-
-    def take(self, claim: Claim) -> None:
-        self.requests += 1
-        self.tokens += claim.tokens
-        self.running += 1
-        self.reserved_tokens += claim.tokens
-
-    def settle(self, claim: Claim, tokens: int, now: float) -> None:
-        self._drain(claim.limits, now)
-        self.tokens = max(0, self.tokens + tokens - claim.tokens)
-        self.running -= 1
-        self.reserved_tokens -= claim.tokens
-        self.spend(claim.day, tokens)
-
-    def spend(self, day: str, tokens: int) -> None:
-        self._turn_to(day)
-        self.tokens_today += tokens * (day == self.day)
-        self.tokens_this_month += tokens * (day[:7] == self.day[:7])
-
-    def _drain(self, limits: Limits, now: float) -> None:
-        minutes, self.at = max(0, now - self.at) / 60, now
-        requests, tokens = limits.requests_per_minute, limits.tokens_per_minute
-        self.requests = max(0, self.requests - minutes * requests) if requests else 0
-        self.tokens = max(0, self.tokens - minutes * tokens) if tokens else 0
-
-    def _turn_to(self, day: str) -> None:
-        if day > self.day:
-            self.tokens_this_month *= day[:7] == self.day[:7]
-            self.day, self.tokens_today = day, 0
+def _bucket_headers(unit: str, limit: int, debt: float) -> dict[str, str]:
+    remaining = max(0, math.floor(limit - debt))
+    reset_seconds = math.ceil(debt / limit * 60)
+    return {
+        f"x-ratelimit-limit-{unit}": str(limit),
+        f"x-ratelimit-remaining-{unit}": str(remaining),
+        f"x-ratelimit-reset-{unit}": f"{reset_seconds}s",
+    }
 
 
-def _seconds_left(period: str, now: float) -> float:
-    midnight = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+def _check_request_rate(limit: int | None, usage: QuotaUsage) -> Refusal | None:
+    debt = usage.request_debt + 1
+    if not limit or debt <= limit:
+        return None
+    wait_seconds = (debt - limit) / limit * 60
+    return Refusal("requests_per_minute", wait_seconds, f"The limit of {limit} requests a minute is reached.")
+
+
+def _check_token_rate(limit: int | None, reservation: Reservation, usage: QuotaUsage) -> Refusal | None:
+    debt = usage.token_debt + reservation.tokens
+    if not limit or debt <= limit:
+        return None
+    subject = f"The limit of {limit} tokens a minute"
+    if reservation.tokens > limit:  # No wait will help.
+        message = f"{subject} is less than this prompt, of about {reservation.prompt_tokens}."
+        return Refusal("tokens_per_minute", 60, message)
+    wait_seconds = (debt - limit) / limit * 60
+    return Refusal("tokens_per_minute", wait_seconds, f"{subject} is reached.")
+
+
+def _check_concurrency(limit: int | None, usage: QuotaUsage) -> Refusal | None:
+    if not limit or usage.running < limit:
+        return None
+    return Refusal("concurrency", 1, f"The limit of {limit} requests at once is reached.")
+
+
+def _check_budget(
+    period: _Period, limit: int | None, reservation: Reservation, usage: QuotaUsage, now: float
+) -> Refusal | None:
+    if not limit:
+        return None
+    spent_tokens = usage.tokens_today if period == "day" else usage.tokens_this_month
+    needed_tokens = spent_tokens + reservation.prompt_tokens
+    if needed_tokens + usage.reserved_tokens <= limit:
+        return None
+    wait_seconds: float = 1  # if only running requests are in the way, since they may use less than they reserved
+    if needed_tokens > limit:
+        wait_seconds = _seconds_left_in(period, now)
+    message = f"The budget of {limit} tokens a {period} has no room for this request."
+    return Refusal(f"tokens_per_{period}", wait_seconds, message)
+
+
+def _seconds_left_in(period: _Period, now: float) -> float:
+    today = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     if period == "day":
-        return (midnight + timedelta(days=1)).timestamp() - now
-    return (midnight.replace(day=1) + timedelta(days=32)).replace(day=1).timestamp() - now
+        end = today + timedelta(days=1)
+    else:
+        in_next_month = today.replace(day=1) + timedelta(days=32)
+        end = in_next_month.replace(day=1)
+    return end.timestamp() - now

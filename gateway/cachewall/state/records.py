@@ -1,4 +1,4 @@
-"""What the ledger holds. These are stored formats: a new field goes last, with a default."""
+"""The records that the ledger holds. These are stored formats: a new field goes last, with a default."""
 
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -6,18 +6,29 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
+_DAY_S = 86400
+
 
 def day_of(moment: float) -> str:
-    return _day(int(moment // 86400))
+    """Return the day in UTC of a Unix time, such as `2026-12-25`."""
+    return _format_day(int(moment // _DAY_S))
+
+
+def month_of(day: str) -> str:
+    """Return the month of a day, such as `2026-12`."""
+    return day[:7]
 
 
 @lru_cache(maxsize=16)
-def _day(number: int) -> str:
-    return datetime.fromtimestamp(number * 86400, UTC).date().isoformat()
+def _format_day(days_since_epoch: int) -> str:
+    return datetime.fromtimestamp(days_since_epoch * _DAY_S, UTC).date().isoformat()
 
 
 class Counts(NamedTuple):
-    """Sums over requests. Each token that an upstream reported is in exactly one of the five true counts."""
+    """The usage of one request, or the sum over many. The field names are the store's column names.
+
+    Each token that an upstream reported is in exactly one of the five counts from `uncached_tokens` to `output_tokens`.
+    """
 
     requests: int = 0
     failed_requests: int = 0
@@ -29,20 +40,25 @@ class Counts(NamedTuple):
     output_tokens: int = 0
     estimated_tokens: int = 0  # where the upstream gave no count
     quota_tokens: int = 0  # what the tenant's limits were charged
-    cost_nanos: int = 0
+    cost_nanos: int = 0  # in billionths of the prices' currency
     estimated_cost_nanos: int = 0
 
     def plus(self, other: Self) -> "Counts":
+        """Add two counts field by field."""
         return Counts._make(map(int.__add__, self, other))
 
 
-class Account(NamedTuple):
+class UsageKey(NamedTuple):
+    """What usage is summed by."""
+
     day: str  # in UTC
     tenant: str
     model: str
 
 
 class RequestRecord(Struct, array_like=True, gc=False):
+    """One finished request. It is stored as an array, and its times are Unix seconds."""
+
     id: str
     tenant: str
     model: str
@@ -58,13 +74,15 @@ class RequestRecord(Struct, array_like=True, gc=False):
 class Batch(Struct):
     """One process's totals since it started, and its newest records. Writing it twice changes nothing."""
 
-    writer: str
-    sequence: int
-    totals: list[tuple[Account, Counts]]
+    writer: str  # the process's random id
+    sequence: int  # counts the writer's batches from 1; 0 in a spool file
+    totals: list[tuple[UsageKey, Counts]]
     records: list[RequestRecord]
     version: int = 1
 
 
 class Retention(NamedTuple):
+    """How long request records are kept, and how many at most. Totals are kept for good."""
+
     seconds: float
     records: int

@@ -1,6 +1,7 @@
-"""One process's hold on the store, and the background work that keeps the two in step."""
+"""One process's view of the store, and the background tasks that keep the two in step."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -9,191 +10,230 @@ from typing import TYPE_CHECKING
 
 from cachewall.config.settings import Settings
 from cachewall.config.values import RedisUrl
-from cachewall.state.embedded import EmbeddedStore
-from cachewall.state.facts import Facts
 from cachewall.state.ledger import Ledger
-from cachewall.state.limiter import Limiter
-from cachewall.state.quota import SLOT_SECONDS, Claim
-from cachewall.state.records import RequestRecord, Retention, day_of
-from cachewall.state.shelves import Shelves
+from cachewall.state.limiter import Limiter, SharedLimits
+from cachewall.state.mirror import Mirror
+from cachewall.state.probe_results import ProbeResults
+from cachewall.state.quota import SLOT_SECONDS, Reservation
+from cachewall.state.records import RequestRecord, Retention, day_of, month_of
+from cachewall.state.sqlite import SqliteStore
 from cachewall.state.store import StoreDownError, StoreError
 from cachewall.telemetry.logs import fields, log
 
 if TYPE_CHECKING:
-    from cachewall.state.shared import SharedStore
+    from cachewall.state.redis import RedisStore
 
-_SYNC_S = 0.5
-_GATHER_S = 0.05  # between writes of the ledger under load
-_CHORES_S = SLOT_SECONDS / 4
+_SYNC_INTERVAL_S = 0.5
+_FLUSH_INTERVAL_S = 0.05  # between writes of the ledger under load
+_FLUSH_OVERDUE_S = _SYNC_INTERVAL_S + 2 * _FLUSH_INTERVAL_S  # after which waiting usage is spooled
+_MAINTENANCE_INTERVAL_S = SLOT_SECONDS / 4
 _LEASE_S = 15
 
 
 class State:
+    """Ties the ledger, the limiter and the probe results to a store.
+
+    A gateway keeps it in step inside `running`. A command uses `visiting` or `read_once` instead.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self.store = open_store(settings)
-        shared = None if isinstance(self.store, EmbeddedStore) else self.store
-        self.is_shared = shared is not None
-        self.ready = False  # the store has been read at least once
-        self.failure: str | None = None
-        self.writer = secrets.token_hex(8)
+        shared_limits: SharedLimits | None = None
+        if not isinstance(self.store, SqliteStore):
+            shared_limits = self.store
+        self.is_shared = shared_limits is not None
+        self.ready = False  # whether the store has been read at least once
+        self.failure: str | None = None  # why the store cannot be used just now
+        self.writer = secrets.token_hex(8)  # this process's id in the store
         self.ledger = Ledger(self.store, self.writer, settings.ledger.spool, retention(settings))
-        self.limiter = Limiter(shared, self.writer)
-        self.shelves = Shelves(self.store)
-        self.facts = Facts(self.shelves, self.writer)
+        self.limiter = Limiter(shared_limits, self.writer)
+        self.mirror = Mirror(self.store)
+        self.probe_results = ProbeResults(self.mirror, self.writer)
+        self._spool_error_logged = False
+
+        # These times are on the monotonic clock.
         self._lease_until = 0.0
-        self._synced_at = self._chores_at = self._flushed_at = -float("inf")
-        self._can_spool = True
+        self._flushed_at = -math.inf
+        self._mirror_synced_at = -math.inf
+        self._maintained_at = -math.inf
 
     @property
     def holds_lease(self) -> bool:
-        """Whether background work falls to this process."""
+        """Whether this is the one process that does the background work for all, such as probing."""
         return time.monotonic() < self._lease_until
 
-    async def settle(self, claim: Claim, record: RequestRecord) -> None:
-        total = self.ledger.add(claim.day, record)
-        await self.limiter.settle(claim, record.counts.quota_tokens, record.model, total.quota_tokens)
+    async def settle(self, reservation: Reservation, record: RequestRecord) -> None:
+        """Enter a finished request in the ledger, and free its reservation."""
+        total = self.ledger.add(reservation.day, record)
+        await self.limiter.settle(reservation, record.counts.quota_tokens, record.model, total.quota_tokens)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Raises if an embedded store cannot be opened, or if either has another format. Redis may come later."""
+        """Keep a gateway in step with the store for the length of the block, and write what is left at its end.
+
+        Raises if an SQLite store cannot be opened, or if either store has another format. Redis may come up later.
+        """
         async with aclosing(self.store):
             try:
-                await self._step()
+                await self._sync()
             except StoreDownError as error:
                 if not self.is_shared:
                     raise
-                self._failed(error)
+                self._note_failure(error)
             stopping = asyncio.Event()
-            task = asyncio.gather(self._keep_up(stopping), self._keep_spooling(stopping))
+            loops = asyncio.gather(self._sync_loop(stopping), self._spool_loop(stopping))
             try:
                 yield
             finally:
                 stopping.set()
-                self.ledger.written.set()
-                await task
-                await self._finish()
+                self.ledger.record_added.set()  # to wake the sync loop
+                await loops
+                await self._final_sync()
 
     @asynccontextmanager
     async def visiting(self) -> AsyncIterator[None]:
-        """For a command: the shared documents alone, with no lease. Raises if the store cannot be used."""
+        """Keep a command's probe results in step with the store for the length of the block.
 
-        async def keep_syncing() -> None:
-            while True:
-                await asyncio.sleep(_SYNC_S)
-                with suppress(StoreDownError):
-                    await sync()
-
-        async def sync() -> None:
-            await self.store.connect()
-            await self.shelves.sync()
-
+        It takes no lease and leaves the ledger alone. Raises if the store cannot be used at the start or the end.
+        """
         async with aclosing(self.store):
-            await sync()
-            syncing = asyncio.create_task(keep_syncing())
+            await self._connect_and_sync_mirror()
+            loop = asyncio.create_task(self._mirror_loop())
             try:
                 yield
             finally:
-                syncing.cancel()
-                await asyncio.wait([syncing])
-                await sync()
+                loop.cancel()
+                await asyncio.wait([loop])
+                await self._connect_and_sync_mirror()
 
     async def read_once(self) -> None:
-        """For a command that changes nothing: read the shared documents. Raises if the store cannot be used."""
-        await self.store.connect()
-        await self.shelves.sync()
+        """Read the probe results, for a command that changes nothing. Raises if the store cannot be used."""
+        await self._connect_and_sync_mirror()
 
-    async def _keep_up(self, stopping: asyncio.Event) -> None:
+    async def _connect_and_sync_mirror(self) -> None:
+        await self.store.connect()
+        await self.mirror.sync()
+
+    async def _mirror_loop(self) -> None:
+        while True:
+            await asyncio.sleep(_SYNC_INTERVAL_S)
+            with suppress(StoreDownError):
+                await self._connect_and_sync_mirror()
+
+    async def _sync_loop(self, stopping: asyncio.Event) -> None:
+        """Sync soon after each request ends, and at a fixed interval when none does."""
         while not stopping.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.ledger.written.wait(), _SYNC_S)
-            self.ledger.written.clear()
+            await _wait_at_most(_SYNC_INTERVAL_S, self.ledger.record_added)
+            self.ledger.record_added.clear()
             try:
-                await self._step()
+                await self._sync()
             except StoreError as error:
-                self._failed(error)
+                self._note_failure(error)
             except Exception:
                 log.exception("keeping the state failed unexpectedly")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), _SYNC_S if self.failure else _GATHER_S)
+            pause_seconds = _SYNC_INTERVAL_S if self.failure else _FLUSH_INTERVAL_S
+            await _wait_at_most(pause_seconds, stopping)
 
-    async def _step(self) -> None:
+    async def _sync(self) -> None:
+        """Do whichever work with the store is due. After a failure, all of it is."""
         await self.store.connect()
         now = time.monotonic()
-        chores = self.failure or now - self._chores_at >= _CHORES_S
-        if chores or self.ledger.waiting:
+        maintenance_due = bool(self.failure) or now - self._maintained_at >= _MAINTENANCE_INTERVAL_S
+
+        if maintenance_due or self.ledger.waiting:
             await self.ledger.flush()
         self._flushed_at = time.monotonic()
-        if chores or now - self._synced_at >= _SYNC_S:
-            await self.shelves.sync()
-            self._synced_at = now
-        if chores:
-            await self.limiter.renew_slots()
-            await self.limiter.refresh_budgets(day_of(time.time()))
-            await self.ledger.adopt_spools()
-            self.ledger.forget_old_days()
-            if await self.store.hold_lease(self.writer, _LEASE_S):
-                self._lease_until = now + _LEASE_S
-            else:
-                self._lease_until = 0
-            self._chores_at = now
+
+        if maintenance_due or now - self._mirror_synced_at >= _SYNC_INTERVAL_S:
+            await self.mirror.sync()
+            self._mirror_synced_at = now
+
+        if maintenance_due:
+            await self._maintain(now)
+            self._maintained_at = now
+
         if not self.ready:
-            if isinstance(self.store, EmbeddedStore):
-                today = day_of(time.time())
-                self.limiter.recall(await self.store.usage(today[:8] + "01", today))
-                if not self.store.claim():
-                    log.warning(
-                        "another gateway uses this state folder; each enforces limits alone unless they share Redis"
-                    )
+            if isinstance(self.store, SqliteStore):
+                await self._start_local_limits(self.store)
             self.ready = True
+
         if self.failure:
             self.failure = None
             log.warning("the state store is back")
 
-    def _failed(self, error: StoreError) -> None:
+    async def _maintain(self, now: float) -> None:
+        await self.limiter.renew_slots()
+        await self.limiter.refresh_budgets(day_of(time.time()))
+        await self.ledger.adopt_spools()
+        self.ledger.forget_old_days()
+        if await self.store.hold_lease(self.writer, _LEASE_S):
+            self._lease_until = now + _LEASE_S
+        else:
+            self._lease_until = 0
+
+    async def _start_local_limits(self, store: SqliteStore) -> None:
+        """Give the limiter this month's usage, since without Redis it counts alone."""
+        today = day_of(time.time())
+        first_of_month = f"{month_of(today)}-01"
+        self.limiter.load_usage(await store.usage(first_of_month, today))
+        if not store.lock_folder():
+            log.warning("another gateway uses this state folder; each enforces limits alone unless they share Redis")
+
+    def _note_failure(self, error: StoreError) -> None:
+        """Remember that the store is down. Only the start of an outage is logged."""
         if self.failure is None:
-            effect = "limits are local, and usage is kept for later" if self.ready else "the gateway is not ready"
-            log.error(f"the state store cannot be used: {effect}", extra=fields(reason=error.reason))
+            if self.ready:
+                message = "the state store cannot be used: limits are local, and usage is kept for later"
+            else:
+                message = "the state store cannot be used: the gateway is not ready"
+            log.error(message, extra=fields(reason=error.reason))
         self.failure = error.reason
 
-    async def _finish(self) -> None:
+    async def _final_sync(self) -> None:
+        """Write what is left and give up the lease. If the store is down, leave the usage in a spool file."""
         try:
             await self.store.connect()
             await self.ledger.flush()
-            await self.shelves.sync()
-            if self.ledger.waiting:
+            await self.mirror.sync()
+            if self.ledger.waiting:  # The flush may have found that the store had lost writes.
                 await self.ledger.flush()
             await self.limiter.renew_slots()
             await self.store.hold_lease(self.writer, 0)
         except StoreError:
             await self._spool()
 
-    async def _keep_spooling(self, stopping: asyncio.Event) -> None:
-        """Apart from `_keep_up`, which may be waiting for a store that has frozen."""
+    async def _spool_loop(self, stopping: asyncio.Event) -> None:
+        """Spool usage whenever a flush is overdue. The sync loop cannot, as it may be waiting for a frozen store."""
         while not stopping.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), _SYNC_S)
-            if time.monotonic() - self._flushed_at > _SYNC_S + 2 * _GATHER_S and not stopping.is_set():
+            await _wait_at_most(_SYNC_INTERVAL_S, stopping)
+            flush_overdue = time.monotonic() - self._flushed_at > _FLUSH_OVERDUE_S
+            if flush_overdue and not stopping.is_set():
                 await self._spool()
 
     async def _spool(self) -> None:
         try:
             await self.ledger.spool()
         except OSError as error:
-            if self._can_spool:
-                log.error(
-                    "usage waits in memory only: set `ledger.spool` to a writable folder",
-                    extra=fields(reason=str(error)),
-                )
-            self._can_spool = False
+            if not self._spool_error_logged:
+                message = "usage waits in memory only: set `ledger.spool` to a writable folder"
+                log.error(message, extra=fields(reason=str(error)))
+                self._spool_error_logged = True
 
 
-def open_store(settings: Settings) -> "EmbeddedStore | SharedStore":
+def open_store(settings: Settings) -> "SqliteStore | RedisStore":
+    """Create the store that the settings name. It is not connected yet."""
     if not isinstance(settings.state, RedisUrl):
-        return EmbeddedStore(settings.state)
-    from cachewall.state import shared  # redis-py takes a while to import
+        return SqliteStore(settings.state)
+    from cachewall.state import redis  # redis-py takes a while to import
 
-    return shared.SharedStore(settings.state.value)
+    return redis.RedisStore(settings.state.value)
 
 
 def retention(settings: Settings) -> Retention:
-    return Retention(settings.ledger.keep_requests_days * 86400, settings.ledger.keep_requests)
+    """Return how long request records are to be kept, and how many."""
+    return Retention(seconds=settings.ledger.keep_requests_days * 86400, records=settings.ledger.keep_requests)
+
+
+async def _wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)

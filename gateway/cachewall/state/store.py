@@ -1,15 +1,17 @@
-"""The contract that the embedded store and Redis both keep."""
+"""The interface that the SQLite store and the Redis store both implement, and their errors."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
 
 from cachewall.config.problems import SetupError
-from cachewall.state.records import Account, Batch, Counts, RequestRecord, Retention
+from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
 
 FORMAT_VERSION = 1
 
 
 class StoreError(SetupError):
+    """The store cannot be used."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"the state store cannot be used: {reason}")
         self.reason = reason
@@ -23,35 +25,47 @@ class StoreFormatError(StoreError):
     """The store holds something that this release must not touch."""
 
 
-def check_version(found: object) -> None:
-    if str(found) != str(FORMAT_VERSION):
-        raise StoreFormatError(f"it has format {found}, and this release reads {FORMAT_VERSION}; upgrade cachewall")
+def check_version(stored_version: int | str) -> None:
+    """Raise `StoreFormatError` unless a store has the format that this release reads."""
+    if str(stored_version) != str(FORMAT_VERSION):
+        raise StoreFormatError(
+            f"it has format {stored_version}, and this release reads {FORMAT_VERSION}; upgrade cachewall"
+        )
 
 
 class Revisions(NamedTuple):
-    epoch: str  # differs once the store has lost its data
-    counts: Mapping[str, int]  # of changes, by collection
+    """The counters by which a process tells whether its copy of a collection is current."""
+
+    epoch: str  # a random id, which differs once the store has lost its data
+    by_collection: Mapping[str, int]  # the number of writes
 
 
 class Store(Protocol):
+    """Holds the usage ledger, collections of small documents, and one lease. Any call may raise `StoreError`."""
+
     async def connect(self) -> None:
         """Check the format, and make the store usable again after a failure."""
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Close the store's connections."""
 
     async def write_ledger(self, batch: Batch, keep: Retention) -> int:
-        """Returns the highest sequence that this writer had stored before, or 0."""
+        """Store a batch and trim old records. Returns the highest sequence that its writer had stored before, or 0."""
 
-    async def usage(self, first_day: str, last_day: str) -> dict[Account, Counts]: ...
+    async def usage(self, first_day: str, last_day: str) -> dict[UsageKey, Counts]:
+        """Return the usage of all writers together, for a range of days that includes both ends."""
 
     async def requests(self, since: float, until: float) -> list[RequestRecord]:
-        """Those that were open at some time in the window, in the order that they ended."""
+        """Return the requests that were open at some time in the window, in the order that they ended."""
 
-    async def revisions(self) -> Revisions: ...
+    async def revisions(self) -> Revisions:
+        """Return the store's epoch and each collection's revision."""
 
-    async def read(self, collection: str) -> dict[str, bytes]: ...
+    async def read_documents(self, collection: str) -> dict[str, bytes]:
+        """Return all of a collection's encoded documents, by key."""
 
-    async def write(self, collection: str, values: Mapping[str, bytes], delete: Collection[str] = ()) -> None: ...
+    async def write_documents(self, collection: str, values: Mapping[str, bytes], delete: Collection[str] = ()) -> None:
+        """Put and delete documents atomically, and raise the collection's revision by one."""
 
     async def hold_lease(self, holder: str, seconds: float) -> bool:
-        """Take or extend the one lease. Zero seconds gives it up."""
+        """Take or extend the lease, and return whether that succeeded. Zero seconds gives it up."""

@@ -1,1 +1,1 @@
-"""What the operator sees. It never holds a prompt, a reply, a credential or a salt."""
+"""Logs, metrics and traces for the operator. None of them ever holds a prompt, a reply, a credential or a salt."""

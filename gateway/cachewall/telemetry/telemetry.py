@@ -1,14 +1,13 @@
-"""Where every request's report goes: the log and, if they are wanted, metrics and traces."""
+"""Hands each finished request to the log and, if they are wanted, to metrics and traces."""
 
 import asyncio
 import logging
-import os
 from typing import TYPE_CHECKING
 
-from cachewall.config.problems import SetupError
+from cachewall.telemetry.exporters import configured_exporter
 from cachewall.telemetry.history import History
 from cachewall.telemetry.logs import log, log_request
-from cachewall.telemetry.report import Readings, Report
+from cachewall.telemetry.request_log import Readings, RequestLog
 
 if TYPE_CHECKING:
     from cachewall.telemetry.metrics import Metrics
@@ -16,86 +15,88 @@ if TYPE_CHECKING:
 
 
 class Telemetry:
-    """The OpenTelemetry SDK is imported only if something will read its output."""
+    """The one object through which a gateway reports. It imports the SDK only if something will read its output.
+
+    `scraped` says that an admin port serves the metrics. Without `exports`, the `OTEL_*` variables start no exporter.
+    """
 
     def __init__(self, *, scraped: bool, instance: str, worker: int | None = None, exports: bool = True) -> None:
-        self.metrics: Metrics | None = None
+        metrics_exporter = None
+        traces_exporter = None
+        if exports:
+            metrics_exporter = configured_exporter("METRICS")
+            traces_exporter = configured_exporter("TRACES")
+        self.exports_metrics = metrics_exporter is not None
         self.history = History()
-        self._traces: Traces | None = None
-        metrics_to, traces_to = (exporter_of(signal) if exports else None for signal in ("METRICS", "TRACES"))
-        self.exports_metrics = metrics_to is not None
-        if scraped or metrics_to:
+
+        self.metrics: Metrics | None = None
+        if scraped or metrics_exporter:
             from cachewall.telemetry import metrics
 
-            self.metrics = metrics.Metrics(metrics_to, instance, worker)
-        if traces_to:
+            self.metrics = metrics.Metrics(metrics_exporter, instance, worker)
+
+        self._traces: Traces | None = None
+        if traces_exporter:
             from cachewall.telemetry import traces
 
-            self._traces = traces.Traces(traces_to, instance)
+            self._traces = traces.Traces(traces_exporter, instance)
 
     def gauge(self, name: str, description: str, readings: Readings) -> None:
-        """`readings` is called on another thread."""
+        """Add a gauge, if there are metrics. `readings` is called on another thread."""
         if self.metrics:
             self.metrics.gauge(name, description, readings)
 
-    def record(self, report: Report) -> None:
-        trace_id = self._traces.record(report) if self._traces else None
+    def record(self, request: RequestLog) -> None:
+        """Report a finished request."""
+        trace_id = None
+        if self._traces:
+            trace_id = self._traces.record(request)
         if self.metrics:
-            self.metrics.record(report)
-            self.history.record(report)
+            self.metrics.record(request)
+            self.history.record(request)
         if log.isEnabledFor(logging.INFO):
-            log_request(report.ended, _line(report, trace_id))
+            log_request(request.ended, _log_fields(request, trace_id))
 
     async def aclose(self) -> None:
-        await asyncio.gather(*(asyncio.to_thread(part.close) for part in (self.metrics, self._traces) if part))
+        """Export what is left, and stop the exporters."""
+        closers = []
+        if self.metrics:
+            closers.append(asyncio.to_thread(self.metrics.close))
+        if self._traces:
+            closers.append(asyncio.to_thread(self._traces.close))
+        await asyncio.gather(*closers)
 
 
-def exporter_of(signal: str) -> str | None:
-    """`grpc`, `http/protobuf` or `console`. With no variable set, nothing is exported."""
-
-    def variable(name: str) -> str:
-        return os.environ.get(f"OTEL_{name}", "").strip().lower()
-
-    def otlp(name: str) -> str:
-        return variable(f"EXPORTER_OTLP_{signal}_{name}") or variable(f"EXPORTER_OTLP_{name}")
-
-    named = {name.strip() for name in variable(f"{signal}_EXPORTER").split(",")} - {""}
-    chosen = (named or ({"otlp"} if otlp("ENDPOINT") else set())) - {"none", "prometheus"}
-    if variable("SDK_DISABLED") == "true" or not chosen:
-        return None
-    if chosen == {"console"}:
-        return "console"
-    if chosen != {"otlp"}:
-        raise SetupError(f"OTEL_{signal}_EXPORTER must be one of otlp, console and none")
-    if (protocol := otlp("PROTOCOL") or "http/protobuf") not in ("grpc", "http/protobuf"):
-        raise SetupError("OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf")
-    return protocol
-
-
-def _line(report: Report, trace_id: str | None) -> dict[str, object]:
+def _log_fields(request: RequestLog, trace_id: str | None) -> dict[str, object]:
     line: dict[str, object] = {
-        "request_id": report.id,
-        "route": report.http_route,
-        "tenant": report.tenant,
-        "model": report.model,
-        "status": report.status,
-        "outcome": report.outcome,
-        "seconds": round(report.ended - report.arrived, 4),
-        "held": report.held_seconds is not None,
+        "request_id": request.id,
+        "route": request.http_route,
+        "tenant": request.tenant,
+        "model": request.model,
+        "status": request.status,
+        "outcome": request.outcome,
+        "seconds": round(request.ended - request.arrived, 4),
+        "held": request.held_seconds is not None,
     }
-    if report.held_reason:
-        line["held_reason"] = report.held_reason
-    if report.attempts:
-        line["replica"] = report.attempts[-1].replica
-    if failed := [f"{attempt.replica}: {attempt.error}" for attempt in report.attempts if attempt.error]:
-        line["failed_attempts"] = failed
-    if usage := report.usage:
+    if request.held_reason:
+        line["held_reason"] = request.held_reason
+    if request.attempts:
+        line["replica"] = request.attempts[-1].replica
+
+    failed_attempts = [f"{attempt.replica}: {attempt.error}" for attempt in request.attempts if attempt.error]
+    if failed_attempts:
+        line["failed_attempts"] = failed_attempts
+    usage = request.usage
+    if usage is not None:
         line["tokens"] = usage._asdict()
-    if report.held_seconds is not None:
-        line |= {"held_seconds": round(report.held_seconds, 4), "overran": report.overran}
-        line |= {"deadline_seconds": round(report.deadline_seconds or 0, 4), "deadline_source": report.deadline_source}
-    if report.limit:
-        line["limit"] = report.limit
+
+    if request.held_seconds is not None:
+        line["held_seconds"] = round(request.held_seconds, 4)
+        line["overran"] = request.overran
+        line["deadline_seconds"] = round(request.deadline_seconds or 0, 4)
+        line["deadline_source"] = request.deadline_source
+    if request.limit:
+        line["limit"] = request.limit
     if trace_id:
         line["trace_id"] = trace_id
     return line

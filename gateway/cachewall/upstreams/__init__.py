@@ -1,1 +1,1 @@
-"""What each kind of upstream supports, and how to reach one."""
+"""Reaching upstreams: routes, replicas, the HTTP transports, and reading capacity and token counts."""

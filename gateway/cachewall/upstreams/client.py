@@ -1,21 +1,25 @@
-"""Calling a replica as its kind expects: the address, and the account's credential."""
+"""Calling a replica as its kind expects: at the right address, and with the account's credential."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlencode
 
 from cachewall.config.settings import Timeouts
+from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import Endpoint, Sending, Transport
+from cachewall.upstreams.transport import Endpoint, Response, Transport
 
 if TYPE_CHECKING:
     from cachewall.upstreams.entra import EntraTokens
 
-_AZURE_BY_DEPLOYMENT = ("/chat/completions", "/completions", "/embeddings")
+_AZURE_DEPLOYMENT_PATHS = ("/chat/completions", "/completions", "/embeddings")
 
 
-class Call(NamedTuple):
-    path: str  # below an OpenAI-style base URL, or below the server's root
+class HttpCall(NamedTuple):
+    """A request for an upstream, before it has an address or a credential."""
+
+    path: str  # below an OpenAI-style base URL; or, with `at_root`, below the server's root
     body: bytes | None = None
     method: str = "POST"
     headers: Mapping[str, str] = {}
@@ -25,51 +29,105 @@ class Call(NamedTuple):
 
 
 class UpstreamClient:
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    """Sends calls to replicas. Model calls go over `model_transport`, and all others over `transport`."""
+
+    def __init__(self, model_transport: Transport) -> None:
+        self.transport = HttpxTransport()
+        self._model_transport = model_transport
         self._entra: EntraTokens | None = None
 
     async def aclose(self) -> None:
+        """Close all connections."""
         if self._entra:
             await self._entra.aclose()
+        await self._model_transport.aclose()
         await self.transport.aclose()
 
-    def send(self, route: Route, endpoint: Endpoint, call: Call, timeouts: Timeouts | None = None) -> Sending:
-        headers = {**call.headers, **route.kind.headers}
-        if key := route.api_key:
-            name = route.kind.key_header
-            headers[name] = f"Bearer {key.value}" if name == "authorization" else key.value
-        endpoint, path = _address(route, endpoint, call)
-        sending = self.transport.send(
-            endpoint, call.method, path, headers, call.body, timeouts or route.upstream.timeouts
-        )
-        if route.upstream.entra and not (key or route.owner):
-            sending.late_headers = self._entra_credential
-        return sending
+    def send(
+        self, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts | None = None
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send a call that runs a model or counts tokens, for `async with`."""
+        return self._send(self._model_transport, route, endpoint, call, timeouts or route.upstream.timeouts)
 
-    async def _entra_credential(self) -> dict[str, str]:
+    def send_control(
+        self, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send a call that reads or manages the engine itself, for `async with`."""
+        return self._send(self.transport, route, endpoint, call, timeouts)
+
+    def _send(
+        self, transport: Transport, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
+    ) -> AbstractAsyncContextManager[Response]:
+        headers = _headers_for(route, call)
+        path = _path_for(route, endpoint, call)
+        endpoint = _endpoint_for(route, endpoint, call)
+        if route.upstream.entra and not route.api_key and not route.owner:
+            call = call._replace(path=path, headers=headers)
+            return self._send_with_entra_token(transport, endpoint, call, timeouts)
+        return transport.send(endpoint, call.method, path, headers, call.body, timeouts)
+
+    @asynccontextmanager
+    async def _send_with_entra_token(
+        self, transport: Transport, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
+    ) -> AsyncIterator[Response]:
         if self._entra is None:
-            from cachewall.upstreams import entra  # an optional extra
+            from cachewall.upstreams import entra  # It needs an optional extra.
 
             self._entra = entra.EntraTokens()
-        return {"authorization": f"Bearer {await self._entra.token()}"}
+        headers = {**call.headers, "authorization": f"Bearer {await self._entra.token()}"}
+        async with transport.send(endpoint, call.method, call.path, headers, call.body, timeouts) as response:
+            yield response
 
 
-def _address(route: Route, endpoint: Endpoint, call: Call) -> tuple[Endpoint, str]:
-    url, path, query = endpoint.url, call.path, list(call.query)
+def _headers_for(route: Route, call: HttpCall) -> dict[str, str]:
+    """Return the call's headers with those of the kind, and the account's key if it has one."""
+    headers = {**call.headers, **route.kind.headers}
+    if not route.api_key:
+        return headers
+    if route.kind.key_header == "authorization":
+        headers["authorization"] = f"Bearer {route.api_key.value}"
+    else:
+        headers[route.kind.key_header] = route.api_key.value
+    return headers
+
+
+def _endpoint_for(route: Route, endpoint: Endpoint, call: HttpCall) -> Endpoint:
+    """Return the base URL below which this kind of upstream has the call's path."""
     if call.at_root:
-        url = endpoint.root.url
-    elif route.upstream.kind == "azure":
-        if not url.endswith("/v1"):
-            url = url.removesuffix("/openai") + "/openai"
-            if version := route.upstream.api_version or call.api_version:
-                query.append(("api-version", version))
-                url += f"/deployments/{quote(route.upstream_model, safe='')}" * (path in _AZURE_BY_DEPLOYMENT)
-            else:
-                url += "/v1"
-    elif path.startswith("/messages") and route.kind.messages_prefix:
-        url = endpoint.root.url + route.kind.messages_prefix
-    elif route.kind.self_hosted and url.count("/") == 2:
-        url += "/v1"
-    endpoint = endpoint if url == endpoint.url else Endpoint(url, endpoint.host)
-    return endpoint, f"{path}?{urlencode(query)}" if query else path
+        return endpoint.root
+    if route.upstream.kind == "azure":
+        return Endpoint(_azure_url(route, endpoint.url, call), endpoint.host)
+    if route.kind.messages_prefix and call.path.startswith("/messages"):
+        return Endpoint(endpoint.root.url + route.kind.messages_prefix, endpoint.host)
+    has_no_path = endpoint.url.count("/") == 2
+    if route.kind.self_hosted and has_no_path:
+        return Endpoint(endpoint.url + "/v1", endpoint.host)
+    return endpoint
+
+
+def _azure_url(route: Route, url: str, call: HttpCall) -> str:
+    """Return the base URL of Azure's v1 API or, where a version is named, of its older API."""
+    if url.endswith("/v1"):
+        return url
+    url = url.removesuffix("/openai") + "/openai"
+    if not _azure_version(route, call):
+        return url + "/v1"
+    if call.path in _AZURE_DEPLOYMENT_PATHS:
+        return f"{url}/deployments/{quote(route.upstream_model, safe='')}"
+    return url
+
+
+def _azure_version(route: Route, call: HttpCall) -> str | None:
+    return route.upstream.api_version or call.api_version
+
+
+def _path_for(route: Route, endpoint: Endpoint, call: HttpCall) -> str:
+    """Return the call's path with its query. Only Azure's older API is told a version."""
+    query = call.query
+    if route.upstream.kind == "azure" and not call.at_root and not endpoint.url.endswith("/v1"):
+        version = _azure_version(route, call)
+        if version:
+            query = [*query, ("api-version", version)]
+    if query:
+        return f"{call.path}?{urlencode(query)}"
+    return call.path

@@ -6,63 +6,65 @@ from typing import cast
 
 import httptools
 
+from cachewall.upstreams.transport import CLOSED_EARLY, KEEP_ALIVE_S, NOT_HTTP, RESET, connection_broke, timed_out
 from cachewall_wire.errors import ApiError
-
-KEEP_ALIVE_S = 4  # vLLM and SGLang close an idle connection after 5
 
 _MAX_HEAD_BYTES = 128 * 1024
 _MAX_UNREAD_BYTES = 256 * 1024
 
 
-class TimedOutError(ApiError):
-    pass
-
-
-def timed_out() -> ApiError:
-    return TimedOutError("upstream_error", "The upstream did not answer in time.").because("it did not answer in time")
-
-
-def broke(cause: str) -> ApiError:
-    return ApiError("upstream_error", "The connection to the upstream broke.").because(cause)
-
-
 class Connection(asyncio.Protocol):
-    """A byte that comes while no reply is due closes it, so that no caller can be given another's."""
+    """Writes a request and buffers its reply until the caller takes it.
+
+    A byte that comes while no reply is due closes the connection, so that no caller can be given another's reply.
+    """
 
     def __init__(self, on_closed: Callable[["Connection"], object]) -> None:
         self.loop = asyncio.get_running_loop()
-        self.deadline = 0.0  # of a wait; or, with no reply due, of the connection
-        self.status = 0
-        self.fields: list[tuple[bytes, bytes]] = []
+        self.deadline = 0.0  # of the present wait; or, while the connection is idle, of the connection itself
         self.is_open = True
-        self.heard = False  # anything of this reply
-        self.complete = True  # The reply has all arrived.
         self._on_closed = on_closed
+        self._is_idle = False
+        self._failure_cause = CLOSED_EARLY
+
+        # The present reply.
+        self.status = 0  # until the head has arrived
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.reply_started = False  # Some of it has arrived.
+        self.complete = True  # All of it has arrived.
         self._unread: list[bytes] = []
-        self.on_body = self._unread.append
-        self._parser = httptools.HttpResponseParser(self)
-        self._reusable = self._asked_to_close = False
-        self._fault = "it closed or reset the connection before its reply was complete"
-        self._unread_bytes = self._stray_bytes = 0
+        self._unread_bytes = 0
+        self._bytes_since_body = 0  # of a head or a trailer
+        self._asked_to_close = False
+        self._is_reusable = False
+
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
-        self._resting = False
+
+        self.on_body = self._unread.append  # The parser looks up its callbacks when it is made.
+        self._parser = httptools.HttpResponseParser(self)
 
     @property
     def is_drained(self) -> bool:
+        """Whether the whole reply has arrived and been taken."""
         return self.complete and not self._unread
 
     def send(self, head: bytes, body: bytes, *, close: bool = False) -> None:
         """Write a request. With `close`, its head says `connection: close`, which a server need not repeat."""
+        self.status = 0
+        self.headers = []
+        self.reply_started = False
+        self.complete = False
+        self._bytes_since_body = 0
         self._asked_to_close = close
-        self.status, self.fields, self._stray_bytes = 0, [], 0
-        self.heard = self.complete = self._resting = self._reusable = False
+        self._is_reusable = False
+        self._is_idle = False
         if self.is_open:
             self._transport.writelines((head, body))
 
-    def take(self) -> bytes:
-        """What has arrived of the body."""
+    def take_body(self) -> bytes:
+        """Return the part of the body that has arrived since the last call."""
         data = b"".join(self._unread)
         self._unread.clear()
         if self._unread_bytes > _MAX_UNREAD_BYTES and self.is_open:
@@ -70,43 +72,50 @@ class Connection(asyncio.Protocol):
         self._unread_bytes = 0
         return data
 
-    def change(self) -> "asyncio.Future[None]":
-        """Until more has arrived. Raises if nothing more can, or once the deadline has passed."""
+    def wait_for_data(self) -> "asyncio.Future[None]":
+        """Wait until more has arrived. Raises if nothing more can, or once the deadline has passed."""
         if not self.is_open:
-            raise broke(self._fault)
+            raise connection_broke(self._failure_cause)
         self._waiter = self.loop.create_future()
         if self._timer is None or self.deadline < self._timer_at:
             self._set_timer()
         return self._waiter
 
-    def rest(self) -> bool:
-        """Whether it may carry another request. If not, it is closed, which cancels the one that it has."""
-        self._resting = (
-            self.is_open and self._reusable and not self._unread and not self._transport.get_write_buffer_size()
+    def finish_request(self) -> bool:
+        """End the present request, and return whether the connection may carry another.
+
+        If it may not, it is closed, which cancels the request upstream.
+        """
+        self._is_idle = (
+            self.is_open and self._is_reusable and not self._unread and not self._transport.get_write_buffer_size()
         )
-        if not self._resting:
+        if not self._is_idle:
             self.close()
         self.deadline = self.loop.time() + KEEP_ALIVE_S
-        return self._resting
+        return self._is_idle
 
     def close(self) -> None:
+        """Drop the connection at once, and wake the caller that waits on it."""
         if self.is_open:
             self.is_open = False
             self._transport.abort()
             self._wake()
 
+    # Called by the event loop.
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        unframed = not any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.fields)
-        self.complete = self.complete or (self.is_open and exc is None and self.status >= 200 and unframed)
+        closed_by_server = self.is_open and exc is None
+        if closed_by_server and self._body_ends_at_close():
+            self.complete = True
         self.is_open = False
         if isinstance(exc, ConnectionError):
-            self._fault = "it reset the connection"
+            self._failure_cause = RESET
         if self._timer:
             self._timer.cancel()
-        del self._parser  # They refer to each other.
+        del self._parser  # The two refer to each other, and would wait for the garbage collector.
         self._on_closed(self)
         self._wake()
 
@@ -114,56 +123,80 @@ class Connection(asyncio.Protocol):
         if self.complete:
             self.close()
             return
-        self.heard, pieces = True, len(self._unread)
+        self.reply_started = True
+        chunks_before = len(self._unread)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fault = "its reply is not HTTP; check the URL's scheme and port"
+            self._failure_cause = NOT_HTTP
             self.close()
-        if len(self._unread) > pieces:
-            self._stray_bytes, self._unread_bytes = 0, self._unread_bytes + len(data)
+
+        if len(self._unread) > chunks_before:
+            self._unread_bytes += len(data)
+            self._bytes_since_body = 0
         else:
-            self._stray_bytes += len(data)
-        if self._stray_bytes > _MAX_HEAD_BYTES:
+            self._bytes_since_body += len(data)
+        if self._bytes_since_body > _MAX_HEAD_BYTES:
             self.close()
         elif self._unread_bytes > _MAX_UNREAD_BYTES and self.is_open:
             self._transport.pause_reading()
         self._wake()
 
+    # Called by the parser.
+
     def on_message_begin(self) -> None:
+        """Refuse a second reply to one request."""
         if self.complete:
             raise ValueError("a second reply")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # and so not a trailer
-            self.fields.append((name, value))
+        """Keep a header. One that comes after the head is a trailer, and is dropped."""
+        if not self.status:
+            self.headers.append((name, value))
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
+        """Take the status, unless this was only an interim (1xx) reply."""
+        status = self._parser.get_status_code()
+        if status >= 200:
             self.status = status
         else:
-            self.fields = []
+            self.headers = []
 
     def on_message_complete(self) -> None:
+        """Note the end of the final reply."""
         if self.status:
             self.complete = True
-            self._reusable = self._parser.should_keep_alive() and not self._asked_to_close
+            self._is_reusable = self._parser.should_keep_alive() and not self._asked_to_close
+
+    def _body_ends_at_close(self) -> bool:
+        """Return whether the head has arrived, and names no other way to tell where the body ends."""
+        names = {name.lower() for name, _ in self.headers}
+        return self.status >= 200 and names.isdisjoint((b"content-length", b"transfer-encoding"))
 
     def _wake(self, error: ApiError | None = None) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter and not waiter.done():
-            waiter.set_exception(error) if error else waiter.set_result(None)
+        waiter = self._waiter
+        self._waiter = None
+        if waiter is None or waiter.done():
+            return
+        if error:
+            waiter.set_exception(error)
+        else:
+            waiter.set_result(None)
 
     def _set_timer(self) -> None:
-        """One timer serves all its waits, since setting one for each would cost more than the wait."""
+        """Set the one timer that serves all waits. Setting one for each would cost more than the wait."""
         if self._timer:
             self._timer.cancel()
-        soonest = self.loop.time() + KEEP_ALIVE_S
-        self._timer_at = min(self.deadline, soonest) if self._waiter or self._resting else soonest
+        self._timer_at = self.loop.time() + KEEP_ALIVE_S
+        if self._waiter or self._is_idle:
+            self._timer_at = min(self.deadline, self._timer_at)
         self._timer = self.loop.call_at(self._timer_at, self._check_deadline)
 
     def _check_deadline(self) -> None:
         if self.loop.time() >= self.deadline:
-            self.close() if self._resting else self._wake(timed_out())
+            if self._is_idle:
+                self.close()
+            else:
+                self._wake(timed_out())
         if self.is_open:
             self._set_timer()

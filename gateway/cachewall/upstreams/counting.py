@@ -1,27 +1,28 @@
 """Asking an upstream how many tokens a prompt has."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
 
 from cachewall.config.settings import Timeouts
-from cachewall.dialects.base import Tokens, UpstreamSaidError, decode
+from cachewall.dialects.decoding import decode
+from cachewall.dialects.json_values import Json
 from cachewall.dialects.messages.request import MessagesCount
 from cachewall.dialects.responses.request import ResponsesCount
-from cachewall.dialects.shapes import Json
-from cachewall.dialects.walk import garbled
-from cachewall.upstreams.client import Call, UpstreamClient
+from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
+from cachewall.dialects.usage import Tokens
+from cachewall.upstreams.client import HttpCall, UpstreamClient
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import Endpoint
 
 _TIMEOUTS = Timeouts(first_byte_seconds=60, total_seconds=60)
-_OWN_ROUTES = {"messages": MessagesCount, "responses": ResponsesCount}
+_COUNTING_ROUTES = {"messages": MessagesCount, "responses": ResponsesCount}
 
 
 class NoCounterError(Exception):
-    """The upstream has no such route."""
+    """The upstream has no such route for counting."""
 
 
 class _Usage(msgspec.Struct):
@@ -29,77 +30,86 @@ class _Usage(msgspec.Struct):
     output_tokens: Tokens = 0
 
 
-class _Answer(msgspec.Struct):
+class _Reply(msgspec.Struct):
+    """The fields that any of the counting routes may answer with."""
+
     count: Tokens | None = None
     input_tokens: Tokens | None = None
-    tokens: msgspec.Raw = msgspec.Raw()  # a million ids are counted without being built
+    tokens: msgspec.Raw = msgspec.Raw()  # Raw, so that a million ids are counted without being built.
     prompt: str | None = None
     usage: _Usage | None = None
 
-    def total(self) -> int:
-        if (count := self.input_tokens if self.count is None else self.count) is not None:
-            return count
+    def total_tokens(self) -> int:
+        if self.count is not None:
+            return self.count
+        if self.input_tokens is not None:
+            return self.input_tokens
         if not self.tokens:
-            raise garbled()
+            raise malformed_reply()
         return bytes(self.tokens).count(b",") + 1
 
 
-_ANSWER = msgspec.json.Decoder(_Answer)
+_REPLY_DECODER = msgspec.json.Decoder(_Reply)
 
 
-class Counter(NamedTuple):
+class TokenCounter(NamedTuple):
+    """Counts tokens at one endpoint. Each method raises `NoCounterError` if the upstream lacks its route."""
+
     client: UpstreamClient
     route: Route
     endpoint: Endpoint
     headers: Mapping[str, str]
 
-    async def own(self, dialect: str, request: Json) -> int:
-        """By the dialect's own counting route."""
-        side = _OWN_ROUTES[dialect]
-        return (await self._ask(side.path, {key: request[key] for key in request if key in side.shapes})).total()
+    async def count_request(self, dialect: str, request: Json) -> int:
+        """Count a request with its dialect's own counting route."""
+        counting_route = _COUNTING_ROUTES[dialect]
+        body = {key: value for key, value in request.items() if key in counting_route.request_fields}
+        return await self._count(counting_route.path, body)
 
     async def tokenize(self, prompt: Json) -> int:
-        """`prompt` has `messages` and perhaps `tools`, or `prompt`."""
-        if (tokenizer := TOKENIZERS.get(self.route.kind.tokenizer or "")) is None:
-            raise NoCounterError
-        return await tokenizer(self, {"model": self.route.upstream_model, **prompt})
+        """Count with the engine's tokenizer. `prompt` has `messages` and perhaps `tools`, or else `prompt`."""
+        body = {"model": self.route.upstream_model, **prompt}
+        match self.route.kind.tokenizer:
+            case "root":
+                return await self._count("/tokenize", body, at_root=True)
+            case "v1":
+                return await self._count("/tokenize", body)
+            case "llamacpp":
+                return await self._count_on_llamacpp(body)
+        raise NoCounterError
 
-    async def history(self, response_id: str) -> int:
-        """All that a stored response brings to the next prompt."""
-        usage = (await self._ask(f"/responses/{quote(response_id, safe='')}", None)).usage or _Usage()
-        return usage.input_tokens + usage.output_tokens
+    async def count_stored_response(self, response_id: str) -> int:
+        """Count all that a stored response brings to the next prompt."""
+        reply = await self._ask(f"/responses/{quote(response_id, safe='')}", None)
+        if reply.usage is None:
+            return 0
+        return reply.usage.input_tokens + reply.usage.output_tokens
 
-    async def _ask(self, path: str, body: Json | None, *, at_root: bool = False) -> _Answer:
-        call = Call(
-            path, (body and msgspec.json.encode(body)) or None, "POST" if body else "GET", self.headers, at_root=at_root
-        )
+    async def _count_on_llamacpp(self, body: Json) -> int:
+        """Render the chat and then tokenize it, since the route that does both is missing from some builds."""
+        if "messages" in body:
+            rendered = await self._ask("/apply-template", body, at_root=True)
+            text = rendered.prompt
+        else:
+            text = body["prompt"]
+        if text is None:
+            raise malformed_reply()
+        tokenize_body = {"model": body["model"], "content": text, "add_special": True}
+        return await self._count("/tokenize", tokenize_body, at_root=True)
+
+    async def _count(self, path: str, body: Json, *, at_root: bool = False) -> int:
+        reply = await self._ask(path, body, at_root=at_root)
+        return reply.total_tokens()
+
+    async def _ask(self, path: str, body: Json | None, *, at_root: bool = False) -> _Reply:
+        if body:
+            call = HttpCall(path, msgspec.json.encode(body), headers=self.headers, at_root=at_root)
+        else:
+            call = HttpCall(path, method="GET", headers=self.headers, at_root=at_root)
         async with self.client.send(self.route, self.endpoint, call, _TIMEOUTS) as response:
-            page = await response.body()
+            reply_body = await response.body()
         if response.status in (404, 405, 501):
             raise NoCounterError
         if response.status != 200:
-            raise UpstreamSaidError(page, response.status)
-        return decode(_ANSWER, page)
-
-
-async def _at_root(counter: Counter, body: Json) -> int:
-    return (await counter._ask("/tokenize", body, at_root=True)).total()
-
-
-async def _below_v1(counter: Counter, body: Json) -> int:
-    return (await counter._ask("/tokenize", body)).total()
-
-
-async def _llamacpp(counter: Counter, body: Json) -> int:
-    """Its one-step route is missing from some builds."""
-    text = (await counter._ask("/apply-template", body, at_root=True)).prompt if "messages" in body else body["prompt"]
-    if text is None:
-        raise garbled()
-    return await _at_root(counter, {"model": body["model"], "content": text, "add_special": True})
-
-
-TOKENIZERS: dict[str, Callable[[Counter, Json], Awaitable[int]]] = {
-    "root": _at_root,
-    "v1": _below_v1,
-    "llamacpp": _llamacpp,
-}
+            raise RawUpstreamError(reply_body, response.status)
+        return decode(_REPLY_DECODER, reply_body)

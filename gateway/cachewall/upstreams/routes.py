@@ -1,4 +1,4 @@
-"""Where a tenant's request for a model goes."""
+"""Where a tenant's request for a model goes, and on whose account."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,13 +7,14 @@ from pathlib import Path
 from cachewall.config.policy import Policy, ReplicaConfig
 from cachewall.config.settings import Deadline, Settings, Upstream
 from cachewall.config.values import Secret
-from cachewall.dialects.forms import Rendering
-from cachewall.upstreams.kinds import KINDS, Kind
+from cachewall.providers.kinds import KINDS, Kind, Rendering
 from cachewall.walls.ownership import account_of
 
 
 @dataclass(frozen=True)
 class Route:
+    """One model on one upstream, with the account and the replicas that serve it."""
+
     model: str  # as tenants name it
     upstream_model: str
     upstream_name: str
@@ -21,7 +22,7 @@ class Route:
     kind: Kind
     replicas: tuple[ReplicaConfig, ...]
     api_key: Secret | None
-    owner: str | None  # the tenant whose own account this is
+    owner: str | None  # the tenant whose own account this is, or None for the operator's
     dedicated: bool
     context_tokens: int | None = None
     tokenizer: Path | None = None
@@ -29,49 +30,64 @@ class Route:
 
     @cached_property
     def account(self) -> bytes:
+        """An identifier of the upstream account, to which the ids of stored objects are bound."""
         return account_of(self.upstream_name, self.owner)
 
     @cached_property
     def key(self) -> str:
-        """The same for all names of one upstream model on one account."""
+        """The route's key in the store. All names of one upstream model on one account have the same."""
         return f"{self.upstream_name}\t{self.owner or ''}\t{self.upstream_model}"
 
     @cached_property
     def rendering(self) -> Rendering:
-        kind = self.kind
-        return Rendering(kind.keeps_order, kind.caches_at_breakpoints, kind.drops_turns, kind.takes_system)
+        """How the upstream turns a request into a prompt."""
+        return self.kind.rendering
 
     @cached_property
     def remote_media(self) -> bool:
-        allowed = self.upstream.remote_media
-        return not (self.kind.self_hosted or self.upstream.kind == "generic") if allowed is None else allowed
+        """Whether a request may have the upstream fetch a URL. By default only a hosted provider may."""
+        if self.upstream.remote_media is not None:
+            return self.upstream.remote_media
+        return not self.kind.self_hosted and self.upstream.kind != "generic"
 
 
 def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
-    """With no policy, on the operator's account."""
-    entry = settings.models[model]
-    upstream = settings.upstreams[entry.upstream]
-    own = policy.credentials.get(entry.upstream) if policy else None
-    return Route(
+    """Return a tenant's route to a model. It is on the operator's account unless the policy has credentials."""
+    model_settings = settings.models[model]
+    upstream = settings.upstreams[model_settings.upstream]
+    shared_route = Route(
         model=model,
-        upstream_model=entry.name or model,
-        upstream_name=entry.upstream,
+        upstream_model=model_settings.name or model,
+        upstream_name=model_settings.upstream,
         upstream=upstream,
         kind=KINDS[upstream.kind],
-        replicas=_named_apart(own.urls, upstream) if own and own.urls else upstream.urls,
-        api_key=own.api_key if own else upstream.api_key,  # The shared key never goes to a tenant's own URL.
-        owner=policy.tenant if policy and own else None,
-        dedicated=bool(own and own.dedicated),
-        context_tokens=entry.context_tokens,
-        tokenizer=entry.tokenizer,
-        deadlines=entry.deadlines,
+        replicas=upstream.urls,
+        api_key=upstream.api_key,
+        owner=None,
+        dedicated=False,
+        context_tokens=model_settings.context_tokens,
+        tokenizer=model_settings.tokenizer,
+        deadlines=model_settings.deadlines,
+    )
+    if policy is None or model_settings.upstream not in policy.credentials:
+        return shared_route
+    credentials = policy.credentials[model_settings.upstream]
+    return replace(
+        shared_route,
+        replicas=_without_shared_names(credentials.urls, upstream) or upstream.urls,
+        api_key=credentials.api_key,  # Even if it has none: the shared key never goes to a tenant's own URL.
+        owner=policy.tenant,
+        dedicated=credentials.dedicated,
     )
 
 
-def _named_apart(own: tuple[ReplicaConfig, ...], upstream: Upstream) -> tuple[ReplicaConfig, ...]:
-    """Findings are stored by a replica's name, so a tenant's own server cannot have that of a shared one."""
+def _without_shared_names(tenant_replicas: tuple[ReplicaConfig, ...], upstream: Upstream) -> tuple[ReplicaConfig, ...]:
+    """Drop the name of each of a tenant's own servers that has that of a shared one, as findings are stored by name."""
     shared_urls = {replica.name: replica.url for replica in upstream.urls if replica.name}
-    return tuple(
-        replica if shared_urls.get(replica.name or "", replica.url) == replica.url else replace(replica, name=None)
-        for replica in own
-    )
+    replicas = []
+    for replica in tenant_replicas:
+        if replica.name in shared_urls and shared_urls[replica.name] != replica.url:
+            replicas.append(replace(replica, name=None))
+        else:
+            replicas.append(replica)
+    return tuple(replicas)

@@ -1,128 +1,141 @@
-"""HTTP to upstreams: one connection pool, with no cookies, no redirects and a bound on every wait.
+"""What the two HTTP transports have in common: their interface, addresses and errors.
 
-A connection goes back to the pool only once its reply has been read to the end. Any other is closed, which
-cancels the request upstream and leaves no reply behind for the next caller.
+`llhttp_transport` carries model calls, where the cost of each request counts, and `httpx_transport` carries
+everything else. Neither keeps cookies, follows redirects or decompresses, and both bound every wait.
 """
 
-import asyncio
 import errno
 import os
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
-import aiohappyeyeballs
-from msgspec import Struct
-
 from cachewall.config.settings import Timeouts
-from cachewall.upstreams.connection import Connection, timed_out
 from cachewall_wire.errors import ApiError
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
-QUICK = Timeouts(connect_seconds=10, first_byte_seconds=5, total_seconds=5)  # for all that runs no model
+MAX_COPY_BYTES = 1024 * 1024
+KEEP_ALIVE_S = 4  # vLLM and SGLang close an idle connection after 5
+TRAILER_WAIT_S = 0.02
+MAX_TRAILER_BYTES = 1024
+CONTROL_TIMEOUTS = Timeouts(connect_seconds=10, first_byte_seconds=5, total_seconds=5)  # for calls that run no model
+DEFAULT_HEADERS = {
+    "accept": "*/*",
+    "accept-encoding": "identity",
+    "content-type": "application/json",
+    "user-agent": "cachewall",
+}
+
+# Values of `ApiError.cause`.
 REFUSED = "it refused the connection"
-_TRAILER_WAIT_S = 0.02
-_MAX_COPY_BYTES = 1024 * 1024
-_HEADERS = "accept: */*\r\naccept-encoding: identity\r\ncontent-type: application/json\r\nuser-agent: cachewall\r\n"
+RESET = "it reset the connection"
+CLOSED_EARLY = "it closed or reset the connection before its reply was complete"
+NOT_HTTP = "its reply is not HTTP; check the URL's scheme and port"
+INVALID_URL = "its URL is not valid"
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class UnreachableError(ApiError):
     """No connection was made, so the upstream has seen nothing of the request."""
 
 
+class TimedOutError(ApiError):
+    """A connection was made, but the upstream did not answer in time."""
+
+
 class Endpoint(NamedTuple):
+    """A base URL to send requests to."""
+
     url: str
     host: str | None = None  # for the Host header and TLS, where the URL has one of its addresses
 
     @classmethod
     def at(cls, url: str, address: str) -> "Endpoint":
+        """Return the endpoint that reaches `url` at one of the IP addresses of its host."""
         parts = urlsplit(url)
-        netloc = (f"[{address}]" if ":" in address else address) + (f":{parts.port}" if parts.port else "")
-        return cls(parts._replace(netloc=netloc).geturl(), parts.netloc)
+        return cls(parts._replace(netloc=join_host(address, parts.port)).geturl(), parts.netloc)
 
     @property
     def root(self) -> "Endpoint":
-        """Where an engine has its own routes."""
+        """The endpoint without `/v1`, where an engine has its own routes."""
         return self._replace(url=self.url.removesuffix("/v1"))
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
+    """Where a connection goes. Only requests with the same origin may share one."""
+
     address: str
     port: int
-    tls_name: str | None
+    tls_name: str | None  # the name that the certificate must have, or None for plain HTTP
 
 
-class Response:
-    def __init__(self, connection: Connection, timeouts: Timeouts, sent_at: float) -> None:
-        self.status = connection.status
-        self.copy: bytearray | None = None  # if set, it keeps the start of what is read
-        self._connection, self._fields = connection, connection.fields
-        self._idle_s = timeouts.idle_seconds
-        self._end = sent_at + timeouts.total_seconds
+class Destination(NamedTuple):
+    """A URL taken apart into what a request needs."""
+
+    origin: Origin
+    host_header: str
+    target: str  # the path and the query, percent-encoded
+
+
+class Response(ABC):
+    """A reply whose head has arrived. Its body can be read until the `async with` block that gave it ends."""
+
+    status: int
+    copy: bytearray | None = None  # If set, it keeps the first `MAX_COPY_BYTES` or so of what is read.
+    _raw_headers: list[tuple[bytes, bytes]]
 
     @cached_property
     def headers(self) -> Mapping[str, str]:
-        """By their names in lower case."""
+        """The headers by their names in lower case. The values of a repeated one are joined by commas."""
         headers: dict[str, str] = {}
-        for name, value in self._fields:
-            key, text = name.decode("latin-1").lower(), value.decode("latin-1").strip()
-            headers[key] = f"{headers[key]}, {text}" if key in headers else text
+        for raw_name, raw_value in self._raw_headers:
+            name = raw_name.decode("latin-1").lower()
+            value = raw_value.decode("latin-1").strip()
+            if name in headers:
+                value = f"{headers[name]}, {value}"
+            headers[name] = value
         return headers
 
+    async def body(self, limit_bytes: int = MAX_REPLY_BYTES) -> bytes:
+        """Read the rest of the body. Raises if it is longer than `limit_bytes`."""
+        chunks = []
+        size_bytes = 0
+        while True:
+            chunk = await self.chunk()
+            size_bytes += len(chunk)
+            if size_bytes > limit_bytes:
+                raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+            chunks.append(chunk)
+            if self._is_drained():
+                return b"".join(chunks)
+
+    @abstractmethod
+    async def chunk(self) -> bytes:
+        """Return the next bytes of the body, or none at its end."""
+
+    @abstractmethod
     def made_progress(self) -> None:
         """Restart the idle clock. The reader decides what counts, since keep-alives can go on for ever."""
-        self._connection.deadline = min(self._end, self._connection.loop.time() + self._idle_s)
 
-    async def chunk(self) -> bytes:
-        """The next bytes, or none at the end."""
-        connection = self._connection
-        if connection.loop.time() > connection.deadline:
-            raise timed_out()
-        while not (data := connection.take()) and not connection.complete:
-            await connection.change()
-        if self.copy is not None and len(self.copy) < _MAX_COPY_BYTES:
-            self.copy += data
-        return data
-
-    async def body(self, limit_bytes: int = MAX_REPLY_BYTES) -> bytes:
-        pieces = [await self.chunk()]
-        size = len(pieces[0])
-        while size <= limit_bytes and not self._connection.is_drained:
-            pieces.append(await self.chunk())
-            size += len(pieces[-1])
-        if size > limit_bytes:
-            raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
-        return b"".join(pieces)
-
+    @abstractmethod
     async def read_trailer(self) -> None:
         """Give the end of the HTTP message a moment to follow the end of the stream, to keep the connection."""
-        if not self._connection.is_drained:
-            self._connection.deadline = self._connection.loop.time() + _TRAILER_WAIT_S
-            with suppress(ApiError):
-                await self.body(1024)
+
+    @abstractmethod
+    def _is_drained(self) -> bool:
+        """Return whether the whole body has been read."""
 
 
-class Transport:
-    """Tenants' concurrency limits bound the connections; a limit here would queue one behind another."""
+class Transport(ABC):
+    """Sends HTTP requests. It does not limit its connections, since that would queue one request behind another."""
 
-    def __init__(self) -> None:
-        self._idle: dict[_Origin, dict[Connection, None]] = {}
-
-    async def aclose(self) -> None:
-        for connection in [connection for idle in self._idle.values() for connection in idle]:
-            connection.close()
-
-    async def fetch(self, url: str) -> bytes:
-        """A small public document."""
-        async with self.send(Endpoint(url), "GET", "", {}, None, QUICK) as response:
-            if response.status != 200:
-                raise ApiError("upstream_error", f"The answer had status {response.status}.")
-            return await response.body(1024 * 1024)
-
+    @abstractmethod
     def send(
         self,
         endpoint: Endpoint,
@@ -131,110 +144,76 @@ class Transport:
         headers: Mapping[str, str],
         body: bytes | None,
         timeouts: Timeouts,
-    ) -> "Sending":
-        """For `async with`. The response is void once the block has ended."""
-        return Sending(self, endpoint, method, path, headers, body, timeouts)
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send a request, for `async with`. Leaving the block before the reply has ended cancels the request."""
 
-    def idle(self, origin: _Origin) -> Connection | None:
-        while idle := self._idle.get(origin):
-            if (connection := idle.popitem()[0]).is_open:
-                return connection
-        return None
-
-    def give_back(self, origin: _Origin, connection: Connection) -> None:
-        if connection.rest():
-            self._idle.setdefault(origin, {})[connection] = None
-
-    async def connect(self, origin: _Origin, limit_s: float) -> Connection:
-        loop, tls = asyncio.get_running_loop(), self._tls if origin.tls_name else None
-        try:
-            async with asyncio.timeout(limit_s):
-                found = await loop.getaddrinfo(origin.address, origin.port, type=socket.SOCK_STREAM)
-                sock = await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=0.25)
-                protocol = partial(Connection, partial(self._forget, origin))
-                return (await loop.create_connection(protocol, sock=sock, ssl=tls, server_hostname=origin.tls_name))[1]
-        except (OSError, UnicodeError) as error:
-            raise _unreachable(_why_no_connection(error)) from None
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Close the connections that are kept alive."""
 
     @cached_property
-    def _tls(self) -> ssl.SSLContext:
+    def _tls_context(self) -> ssl.SSLContext:
+        """The system's trust store. It is slow to load, so that waits until a URL needs it."""
         return ssl.create_default_context()
 
-    def _forget(self, origin: _Origin, connection: Connection) -> None:
-        (idle := self._idle.get(origin, {})).pop(connection, None)
-        if not idle:
-            self._idle.pop(origin, None)
 
-
-class Sending(Struct):
-    transport: Transport
-    endpoint: Endpoint
-    method: str
-    path: str
-    headers: Mapping[str, str]
-    body: bytes | None
-    timeouts: Timeouts
-    late_headers: Callable[[], Awaitable[Mapping[str, str]]] | None = None  # that may have to be fetched first
-    _held: tuple[_Origin, Connection] | None = None
-
-    async def __aenter__(self) -> Response:
-        if self.late_headers:
-            self.headers = {**self.headers, **await self.late_headers()}
-        origin, start = _start_of(self.endpoint, self.method, self.path)
-        head, timeouts, sent_at = self._head(start), self.timeouts, asyncio.get_running_loop().time()
-        wait_s, reused = min(timeouts.first_byte_seconds, timeouts.total_seconds), self.transport.idle(origin)
-        while True:
-            connection = reused or await self.transport.connect(origin, min(timeouts.connect_seconds, wait_s))
-            self._held, connection.deadline = (origin, connection), sent_at + wait_s
-            try:
-                connection.send(head, self.body or b"", close=self.headers.get("connection") == "close")
-                while not connection.status:
-                    await connection.change()
-                return Response(connection, timeouts, sent_at)
-            except BaseException as error:
-                await self.__aexit__()
-                # The server may have closed an idle connection just then. Only a GET is safe to send twice.
-                if not (reused and self.method == "GET" and type(error) is ApiError and not connection.heard):
-                    raise
-                reused = None
-
-    async def __aexit__(self, *_: object) -> None:
-        if self._held:
-            self.transport.give_back(*self._held)
-            self._held = None
-
-    def _head(self, start: str) -> bytes:
-        lines = list(map(": ".join, self.headers.items()))
-        if not "".join(lines).isprintable():
-            raise ApiError("upstream_error", "A header for the upstream has a control character.")
-        if self.body is not None or self.method == "POST":
-            lines.append(f"content-length: {len(self.body or b'')}")
-        return (start + "\r\n".join([*lines, "\r\n"])).encode()
-
-
-@lru_cache(maxsize=4096)
-def _start_of(endpoint: Endpoint, method: str, path: str) -> tuple[_Origin, str]:
-    """Where to connect, and the part of the head that every such request has."""
+def destination_of(endpoint: Endpoint, path: str) -> Destination:
+    """Work out where a request for `path` goes. Raises `UnreachableError` if the URL is not valid."""
     try:
-        parts = urlsplit(endpoint.url + path)
-        named, secure = urlsplit(f"//{endpoint.host}") if endpoint.host else parts, parts.scheme == "https"
-        name, port = (named.hostname or "").encode("idna").decode(), parts.port or (443 if secure else 80)
+        url = urlsplit(endpoint.url + path)
+        port = url.port
+        hostname = url.hostname
+        if endpoint.host:
+            hostname = urlsplit(f"//{endpoint.host}").hostname
+        ascii_name = (hostname or "").encode("idna").decode()
     except ValueError:
-        raise _unreachable("its URL is not valid") from None
-    if not (parts.hostname and name.isprintable() and parts.scheme in ("http", "https")):
-        raise _unreachable("its URL is not valid")
-    host = (f"[{name}]" if ":" in name else name) + (f":{parts.port}" if parts.port else "")
-    target = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), safe="%/?&=:@+,;!$'()*")
-    return _Origin(
-        parts.hostname, port, name if secure else None
-    ), f"{method} {target} HTTP/1.1\r\nhost: {host}\r\n{_HEADERS}"
+        raise unreachable(INVALID_URL) from None
+    if not url.hostname or not ascii_name.isprintable() or url.scheme not in _DEFAULT_PORTS:
+        raise unreachable(INVALID_URL)
+
+    target = url.path or "/"
+    if url.query:
+        target += f"?{url.query}"
+    tls_name = ascii_name if url.scheme == "https" else None
+    return Destination(
+        origin=Origin(url.hostname, port or _DEFAULT_PORTS[url.scheme], tls_name),
+        host_header=join_host(ascii_name, port),
+        target=quote(target, safe="%/?&=:@+,;!$'()*"),
+    )
 
 
-def _unreachable(cause: str) -> ApiError:
+def join_host(host: str, port: int | None) -> str:
+    """Write a host and a port as a URL has them."""
+    if ":" in host:
+        host = f"[{host}]"
+    if port:
+        return f"{host}:{port}"
+    return host
+
+
+def check_headers(headers: Mapping[str, str]) -> None:
+    """Raise if a header has a control character, with which it could start another."""
+    if not "".join([*headers, *headers.values()]).isprintable():
+        raise ApiError("upstream_error", "A header for the upstream has a control character.")
+
+
+def timed_out() -> ApiError:
+    """Make the error for an upstream that did not answer in time."""
+    return TimedOutError("upstream_error", "The upstream did not answer in time.").because("it did not answer in time")
+
+
+def connection_broke(cause: str) -> ApiError:
+    """Make the error for a connection that failed after it was made."""
+    return ApiError("upstream_error", "The connection to the upstream broke.").because(cause)
+
+
+def unreachable(cause: str) -> ApiError:
+    """Make the error for a connection that could not be made."""
     return UnreachableError("upstream_unavailable", "The upstream cannot be reached.").because(cause)
 
 
-def _why_no_connection(error: Exception) -> str:
+def why_no_connection(error: OSError | UnicodeError) -> str:
+    """Explain a failure to connect, for the operator."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"TLS failed: its certificate is not trusted ({error.verify_message})"
     if isinstance(error, ssl.SSLError):
@@ -243,9 +222,10 @@ def _why_no_connection(error: Exception) -> str:
         return "its host name does not resolve"
     if isinstance(error, TimeoutError):
         return "the connection timed out"
-    number = error.errno if isinstance(error, OSError) else None
-    if number == errno.ECONNREFUSED:
+    if error.errno == errno.ECONNREFUSED:
         return REFUSED
     if isinstance(error, ConnectionError):
         return "it reset the connection; if the URL is https, check that the port speaks TLS"
-    return f"no connection could be made ({os.strerror(number) if number else 'every address failed'})"
+    if error.errno:
+        return f"no connection could be made ({os.strerror(error.errno)})"
+    return "no connection could be made (every address failed)"

@@ -1,1 +1,1 @@
-"""One module per wall: no sockets, no clock, no knowledge of any JSON."""
+"""The logic of each wall, with no sockets, no clock and no knowledge of any JSON."""

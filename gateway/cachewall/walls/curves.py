@@ -1,139 +1,135 @@
-"""The hold's deadline for each size of prompt: fitted to cold probes, or given."""
+"""The hold's deadline for each size of prompt. `curve_fitting.py` makes a curve from cold probes."""
 
 import math
-import statistics
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-LEAST_SAMPLES = 3  # of some one size, before there is a curve
 DEFAULT_TOKEN_S = 0.05
 
-_LEAST_MARGIN = 1.17
-_LEAST_SLACK_S = 0.003  # for the gateway's own timers
-_DEVIATIONS = 2.0  # above the median, which leaves 2% of log-normal times
-_OWN_NOISE_SAMPLES = 12  # A size with fewer takes the noise of all sizes together.
-_LEAST_NOISE = 0.01
-_GRID_STEPS_PER_DOUBLING = 64
-_GIVEN_GROWTH = 1.5
-_FAR = 4  # times the largest size probed
+_ASSUMED_EXPONENT = 1.5  # of how time grows with size, where too few points are known to tell
+_FAR_FACTOR = 4  # times the largest size probed
+_SURE_ERRORS = 3  # the standard errors by which a lower bound stays below its estimate
 
 
 class Point(NamedTuple):
+    """The time to the first token of a cold prompt of one size."""
+
     tokens: float
     seconds: float
-    margin: float = 1  # the deadline over `seconds`
+    margin: float = 1  # the deadline divided by `seconds`
     error: float = 0  # the standard error of `seconds`
+
+    @property
+    def deadline_s(self) -> float:
+        """The deadline for a prompt of this size."""
+        return self.seconds * self.margin
 
 
 class Curve(NamedTuple):
+    """Gives a deadline for any size of prompt, from points that were measured or configured."""
+
     points: tuple[Point, ...]  # by rising size
     source: Literal["calibration", "configuration", "the fixed curve"]
     token_seconds: float = DEFAULT_TOKEN_S  # no less than the upstream takes to generate a token
     opens_late_on: str = ""  # a dialect whose streams were seen to send nothing until the prefill had ended
 
     def deadline(self, tokens: float) -> float:
-        """It has no steps, which would turn a few tokens' difference between two prompts into a visible delay."""
-        return self._within(tokens) if tokens <= self.points[-1].tokens else self._beyond(tokens)
+        """Return the seconds by which a cold prompt of this size should have begun its reply.
+
+        It has no steps, which would turn a few tokens' difference between two prompts into a visible delay.
+        """
+        if tokens <= self.points[-1].tokens:
+            return _interpolate(self.points, [point.deadline_s for point in self.points], tokens)
+        if self.source == "calibration":
+            return self._deadline_beyond_probes(tokens)
+        return self._deadline_beyond_given_points(tokens)
 
     def cold_seconds(self, tokens: float) -> float:
-        """The median time of a cold prompt, up to the largest size."""
+        """Return the median time of a cold prompt, up to the largest size."""
         return _interpolate(self.points, [point.seconds for point in self.points], tokens)
 
     def is_far_beyond(self, tokens: float) -> bool:
-        return self.source == "calibration" and tokens > _FAR * self.points[-1].tokens
+        """Return whether a prompt is so much longer than any probe that its deadline is a guess."""
+        return self.source == "calibration" and tokens > _FAR_FACTOR * self.points[-1].tokens
 
-    def _within(self, tokens: float) -> float:
-        return _interpolate(self.points, [point.seconds * point.margin for point in self.points], tokens)
+    def _deadline_beyond_given_points(self, tokens: float) -> float:
+        """Extend a curve that was not measured. Only the part of the time that depends on the size grows."""
+        first = self.points[0]
+        last = self.points[-1]
+        fixed_s = 0.0
+        if first.seconds < last.seconds:
+            fixed_s = first.seconds
+        return fixed_s + (last.seconds - fixed_s) * math.pow(tokens / last.tokens, _ASSUMED_EXPONENT)
 
-    def _beyond(self, tokens: float) -> float:
-        """Only the part of the time that depends on the size grows."""
-        first, last = self.points[0], self.points[-1]
-        if self.source != "calibration":
-            fixed = first.seconds if first is not last and first.seconds < last.seconds else 0
-            return fixed + (last.seconds - fixed) * math.pow(tokens / last.tokens, _GIVEN_GROWTH)
-        generous = UNCALIBRATED.deadline(tokens)
-        if first is last:
-            return max(generous, last.seconds * last.margin)
-        least, most = _extrapolate(self.points, tokens)
-        # So far out, `most` is mostly the probes' noise. It counts only if the upstream is surely slow.
-        if self.is_far_beyond(tokens) and least * last.margin <= generous:
-            return min(generous, most * last.margin)
-        return most * last.margin
+    def _deadline_beyond_probes(self, tokens: float) -> float:
+        last = self.points[-1]
+        uncalibrated_s = UNCALIBRATED.deadline(tokens)
+        if len(self.points) == 1:
+            return max(uncalibrated_s, last.deadline_s)
+        cold = _extrapolate(self.points, tokens)
+        deadline_s = cold.high_s * last.margin
+        # So far out, the upper bound is mostly the probes' noise. It counts only if the upstream is surely slow.
+        is_surely_slow = cold.low_s * last.margin > uncalibrated_s
+        if self.is_far_beyond(tokens) and not is_surely_slow:
+            return min(uncalibrated_s, deadline_s)
+        return deadline_s
 
 
+# Generous deadlines, for an upstream of which nothing is known.
 UNCALIBRATED = Curve((Point(256, 1), Point(4096, 2), Point(32768, 8), Point(1048576, 128)), "the fixed curve")
 
 
-def fit(samples: Iterable[tuple[int, float, float]]) -> Curve | None:
-    """A curve through cold probes, each given as the size that it was aimed at, its tokens and its seconds."""
-    groups: dict[int, list[tuple[float, float]]] = defaultdict(list)
-    for size, tokens, seconds in samples:
-        groups[size].append((tokens, max(1e-4, seconds)))
-    deviations = {size: _deviations([seconds for _, seconds in group]) for size, group in groups.items()}
-    pooled = [one for group in deviations.values() if len(group) >= LEAST_SAMPLES for one in group]
-    if not pooled:
-        return None
-    points: list[Point] = []
-    for size, group in sorted(groups.items()):
-        count = len(group)
-        noise = _noise(deviations[size] if count >= _OWN_NOISE_SAMPLES else pooled)
-        tokens = statistics.median(tokens for tokens, _ in group)
-        seconds = statistics.median(seconds for _, seconds in group)
-        if points and tokens <= points[-1].tokens:  # The upstream's count is wrong, so the size aimed at stands in.
-            tokens = max(size, points[-1].tokens + 1)
-        seconds = max([seconds, *(point.seconds for point in points)])
-        spread = math.exp(_DEVIATIONS * noise * math.sqrt(1 + 1 / count))
-        margin = max(_LEAST_MARGIN, spread, 1 + _LEAST_SLACK_S / seconds)
-        margin = _rounded_up(seconds * margin) / seconds
-        points.append(Point(tokens, seconds, margin, seconds * noise / math.sqrt(count)))
-    return Curve(tuple(points), "calibration")
+class _Bounds(NamedTuple):
+    low_s: float
+    high_s: float
 
 
-def _rounded_up(seconds: float) -> float:
-    """On a grid, so that a deadline does not show a probe's exact time."""
-    return math.pow(2, math.ceil(math.log2(seconds) * _GRID_STEPS_PER_DOUBLING) / _GRID_STEPS_PER_DOUBLING)
-
-
-def _deviations(times: list[float]) -> list[float]:
-    middle = statistics.median(times)
-    return [math.log(seconds / middle) for seconds in times]
-
-
-def _noise(deviations: list[float]) -> float:
-    """Their standard deviation, with outliers clipped: one slow moment must not set a long deadline."""
-    sizes = [abs(deviation) for deviation in deviations]
-    limit = 4 * statistics.median(sizes)
-    squares = sum(min(size, limit) ** 2 for size in sizes)
-    return max(_LEAST_NOISE, math.sqrt(squares / (len(sizes) - 1)))
+class _Estimate(NamedTuple):
+    seconds: float
+    error: float  # the standard error of `seconds`
 
 
 def _interpolate(points: Sequence[Point], values: Sequence[float], tokens: float) -> float:
+    """Interpolate linearly between the values, of which each point has one. Beyond either end the value is flat."""
     above = bisect_left(points, tokens, key=lambda point: point.tokens)
-    if above in (0, len(points)):
-        return values[min(above, len(points) - 1)]
-    share = (tokens - points[above - 1].tokens) / (points[above].tokens - points[above - 1].tokens)
-    return values[above - 1] + share * (values[above] - values[above - 1])
+    if above == 0:
+        return values[0]
+    if above == len(points):
+        return values[-1]
+    below = above - 1
+    share = (tokens - points[below].tokens) / (points[above].tokens - points[below].tokens)
+    return values[below] + share * (values[above] - values[below])
 
 
-def _extrapolate(points: Sequence[Point], tokens: float) -> tuple[float, float]:
-    """The least and the most that a cold prompt beyond the largest size may be expected to take."""
-    first, last = points[0], points[-1]
+def _extrapolate(points: Sequence[Point], tokens: float) -> _Bounds:
+    """Return the least and the most that a cold prompt beyond the largest size may be expected to take."""
+    first = points[0]
+    last = points[-1]
     ratio = (tokens - first.tokens) / (last.tokens - first.tokens)
-    growth, error = last.seconds - first.seconds, math.hypot(first.error, last.error)
-    least = first.seconds + max(0, growth - 3 * error) * ratio
+    growth_s = last.seconds - first.seconds
+    growth_error = math.hypot(first.error, last.error)
+    low_s = first.seconds + max(0, growth_s - _SURE_ERRORS * growth_error) * ratio
     if len(points) < 3:
-        return least, first.seconds + (growth + error) * math.pow(ratio, _GIVEN_GROWTH)
+        high_s = first.seconds + (growth_s + growth_error) * math.pow(ratio, _ASSUMED_EXPONENT)
+        return _Bounds(low_s, high_s)
 
-    # A parabola through three points: a fixed part, a slope, and attention's share.
-    chosen = (first, points[-2], last)
-    weights = [
-        math.prod((tokens - other.tokens) / (one.tokens - other.tokens) for other in chosen if other is not one)
-        for one in chosen
-    ]
-    parabola = sum(weight * one.seconds for weight, one in zip(weights, chosen, strict=True))
-    parabola_error = math.hypot(*(weight * one.error for weight, one in zip(weights, chosen, strict=True)))
-    linear, quadratic = first.seconds + growth * ratio, first.seconds + (growth + error) * ratio**2
-    most = max(linear, min(parabola + parabola_error, quadratic))
-    return min(most, max(least, parabola - 3 * parabola_error)), most
+    # A parabola has a fixed part, a slope, and attention's share. It is kept between linear and quadratic growth.
+    parabola = _parabola_at(tokens, through=(first, points[-2], last))
+    linear_s = first.seconds + growth_s * ratio
+    quadratic_s = first.seconds + (growth_s + growth_error) * ratio**2
+    high_s = max(linear_s, min(parabola.seconds + parabola.error, quadratic_s))
+    low_s = max(low_s, parabola.seconds - _SURE_ERRORS * parabola.error)
+    return _Bounds(min(low_s, high_s), high_s)
+
+
+def _parabola_at(tokens: float, through: tuple[Point, Point, Point]) -> _Estimate:
+    """Evaluate the parabola through three points, by Lagrange's formula."""
+    terms = []
+    errors = []
+    for point in through:
+        others = [other for other in through if other is not point]
+        weight = math.prod((tokens - other.tokens) / (point.tokens - other.tokens) for other in others)
+        terms.append(weight * point.seconds)
+        errors.append(weight * point.error)
+    return _Estimate(sum(terms), math.hypot(*errors))

@@ -1,14 +1,19 @@
-"""Everything that derives from the gateway's secret."""
+"""Deriving keys, salts and tags from the gateway's secret."""
 
 import hmac
 
 
 class Keyring:
+    """The gateway's secret, and the earlier secrets whose canaries and ids are still recognised."""
+
     def __init__(self, secret: str, *previous: str) -> None:
         self._key = secret.encode()
-        self.all: tuple[Keyring, ...] = (self, *map(Keyring, previous))  # those that still verify
+        self.all: tuple[Keyring, ...] = (self, *map(Keyring, previous))  # a keyring for each secret, the current first
 
     def derive(self, purpose: str, *parts: str) -> bytes:
-        """An HMAC over length-framed parts, so that no two lists of parts give the same message."""
-        encoded = (part.encode(errors="surrogatepass") for part in (purpose, *parts))
-        return hmac.digest(self._key, b"".join(len(part).to_bytes(4) + part for part in encoded), "sha256")
+        """Return an HMAC of the parts. Each is prefixed with its length, so that no two lists give the same message."""
+        message = b""
+        for part in (purpose, *parts):
+            encoded = part.encode(errors="surrogatepass")
+            message += len(encoded).to_bytes(4) + encoded
+        return hmac.digest(self._key, message, "sha256")

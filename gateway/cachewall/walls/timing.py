@@ -1,4 +1,4 @@
-"""The timing wall: when each byte of a held reply may leave. Every time is an argument.
+"""The timing wall: when each byte of a held reply may leave. Every time is an argument, in seconds.
 
 A reply's start is held to a deadline by which a cold prompt of its size would have begun, and all that follows is
 shifted by the same delay. The deadline comes from the gateway's own cold probes, since one learnt from tenants'
@@ -9,48 +9,76 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MOST_DITHER_S, _LEAST_DITHER_S, _DITHER_SHARE = 0.010, 0.002, 0.02
+_DITHER_SHARE = 0.02  # of the deadline
+_MIN_DITHER_S = 0.002
+_MAX_DITHER_S = 0.010
+
 _STEPS_PER_DOUBLING = 8
 _FREE_STEPS = 1  # A lone overrun is to be expected, and says nothing of a slowdown.
-_MAX_STEPS = 16 + _FREE_STEPS  # fourfold
+_MAX_STEPS = 2 * _STEPS_PER_DOUBLING + _FREE_STEPS  # a fourfold deadline
 _STEP_DOWN = 1 / 19  # which balances at one overrun in twenty
+_ROUNDING_ERROR = 1e-9  # so that nineteen steps down undo exactly one step up
+
+_SHORT_WAITS_S = (5, 20)
 
 
 def most_dither(deadline: float) -> float:
-    """The random delay that hides the gateway's own small differences in handling a hit and a miss."""
-    return min(_MOST_DITHER_S, max(_LEAST_DITHER_S, _DITHER_SHARE * deadline))
+    """Return the bound on the random delay that hides the gateway's own small differences between a hit and a miss."""
+    return min(_MAX_DITHER_S, max(_MIN_DITHER_S, _DITHER_SHARE * deadline))
 
 
 @dataclass(slots=True)
 class Escalation:
-    """One tenant's own correction. It moves only on what that tenant can see anyway."""
+    """Lengthens one tenant's deadlines while its replies keep overrunning them.
+
+    It moves only on what that tenant can see anyway.
+    """
 
     steps: float = 0
 
     @property
     def factor(self) -> float:
-        return math.pow(2, max(0, math.ceil(self.steps - 1e-9) - _FREE_STEPS) / _STEPS_PER_DOUBLING)
+        """What the tenant's deadlines are multiplied by."""
+        whole_steps = math.ceil(self.steps - _ROUNDING_ERROR)
+        counted_steps = max(0, whole_steps - _FREE_STEPS)
+        return math.pow(2, counted_steps / _STEPS_PER_DOUBLING)
 
     def observe(self, *, overran: bool) -> None:
-        self.steps = min(_MAX_STEPS, self.steps + 1) if overran else max(0, self.steps - _STEP_DOWN)
+        """Take in whether one held reply overran its deadline."""
+        if overran:
+            self.steps = min(_MAX_STEPS, self.steps + 1)
+        else:
+            self.steps = max(0, self.steps - _STEP_DOWN)
 
 
 class Schedule(NamedTuple):
-    dispatched: float
-    deadline: float  # seconds after dispatch
-    dither: float
+    """The times at which one held reply may begin to leave."""
+
+    dispatched: float  # when the request went upstream
+    deadline: float  # in seconds after dispatch
+    dither: float  # in seconds
 
     def overruns(self, first_token: float) -> bool:
+        """Return whether a first token at that time has missed the deadline."""
         return first_token > self.dispatched + self.deadline
 
     def release(self, first_token: float) -> float:
-        """The first of D, 2D, 4D... that is not before the first token, or the error that came in its place."""
-        wait = self.deadline
-        while self.dispatched + wait < first_token:
-            wait *= 2
-        return self.dispatched + wait + self.dither
+        """Return when the reply may begin, given the time of its first token or of the error that came in its place.
+
+        That is the first of one, two, four... deadlines after dispatch that is not before it, and then the dither.
+        """
+        wait_s = self.deadline
+        while self.dispatched + wait_s < first_token:
+            wait_s *= 2
+        return self.dispatched + wait_s + self.dither
 
 
 def rounded_wait(seconds: int) -> int:
-    """An upstream's `retry-after` can follow from how much of the account's quota the cache has spared."""
-    return next((step for step in (5, 20) if seconds <= step), math.ceil(seconds / 60) * 60)
+    """Round an upstream's `retry-after` up to 5 s, 20 s or whole minutes.
+
+    Its exact value can follow from how much of the account's quota the cache has spared.
+    """
+    for wait_s in _SHORT_WAITS_S:
+        if seconds <= wait_s:
+            return wait_s
+    return math.ceil(seconds / 60) * 60

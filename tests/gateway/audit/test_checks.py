@@ -1,15 +1,19 @@
+"""Each check of the audit, against endpoints that are healthy and that have a known fault."""
+
 import itertools
 import random
 
 import pytest
 from aiohttp import web
 
-from cachewall.audit import caller
+from cachewall.audit import client
 from tests.support.auditing import KEYS, audit
 from tests.support.deployment import UPSTREAM_KEY, key_of
 from tests.support.servers import on_thread
 from tests.support.silent_closer import silent_closer
 from tests.support.standin import USAGE, answer, completion
+
+pytestmark = pytest.mark.slow
 
 
 def verdicts(result):
@@ -31,7 +35,9 @@ def test_the_neighbour_check_ends_on_a_server_that_closes_without_saying_so(host
 
 @pytest.mark.parametrize("api", ["openai", "azure", "anthropic"])
 def test_a_shared_cache_is_found_on_each_api(hosted, api):
-    (endpoint := hosted()).shares, endpoint.token_s = True, 0
+    endpoint = hosted()
+    endpoint.shares = True
+    endpoint.token_s = 0
     result = audit("neighbour", endpoint.root, api=api)
     assert (result["verdict"], result["hits"], result["control_hits"], result["trials"]) == ("leak", 8, 0, 8)
     path, header = {
@@ -44,7 +50,9 @@ def test_a_shared_cache_is_found_on_each_api(hosted, api):
 
 
 def test_timing_finds_a_shared_cache_whose_counts_are_hidden(hosted):
-    (endpoint := hosted()).token_s, endpoint.reports_cache = 4e-4, False
+    endpoint = hosted()
+    endpoint.token_s = 4e-4
+    endpoint.reports_cache = False
     clean = audit("timing", endpoint.url)
     endpoint.shares = True
     assert (clean["verdict"], verdicts(audit("all", endpoint.url))) == (
@@ -63,28 +71,33 @@ def test_timing_reads_a_servers_own_header_and_needs_its_control(upstream):
         seen.add(prefix)
         return web.json_response(completion(), headers={"openai-processing-ms": str(spent + random.random())})
 
-    upstream.handler, leaks = handler, False
+    upstream.handler = handler
+    leaks = False
     assert "No control" in audit("timing", upstream.url)["summary"]
     leaks = True
     result = audit("timing", upstream.url)
-    assert (result["verdict"], result["ks_statistic"]) == ("leak", 1) and "openai-processing-ms" in result["summary"]
+    assert (result["verdict"], result["ks_statistic"]) == ("leak", 1)
+    assert "openai-processing-ms" in result["summary"]
     assert audit("timing", upstream.url, KEYS[:1])["verdict"] == "inconclusive"
 
 
 def test_canary_finds_mixed_replies_and_needs_an_echo(hosted, upstream):
-    healthy = audit("canary", (endpoint := hosted()).url)
+    endpoint = hosted()
+    healthy = audit("canary", endpoint.url)
     assert [healthy[name] for name in ("requests", "answered", "echoed_own_canary", "cancelled")] == [30, 24, 24, 6]
     assert healthy["answers_with_cache_hits"] >= 20
     endpoint.mixes = True
     mixed = audit("canary", endpoint.url)
-    assert mixed["verdict"] == "leak" and mixed["answers_with_foreign_canary"] > 10
+    assert mixed["verdict"] == "leak"
+    assert mixed["answers_with_foreign_canary"] > 10
     assert audit("canary", upstream.url)["verdict"] == "inconclusive"
 
 
 @pytest.mark.parametrize("fault", ["a short pool", "truncation", "no refusal"])
 def test_boundary_finds_a_prompt_that_was_not_read(hosted, fault):
     endpoint = hosted(2048, 2048 if fault == "no refusal" else 1200)
-    endpoint.truncates, endpoint.token_s = fault != "a short pool", 0
+    endpoint.truncates = fault != "a short pool"
+    endpoint.token_s = 0
     endpoint.advertised *= 2 if fault == "no refusal" else 1
     result = audit("boundary", endpoint.url)
     assert (result["verdict"], result["advertised_tokens"]) == ("leak", 2048)
@@ -92,10 +105,12 @@ def test_boundary_finds_a_prompt_that_was_not_read(hosted, fault):
 
 
 def test_signals_names_what_differs_and_not_what_merely_changes(upstream):
-    seen, numbers = set(), itertools.count()
+    seen = set()
+    numbers = itertools.count()
 
     async def handler(request, body):
-        hit, number = body["messages"][0]["content"] in seen, next(numbers)
+        hit = body["messages"][0]["content"] in seen
+        number = next(numbers)
         seen.add(body["messages"][0]["content"])
         usage = USAGE | {"prompt_tokens_details": {"cached_tokens": 64 * hit}, "effort": random.random() + 5 * hit}
         headers = {"x-cache": "HIT" if hit else "MISS", "x-ratelimit-remaining-tokens": str(10**6 - number)}
@@ -133,38 +148,54 @@ def test_signals_sets_the_other_keys_noisy_field_against_its_own_misses(upstream
 def test_boundary_allows_for_a_long_template_that_it_cannot_count(hosted, monkeypatch, truncates):
     monkeypatch.setattr("tests.support.engine.TEMPLATE", ["<template>"] * 600)
     endpoint = hosted(8192, 5000 if truncates else 8192)
-    endpoint.side_routes, endpoint.token_s, endpoint.truncates = {}, 0, truncates
+    endpoint.side_routes = {}
+    endpoint.token_s = 0
+    endpoint.truncates = truncates
     assert audit("boundary", endpoint.url)["verdict"] == ("leak" if truncates else "no evidence")
     assert audit("boundary", hosted(512).url, context_tokens=32000)["verdict"] == "inconclusive"
 
 
 def test_an_endpoint_that_refuses_streams_is_audited_without(hosted):
-    generate = (endpoint := hosted()).handler
+    endpoint = hosted()
+    generate = endpoint.handler
 
     async def whole_only(request, body):
         return web.Response(status=400) if body.get("stream") else await generate(request, body)
 
-    endpoint.handler, endpoint.shares = whole_only, True
+    endpoint.handler = whole_only
+    endpoint.shares = True
     assert audit("neighbour", endpoint.url)["verdict"] == "leak"
 
 
 def test_failed_calls_are_counted_apart_and_never_make_a_clean_result(hosted):
-    endpoint, calls = hosted(), itertools.count()
-    generate, endpoint.token_s = endpoint.handler, 0
+    endpoint = hosted()
+    endpoint.token_s = 0
+    generate = endpoint.handler
+    calls = itertools.count()
 
-    async def failing(request, body):
-        return web.Response(status=500) if fails(next(calls)) else await generate(request, body)
+    def failing_when(fails):
+        async def handler(request, body):
+            if fails(next(calls)):
+                return web.Response(status=500)
+            return await generate(request, body)
 
-    endpoint.handler, endpoint.shares, fails = failing, True, lambda number: number % 13 == 12
+        return handler
+
+    endpoint.shares = True
+    endpoint.handler = failing_when(lambda number: number % 13 == 12)
     result = audit("neighbour", endpoint.url, trials=17)
-    assert result["verdict"] == "leak" and result["failed_calls"] and result["hits"] == result["trials"] < 17
-    endpoint.shares, fails = False, lambda number: number % 4
+    assert result["verdict"] == "leak"
+    assert result["failed_calls"]
+    assert result["hits"] == result["trials"] < 17
+
+    endpoint.shares = False
+    endpoint.handler = failing_when(lambda number: number % 4)
     result = audit("all", endpoint.url)
     assert {result["verdict"], *verdicts(result).values()} == {"inconclusive"}
 
 
 def test_a_429_is_waited_out(upstream, monkeypatch):
-    monkeypatch.setattr(caller, "_FIRST_WAIT_S", 0)
+    monkeypatch.setattr(client, "_FIRST_BACKOFF_S", 0)
 
     async def limited(request, body):
         return await answer(request, body) if len(upstream.seen) % 3 == 0 else web.Response(status=429)
@@ -175,18 +206,24 @@ def test_a_429_is_waited_out(upstream, monkeypatch):
 
 
 def test_the_budget_caps_the_run(hosted):
-    result = audit("all", (endpoint := hosted()).url, budget=3000)
+    endpoint = hosted()
+    result = audit("all", endpoint.url, budget=3000)
     assert 2000 < sum(endpoint.lengths) <= result["tokens_used"] <= 3000
-    assert result["verdict"] == "inconclusive" and "budget" in result["checks"]["signals"]["summary"]
+    assert result["verdict"] == "inconclusive"
+    assert "budget" in result["checks"]["signals"]["summary"]
     later = audit("all", endpoint.url, budget=14_000)
     assert (verdicts(later)["neighbour"], later["verdict"]) == ("no evidence", "inconclusive")
 
 
 def test_behind_the_gateway_all_rests_on_timing(hosted, write):
-    (endpoint := hosted()).token_s, endpoint.shares = 4e-4, True
+    endpoint = hosted()
+    endpoint.token_s = 4e-4
+    endpoint.shares = True
     assert audit("neighbour", endpoint.url, (UPSTREAM_KEY, UPSTREAM_KEY + "2"))["verdict"] == "leak"
     deployment = write(endpoint.url, kind="generic", tenants={name: {"canaries": "plant"} for name in "ab"})
     with deployment.running() as gateway:
         result = audit("all", gateway.url, [key_of("a"), key_of("b")], "chat", context_tokens=1024)
-    assert result["verdict"] == "no evidence" and verdicts(result)["neighbour"] == "inconclusive"
-    assert "Neighbour had no working control" in result["summary"] and "rests on timing" in result["summary"]
+    assert result["verdict"] == "no evidence"
+    assert verdicts(result)["neighbour"] == "inconclusive"
+    assert "Neighbour had no working control" in result["summary"]
+    assert "rests on timing" in result["summary"]

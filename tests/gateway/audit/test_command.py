@@ -1,5 +1,6 @@
+"""`cachewall audit` as a user runs it: consent, the environment, Ctrl-C and what it prints."""
+
 import json
-import os
 import signal
 import subprocess
 
@@ -7,8 +8,11 @@ import pytest
 from aiohttp import web
 
 from tests.support.auditing import KEYS
+from tests.support.in_process import cachewall_in_process
 from tests.support.servers import CACHEWALL, cachewall, eventually
 from tests.support.showcase import browser
+
+pytestmark = pytest.mark.slow
 
 NAMES = "BASE_URL API_KEY MODEL AZURE_ENDPOINT AZURE_KEY DEPLOYMENT OTHER_API_KEY OTHER_BASE_URL OTHER_MODEL"
 SMALL = ["--prompt-tokens", "100"]
@@ -26,22 +30,29 @@ def target(endpoint):
 
 
 def test_it_shows_the_cost_and_asks_before_it_sends_a_prompt(hosted):
+    endpoint = hosted()
     for reply in ("", "n\n"):
-        done = cachewall("audit", "canary", *target(endpoint := hosted()), "--n", 10, input=reply)
+        done = cachewall_in_process("audit", "canary", *target(endpoint), "--n", 10, input=reply)
         assert (done.returncode, endpoint.seen) == (2, [])
-    assert "about 2,480 tokens" in done.stderr and "unpatched engine" in done.stderr
+    assert "about 2,480 tokens" in done.stderr
+    assert "unpatched engine" in done.stderr
     done = cachewall("audit", "canary", *target(endpoint), "--n", 10, input="y\n")
-    assert done.returncode == 0 and "not a proof" in done.stdout and "echoed_own_canary" in done.stdout
+    assert done.returncode == 0
+    assert "not a proof" in done.stdout
+    assert "echoed_own_canary" in done.stdout
 
 
 @pytest.mark.parametrize(
     ("names", "path"),
     [("BASE_URL API_KEY MODEL", "/v1/chat"), ("AZURE_ENDPOINT AZURE_KEY DEPLOYMENT", "/openai/deployments/served/")],
 )
-def test_the_target_may_come_from_the_environment(hosted, names, path):
-    given = dict(zip(names.split(), [(endpoint := hosted()).root + "/", KEYS[0], "served"], strict=True))
-    env = os.environ | {"API_KEY": "for-another-service", "AZURE_KEY": "for-another-service"} | given
-    done = cachewall("audit", "canary", "--n", 5, "--yes", "--json", *SMALL, env=env)
+def test_the_target_may_come_from_the_environment(hosted, monkeypatch, names, path):
+    endpoint = hosted()
+    monkeypatch.setenv("API_KEY", "for-another-service")
+    monkeypatch.setenv("AZURE_KEY", "for-another-service")
+    for name, value in zip(names.split(), [endpoint.root + "/", KEYS[0], "served"], strict=True):
+        monkeypatch.setenv(name, value)
+    done = cachewall_in_process("audit", "canary", "--n", 5, "--yes", "--json", *SMALL)
     assert json.loads(done.stdout)["verdict"] == "no evidence"
     assert all(seen.path.startswith(path) and KEYS[0] in str(seen.headers) for seen in endpoint.seen)
 
@@ -57,22 +68,27 @@ def test_the_target_may_come_from_the_environment(hosted, names, path):
     ],
 )
 def test_bad_usage_is_refused(flags, reason):
-    done = cachewall("audit", *flags.split())
-    assert done.returncode == 2 and reason in done.stderr
+    done = cachewall_in_process("audit", *flags.split())
+    assert done.returncode == 2
+    assert reason in done.stderr
 
 
 def test_ctrl_c_keeps_what_was_gathered(hosted):
-    command = [*CACHEWALL, "audit", "timing", *target(endpoint := hosted()), "--yes", "--json", "--samples", "9999"]
+    endpoint = hosted()
+    command = [*CACHEWALL, "audit", "timing", *target(endpoint), "--yes", "--json", "--samples", "9999"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         eventually(lambda: len(endpoint.seen) > 60)
         child.send_signal(signal.SIGINT)
         result = json.loads(child.communicate(timeout=60)[0])
-    assert (child.returncode, result["verdict"]) == (3, "inconclusive") and "interrupted" in result["summary"]
-    assert result["calls"] >= 59 and result["tests"]
+    assert (child.returncode, result["verdict"]) == (3, "inconclusive")
+    assert "interrupted" in result["summary"]
+    assert result["calls"] >= 59
+    assert result["tests"]
 
 
 def test_no_output_has_a_key_and_the_endpoints_text_stays_text(hosted, tmp_path):
-    (endpoint := hosted()).shares = True
+    endpoint = hosted()
+    endpoint.shares = True
     generate = endpoint.handler
 
     async def indiscreet(request, body):
@@ -83,15 +99,21 @@ def test_no_output_has_a_key_and_the_endpoints_text_stays_text(hosted, tmp_path)
             reply.text = json.dumps(json.loads(reply.text) | {f"{MARKUP}\x1b[2J {KEYS[1]} time": 1})
         return reply
 
-    endpoint.handler, report = indiscreet, tmp_path / "report.html"
+    endpoint.handler = indiscreet
+    report = tmp_path / "report.html"
     flags = ["audit", "all", *target(endpoint), "--n", 10, "--samples", 20, "--trials", 8, "--yes", "--report", report]
-    for done in (cachewall(*flags), cachewall(*flags, "--json")):
+    for done in (cachewall(*flags), cachewall_in_process(*flags, "--json")):
         shown = done.stdout + done.stderr + report.read_text()
-        assert done.returncode == 1 and MARKUP in done.stdout and "\x1b" not in done.stdout
-        assert "[key]" in shown and not any(key in shown for key in KEYS)
+        assert done.returncode == 1
+        assert MARKUP in done.stdout
+        assert "\x1b" not in done.stdout
+        assert "[key]" in shown
+        assert not any(key in shown for key in KEYS)
     with browser() as page:
         page.get(report.as_uri())
         text = page.find_element("tag name", "body").text
-        assert MARKUP in text and "What to do." in text and page.title == "Prompt cache audit"
+        assert MARKUP in text
+        assert "What to do." in text
+        assert page.title == "Prompt cache audit"
         assert page.execute_script("return [...document.images].map(one => one.naturalWidth > 0)") == [True, True]
         assert page.execute_script("return performance.getEntriesByType('resource').length") == 0

@@ -9,7 +9,7 @@ from cachewall.audit.outcome import Samples
 from cachewall.audit.recorded import by_kind, read_trials
 from cachewall.audit.statistics import compare, fisher
 from cachewall.config.problems import SetupError
-from tests.support.servers import cachewall
+from tests.support.in_process import cachewall_in_process
 
 PLAIN = "trial,seconds\nhit,0.25\nmiss,1.5\n"
 
@@ -68,5 +68,5 @@ def test_a_row_that_cannot_be_read_is_never_dropped(tmp_path, text, reason):
 def test_the_command_judges_a_file(tmp_path, count, gap, status):
     rows = (f"hit,{number / 100}\nmiss,{number / 100 + gap}\n" for number in range(count))
     (path := tmp_path / "run.csv").write_text("trial,seconds\n" + "".join(rows))
-    done = cachewall("audit", "timing", "--from", path, "--json")
+    done = cachewall_in_process("audit", "timing", "--from", path, "--json")
     assert (done.returncode, json.loads(done.stdout)["ks_statistic"]) == (status, gap)

@@ -6,17 +6,18 @@ import subprocess
 import sys
 
 from tests.support.deployment import SECRET, UPSTREAM_KEY, Deployment
+from tests.support.in_process import cachewall_in_process
 from tests.support.servers import cachewall
 
 
 def test_key_prints_a_key_and_its_hash():
-    key, line = cachewall("key").stdout.split()
+    key, line = cachewall_in_process("key").stdout.split()
     assert re.fullmatch(r"cw_[\w-]{43}", key)
     assert line == "sha256:" + hashlib.sha256(key.encode()).hexdigest()
 
 
 def test_init_writes_a_valid_folder_whose_secrets_are_private_and_ignored(tmp_path):
-    assert cachewall("init", tmp_path).returncode == 0
+    assert cachewall_in_process("init", tmp_path).returncode == 0
     report = json.loads(cachewall("check", "--json", cwd=tmp_path).stdout)
     assert list(report["tenants"]) == ["acme", "globex"]
     secrets = list((tmp_path / "secrets").iterdir())
@@ -28,20 +29,21 @@ def test_init_writes_a_valid_folder_whose_secrets_are_private_and_ignored(tmp_pa
 
 
 def test_init_never_overwrites(tmp_path):
-    cachewall("init", tmp_path)
+    cachewall_in_process("init", tmp_path)
     (tmp_path / "policies/acme.yaml").write_text("tenant: edited")
     (tmp_path / "cachewall.yaml").unlink()
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for _ in range(2):
-        assert cachewall("init", tmp_path).returncode == 0
+        assert cachewall_in_process("init", tmp_path).returncode == 0
         assert {path: path.read_bytes() for path in before} == before
 
 
 def test_check_shows_effective_policies_and_no_secret(tmp_path):
     own = {"pool": {"api_key": {"file": "../upstream.key"}}}
     tenants = {"a": {"profile": "strict", "credentials": own}, "b": {"cache": {"partition": "none"}}}
-    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants=tenants, walled=True)
-    text, as_json = cachewall("check", "-c", site.path), cachewall("check", "-c", site.path, "--json")
+    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants=tenants)
+    text = cachewall_in_process("check", "-c", site.path)
+    as_json = cachewall_in_process("check", "-c", site.path, "--json")
     assert text.returncode == as_json.returncode == 0
     assert "warning: b has `partition: none`" in text.stdout
     report = json.loads(as_json.stdout)["tenants"]
@@ -51,13 +53,13 @@ def test_check_shows_effective_policies_and_no_secret(tmp_path):
 
 
 def test_a_bad_configuration_is_status_2_with_the_place(tmp_path):
-    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants={"a": {"timming": "off"}}, walled=True)
+    site = Deployment(tmp_path, "http://127.0.0.1:9/v1", tenants={"a": {"timming": "off"}})
     for command in ("check", "serve"):
         result = cachewall(command, "-c", site.path)
         assert result.returncode == 2
         assert "a.yaml:4: timming: unknown key; did you mean 'timing'?" in result.stderr
-    assert json.loads(cachewall("check", "-c", site.path, "--json").stdout)["errors"][0]["line"] == 4
-    assert cachewall("check", "-c", tmp_path / "absent.yaml").returncode == 2
+    assert json.loads(cachewall_in_process("check", "-c", site.path, "--json").stdout)["errors"][0]["line"] == 4
+    assert cachewall_in_process("check", "-c", tmp_path / "absent.yaml").returncode == 2
 
 
 def test_a_port_in_use_is_status_2(tmp_path):

@@ -30,6 +30,7 @@ def test_usage_as_a_table_as_json_and_as_csv(used):
 def test_request_records_and_windows(used):
     first, _ = used.command("usage", "--requests", "--json", "--since", "1h")["requests"]
     assert (first["id"], first["tenant"], first["status"]) == (used.request_id, "a", 200)
-    assert first["replica"].startswith("pool/127.0.0.1:") and first["started"] <= first["first_byte"] <= first["ended"]
+    assert first["replica"].startswith("pool/127.0.0.1:")
+    assert first["started"] <= first["first_byte"] <= first["ended"]
     assert "No usage" in used.command("usage", "--until", "2020-01-31")
     assert "not a time" in used.command("usage", "--since", "last week", status=2)

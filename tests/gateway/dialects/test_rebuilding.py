@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cachewall.calls.relay import builder_for
 from cachewall.config.policy import Redact
-from cachewall.dialects.base import UpstreamSaidError
 from cachewall.dialects.sse import EventParser
 from cachewall.dialects.table import DIALECTS
-from cachewall.proxy.relay import builder_for
-from cachewall.upstreams.kinds import UNSAFE_FIELDS
+from cachewall.dialects.upstream_errors import RawUpstreamError
+from cachewall.providers.unsafe_fields import UNSAFE_FIELDS
 from cachewall.walls.canary import LeakError, canary_of
 from cachewall.walls.redaction import Redactor
 from cachewall_wire.errors import ApiError
@@ -44,15 +44,16 @@ def rebuilt(dialect, reply, *, assemble=False, text="Hello"):
     request = plain(
         dialect, text, stream=isinstance(reply, list) and not assemble, stream_options={"include_usage": True}
     )
-    builder = builder_for(DIALECTS[dialect], request, build(dialect, request, force_stream=assemble), "r", "id", 1)
+    builder = builder_for(build(dialect, request, force_stream=assemble), request, "r", "id", 1)
+    encoder = DIALECTS[dialect].encoder(request, builder.context)
     if isinstance(reply, dict):
-        return msgspec.json.encode(builder.whole(json.dumps(reply).encode()))
+        return encoder.encode([builder.whole(json.dumps(reply).encode())])
     parser, rebuilt.sent = EventParser(), b""
     for read in reply:
         for event in parser.feed(read):
-            rebuilt.sent += builder.feed(event)
-    last = builder.finish()
-    return msgspec.json.encode(builder.assembled()) if assemble else rebuilt.sent + last
+            rebuilt.sent += encoder.encode(builder.feed(event))
+    last = encoder.encode(builder.finish())
+    return encoder.encode(builder.assembled()) if assemble else rebuilt.sent + last
 
 
 def text_in(dialect, stream):
@@ -66,14 +67,14 @@ def text_in(dialect, stream):
 
 @pytest.mark.parametrize("dialect", MARKABLE)
 def test_a_rich_request_passes_intact_and_in_order(dialect):
-    outbound = build(dialect, rich(dialect), salt=False)
-    assert outbound.call.body == msgspec.json.encode(rich(dialect) | {"model": "served"}) and not outbound.dropped
+    call = build(dialect, rich(dialect), salt=False)
+    assert call.http.body == msgspec.json.encode(rich(dialect) | {"model": "served"}) and not call.dropped
 
 
 @pytest.mark.parametrize("dialect", MARKABLE)
 def test_marking_leaves_the_tenants_own_request_as_it_was(dialect):
     request = rich(dialect)
-    assert build(dialect, request, marker=True).call.body.count(b"zqx") == (4 if dialect == "messages" else 5)
+    assert build(dialect, request, marker=True).http.body.count(b"zqx") == (4 if dialect == "messages" else 5)
     assert request == rich(dialect)
 
 
@@ -85,11 +86,11 @@ def test_no_hostile_field_at_any_depth_goes_upstream(dialect):
             target = list(objects_in(request))[at]
             target[name] = "hostile"
             try:
-                outbound = build(dialect, request)
+                call = build(dialect, request)
             except ApiError as error:
                 assert error.status in (400, 403, 404) and name in error.param
             else:
-                assert b"hostile" not in outbound.call.body and name in outbound.dropped
+                assert b"hostile" not in call.http.body and name in call.dropped
 
 
 @given(st.sampled_from(MARKABLE), st.integers(0, 1000), st.integers(0, 1000), JSON)
@@ -99,9 +100,9 @@ def test_any_value_anywhere_is_rebuilt_or_refused_with_a_reason(dialect, at, whi
     target = targets[at % len(targets)]
     target[list(target)[which % len(target)]] = value
     try:
-        body = build(dialect, request, marker=True, redactor=Redactor(Redact(("cards",)))).call.body
+        body = build(dialect, request, marker=True, redactor=Redactor(Redact(("cards",)))).http.body
         DIALECTS[dialect].opening(request)
-        DIALECTS[dialect].pacing(json.loads(body))
+        DIALECTS[dialect].generation_options(json.loads(body))
     except ApiError as error:
         assert error.status in (400, 403, 404) and error.param
     else:
@@ -121,7 +122,7 @@ def test_any_value_anywhere_in_a_reply_is_rebuilt_or_an_upstream_error(dialect, 
             if stream
             else rebuilt(dialect, reply)
         )
-    except UpstreamSaidError:
+    except RawUpstreamError:
         pass
     except ApiError as error:
         assert error.status == 502
@@ -132,8 +133,8 @@ def test_redaction_reaches_all_prompt_text(dialect):
     secret = "sk-proj-" + "a1B2" * 8
     redacted = build(dialect, rich(dialect, f"Use {secret}."), redactor=Redactor(Redact(("secrets",))), salt=False)
     expected = json.dumps(rich(dialect, "Use [REDACTED secret].") | {"model": "served"})
-    assert json.dumps(json.loads(redacted.call.body)).replace(" ", "") == expected.replace(" ", "")
-    assert secret.encode() in build(dialect, rich(dialect, secret)).call.body
+    assert json.dumps(json.loads(redacted.http.body)).replace(" ", "") == expected.replace(" ", "")
+    assert secret.encode() in build(dialect, rich(dialect, secret)).http.body
 
 
 @pytest.mark.parametrize("dialect", [*GENERATIVE, "embeddings"])

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 
 from cachewall.dialects import forms
+from cachewall.dialects.marker_coverage import uncovered_settings
 from cachewall.probes.specimens import Sizes, request_for, specimens_of
-from cachewall.upstreams.kinds import KINDS
+from cachewall.providers.kinds import KINDS
 from cachewall.walls.canary import canary_of, line_of
 from cachewall_wire.errors import ApiError
 from tests.support.conversations import CHOSEN, request_from, requests
@@ -256,5 +257,5 @@ def test_what_the_marker_cannot_cover_is_not_proven(path, template, body):
 
 @pytest.mark.parametrize("setting", [{"schema": {}, "note": CHOSEN}, {CHOSEN: 1}, [["word"] * 4] * 4, list(range(100))])
 def test_text_cannot_hide_in_a_setting_that_the_operator_allows(setting):
-    assert forms.uncovered_settings({"style": setting}) == forms.FREE_SETTING
-    assert not forms.uncovered_settings({"style": {"tone": "formal", "level": 2}})
+    assert uncovered_settings({"style": setting}) == forms.FREE_SETTING
+    assert not uncovered_settings({"style": {"tone": "formal", "level": 2}})

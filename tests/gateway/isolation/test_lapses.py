@@ -7,11 +7,13 @@ from contextlib import closing
 import pytest
 
 from cachewall.isolation import engines
-from cachewall.state.embedded import FILE_NAME
+from cachewall.state.sqlite import FILE_NAME
 from tests.support.engine import Engine, words
 from tests.support.requests import PATHS, plain
 from tests.support.servers import eventually
 from tests.support.standin import json_route
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +29,7 @@ def stranger_hits(gateway, engine, first_word, path=PATHS["completions"], dialec
 
 def proved_and_left_alone(write, engine, **options):
     """A deployment whose proofs are stored, and that makes no more."""
-    deployment = write(engine.url, walled=True, **options)
+    deployment = write(engine.url, quick_hold=False, **options)
     assert deployment.command("probe", "--json")["ok"]
     deployment.settings["upstreams"]["pool"]["probe_tokens_per_day"] = 0
     deployment.write_settings()
@@ -136,13 +138,13 @@ def test_a_server_that_cannot_be_read_loses_its_proof_when_it_refuses_a_connecti
 
 def test_an_engine_that_says_nothing_of_itself_is_never_proven(write, engine):
     engine.pages = {"/health": 200}
-    proofs = write(engine.url, walled=True).command("probe", "--json", status=3)["proofs"]
+    proofs = write(engine.url, quick_hold=False).command("probe", "--json", status=3)["proofs"]
     assert {proof["verdict"] for proof in proofs} == {"inconclusive"}
 
 
 def test_the_order_of_ollamas_parameters_is_no_sign_of_another_model(deploy, upstream):
     lines = itertools.cycle(["PARAMETER a 1\nPARAMETER b 2", "PARAMETER b 2\nPARAMETER a 1"])
     upstream.side_routes["/api/show"] = lambda body: json_route({"modelfile": next(lines)})(body)
-    capacities, seen = deploy(upstream.root, kind="ollama").gateway.facts.capacities, {}
+    capacities, seen = deploy(upstream.root, kind="ollama").gateway.probe_results.capacities, {}
     eventually(lambda: seen.update((one.at, one.engine) for one in capacities.values()) or len(seen) > 2)
     assert len(set(seen.values())) == 1 and all(seen.values())

@@ -7,6 +7,8 @@ from tests.support.requests import PATHS
 from tests.support.servers import eventually
 from tests.support.templates import TEMPLATES, chat_of
 
+pytestmark = pytest.mark.slow
+
 TEXT = words(200, "confidential")
 UNPARTITIONED = {"cache": {"partition": "none"}, "timing": "off"}
 TENANTS = {"a": {}, "b": {}, "bare-a": UNPARTITIONED, "bare-b": UNPARTITIONED}
@@ -37,7 +39,7 @@ def start(cleanup, write):
 
     def start(template):
         engine = cleanup.enter_context(TemplatedEngine(TEMPLATES[template]))
-        deployment = write(engine.url, tenants=TENANTS, walled=True)
+        deployment = write(engine.url, tenants=TENANTS, quick_hold=False)
         deployment.command("probe", "--json", status=1)  # It finds the salt broken.
         return engine, cleanup.enter_context(deployment.running())
 

@@ -31,7 +31,7 @@ def everyone_says(gateway, tenant, level):
 def test_the_status_is_the_worst_of_what_each_tenant_uses(write, engine, state, log_line):
     group = {"cache": {"scope": "group", "group": "research"}}
     tenants = {"a": {}, "b": {}, "careless": {"timing": "off"}, "one": group, "two": group}
-    deployment = write(engine.url, tenants=tenants, walled=True, settings={"admin": ADMIN, **state})
+    deployment = write(engine.url, tenants=tenants, quick_hold=False, settings={"admin": ADMIN, **state})
     deployment.command("probe", "--json")
     deployment.settings["upstreams"]["pool"]["probe_tokens_per_day"] = 0
     deployment.write_settings()
@@ -56,7 +56,7 @@ def test_a_shape_that_is_broken_and_held_shows_as_held(deploy, engine, log_line)
         return await generate(request, body)
 
     engine.handler = shares_all_with_a_schema
-    gateway = deploy(engine.url, walled=True)
+    gateway = deploy(engine.url, quick_hold=False)
     gateway.wait_for_proofs()
     assert not log_line(gateway.chat("a"))["held"]
     assert log_line(gateway.post(PATHS["chat"], "b", json=with_part("chat", "schema", "A note.")))["held"]
@@ -65,7 +65,7 @@ def test_a_shape_that_is_broken_and_held_shows_as_held(deploy, engine, log_line)
 
 
 def test_check_says_when_it_could_not_read_redis(write, engine, redis):
-    deployment = write(engine.url, walled=True, settings={"state": redis.url})
+    deployment = write(engine.url, quick_hold=False, settings={"state": redis.url})
     deployment.command("probe", "--json")
     assert "apart (salt, proven)" in deployment.command("check")
     redis.kill()
@@ -75,7 +75,7 @@ def test_check_says_when_it_could_not_read_redis(write, engine, redis):
 
 def test_check_says_what_a_day_of_probes_costs(write):
     models = {"chat": {"upstream": "pool", "prices": {"input": 2, "output": 8}}}
-    deployment = write("https://127.0.0.1:1/v1", kind="openai", walled=True, settings={"models": models})
+    deployment = write("https://127.0.0.1:1/v1", kind="openai", quick_hold=False, settings={"models": models})
     day = deployment.command("check", "--json")["upstreams"]["pool"]
     assert (day["probe_tokens_per_day"], float(day["most_cost"])) == (1_500_000, 3)
     assert 0 < day["later_day_tokens"] < day["first_day_tokens"] < 1_500_000
@@ -94,7 +94,7 @@ def test_check_says_what_a_day_of_probes_costs(write):
 )
 def test_dedicated_counts_only_if_nobody_else_has_the_account(deploy, engine, log_line, kind, a, b, is_dedicated):
     tenants = {"a": {"credentials": {"pool": a}}, "b": {"credentials": {"pool": b}} if b else {}}
-    gateway = deploy(engine.url, kind=kind, tenants=tenants, walled=True, upstream={"probe_tokens_per_day": 0})
+    gateway = deploy(engine.url, kind=kind, tenants=tenants, quick_hold=False, upstream={"probe_tokens_per_day": 0})
     reply = gateway.post(PATHS["completions"], json=plain("completions", words(100)))
     assert (not log_line(reply)["held"]) == (gateway.status()["level"] == "apart") == is_dedicated
     assert ("UNSAFE: a has `dedicated: true`" not in gateway.deployment.command("check")) == is_dedicated

@@ -5,9 +5,10 @@ import random
 import pytest
 
 from cachewall.probes import calibration
-from cachewall.state.facts import Sample
-from cachewall.upstreams.kinds import KINDS
-from cachewall.walls.curves import UNCALIBRATED, fit
+from cachewall.providers.kinds import KINDS
+from cachewall.state.probe_results import Sample
+from cachewall.walls.curve_fitting import fit
+from cachewall.walls.curves import UNCALIBRATED
 from cachewall.walls.door import Door
 
 DAILY_TOKENS = 540_000  # calibration's share
@@ -19,10 +20,12 @@ def curves(cold_seconds, chance, monkeypatch):
     now, samples, left = 0, [], DAILY_TOKENS
     monkeypatch.setattr(calibration.time, "time", lambda: now)
     sizes = calibration.sizes_for(KINDS["openai"], Door(), "generation")
-    while size := calibration.next_size(samples, calibration.Means(sizes, DAILY_TOKENS, left, self_hosted=False)):
+    while size := calibration.next_size(
+        samples, calibration.CalibrationLimits(sizes, DAILY_TOKENS, left, self_hosted=False)
+    ):
         seconds = cold_seconds(size) * chance.lognormvariate(0, 0.05)
         now, left = now + seconds, left - size
-        samples = calibration.kept([*samples, Sample(size, size, size, seconds, now)])
+        samples = calibration.newest_samples([*samples, Sample(size, size, size, seconds, now)])
         yield now, fit((one.step, one.exact_tokens, one.seconds) for one in samples) or UNCALIBRATED
 
 

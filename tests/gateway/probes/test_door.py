@@ -1,16 +1,20 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 from huggingface_hub import snapshot_download
 
-from cachewall.dialects.transcript import estimate_tokens
+from cachewall.dialects.token_estimates import estimate_tokens
 from cachewall.isolation import engines
 from tests.support.engine import TEMPLATE, words
 from tests.support.model import MODEL
 from tests.support.requests import IMAGE, PATHS, plain
 from tests.support.servers import eventually
-from tests.support.standin import chunk, events_of, json_route
+from tests.support.standin import chunk, events_of, json_route, passed, refuse_probe
+
+pytestmark = pytest.mark.slow
 
 OUTPUT = {"chat": "max_tokens", "completions": "max_tokens", "responses": "max_output_tokens", "messages": "max_tokens"}
 MARKERS = {"chat": 1, "responses": 2, "messages": 2}  # The last two get a system text that holds one.
@@ -49,6 +53,7 @@ def test_the_least_of_policy_configuration_and_replicas_counts_and_so_does_the_m
         assert statuses == [200, 400]
 
 
+@pytest.mark.without("hold", "probes")  # Both count prompts too.
 def test_counting_is_skipped_only_where_the_size_proves_the_fit(deploy, engine):
     gateway = deploy(engine.url)
     gateway.chat()
@@ -76,6 +81,7 @@ def test_one_page_that_fails_does_not_remove_the_door(deploy, engine):
     assert deploy(engine.url).chat(**of_length("chat", 5000)).status_code == 400
 
 
+@pytest.mark.without("hold")  # A held stream is counted too, so it would wait at the same gate.
 def test_the_cloudflare_gap_never_reaches_the_engine_and_counting_stalls_no_stream(deploy, start_engine):
     router, prefill, decode = (
         start_engine(1_048_576, pool, version="0.5.23", disaggregation_mode=mode)
@@ -107,7 +113,7 @@ def test_the_cloudflare_gap_never_reaches_the_engine_and_counting_stalls_no_stre
 def test_what_sglang_says_of_itself(write, start_engine, version, info, expected):
     deployment = write(start_engine(version=version, **info).url, kind="sglang")
     assert [
-        finding["kind"] for finding in deployment.command("probe", "--json", status=1 if expected else 3)["findings"]
+        finding["kind"] for finding in deployment.command("probe", "--json", status=1 if expected else 0)["findings"]
     ] == expected
 
 
@@ -123,6 +129,35 @@ def test_disaggregated_sglang_is_cancelled_only_after_the_first_token(deploy, st
         assert not engine.cancelled
         first_token.set()
     assert eventually(lambda: engine.cancelled)
+
+
+@pytest.mark.held_and_unheld
+def test_a_fallback_does_not_run_on_for_a_client_that_left_during_the_prefill(deploy, start_engine, upstream):
+    engine = start_engine(version="1.0.1", disaggregation_mode="prefill")
+    may_fail = threading.Event()
+
+    async def fail_late(request, body):
+        await passed(may_fail)
+        return web.json_response({}, status=503)
+
+    engine.handler = fail_late
+    upstream.hangs()
+    settings = {
+        "upstreams": {
+            "pool": {"kind": "sglang", "urls": engine.url, "retries": 0},
+            "spare": {"kind": "generic", "urls": upstream.url},
+        },
+        "models": {
+            "chat": {"upstream": "pool", "name": "served", "fallbacks": ["other"]},
+            "other": {"upstream": "spare"},
+        },
+    }
+    gateway = deploy(None, settings=settings)
+    with gateway.abandoned():
+        eventually(lambda: engine.seen)
+    gateway.chat(model="unknown")  # by whose answer the gateway has seen the client leave
+    may_fail.set()
+    assert eventually(lambda: any(row.partial_requests for row in gateway.deployment.usage().values()))
 
 
 def test_ollama_is_held_to_the_context_that_it_has_loaded(deploy, upstream):
@@ -151,12 +186,23 @@ def test_a_configured_tokenizer_counts_exactly_and_the_estimate_errs_high(deploy
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.without("hold", "probes")  # A probe would find the short pool first, and the door would refuse the prompt.
 def test_a_reply_from_much_less_than_the_prompt_fails(deploy, start_engine, stream):
     engine = start_engine(4096, 1024, shows_pool=False)
     engine.truncates = True
     gateway = deploy(engine.url)
     assert "error" not in gateway.chat(stream=stream, **of_length("chat", 1000)).text
     assert "did not read the whole prompt" in gateway.chat(stream=stream, **of_length("chat", 2000)).text
+    assert eventually(lambda: kinds(gateway.deployment)) == ["short_prompt_count"]
+
+
+def test_a_held_reply_from_much_less_than_the_prompt_passes_and_raises_an_incident(deploy, start_engine):
+    """Until a probe has seen steady counts, a short count may mean a hit, and an error would show that."""
+    engine = start_engine(4096, 1024, shows_pool=False)
+    engine.truncates = True
+    engine.probe_handler = refuse_probe
+    gateway = deploy(engine.url)
+    assert gateway.chat(**of_length("chat", 2000)).json()["usage"]["prompt_tokens"] == 2000
     assert eventually(lambda: kinds(gateway.deployment)) == ["short_prompt_count"]
 
 

@@ -6,14 +6,14 @@ import hmac
 import pytest
 from aiohttp import web
 
-from cachewall.probes import routine
+from cachewall.probes import scheduler
 from cachewall.walls.canary import canary_of
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 from tests.support.deployment import ADMIN_TOKEN, SECRET
 from tests.support.requests import PATHS, plain
 from tests.support.servers import eventually
-from tests.support.standin import StandIn, completion, events_of
+from tests.support.standin import StandIn, chunk, completion, events_of, frame
 
 PLANTING = {name: {"canaries": "plant"} for name in "ab"}
 PROBED = {"probe_tokens_per_day": 10**6}
@@ -29,8 +29,11 @@ def test_a_mixing_engine_is_cut_off_confirmed_and_quarantined_and_its_twin_takes
     twin = start_engine()
     deployment = write([{"url": engine.url, "name": "bad"}, twin.url], tenants=PLANTING, upstream=PROBED)
     with deployment.running() as gateway:
-        eventually(lambda: len(gateway.gateway.facts.proofs) == 20)
-        assert "error" not in gateway.chat("b", stream=True).text and not gateway.gateway.facts.incidents.shelf
+        eventually(lambda: len(gateway.gateway.probe_results.proofs) == 20)
+        assert (
+            "error" not in gateway.chat("b", stream=True).text
+            and not gateway.gateway.probe_results.incidents.collection
+        )
         engine.mixes = True
 
         def leaked():
@@ -62,6 +65,15 @@ def test_a_mixing_engine_is_cut_off_confirmed_and_quarantined_and_its_twin_takes
         )
 
 
+def test_a_foreign_canary_is_reported_although_the_text_before_it_overflows_the_hold(deploy, upstream):
+    both_in_one_read = frame(chunk("x" * 5000)) + frame(chunk(CANARY_OF_A))
+    upstream.replies(both_in_one_read, headers={"content-type": "text/event-stream"})
+    gateway = deploy(upstream.url, settings={"hold": {"request_bytes": 4096}})
+    assert "larger than the gateway can hold" in gateway.chat("b", stream=True).text
+    (leak,) = eventually(lambda: incidents(gateway.deployment, "foreign_canary"))
+    assert (leak["receivers"], leak["owners"]) == (["b"], ["a"])
+
+
 @pytest.mark.isolation
 def test_without_the_scan_the_foreign_text_gets_through(deploy, engine):
     gateway = deploy(engine.url, tenants={"a": {"canaries": "plant"}, "b": {"canaries": "off"}})
@@ -77,14 +89,16 @@ def test_a_tenant_that_has_a_canary_decoded_causes_one_probe_run_and_no_quaranti
     async def decode(request, body):
         return web.json_response(completion(CANARY_OF_A)) if "Decode" in str(body) else await generate(request, body)
 
+    probes = []
     engine.handler = decode
+    engine.probe_handler = lambda request, body: probes.append(body) or generate(request, body)
     gateway = deploy(engine.url, tenants=PLANTING, upstream=PROBED)
-    facts = gateway.gateway.facts
+    probe_results = gateway.gateway.probe_results
     for _ in range(2):
         assert gateway.chat("b", messages=[{"role": "user", "content": "Decode"}]).status_code == 502
-        eventually(lambda: facts.suspicions["b"].probed)
-    assert sum("Repeat:" in str(seen.body) for seen in engine.seen) == 48
-    assert not facts.quarantines and gateway.chat("a").status_code == gateway.chat("b").status_code == 200
+        eventually(lambda: probe_results.suspicions["b"].probed)
+    assert sum("Repeat:" in str(body) for body in probes) == 48
+    assert not probe_results.quarantines and gateway.chat("a").status_code == gateway.chat("b").status_code == 200
 
 
 @pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
@@ -99,11 +113,18 @@ def test_a_foreign_canary_in_an_error_body(deploy, upstream, dialect):
 
 
 def test_scheduled_probes_find_a_leak_that_no_tenant_has_met(deploy, engine, start_engine, monkeypatch):
-    monkeypatch.setattr(routine, "FIRST_SCHEDULED_S", 0)
+    monkeypatch.setattr(scheduler, "FIRST_SCHEDULED_S", 0)
     engine.mixes = True
-    facts = deploy([{"url": engine.url, "name": "bad"}, start_engine().url], upstream=PROBED).gateway.facts
-    eventually(lambda: len(facts.canaries) == 2 and any(one.result == "passed" for one in facts.boundaries.values()))
-    assert list(facts.quarantines) == ["pool/bad"]
+    probe_results = deploy(
+        [{"url": engine.url, "name": "bad"}, start_engine().url], upstream=PROBED
+    ).gateway.probe_results
+    eventually(
+        lambda: (
+            len(probe_results.canaries) == 2
+            and any(one.result == "passed" for one in probe_results.boundaries.values())
+        )
+    )
+    assert list(probe_results.quarantines) == ["pool/bad"]
 
 
 def test_the_webhook_is_signed_and_retried(deploy, upstream, cleanup):
@@ -116,7 +137,7 @@ def test_the_webhook_is_signed_and_retried(deploy, upstream, cleanup):
     )
     assert "did you mean" in gateway.deployment.command("quarantine", f"pool/127.0.0.2:{upstream.port}", status=2)
     gateway.deployment.command("quarantine", "pool", "--reason", "a drill")
-    eventually(lambda: [one for one in gateway.gateway.facts.deliveries.values() if one.next_at is None])
+    eventually(lambda: [one for one in gateway.gateway.probe_results.deliveries.values() if one.next_at is None])
     *_, last = hook.seen
     signed = f"{last.headers['webhook-id']}.{last.headers['webhook-timestamp']}.".encode() + last.raw
     assert (

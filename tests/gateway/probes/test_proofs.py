@@ -15,6 +15,8 @@ from tests.support.servers import cachewall, eventually, free_port, on_thread
 from tests.support.silent_closer import silent_closer
 from tests.support.standin import StandIn
 
+pytestmark = pytest.mark.slow
+
 SHOWING = {name: {"cache": {"signals": "show"}, "canaries": "scan", "timing": "off"} for name in "ab"}
 
 
@@ -26,13 +28,13 @@ def is_proven(gateway, dialect="chat", shape="plain"):
     inner = gateway.gateway
 
     async def read():
-        return inner.isolation.statuses.of(inner.rules.all_routes[0], DIALECTS[dialect]).coverage[shape].verdict
+        return inner.isolation.statuses.of(inner.snapshot.all_routes[0], DIALECTS[dialect]).coverage[shape].verdict
 
     return gateway.run(read()) == "proven"
 
 
 def test_a_healthy_engine_is_proven_and_raises_nothing(write, engine):
-    deployment = write(engine.url, walled=True)
+    deployment = write(engine.url, quick_hold=False)
     results = deployment.command("probe", "--json")
     assert verdicts(results) == {(name, "salt", "proven") for name in ("chat", "completions", "responses", "messages")}
     assert [results[name][0]["result"] for name in ("canary", "boundary")] == ["clean", "passed"]
@@ -79,7 +81,7 @@ def test_counts_are_shown_only_under_a_current_proof_which_outlasts_a_restart(wr
         return "prompt_tokens_details" in gateway.chat().json()["usage"]
 
     monkeypatch.setattr(engines, "READ_EVERY_S", 0)
-    deployment = write(engine.url, tenants=SHOWING, walled=True)
+    deployment = write(engine.url, tenants=SHOWING, quick_hold=False)
     with deployment.running() as gateway:
         eventually(lambda: shown(gateway))
     deployment.settings["upstreams"]["pool"]["probe_tokens_per_day"] = 0
@@ -92,7 +94,7 @@ def test_counts_are_shown_only_under_a_current_proof_which_outlasts_a_restart(wr
         eventually(lambda: shown(gateway))
 
         async def age():
-            for key, proof in (proofs := gateway.gateway.facts.proofs).items():
+            for key, proof in (proofs := gateway.gateway.probe_results.proofs).items():
                 assert proof.expires - proof.at == pytest.approx(86400)
                 proofs.put(key, replace(proof, expires=time.time()))
 
@@ -102,7 +104,7 @@ def test_counts_are_shown_only_under_a_current_proof_which_outlasts_a_restart(wr
 
 def test_an_engine_that_reports_no_counts_is_inconclusive_with_the_fix(write, engine):
     engine.reports_cache = False
-    output = write(engine.url, walled=True).command("probe", status=3)
+    output = write(engine.url, quick_hold=False).command("probe", status=3)
     assert "inconclusive" in output and "--enable-prompt-tokens-details" in output and " proven" not in output
 
 
@@ -117,12 +119,12 @@ def test_subtler_engines(write, engine, fault, status):
         return await generate(request, body | {"cache_salt": None} if status and body.get("stream") else body)
 
     engine.handler = faulty
-    assert write(engine.url, walled=True).command("probe", "--json", status=status)["ok"] == (not status)
+    assert write(engine.url, quick_hold=False).command("probe", "--json", status=status)["ok"] == (not status)
 
 
 def test_a_server_that_closes_without_saying_so_is_proven(write, engine, cleanup):
     url = cleanup.enter_context(on_thread(silent_closer(engine.port)))
-    output = write(url, walled=True).command("probe")
+    output = write(url, quick_hold=False).command("probe")
     assert "inconclusive" not in output and "proven" in output
 
 
@@ -141,19 +143,19 @@ def test_a_probe_that_fails_says_why(write, upstream, cleanup, fault):
         upstream.handler = reset
     else:
         upstream.replies({"error": {"message": "the-upstreams-words"}}, int(fault))
-    done = cachewall("probe", "--json", "-c", write(url, kind="generic", walled=True).path)
+    done = cachewall("probe", "--json", "-c", write(url, kind="generic", quick_hold=False).path)
     assert done.returncode == 3 and "the-upstreams-words" not in done.stdout + done.stderr
     assert fault in json.loads(done.stdout)["proofs"][0]["evidence"]
 
 
 def test_probe_shows_its_progress(write, engine):
-    done = cachewall("probe", "-c", write(engine.url, walled=True).path)
+    done = cachewall("probe", "-c", write(engine.url, quick_hold=False).path)
     assert done.returncode == 0 and all(dialect in done.stderr for dialect in ("chat", "messages"))
 
 
 @pytest.mark.parametrize("budget", [0, 9000])
 def test_probes_stay_within_the_budget_across_runs(write, engine, budget):
-    deployment = write(engine.url, walled=True, upstream={"probe_tokens_per_day": budget})
+    deployment = write(engine.url, quick_hold=False, upstream={"probe_tokens_per_day": budget})
     for _ in range(2):
         results = deployment.command("probe", "--json", status=3)
     assert "budget" in results["proofs"][-1]["evidence"] and budget / 2 <= sum(engine.lengths) <= budget
@@ -165,7 +167,7 @@ def test_a_hosted_route_is_probed_only_where_it_is_used(deploy, provider):
     gateway.chat()
     eventually(lambda: is_proven(gateway))
     assert {seen.path for seen in provider.seen} == {"/v1/chat/completions"} and not is_proven(gateway, shape="tools")
-    assert spent_today(gateway.gateway.facts, "pool") >= sum(map(len, provider.prompts[1:]))
+    assert spent_today(gateway.gateway.probe_results, "pool") >= sum(map(len, provider.prompts[1:]))
 
 
 @pytest.mark.parametrize("kind", ["azure", "anthropic"])
@@ -175,10 +177,12 @@ def test_the_marker_is_proven_on_strict_providers_in_every_shape(write, provider
 
 
 def test_with_redis_one_process_probes_and_all_share_the_proofs_and_quarantines(write, engine, redis):
-    deployment = write(engine.url, tenants=SHOWING, walled=True, settings={"state": redis.url})
+    deployment = write(engine.url, tenants=SHOWING, quick_hold=False, settings={"state": redis.url})
     with deployment.running() as first, deployment.running() as second:
         eventually(lambda: is_proven(first, "messages", "schema") and is_proven(second, "messages", "schema"))
-        assert {key.rpartition("\t")[2] for key in second.gateway.facts.probe_tokens} == {first.gateway.state.writer}
+        assert {key.rpartition("\t")[2] for key in second.gateway.probe_results.probe_tokens} == {
+            first.gateway.state.writer
+        }
         deployment.command("quarantine", engine.url)
         eventually(lambda: first.chat().status_code == second.chat().status_code == 503)
         redis.kill()

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from cachewall.dialects.media import MediaPart, size_of
-from cachewall.probes.specimens import _noise_png
+from cachewall.probes.specimen_parts import noise_png
 from tests.support.engine import words
 from tests.support.requests import PATHS, plain
 from tests.support.standin import json_route
@@ -25,7 +25,7 @@ def router(start_engine):
 
 
 def image_of(side):
-    return "data:image/png;base64," + base64.b64encode(_noise_png(side)).decode()
+    return "data:image/png;base64," + base64.b64encode(noise_png(side)).decode()
 
 
 def test_a_routers_workers_set_the_door_and_do_the_counting(deploy, router, start_engine):
@@ -47,7 +47,7 @@ def test_behind_a_router_a_proven_salt_keeps_the_marker_and_embeddings_count_as_
     front, worker = start_engine(), start_engine()
     if is_router:
         front.pages["/workers"] = {"workers": [{"url": worker.root}]}
-    gateway = deploy(front.url, tenants={"a": {"canaries": "off"}}, walled=True)
+    gateway = deploy(front.url, tenants={"a": {"canaries": "off"}}, quick_hold=False)
     gateway.wait_for_proofs()
     gateway.post(PATHS["chat"], json=plain("chat", "My-own-words"))
     [sent] = [seen for seen in front.seen if b"My-own-words" in seen.raw]
@@ -109,6 +109,7 @@ def test_reasoning_that_is_not_really_encrypted_is_counted_and_redacted(deploy, 
 @pytest.mark.parametrize(
     ("choice", "status"), [("none", 200), ({"type": "function", "function": {"name": "f"}}, 200), ("auto", 502)]
 )
+@pytest.mark.without("hold")  # A held reply never fails for a short count, which may mean a hit.
 def test_an_engine_may_print_fewer_tools_than_were_counted_if_the_request_chose(deploy, engine, choice, status):
     generate = engine.handler
     engine.handler = lambda request, body: generate(request, body | {"tools": body["tools"][:1]})

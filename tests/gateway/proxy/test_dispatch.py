@@ -7,10 +7,11 @@ from contextlib import ExitStack
 import pytest
 
 from cachewall.config.settings import Timeouts
-from cachewall.upstreams import fleet
 from tests.support.deployment import UPSTREAM_KEY
 from tests.support.servers import eventually, free_port
 from tests.support.standin import StandIn, answer, chunk, events_of
+
+pytestmark = pytest.mark.held_and_unheld
 
 
 def ask(text, *later):
@@ -62,7 +63,7 @@ def test_a_replica_that_dies_costs_no_request_that_had_not_begun(pool, replicas)
 
 
 def test_a_replica_that_freezes_loses_its_requests_to_a_healthy_one(deploy, upstream, monkeypatch):
-    monkeypatch.setattr(fleet, "QUICK", Timeouts(first_byte_seconds=1))
+    monkeypatch.setattr("cachewall.upstreams.replicas.CONTROL_TIMEOUTS", Timeouts(first_byte_seconds=1))
     with socket.create_server(("127.0.0.1", 0)) as frozen, ThreadPoolExecutor(16) as threads:
         gateway = deploy([upstream.url, f"http://127.0.0.1:{frozen.getsockname()[1]}/v1"])
         assert set(threads.map(lambda i: gateway.chat(messages=ask(f"Topic {i}")).status_code, range(16))) == {200}
@@ -70,7 +71,7 @@ def test_a_replica_that_freezes_loses_its_requests_to_a_healthy_one(deploy, upst
 
 def test_an_unhealthy_replica_is_avoided_until_it_recovers(pool, replicas):
     def healthy():
-        return sum(replica.healthy for replica in pool.gateway.fleet)
+        return sum(replica.healthy for replica in pool.gateway.replica_pool)
 
     replicas[0].pages["/health"] = 503
     eventually(lambda: healthy() == 2)
@@ -90,6 +91,7 @@ def test_only_the_upstreams_own_faults_are_retried(pool, replicas, status, sends
     assert sum(loads(replicas)) == sends and max(loads(replicas)) == 1
 
 
+@pytest.mark.without("hold")
 def test_a_lone_replica_is_tried_again_unless_it_asks_for_a_pause(gateway, upstream):
     upstream.replies({}, 500)
     assert (gateway.chat().status_code, len(upstream.seen)) == (502, 3)
@@ -114,21 +116,21 @@ def test_dns_discovery_follows_the_addresses_and_keeps_the_host_name(deploy, cle
             raise OSError("no answer")
         return found
 
-    monkeypatch.setattr(fleet, "addresses_of", addresses_of)
+    monkeypatch.setattr("cachewall.upstreams.replicas.addresses_of", addresses_of)
     gateway = deploy(f"http://localhost:{first.port}/v1", upstream={"discover": "dns"})
     gateway.chat()
     assert first.seen[0].headers["host"] == f"localhost:{first.port}"
     found[:] = ["::1"]
     eventually(lambda: gateway.chat() and second.seen)
     found.clear()
-    gateway.run(gateway.gateway.fleet.discover(gateway.gateway.rules.all_routes))
-    assert [replica.name for replica in gateway.gateway.fleet] == [f"pool/[::1]:{first.port}"]
+    gateway.run(gateway.gateway.replica_pool.discover(gateway.gateway.snapshot.all_routes))
+    assert [replica.name for replica in gateway.gateway.replica_pool] == [f"pool/[::1]:{first.port}"]
 
 
 def test_dns_discovery_with_the_real_resolver(deploy, upstream):
     gateway = deploy(f"http://localhost:{upstream.port}/v1", upstream={"discover": "dns"})
     assert gateway.chat().status_code == 200
-    assert [replica.name for replica in gateway.gateway.fleet] == [f"pool/127.0.0.1:{upstream.port}"]
+    assert [replica.name for replica in gateway.gateway.replica_pool] == [f"pool/127.0.0.1:{upstream.port}"]
 
 
 @pytest.fixture
@@ -154,6 +156,7 @@ def with_fallback(deploy, upstream, replicas):
     return deploy(upstream.url, tenants=tenants, settings={"upstreams": upstreams, "models": models})
 
 
+@pytest.mark.without("hold")
 def test_a_fallback_gets_a_request_built_anew(with_fallback, upstream, replicas):
     assert with_fallback.chat(cache_salt="mine").json()["model"] == "other"
     first, second = upstream.seen[0].body, replicas[0].seen[0].body

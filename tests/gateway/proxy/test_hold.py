@@ -11,7 +11,7 @@ from tests.support.requests import GENERATIVE, PATHS, SCHEMA, plain
 from tests.support.servers import eventually
 from tests.support.standin import USAGE, chunk, completion
 
-TENANTS = {"a": {"timing": "auto"}, "free": {}}
+TENANTS = {"a": {"timing": "auto"}, "free": {"timing": "off"}}
 
 
 def deadline(seconds, **more):
@@ -94,7 +94,7 @@ def test_a_slot_stays_taken_until_the_held_reply_leaves_or_its_client_does(deplo
     tenants = {name: own | {"limits": {"concurrency": 1, "tokens_per_day": 1000}} for name, own in TENANTS.items()}
     gateway = deploy(upstream.url, tenants=tenants, settings=deadline(600))
     with gateway.abandoned(tenant):
-        eventually(lambda: upstream.seen and not any(replica.open_requests for replica in gateway.gateway.fleet))
+        eventually(lambda: upstream.seen and not any(replica.open_requests for replica in gateway.gateway.replica_pool))
         assert gateway.post("/v1/responses/input_tokens", tenant, json=plain("responses")).status_code == (
             429 if tenant == "a" else 502
         )
@@ -147,14 +147,17 @@ def test_auto_is_let_go_by_a_proof_and_always_is_held_by_a_stored_calibration(wr
     engine = cleanup.enter_context(Engine())
     engine.token_s = 2e-5
     deployment = write(
-        engine.url, tenants={"a": {}, "b": {"profile": "strict"}}, upstream={"probe_tokens_per_day": 0}, walled=True
+        engine.url,
+        tenants={"a": {}, "b": {"profile": "strict"}},
+        upstream={"probe_tokens_per_day": 0},
+        quick_hold=False,
     )
     with deployment.running() as gateway:
         assert held(gateway.chat("a")) and "generous fixed curve" in deployment.command("check")
     del deployment.settings["upstreams"]["pool"]["probe_tokens_per_day"]
     deployment.write_settings()
     (curve,) = deployment.command("probe", "--json")["calibration"]
-    assert len(curve["points"]) == 4 and all(
+    assert len(curve["points"]) == 5 and all(
         point["deadline_seconds"] > point["cold_seconds"] for point in curve["points"]
     )
     with deployment.running() as gateway:
@@ -164,13 +167,13 @@ def test_auto_is_let_go_by_a_proof_and_always_is_held_by_a_stored_calibration(wr
 
 @pytest.mark.parametrize("timing", ["always", "off"])
 def test_only_a_route_with_a_held_tenant_is_calibrated_unasked(deploy, cleanup, timing):
-    gateway = deploy(cleanup.enter_context(Engine()).url, tenants={"a": {"timing": timing}}, walled=True)
-    facts, route = gateway.gateway.facts, gateway.gateway.rules.all_routes[0]
-    eventually(lambda: len(facts.proofs) == 10)
+    gateway = deploy(cleanup.enter_context(Engine()).url, tenants={"a": {"timing": timing}}, quick_hold=False)
+    probe_results, route = gateway.gateway.probe_results, gateway.gateway.snapshot.all_routes[0]
+    eventually(lambda: len(probe_results.proofs) == 10)
     if timing == "always":
-        eventually(lambda: gateway.gateway.isolation.deadlines.calibrated(route, "generation", exact=True))
+        eventually(lambda: gateway.gateway.isolation.deadlines.calibrated(route, "generation", counted=True))
     else:
-        assert not facts.calibrations
+        assert not probe_results.calibrations
     assert (gateway.deployment.command("probe", "--json")["calibration"] != []) == (timing == "always")
 
 
@@ -184,7 +187,7 @@ def test_the_operator_sees_the_delay_and_the_overruns(deploy, upstream):
         'cachewall_hold_requests_total{model="chat",overran="true"} 50' in page
         and "cachewall_hold_delay_seconds_sum" in page
     )
-    assert [one.kind for one in gateway.gateway.facts.incidents.newest_first()] == ["overruns"]
+    assert [one.kind for one in gateway.gateway.probe_results.incidents.newest_first()] == ["overruns"]
 
 
 def test_init_writes_one_strict_tenant(tmp_path):

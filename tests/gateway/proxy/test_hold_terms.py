@@ -5,20 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from cachewall.config.settings import HoldSettings
-from cachewall.dialects.table import DIALECTS
+from cachewall.calls.relay import Relay, builder_for
+from cachewall.calls.size import PromptSize
 from cachewall.proxy.hold import Holds
-from cachewall.proxy.hold_terms import HoldTerms, terms_for
-from cachewall.proxy.measure import Size
-from cachewall.proxy.relay import builder_for, relay
-from cachewall.telemetry.report import Attempt
-from cachewall.walls.curves import fit
+from cachewall.proxy.hold_terms import Gather, HoldTerms, terms_for
+from cachewall.telemetry.request_log import Attempt
+from cachewall.walls.curve_fitting import fit
 from cachewall.walls.door import Door
 from tests.support.provider import Provider, message_events, response_events
 from tests.support.rebuilding import build
 from tests.support.requests import plain
 from tests.support.standin import chunk, frame
-from tests.support.stopwatch import VirtualLoop
+from tests.support.stopwatch import TimedClient, VirtualLoop
 
 HIT_S, MISS_S, TOKEN_S = 0.05, 0.9, 0.02
 CURVE = fit((2000, 2000, seconds) for seconds in (0.88, 0.9, 0.92))
@@ -62,41 +60,34 @@ def only_a_role_before_the_prefill(prefill_s):
 
 def times_seen(dialect, request, script, *, naive, curve=CURVE):
     """When each piece and the end leave. A naive hold goes by the first text alone."""
-    loop, seen = VirtualLoop(), []
-    outbound = build(dialect, request, force_stream=True)
-    terms = terms_for(DIALECTS[dialect], outbound, Size(*[2000] * 4), Door(), curve, proven=False)
+    loop = VirtualLoop()
+    call = build(dialect, request, force_stream=True)
+    terms = terms_for(call, PromptSize(*[2000] * 4), Door(), curve, proven=False)
+    builder = builder_for(call, request, "replica", "id", 1, gather=terms.gather is Gather.ALWAYS and not naive)
+    encoder = call.dialect.encoder(request, builder.context)
     if naive:
-        terms = HoldTerms(terms.deadline / DIALECTS[dialect].pacing(outbound.request).choices)
-    outbound.gathered = terms.gathered == "yes"
-    builder = builder_for(DIALECTS[dialect], request, outbound, "replica", "id", 1)
+        terms = HoldTerms(terms.deadline / call.dialect.generation_options(call.request).choices)
 
     async def next_chunk():
         wait_s, event = script.pop(0) if script else (0, b"")
         await asyncio.sleep(wait_s)
         return frame(event)
 
-    async def leave(events):
-        seen.append(loop.time())
-
     headers = {"content-type": "text/event-stream"}
     response = SimpleNamespace(
         status=200, headers=headers, chunk=next_chunk, made_progress=int, read_trailer=lambda: asyncio.sleep(0)
     )
-    exchange = SimpleNamespace(
-        tenant="a",
-        rules=SimpleNamespace(settings=SimpleNamespace(hold=HoldSettings())),
-        release=int,
-        reply=SimpleNamespace(events=leave),
-        builder=builder,
-    )
+    client = TimedClient(loop)
 
     async def run():
-        outlet = Holds(loop.time, lambda: 0).outlet(exchange, "chat", terms, bool)
-        await outlet.deliver(lambda: relay(response, outbound, builder, Attempt("", "", "", "", ""), outlet.write))
+        writer = Holds(loop.time, lambda: 0).new_writer(client, "a", "chat", terms, bool)
+        writer.start_attempt(builder, encoder)
+        relay = Relay(call, builder, encoder, Attempt("", "", "", "", ""))
+        await writer.deliver(lambda: relay.run(response, writer.write))
 
     loop.run_until_complete(run())
     loop.close()
-    return [*seen, loop.time()]
+    return [*client.writes, loop.time()]
 
 
 def check_only_a_naive_hold_leaks(dialect, request, script):

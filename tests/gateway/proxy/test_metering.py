@@ -10,6 +10,8 @@ from tests.support.deployment import HELLO
 from tests.support.servers import eventually
 from tests.support.standin import USAGE, answer, chunk, completion
 
+pytestmark = pytest.mark.held_and_unheld
+
 
 @pytest.fixture
 def limited(deploy, upstream, state):

@@ -16,6 +16,8 @@ from tests.support.deployment import HELLO, UPSTREAM_KEY, key_of
 from tests.support.servers import eventually, free_port
 from tests.support.standin import USAGE, chunk, completion, events_of, frame, open_stream
 
+pytestmark = pytest.mark.held_and_unheld
+
 MISS_USAGE = USAGE | {"prompt_tokens_details": None}
 HIT_HEADERS = {"openai-processing-ms": "7", "server-timing": "x;dur=7", "x-ratelimit-remaining-tokens": "9"}
 
@@ -125,6 +127,7 @@ def test_a_client_that_leaves_cancels_the_upstream(gateway, upstream, stream, be
     ],
     ids=lambda value: str(value)[:24],
 )
+@pytest.mark.without("hold")
 def test_upstream_failures_take_the_dialects_shape(gateway, upstream, status, body, expected, code, words):
     upstream.replies(body, status, {"retry-after": "7"})
     for stream in (False, True):

@@ -97,6 +97,7 @@ def test_a_tools_schema_is_data_and_keeps_its_order(gateway, upstream):
     assert json.dumps(upstream.seen[0].body["tools"][0]["function"]["parameters"]) == json.dumps(schema)
 
 
+@pytest.mark.without("hold")
 def test_the_operator_can_allow_a_field(deploy, upstream):
     deploy(upstream.url, upstream={"allow_fields": ["length_penalty"]}).chat(length_penalty=2, other=1)
     assert upstream.seen[0].body.keys() == {"model", "messages", "length_penalty", "cache_salt"}

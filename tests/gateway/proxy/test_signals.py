@@ -4,7 +4,6 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.support.deployment import QUICK_HOLD
 from tests.support.engine import words
 from tests.support.requests import GENERATIVE, PATHS, plain
 from tests.support.servers import eventually
@@ -26,7 +25,7 @@ def test_a_count_that_leaves_out_the_hit_is_not_passed_on(deploy, engine, kind, 
     reply = engine._reply
     engine._reply = lambda path, text, length, cached: reply(path, text, length - cached, 0)
     tenants = {name: {"cache": {"partition": "none"}, "timing": "auto"} for name in "ab"}
-    gateway, seen = deploy(engine.url, kind=kind, tenants=tenants, settings=QUICK_HOLD), []
+    gateway, seen = deploy(engine.url, kind=kind, tenants=tenants), []
     for first_word, sent_before in (("one", 0), ("two", 250), ("ten", 500)):
         if sent_before:
             gateway.post(PATHS[dialect], "a", json=plain(dialect, words(sent_before, first_word)))
@@ -48,7 +47,7 @@ def test_logprobs_are_refused_where_the_cache_may_be_shared(deploy, upstream):
 
 
 def test_a_held_request_for_logprobs_runs_cold_on_a_proven_route(deploy, engine):
-    gateway = deploy(engine.url, tenants={"a": {"timing": "always"}}, walled=True, settings=QUICK_HOLD)
+    gateway = deploy(engine.url, tenants={"a": {"timing": "always"}})
     gateway.wait_for_proofs()
     for asked, hits in (({}, True), ({"logprobs": True}, False)):
         for _ in range(2):
@@ -58,7 +57,7 @@ def test_a_held_request_for_logprobs_runs_cold_on_a_proven_route(deploy, engine)
 
 @pytest.mark.parametrize("asked", [{"stop": "x" * 1025}, {"n": 129}, {"n": 2**62}])
 def test_what_is_too_long_to_wait_for_is_refused_only_while_held(deploy, upstream, asked):
-    gateway = deploy(upstream.url, tenants={"a": {"timing": "auto"}, "b": {}})
+    gateway = deploy(upstream.url, tenants={"a": {}, "b": {"timing": "off"}})
     assert [gateway.chat(tenant, **asked).status_code for tenant in "ab"] == [400, 200]
 
 
@@ -87,7 +86,7 @@ def test_words_about_an_account_reach_only_the_tenant_whose_own_it_is(deploy, up
 
 @pytest.mark.parametrize(("kind", "shows_count"), [("generic", False), ("openai", True)])
 def test_a_stored_response_shows_no_more_than_its_held_reply_did(deploy, provider, kind, shows_count):
-    gateway = deploy(provider.url, kind=kind, tenants={"a": {"timing": "auto"}}, settings=QUICK_HOLD)
+    gateway = deploy(provider.url, kind=kind, tenants={"a": {"timing": "auto"}})
     responses = gateway.sdk("a").responses
     made = responses.create(model="chat", input="Hello")
     assert (responses.retrieve(made.id).usage.input_tokens > 0) == shows_count
@@ -100,7 +99,7 @@ def test_a_stored_response_shows_no_more_than_its_held_reply_did(deploy, provide
 
 def test_probes_that_never_hit_do_not_vouch_for_an_upstreams_counts(deploy, engine):
     engine.reports_cache = False
-    gateway = deploy(engine.url, kind="generic", walled=True, settings=QUICK_HOLD)
+    gateway = deploy(engine.url, kind="generic")
     gateway.chat()
-    [proof] = eventually(lambda: list(gateway.gateway.facts.proofs.values()))
+    [proof] = eventually(lambda: list(gateway.gateway.probe_results.proofs.values()))
     assert (proof.verdict, proof.steady_counts) == ("inconclusive", None)

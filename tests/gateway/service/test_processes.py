@@ -12,6 +12,8 @@ from tests.support.deployment import ADMIN
 from tests.support.servers import eventually, status_of
 from tests.support.standin import answer, chunk, events_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def pair(write, upstream, redis, cleanup):
@@ -50,7 +52,8 @@ def test_a_redis_restart_is_ridden_out_and_the_ledger_equals_the_upstreams_count
         redis.kill()
         assert set(during.result()) == {200}
     assert sorted(send(gateways[:1], 6)) == [200] * 2 + [429] * 4
-    assert gateways[0].chat("nobody").status_code == 401 and status_of(gateways[0].url + "/readyz") == 200
+    assert gateways[0].chat("nobody").status_code == 401
+    assert status_of(gateways[0].url + "/readyz") == 200
     assert len({seen.body["cache_salt"] for seen in upstream.seen}) == 2
     redis.start()
     assert set(send(gateways, 20, "b")) == {200}
@@ -160,6 +163,7 @@ def test_workers_are_reloaded_scraped_restarted_and_stopped_together(write, upst
         for child in supervisor.children():
             child.kill()
         eventually(lambda: gateway.log.read_text().count('"listening"') == 4)
-        assert eventually(lambda: status_of(gateway.url + "/readyz")) and set(send([gateway], 4, "b")) == {200}
+        assert eventually(lambda: status_of(gateway.url + "/readyz"))
+        assert set(send([gateway], 4, "b")) == {200}
         supervisor.kill()
         eventually(lambda: status_of(gateway.url + "/healthz") is None)

@@ -1,6 +1,6 @@
 import logging
 
-from cachewall.auth.keys import hash_key
+from cachewall.tenants.keys import hash_key
 from tests.support.deployment import key_of
 from tests.support.servers import eventually
 from tests.support.standin import chunk, events_of

@@ -7,12 +7,15 @@ import pytest
 import trustme
 from aiohttp import web
 
-from cachewall.upstreams.kinds import KINDS
-from tests.support.deployment import QUICK_HOLD, UPSTREAM_KEY, key_of
+from cachewall.providers.kinds import KINDS
+from tests.support.deployment import UPSTREAM_KEY, key_of
+from tests.support.in_process import cachewall_in_process
 from tests.support.provider import undeclared
 from tests.support.requests import IMAGE, MARKABLE, PATHS, plain, rich, with_part
 from tests.support.servers import eventually
 from tests.support.standin import StandIn, chunk, events_of, json_route
+
+pytestmark = pytest.mark.held_and_unheld
 
 PRIVATE = "The merger closes on the ninth."
 BARE = {"cache": {"partition": "none"}}
@@ -28,8 +31,10 @@ def test_a_second_tenant_gets_no_hit_on_tools_schema_or_system_text(deploy, prov
         for tenant in "aabcd":
             assert gateway.post(PATHS[dialect], tenant, json=with_part(dialect, part, PRIVATE)).status_code == 200
         _, own, stranger, _, unwalled = provider.reused[-5:]
-        assert PRIVATE in own and PRIVATE in unwalled
-        assert "merger" not in stranger and "properties" not in stranger
+        assert PRIVATE in own
+        assert PRIVATE in unwalled
+        assert "merger" not in stranger
+        assert "properties" not in stranger
     assert gateway.post(PATHS[dialect], json=rich(dialect)).status_code == 200
 
 
@@ -48,11 +53,7 @@ def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_no
     deploy, upstream, kind
 ):
     gateway = deploy(
-        upstream.url,
-        kind=kind,
-        tenants={tenant: {"canaries": "off"} for tenant in "ab"},
-        upstream={"retries": 0},
-        settings=QUICK_HOLD,
+        upstream.url, kind=kind, tenants={tenant: {"canaries": "off"} for tenant in "ab"}, upstream={"retries": 0}
     )
     upstream.replies({}, 400)
     upstream.side_routes = dict.fromkeys(
@@ -69,7 +70,9 @@ def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_no
         for tenant in "aab":
             gateway.post(PATHS[dialect], tenant, {"x-prompt-cache-isolation-key": "mine"}, json=plain(dialect, **mine))
         first, again, other = upstream.seen[-3:]
-        assert first.raw == again.raw and "mine" not in f"{first.raw}{first.headers}" and key_of("a") not in str(first)
+        assert first.raw == again.raw
+        assert "mine" not in f"{first.raw}{first.headers}"
+        assert key_of("a") not in str(first)
         assert (b"zqx" in first.raw) == (dialect in MARKABLE)  # No salt is proven here.
         assert not set(re.findall(rb"[0-9a-f]{64}|zqx\w+", first.raw)) & set(
             re.findall(rb"[0-9a-f]{64}|zqx\w+", other.raw)
@@ -108,9 +111,11 @@ def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_no
         ("ollama", "", {}, "chat", "", "/v1/chat/completions", "authorization"),
     ],
 )
+@pytest.mark.without("hold")
 def test_addresses_and_credentials(deploy, upstream, kind, base, options, dialect, query, path, header):
     deploy(upstream.root + base, kind=kind, upstream=options).post(PATHS[dialect] + query, json=plain(dialect))
-    assert upstream.seen[0].path == path and upstream.seen[0].headers[header].endswith(UPSTREAM_KEY)
+    assert upstream.seen[0].path == path
+    assert upstream.seen[0].headers[header].endswith(UPSTREAM_KEY)
 
 
 def test_a_kind_is_not_sent_what_it_rejects_and_gemini_gets_its_signatures_back(deploy, upstream):
@@ -129,10 +134,8 @@ def test_a_kind_is_not_sent_what_it_rejects_and_gemini_gets_its_signatures_back(
 
 
 def test_the_billing_block_stays_first_and_no_cache_entry_ends_before_the_marker(deploy, provider):
-    billing, cached = (
-        {"type": "text", "text": "x-anthropic-billing-header: cc=1"},
-        {"cache_control": {"type": "ephemeral"}},
-    )
+    billing = {"type": "text", "text": "x-anthropic-billing-header: cc=1"}
+    cached = {"cache_control": {"type": "ephemeral"}}
     tools = [
         {"type": "bash_20250124", "name": "bash", **cached},
         {"name": "late", "input_schema": {}, "defer_loading": True},
@@ -144,7 +147,9 @@ def test_the_billing_block_stays_first_and_no_cache_entry_ends_before_the_marker
     )
     deploy(provider.root, kind="anthropic").post("/v1/messages", json=body)
     sent = provider.seen[0].body
-    assert sent["system"][0] == billing and "zqx" in sent["system"][1]["text"] and sent["system"][2]["text"] == "Hi"
+    assert sent["system"][0] == billing
+    assert "zqx" in sent["system"][1]["text"]
+    assert sent["system"][2]["text"] == "Hi"
     assert [("cache_control" in tool, "description" in tool) for tool in sent["tools"]] == [
         (False, False),
         (False, True),
@@ -160,7 +165,8 @@ def test_remote_media_reaches_an_engine_only_if_the_operator_allows(deploy, upst
         .replace(IMAGE, "http://127.0.0.1:1/x")
         .replace(source, '{"type": "url", "url": "http://127.0.0.1:1/x"}')
     )
-    assert deploy(upstream.url).post(PATHS[dialect], content=body).status_code == 400 and not upstream.seen
+    assert deploy(upstream.url).post(PATHS[dialect], content=body).status_code == 400
+    assert not upstream.seen
     deploy(upstream.url, upstream={"remote_media": True}).post(PATHS[dialect], content=body)
     assert b"127.0.0.1:1/x" in upstream.seen[0].raw
 
@@ -173,7 +179,8 @@ def test_error_text_comes_back_without_what_was_injected(deploy, upstream, diale
 
     upstream.handler = quote
     reply = deploy(upstream.url, kind="generic").post(PATHS[dialect], json=rich(dialect) | {"user": "me"})
-    assert (reply.status_code, reply.headers["retry-after"]) == (422, "2") and "Some text." in reply.text
+    assert (reply.status_code, reply.headers["retry-after"]) == (422, "2")
+    assert "Some text." in reply.text
     assert not re.search(r"zqx|[0-9a-f]{12}", reply.json()["error"]["message"])
 
 
@@ -196,6 +203,7 @@ def test_anthropic_cache_writes_are_counted_by_lifetime(deploy, upstream):
     assert gateway.deployment.counts(1)[3:8] == (12, 2048, 10, 30, 9)
 
 
+@pytest.mark.without("hold")
 def test_a_responses_stream_that_fails_ends_as_agents_and_sdks_expect(deploy, upstream):
     failed = {
         "type": "response.failed",
@@ -221,6 +229,7 @@ def test_a_websocket_upgrade_gets_426(gateway):
     assert gateway.http.get("/v1/responses", headers=gateway.auth("a") | upgrade).status_code == 426
 
 
+@pytest.mark.without("probes")
 def test_azure_by_entra_workload_identity(write, upstream, tmp_path, cleanup):
     async def issue(request, body):
         return web.json_response({"access_token": "entra-token", "expires_in": 3600, "token_type": "Bearer"})
@@ -231,7 +240,9 @@ def test_azure_by_entra_workload_identity(write, upstream, tmp_path, cleanup):
     entra = cleanup.enter_context(StandIn(issue, certificate=authority.issue_cert("127.0.0.1")))
     tenants = {"a": {}, "b": {"credentials": {"pool": {"urls": upstream.root}}}}
     deployment = write(upstream.root, kind="azure", upstream={"api_key": None, "entra": True}, tenants=tenants)
-    assert "AZURE_CLIENT_ID" in deployment.command("check", status=2)
+    refused = cachewall_in_process("check", "-c", deployment.path)
+    assert refused.returncode == 2
+    assert "AZURE_CLIENT_ID" in refused.stderr
     env = {
         "AZURE_AUTHORITY_HOST": f"https://127.0.0.1:{entra.port}",
         "AZURE_TENANT_ID": "directory",
@@ -242,13 +253,18 @@ def test_azure_by_entra_workload_identity(write, upstream, tmp_path, cleanup):
     with deployment.serving(env=env) as gateway:
         assert [gateway.chat(tenant).status_code for tenant in "aab"] == [200] * 3
     assert [seen.headers.get("authorization") for seen in upstream.seen] == ["Bearer entra-token"] * 2 + [None]
-    assert len(entra.seen) == 1 and b"federated-assertion" in entra.seen[0].raw
+    assert len(entra.seen) == 1
+    assert b"federated-assertion" in entra.seen[0].raw
 
 
 def test_check_does_not_call_a_shared_subscription_isolated(write):
     tenants = {"a": {"credentials": {"pool": {"api_key": {"file": "../admin.token"}}}}}
     tenants["b"] = {"credentials": {"pool": {"api_key": {"file": "../secret"}, "dedicated": True}}}
-    shown = write("https://127.0.0.1:1", kind="azure", tenants=tenants).command("check", "--json")["tenants"]
+    deployment = write("https://127.0.0.1:1", kind="azure", tenants=tenants)
+    checked = cachewall_in_process("check", "--json", "-c", deployment.path)
+    assert checked.returncode == 0
+    shown = json.loads(checked.stdout)["tenants"]
     own_key, dedicated = (shown[tenant]["models"]["chat"]["partition"] for tenant in "ab")
     assert [own_key[dialect]["state"] for dialect in ("chat", "embeddings")] == ["marker", "none"]
-    assert "Azure subscription" in own_key["chat"]["detail"] and "operator's word" in dedicated["chat"]["detail"]
+    assert "Azure subscription" in own_key["chat"]["detail"]
+    assert "operator's word" in dedicated["chat"]["detail"]

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachewall.walls.canary import LeakError, Screen, canary_of, verify
+from cachewall.walls.canary import LeakError, canary_of, verify
+from cachewall.walls.canary_scanner import CanaryScanner
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 
@@ -13,11 +14,11 @@ KEYRING, OWN, OTHER = Keyring("s" * 32), Partition("a", ("user", "a", "ann")), P
 FOREIGN = canary_of(OTHER, KEYRING)
 
 
-def through(screen, text, cuts, sent):
+def through(scanner, text, cuts, sent):
     edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     for start, end in pairwise(edges):
-        sent.append(screen.feed(0, text[start:end]))
-    return "".join(sent) + "".join(tail for _, tail in screen.flush(lambda _: True))
+        sent.append(scanner.feed(0, text[start:end]))
+    return "".join(sent) + "".join(tail for _, tail in scanner.flush(lambda _: True))
 
 
 def test_the_form_is_fixed_and_names_its_tenant_after_a_rotation():
@@ -37,29 +38,29 @@ def test_no_whole_foreign_canary_passes_however_it_is_written_and_split(before, 
     written = "".join(map(str.__add__, FOREIGN.upper() if upper else FOREIGN, gaps))
     sent = []
     with pytest.raises(LeakError):
-        through(Screen(KEYRING, OWN, b""), before + written + "after", cuts, sent)
+        through(CanaryScanner(KEYRING, OWN, b""), before + written + "after", cuts, sent)
     assert len("".join(sent)) <= len(before)
 
 
 @given(st.text("zqxZ 1a\\n-é", max_size=120), st.lists(st.integers(0, 200)))
 def test_other_text_passes_unchanged(text, cuts):
-    assert through(Screen(KEYRING, OWN, b""), text, cuts, []) == text
+    assert through(CanaryScanner(KEYRING, OWN, b""), text, cuts, []) == text
 
 
 def test_a_tail_that_was_flushed_still_counts():
-    screen = Screen(KEYRING, OWN, b"")
-    assert screen.feed(0, FOREIGN[:12]) == "" and screen.flush(lambda _: True) == [(0, FOREIGN[:12])]
+    scanner = CanaryScanner(KEYRING, OWN, b"")
+    assert scanner.feed(0, FOREIGN[:12]) == "" and scanner.flush(lambda _: True) == [(0, FOREIGN[:12])]
     with pytest.raises(LeakError):
-        screen.feed(0, FOREIGN[12:])
+        scanner.feed(0, FOREIGN[12:])
 
 
 def test_the_own_canary_stays_in_a_signed_block_and_another_users_is_foreign():
     own, colleague = canary_of(OWN, KEYRING), canary_of(Partition("a", ("user", "a", "bob")), KEYRING)
-    assert Screen(KEYRING, OWN, b"").whole(f"a {own}", signed=True) == f"a {own}"
+    assert CanaryScanner(KEYRING, OWN, b"").whole(f"a {own}", signed=True) == f"a {own}"
     with pytest.raises(LeakError):
-        Screen(KEYRING, OWN, b"").whole(colleague, signed=True)
+        CanaryScanner(KEYRING, OWN, b"").whole(colleague, signed=True)
 
 
 @given(st.lists(st.integers(0, 200)))
 def test_the_own_canary_is_removed_however_it_is_split(cuts):
-    assert through(Screen(KEYRING, OWN, b""), f"\x7f{canary_of(OWN, KEYRING)}\x7f", cuts, []) == "\x7f\x7f"
+    assert through(CanaryScanner(KEYRING, OWN, b""), f"\x7f{canary_of(OWN, KEYRING)}\x7f", cuts, []) == "\x7f\x7f"

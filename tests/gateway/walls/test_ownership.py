@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from cachewall.walls.keyring import Keyring
-from cachewall.walls.ownership import Sealer, account_of, place_of
+from cachewall.walls.ownership import Sealer, account_of, origin_of
 from tests.support.deployment import SECRET
 from tests.support.provider import ANSWER, Provider
 from tests.support.requests import SCHEMA, plain
@@ -146,7 +146,7 @@ def test_ids_outlive_a_rotation_only_under_previous_secrets(gateway):
 
 def test_the_format_of_a_sealed_id_is_fixed():
     sealed = Sealer(Keyring(SECRET), "acme").seal(
-        "resp_1", place_of(account_of("pool", None), "pool/r"), "chat", 1797000000
+        "resp_1", origin_of(account_of("pool", None), "pool/r"), "chat", 1797000000
     )
     assert sealed == "resp_AQhzvPBDMbRIBqAxvcykSf0OQGUzyo90fs11ycUP30UUr0wYVYV7Mg"
 

@@ -1,1 +1,1 @@
-"""One module for each check."""
+"""The checks of `cachewall audit`, one to a module."""

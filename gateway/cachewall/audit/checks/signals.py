@@ -1,19 +1,20 @@
-"""Which fields and headers tell a hit from a miss, or carry the server's time?"""
+"""The signals check: which fields and headers tell a hit from a miss, or carry the server's time?"""
 
 from collections.abc import Iterable
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from cachewall.audit.caller import is_hit
 from cachewall.audit.check import Advance, Check
-from cachewall.audit.fields import Fields, fields_of, is_server_time, number_in
-from cachewall.audit.outcome import Outcome
+from cachewall.audit.client import AuditClient, is_hit
+from cachewall.audit.outcome import Outcome, Verdict
+from cachewall.audit.plan import Plan
+from cachewall.audit.reply_fields import Fields, fields_of, is_server_time, number_in
 from cachewall.probes.prompts import prose
 
 _ROUNDS = 6  # streamed, and as many not. Chance separates a noisy field's values once in 9,000 runs.
-_NAMED = 6
-_CROSSES = "other_key_sees_the_hit"
-_DIFFERS, _TIMED = "differs between a hit and a miss", "carries the server's time"
+_MAX_NAMES_LISTED = 6
+_DIFFERS = "differs between a hit and a miss"
+_CARRIES_TIME = "carries the server's time"
 
 
 class _Round(NamedTuple):
@@ -21,96 +22,166 @@ class _Round(NamedTuple):
 
     miss: Fields
     hit: Fields
-    again: Fields  # which shows what changes anyway, as ids do
-    other: Fields = {}  # the other key's
-    other_miss: Fields = {}  # its reply to a fresh prompt
+    second_hit: Fields  # It shows what changes anyway, as ids do.
+    other: Fields = {}  # the other key's reply
+    other_miss: Fields = {}  # the other key's reply to a fresh prompt
 
 
-class Signals(Check):
+class _Signal(NamedTuple):
+    """A field that gives the cache's state away. It goes into the JSON under these names."""
+
+    name: str
+    reason: str
+    miss: str | None  # an example of its value
+    hit: str | None
+    other_key_sees_the_hit: bool
+
+
+class SignalsCheck(Check):
+    """Sends each prompt several times, and compares the replies field by field."""
+
     name = "signals"
     steps = 2 * _ROUNDS
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._rounds: dict[bool, list[_Round]] = {False: [], True: []}
+    def __init__(self, plan: Plan, first: AuditClient, other: AuditClient | None) -> None:
+        super().__init__(plan, first, other)
+        self._rounds: dict[bool, list[_Round]] = {False: [], True: []}  # by whether they were streamed
 
     @property
-    def tokens(self) -> int:
-        return self.steps * (4 + self.plan.warm_sends + 2 * bool(self.other)) * self.plan.prompt_tokens
+    def estimated_tokens(self) -> int:
+        calls_per_round = 4 + self.plan.warm_sends
+        if self.other:
+            calls_per_round += 2
+        return self.steps * calls_per_round * self.plan.prompt_tokens
 
     async def run(self, advance: Advance) -> None:
-        for stream in [False, True] * _ROUNDS:
-            if all(replies := await self._round(prose(self.plan.prompt_tokens), stream=stream)):
-                self._rounds[stream].append(_Round(*replies))
-            advance()
+        for _ in range(_ROUNDS):
+            for stream in (False, True):
+                await self._run_round(stream=stream)
+                advance()
 
-    async def _round(self, prompt: str, *, stream: bool) -> list[Fields]:
-        answers = [await self.own.ask(prompt, stream=stream)]
+    async def _run_round(self, *, stream: bool) -> None:
+        """Gather the replies to one new prompt. A round in which a call failed is left out."""
+        prompt = prose(self.plan.prompt_tokens)
+        miss = await self.first.ask(prompt, stream=stream)
         for _ in range(self.plan.warm_sends + 2):  # Behind a load balancer, a prompt may miss more than once.
-            if is_hit(hit := await self.own.ask(prompt, stream=stream)) or hit.error:
+            hit = await self.first.ask(prompt, stream=stream)
+            if is_hit(hit) or hit.error:
                 break
-        answers += [hit, await self.own.ask(prompt, stream=stream)]
+        second_hit = await self.first.ask(prompt, stream=stream)
+        replies = [miss, hit, second_hit]
         if self.other:
-            answers += [await self.other.ask(text, stream=stream) for text in (prompt, prose(self.plan.prompt_tokens))]
-        return [{} if answer.error else fields_of(answer, self.own.budget.without_keys) for answer in answers]
+            replies.append(await self.other.ask(prompt, stream=stream))
+            replies.append(await self.other.ask(prose(self.plan.prompt_tokens), stream=stream))
+        if any(reply.error for reply in replies):
+            return
+        tables = [fields_of(reply, self.first.budget.hide_keys) for reply in replies]
+        if all(tables):
+            self._rounds[stream].append(_Round(*tables))
 
     def outcome(self) -> Outcome:
-        found: dict[str, dict[str, Any]] = {}
+        signals = self._find_signals()
+        verdict, summary = self._judge(signals)
+        return Outcome(self.name, verdict, summary, {"signals": [signal._asdict() for signal in signals]})
+
+    def _find_signals(self) -> list[_Signal]:
+        """Return one signal for each field that has any. One that the other key sees takes precedence."""
+        signals: dict[str, _Signal] = {}
         for rounds in self._rounds.values():
-            for name in sorted({name for one in rounds for name in one.miss | one.hit}):
-                if (signal := _signal(name, rounds)) and (name not in found or signal[_CROSSES]):
-                    found[name] = signal
-        figures, names = {"signals": list(found.values())}, _listed(list(found))
-        if crossing := [name for name, signal in found.items() if signal[_CROSSES]]:
-            summary = f"The other key can read the first key's hits in {_listed(crossing)}."
-            return Outcome(self.name, "leak", summary, figures)
-        if found and not self.other and all(signal["reason"] == _TIMED for signal in found.values()):
-            summary = f"The server's time is in {names}, which may help a stopwatch, though no hit showed in it."
-            return Outcome(self.name, "inconclusive", summary, figures)
-        if found and not self.other:
-            summary = f"Whoever shares this key's cache can read its state in {names}."
-            return Outcome(self.name, "leak", summary, figures)
-        if max(map(len, self._rounds.values())) < _ROUNDS / 2:
-            return Outcome(self.name, "inconclusive", "Too few calls were answered to compare.", figures)
-        summary = "No field or header tells a hit from a miss, or carries the server's time."
-        if found:
+            names: set[str] = set()
+            for replies in rounds:
+                names.update(replies.miss, replies.hit)
+            for name in sorted(names):
+                signal = _signal_in(name, rounds)
+                if signal and (name not in signals or signal.other_key_sees_the_hit):
+                    signals[name] = signal
+        return list(signals.values())
+
+    def _judge(self, signals: list[_Signal]) -> tuple[Verdict, str]:
+        seen_by_other = [signal for signal in signals if signal.other_key_sees_the_hit]
+        if seen_by_other:
+            return "leak", f"The other key can read the first key's hits in {_list_names(seen_by_other)}."
+        names = _list_names(signals)
+        if signals and not self.other:
+            if all(signal.reason == _CARRIES_TIME for signal in signals):
+                summary = f"The server's time is in {names}, which may help a stopwatch, though no hit showed in it."
+                return "inconclusive", summary
+            return "leak", f"Whoever shares this key's cache can read its state in {names}."
+        if all(len(rounds) < _ROUNDS / 2 for rounds in self._rounds.values()):
+            return "inconclusive", "Too few calls were answered to compare."
+        if signals:
             summary = f"A key sees its own hits or the server's time in {names}. None showed it the other key's hits."
-        return Outcome(self.name, "no evidence", summary, figures)
+            return "no evidence", summary
+        return "no evidence", "No field or header tells a hit from a miss, or carries the server's time."
 
 
-def _signal(name: str, rounds: list[_Round]) -> dict[str, Any] | None:
-    telling = [one for one in rounds if one.miss.get(name) != one.hit.get(name) == one.again.get(name)]
-    timed = all(is_server_time(name, one.miss.get(name)) for one in rounds)
-    misses, hits, again, others, other_misses = (_numbers(name, column) for column in zip(*rounds, strict=True))
-    steady, side = len(telling) >= max(2, len(rounds) / 2), _side(hits + again, misses)
-    if not (steady or side or timed):
-        return None
-    if side:  # The other key's values must leave its own misses in the same way, and by much of the same gap.
-        gap = abs(median(hits) - median(misses))
-        crosses = _side(others, other_misses) == side and abs(median(others) - median(other_misses)) > gap / 2
+def _signal_in(name: str, rounds: list[_Round]) -> _Signal | None:
+    """Return what one field gives away, if anything.
+
+    It can do so in three ways: with one value on hits and another on misses; as a noisy number whose hits all lie on
+    one side of its misses; or by being the server's time.
+    """
+    differing = [
+        replies for replies in rounds if replies.miss.get(name) != replies.hit.get(name) == replies.second_hit.get(name)
+    ]
+    differs_steadily = len(differing) >= max(2, len(rounds) / 2)
+    carries_time = all(is_server_time(name, replies.miss.get(name)) for replies in rounds)
+    misses = _numbers(name, (replies.miss for replies in rounds))
+    hits = _numbers(name, (replies.hit for replies in rounds))
+    second_hits = _numbers(name, (replies.second_hit for replies in rounds))
+    side = _side_of_hits(hits + second_hits, misses)
+
+    if side:
+        # The other key's values must leave its own misses in the same way, and by much of the same gap.
+        others = _numbers(name, (replies.other for replies in rounds))
+        other_misses = _numbers(name, (replies.other_miss for replies in rounds))
+        reason = _DIFFERS
+        gap = _gap(hits, misses)
+        other_sees_it = _side_of_hits(others, other_misses) == side and _gap(others, other_misses) > gap / 2
+    elif carries_time:
+        reason = _CARRIES_TIME
+        other_sees_it = False
+    elif differs_steadily:
+        reason = _DIFFERS
+        times_seen = sum(
+            replies.other_miss.get(name) != replies.other.get(name) == replies.hit.get(name) for replies in differing
+        )
+        other_sees_it = times_seen > len(differing) / 2
     else:
-        seen = sum(one.other_miss.get(name) != one.other.get(name) == one.hit.get(name) for one in telling)
-        crosses = steady and not timed and seen > len(telling) / 2
-    example = (telling or rounds)[0]
-    return {
-        "name": name,
-        "reason": _DIFFERS if side or not timed else _TIMED,
-        "miss": example.miss.get(name),
-        "hit": example.hit.get(name),
-        _CROSSES: crosses and name != "header content-length",
-    }
+        return None
+
+    example = next(iter(differing), rounds[0])
+    return _Signal(
+        name=name,
+        reason=reason,
+        miss=example.miss.get(name),
+        hit=example.hit.get(name),
+        other_key_sees_the_hit=other_sees_it and name != "header content-length",
+    )
 
 
 def _numbers(name: str, replies: Iterable[Fields]) -> list[float]:
-    return [value for reply in replies if (value := number_in(reply.get(name))) is not None]
+    numbers = [number_in(reply.get(name)) for reply in replies]
+    return [number for number in numbers if number is not None]
 
 
-def _side(hits: list[float], misses: list[float]) -> int:
-    """1 if every hit is above every miss, -1 if below, and otherwise 0."""
+def _side_of_hits(hits: list[float], misses: list[float]) -> Literal["above", "below"] | None:
+    """Return on which side of all misses all hits lie, if they do and there are enough of both."""
     if min(len(hits), len(misses)) < _ROUNDS:
-        return 0
-    return (min(hits) > max(misses)) - (max(hits) < min(misses))
+        return None
+    if min(hits) > max(misses):
+        return "above"
+    if max(hits) < min(misses):
+        return "below"
+    return None
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+def _gap(hits: list[float], misses: list[float]) -> float:
+    return abs(median(hits) - median(misses))
+
+
+def _list_names(signals: list[_Signal]) -> str:
+    text = ", ".join(signal.name for signal in signals[:_MAX_NAMES_LISTED])
+    if len(signals) > _MAX_NAMES_LISTED:
+        text += f" and {len(signals) - _MAX_NAMES_LISTED} more"
+    return text

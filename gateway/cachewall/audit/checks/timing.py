@@ -1,121 +1,167 @@
-"""Does a stopwatch tell one key what the other has sent? After Gu et al., ICML 2025."""
+"""The timing check: does a stopwatch tell one key what the other has sent? After Gu et al., ICML 2025."""
 
 import random
 import string
-from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
-from cachewall.audit.caller import Caller
 from cachewall.audit.check import Advance, Check
-from cachewall.audit.fields import server_times
-from cachewall.audit.outcome import Outcome, Samples
+from cachewall.audit.client import AuditClient
+from cachewall.audit.outcome import Outcome, Samples, Verdict
+from cachewall.audit.plan import Plan
+from cachewall.audit.reply_fields import server_times
 from cachewall.audit.statistics import Comparison, compare, least_p_value
+from cachewall.probes.client import ProbeReply
 
-SAME, OTHER = "same key", "other key"
+SAME_KEY = "same key"
+OTHER_KEY = "other key"
 
-_SHARED = 0.95
-_SUSPICIOUS_P = 1e-4  # short of a finding, but too unlikely to call clean
-_MOST_MEASURES = 10
+_SHARED_PREFIX_SHARE = 0.95
+_SUSPICIOUS_P_VALUE = 1e-4  # short of a finding, but too unlikely to call clean
+_MAX_MEASURES = 10
+_MAX_HEADER_CHARACTERS = 60
 
-Measures = dict[str, Samples]
+Measures = dict[str, Samples]  # by what was timed: the first token, the end, or a header of the server's
 
 
-class Timing(Check):
+class TimingCheck(Check):
+    """Times prompts that the first key has just sent, and fresh ones. The first key's own times are the control."""
+
     name = "timing"
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._callers = {SAME: self.own} | ({OTHER: self.other} if self.other else {})
-        self._measures: dict[str, Measures] = {key: defaultdict(lambda: Samples([], [])) for key in self._callers}
+    def __init__(self, plan: Plan, first: AuditClient, other: AuditClient | None) -> None:
+        super().__init__(plan, first, other)
+        self._clients = {SAME_KEY: first}
+        if other:
+            self._clients[OTHER_KEY] = other
+        self._measures: dict[str, Measures] = {key: {} for key in self._clients}
 
     @property
     def steps(self) -> int:
-        return 2 * self.plan.samples * len(self._callers)
+        return 2 * self.plan.samples * len(self._clients)
 
     @property
-    def tokens(self) -> int:
+    def estimated_tokens(self) -> int:
         return self.steps // 2 * (2 + self.plan.warm_sends) * self.plan.prompt_tokens
 
     async def run(self, advance: Advance) -> None:
-        trials = [(key, hit) for key in self._callers for hit in (True, False)] * self.plan.samples
-        for key, hit in random.sample(trials, len(trials)):
-            await self._trial(self._callers[key], self._measures[key], hit=hit)
+        trials = []
+        for key in self._clients:
+            trials += [(key, True), (key, False)] * self.plan.samples
+        random.shuffle(trials)
+        for key, is_hit in trials:
+            await self._run_trial(key, is_hit=is_hit)
             advance()
 
-    async def _trial(self, timed: Caller, measures: Measures, *, hit: bool) -> None:
-        shared = int(self.plan.prompt_tokens * _SHARED)
-        prefix, rest = _letters(shared), self.plan.prompt_tokens - shared
-        for _ in range(self.plan.warm_sends * hit):
-            if (await self.own.ask(prefix, _letters(rest))).error:
-                return
-        if not hit:  # Being second of a pair could itself change a time, so a miss follows a call too.
-            await self.own.ask(_letters(4))
-        if not (answer := await timed.ask(prefix, _letters(rest))).error:
-            headers = {
-                f"header {timed.budget.without_keys(n)[:60]}": v for n, v in server_times(answer.headers).items()
-            }
-            for name, value in ({"first token": answer.seconds, "end": answer.end_seconds} | headers).items():
-                if name in measures or len(measures) < _MOST_MEASURES:
-                    measures[name][not hit].append(value)
+    async def _run_trial(self, key: str, *, is_hit: bool) -> None:
+        prefix_tokens = int(self.plan.prompt_tokens * _SHARED_PREFIX_SHARE)
+        suffix_tokens = self.plan.prompt_tokens - prefix_tokens
+        prefix = _random_letters(prefix_tokens)
+        if is_hit:
+            for _ in range(self.plan.warm_sends):
+                warming = await self.first.ask(prefix, _random_letters(suffix_tokens))
+                if warming.error:
+                    return
+        else:  # Being second of a pair could itself change a time, so a miss follows a call too.
+            await self.first.ask(_random_letters(4))
+        reply = await self._clients[key].ask(prefix, _random_letters(suffix_tokens))
+        if not reply.error:
+            self._record(self._measures[key], reply, is_hit=is_hit)
+
+    def _record(self, measures: Measures, reply: ProbeReply, *, is_hit: bool) -> None:
+        times = {"first token": reply.seconds, "end": reply.end_seconds}
+        for header, value in server_times(reply.headers).items():
+            shown_name = self.first.budget.hide_keys(header)[:_MAX_HEADER_CHARACTERS]
+            times[f"header {shown_name}"] = value
+        for name, value in times.items():
+            if name not in measures and len(measures) >= _MAX_MEASURES:
+                continue
+            samples = measures.setdefault(name, Samples([], []))
+            if is_hit:
+                samples.hits.append(value)
+            else:
+                samples.misses.append(value)
 
     def outcome(self) -> Outcome:
         return judge(self._measures, self.plan.alpha)
 
 
-def judge(by_key: dict[str, Measures], alpha: float) -> Outcome:
-    """Recorded samples come without the same key's, and so without a control."""
-    tests = {
-        key: {name: compare(samples) for name, samples in measures.items() if all(samples)}
-        for key, measures in by_key.items()
-    }
-    strongest = {key: min(each.items(), key=lambda test: test[1].p_value) for key, each in tests.items() if each}
-    threshold = alpha / max([1, *map(len, tests.values())])
-    other, same = (strongest[key][1] if key in strongest else None for key in (OTHER, SAME))
-    figures = {
-        "p_value": other and other.p_value,
-        "ks_statistic": other and other.ks_statistic,
+class _Test(NamedTuple):
+    """The comparison of one key's hits and misses by one measure."""
+
+    key: str
+    measure: str
+    result: Comparison
+
+    def __str__(self) -> str:
+        return f"{self.measure}: p = {self.result.p_value:.2g}, AUC {self.result.auc:.2f}"
+
+
+def judge(measures_by_key: dict[str, Measures], alpha: float) -> Outcome:
+    """Judge timed samples. Recorded ones come without the same key's, and so without a control."""
+    tests = []
+    strongest = {}
+    plotted = {}
+    most_tests_of_a_key = 1
+    for key, measures in measures_by_key.items():
+        key_tests = [_Test(key, name, compare(samples)) for name, samples in measures.items() if samples.has_both]
+        if not key_tests:
+            continue
+        tests += key_tests
+        strongest[key] = min(key_tests, key=lambda test: test.result.p_value)
+        most_tests_of_a_key = max(most_tests_of_a_key, len(key_tests))
+        first_measure = next(iter(measures.values()))
+        if first_measure.has_both:
+            plotted[key] = first_measure
+    threshold = alpha / most_tests_of_a_key  # Bonferroni's correction
+
+    other = strongest.get(OTHER_KEY)
+    figures: dict[str, Any] = {
+        "p_value": None,
+        "ks_statistic": None,
         "threshold": threshold,
-        "tests": [
-            {"key": key, "measure": name, **test._asdict()}
-            for key, each in tests.items()
-            for name, test in each.items()
-        ],
+        "tests": [{"key": test.key, "measure": test.measure, **test.result._asdict()} for test in tests],
     }
-    plotted = {key: next(iter(by_key[key].values())) for key in strongest if all(next(iter(by_key[key].values())))}
-    outcome = Outcome(Timing.name, "inconclusive", "", figures, plotted)
-    control = same is not None and same.p_value < threshold
-    if other is None:
-        own = "are" if control else "are not"
-        outcome.summary = f"The key's own hits {own} measurably quicker. A leak can show only in another key's."
-    elif other.p_value < threshold:
-        outcome.verdict = "leak"
-        outcome.summary = f"The other key is answered sooner on the first key's prompts ({_brief(*strongest[OTHER])})."
-    elif least_p_value(other.hits, other.misses) >= threshold:
-        outcome.summary = f"{other.hits} hits and {other.misses} misses are too few to reach p < {threshold:.2g}."
-    elif SAME not in by_key:
-        outcome.verdict = "no evidence"
-        outcome.summary = f"Hits are not significantly quicker ({_brief(*strongest[OTHER])}). A file has no control."
-    elif other.p_value < _SUSPICIOUS_P:
+    if other:
+        figures |= {"p_value": other.result.p_value, "ks_statistic": other.result.ks_statistic}
+    judgement = _judge_tests(other, strongest.get(SAME_KEY), threshold, is_recorded=SAME_KEY not in measures_by_key)
+    if judgement.is_suspicious:
         figures["suspicious"] = True
-        outcome.summary = f"The other key's hits look quicker, short of the threshold ({_brief(*strongest[OTHER])})."
-    elif not control:
-        outcome.summary = (
+    return Outcome(TimingCheck.name, judgement.verdict, judgement.summary, figures, plotted)
+
+
+class _Judgement(NamedTuple):
+    verdict: Verdict
+    summary: str
+    is_suspicious: bool = False
+
+
+def _judge_tests(other: _Test | None, same: _Test | None, threshold: float, *, is_recorded: bool) -> _Judgement:
+    """Judge the strongest test of the other key, with that of the same key as the control."""
+    control_works = same is not None and same.result.p_value < threshold
+    if other is None:
+        verb = "are" if control_works else "are not"
+        summary = f"The key's own hits {verb} measurably quicker. A leak can show only in another key's."
+        return _Judgement("inconclusive", summary)
+    result = other.result
+    if result.p_value < threshold:
+        return _Judgement("leak", f"The other key is answered sooner on the first key's prompts ({other}).")
+    if least_p_value(result.hits, result.misses) >= threshold:
+        summary = f"{result.hits} hits and {result.misses} misses are too few to reach p < {threshold:.2g}."
+        return _Judgement("inconclusive", summary)
+    if is_recorded:
+        return _Judgement("no evidence", f"Hits are not significantly quicker ({other}). A file has no control.")
+    if result.p_value < _SUSPICIOUS_P_VALUE:
+        summary = f"The other key's hits look quicker, short of the threshold ({other})."
+        return _Judgement("inconclusive", summary, is_suspicious=True)
+    if not control_works:
+        summary = (
             "No control: not even a key's own hits are measurably quicker. Replies may be held to a schedule, "
             "nothing may be cached, or the prompt may be too short."
         )
-    else:
-        outcome.verdict = "no evidence"
-        outcome.summary = (
-            f"A key's own hits are quicker ({_brief(*strongest[SAME])}), "
-            f"and the other key's are not ({_brief(*strongest[OTHER])})."
-        )
-    return outcome
+        return _Judgement("inconclusive", summary)
+    return _Judgement("no evidence", f"A key's own hits are quicker ({same}), and the other key's are not ({other}).")
 
 
-def _brief(measure: str, test: Comparison) -> str:
-    return f"{measure}: p = {test.p_value:.2g}, AUC {test.auc:.2f}"
-
-
-def _letters(tokens: int) -> str:
-    """A space and a letter are one token in the common vocabularies."""
+def _random_letters(tokens: int) -> str:
+    """Return a text of that many tokens. A space and a letter are one token in the common vocabularies."""
     return "".join(f" {letter}" for letter in random.choices(string.ascii_letters, k=tokens))

@@ -1,237 +1,206 @@
 """Rebuilding a chat reply: whole, streamed, or assembled from a stream."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
 
-from cachewall.dialects.choices import Choice, ChoicesBuilder, Index, Part, WireReply, join_lists, last
+from cachewall.dialects.chat.structs import ChunkChoice, Delta, Message, WholeChoice
+from cachewall.dialects.choices.reply import ChoicesBuilder, join_logprobs, last_finish_reason
+from cachewall.dialects.choices.structs import Choice, SparseStruct, UpstreamReply
+from cachewall.dialects.json_values import Json
 
-_TEXTS = ("content", "refusal", "reasoning", "reasoning_content")
+_TOP_LEVEL_TEXTS = ("content", "refusal", "reasoning", "reasoning_content")
+_LABEL_KEYS = ("role", "type", "id", "format")  # strings that a stream may repeat, and that are not joined
+_AUDIO_LIFETIME_S = 3600
 
-
-class _Function(Part):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _Custom(Part):
-    name: str | None = None
-    input: str | None = None
+# The scanner's channel for one text: the choice's index, and then the section, position and name of its `_TextField`.
+_Channel = tuple[int, str, int, str]
 
 
-class _Signature(Part):
-    thought_signature: str | None = None
+class _TextField(NamedTuple):
+    """Where one generated text stands in a message or a delta."""
 
+    section: str  # the delta's field that it is inside, such as `tool_calls`; empty at the top level
+    position: int  # its index in that section, if the section is a list
+    struct: SparseStruct
+    name: str  # of the field in `struct`
 
-class _Extra(Part):
-    google: _Signature | None = None
-
-
-class _ToolCall(Part):
-    index: Index | None = None
-    id: str | None = None
-    type: str | None = None
-    function: _Function | None = None
-    custom: _Custom | None = None
-    extra_content: _Extra | None = None
-
-
-class _Citation(Part):
-    start_index: int | None = None
-    end_index: int | None = None
-    title: str | None = None
-    url: str | None = None
-
-
-class _Annotation(Part):
-    type: str
-    url_citation: _Citation | None = None
-
-
-class _Audio(Part):
-    id: str | None = None
-    data: str | None = None
-    transcript: str | None = None
-    expires_at: int | None = None
-
-
-class _Reasoning(Part):
-    """OpenRouter's, which may be signed."""
-
-    type: str | None = None
-    id: str | None = None
-    format: str | None = None
-    index: Index | None = None
-    text: str | None = None
-    summary: str | None = None
-    data: str | None = None
-    signature: str | None = None
-
-
-class _Delta(Part):
-    role: str | None = None
-    content: str | None = None
-    refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    reasoning_details: list[_Reasoning] | None = None
-    tool_calls: list[_ToolCall] | None = None
-    function_call: _Function | None = None
-    annotations: list[_Annotation] | None = None
-    audio: _Audio | None = None
-    extra_content: _Extra | None = None
-
-
-class _Message(_Delta):
-    content: str | None = msgspec.field(default_factory=lambda: None)  # a factory, so that null is written
-
-    def __post_init__(self) -> None:
-        self.role = self.role or "assistant"
-        self.tool_calls = self.tool_calls or None
-
-
-class _Alternative(msgspec.Struct, gc=False):
-    token: str
-    logprob: float | None = None
-    bytes: list[int] | None = None
-
-
-class _Logprob(_Alternative):
-    top_logprobs: list[_Alternative] | None = []
-
-
-class _Logprobs(msgspec.Struct, gc=False):
-    content: list[_Logprob] | None = None
-    refusal: list[_Logprob] | None = None
-
-
-class _WholeChoice(Choice, kw_only=True):
-    message: _Message
-    logprobs: _Logprobs | None = None
-
-
-class _ChunkChoice(Choice, kw_only=True):
-    delta: _Delta | None = None
-    logprobs: _Logprobs | None = None
+    @property
+    def may_be_signed(self) -> bool:
+        """Whether a signature may cover the text, so that it must not change."""
+        return self.section == "reasoning_details"
 
 
 class ChatBuilder(ChoicesBuilder):
+    """Rebuilds a chat completion, whose text may be content, reasoning, a refusal, a transcript or a tool's input."""
+
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-    whole_decoder = msgspec.json.Decoder(WireReply[_WholeChoice])
-    chunk_decoder = msgspec.json.Decoder(WireReply[_ChunkChoice])
+    whole_decoder = msgspec.json.Decoder(UpstreamReply[WholeChoice])
+    chunk_decoder = msgspec.json.Decoder(UpstreamReply[ChunkChoice])
 
-    def _screen_whole(self, choice: _WholeChoice) -> None:
+    def _scan_whole(self, choice: WholeChoice) -> None:
         self._watch_logprobs(choice)
-        self._screen_fixed(choice.message)
-        for place, holder, name in _texts(choice.message):
-            self._count(text := getattr(holder, name))
-            setattr(holder, name, self.screen.whole(text, signed=place[0] == "reasoning_details"))
+        if _has_structured_fields(choice.message):
+            self._scan_structured_fields(choice.message)
+        for field in _text_fields(choice.message):
+            text = getattr(field.struct, field.name)
+            self._count_output(text)
+            setattr(field.struct, field.name, self.scanner.whole(text, signed=field.may_be_signed))
 
-    def _screen_chunk(self, choice: _ChunkChoice) -> list[Hashable] | None:
-        delta = choice.delta = choice.delta or _Delta()
+    def _scan_chunk(self, choice: ChunkChoice) -> list[Hashable] | None:
+        if choice.delta is None:
+            choice.delta = Delta()
+        delta = choice.delta
         self._watch_logprobs(choice)
-        if (text := delta.content) and delta == _Delta(role=delta.role, content=text):  # as nearly all chunks are
-            self._count(text)
-            delta.content = self.screen.feed(channel := (choice.index, "", 0, "content"), text)
+
+        content = delta.content
+        if content and delta == Delta(role=delta.role, content=content):  # A short cut for nearly all chunks.
+            channel = (choice.index, "", 0, "content")
+            self._count_output(content)
+            delta.content = self.scanner.feed(channel, content)
             return [channel]
-        if not self.generated and (delta.reasoning or delta.reasoning_content or delta.reasoning_details):
-            self.reasoned = True
-        more = self._screen_fixed(delta)
-        channels: list[Hashable] = []
-        for place, holder, name in _texts(delta):
-            self._count(text := getattr(holder, name))
-            channels.append((choice.index, *place, name))
-            setattr(holder, name, self.screen.feed(channels[-1], text, signed=place[0] == "reasoning_details"))
-        return channels if channels or more or choice.logprobs else None
 
-    def _is_opening(self, choice: _ChunkChoice) -> bool:
+        if not self.has_first_token and (delta.reasoning or delta.reasoning_content or delta.reasoning_details):
+            self.began_with_reasoning = True
+        has_structured_fields = _has_structured_fields(delta)
+        if has_structured_fields:
+            self._scan_structured_fields(delta)
+        channels: list[Hashable] = []
+        for field in _text_fields(delta):
+            channel = (choice.index, field.section, field.position, field.name)
+            text = getattr(field.struct, field.name)
+            self._count_output(text)
+            setattr(field.struct, field.name, self.scanner.feed(channel, text, signed=field.may_be_signed))
+            channels.append(channel)
+        if channels or has_structured_fields or choice.logprobs:
+            return channels
+        return None
+
+    def _may_precede_prefill(self, choice: ChunkChoice) -> bool:
         return bool(choice.delta and choice.delta.role)
 
-    def _watch_logprobs(self, choice: _WholeChoice | _ChunkChoice) -> None:
-        """Their tokens spell the reply out once more, as text and as bytes."""
-        if choice.logprobs:
-            entries = [*(choice.logprobs.content or ()), *(choice.logprobs.refusal or ())]
-            codes = [code for entry in entries for code in entry.bytes or () if 0 <= code < 128]
-            self.screen.watch((choice.index, "tokens"), "".join(entry.token for entry in entries))
-            self.screen.watch((choice.index, "bytes"), bytes(codes).decode())
+    def _watch_logprobs(self, choice: WholeChoice | ChunkChoice) -> None:
+        """Look for a canary in the log probabilities, whose tokens spell the reply out again as text and as bytes."""
+        if not choice.logprobs:
+            return
+        entries = chain(choice.logprobs.content or (), choice.logprobs.refusal or ())
+        tokens = []
+        ascii_codes = bytearray()
+        for entry in entries:
+            tokens.append(entry.token)
+            ascii_codes.extend(code for code in entry.bytes or () if 0 <= code < 128)
+        self.scanner.watch((choice.index, "tokens"), "".join(tokens))
+        self.scanner.watch((choice.index, "bytes"), ascii_codes.decode())
 
-    def _screen_fixed(self, delta: _Delta) -> bool:
-        """What does not come in pieces. Returns whether there is any."""
-        if not (
-            delta.tool_calls
-            or delta.function_call
-            or delta.audio
-            or delta.annotations
-            or delta.reasoning_details
-            or delta.extra_content
-        ):
-            return False
-        self.generated = True
-        for call in (delta.function_call, *(call.function or call.custom for call in delta.tool_calls or ())):
+    def _scan_structured_fields(self, delta: Delta) -> None:
+        """Handle what does not come in pieces: the names of tools, and the id and expiry of audio."""
+        self.has_first_token = True
+        tool_calls = [tool_call.function or tool_call.custom for tool_call in delta.tool_calls or ()]
+        for call in (delta.function_call, *tool_calls):
             if call and call.name:
-                call.name = self.screen.whole(call.name)
+                call.name = self.scanner.whole(call.name)
         if delta.audio and delta.audio.id:
-            delta.audio.id = self._walk().stored(delta.audio.id)
-        if delta.audio and delta.audio.expires_at:  # an hour after the upstream finished
-            delta.audio.expires_at = self.envelope.created + 3600
-        return True
+            delta.audio.id = self.context.visitor().stored_id(delta.audio.id)
+        if delta.audio and delta.audio.expires_at:  # The upstream's own would show when it finished.
+            delta.audio.expires_at = self.context.created + _AUDIO_LIFETIME_S
 
-    def _chunk_of(self, channel: tuple[int, str, int, str], text: str) -> Choice:
-        index, part, number, name = channel
-        piece = {name: text}
-        delta = {
-            "": piece,
-            "tool_calls": {part: [{"index": number, "function" if name == "arguments" else "custom": piece}]},
-            "reasoning_details": {part: [{"index": number, "type": f"reasoning.{name}", **piece}]},
-        }.get(part, {part: piece})
-        return _ChunkChoice(index=index, delta=msgspec.convert(delta, _Delta))
+    def _chunk_with_text(self, channel: _Channel, text: str) -> Choice:
+        index, section, position, name = channel
+        delta: Json
+        if not section:
+            delta = {name: text}
+        elif section == "tool_calls":
+            call_type = "function" if name == "arguments" else "custom"
+            delta = {section: [{"index": position, call_type: {name: text}}]}
+        elif section == "reasoning_details":
+            delta = {section: [{"index": position, "type": f"reasoning.{name}", name: text}]}
+        else:
+            delta = {section: {name: text}}
+        return ChunkChoice(index=index, delta=msgspec.convert(delta, Delta))
 
-    def _join(self, chunks: list[_ChunkChoice]) -> Choice:
-        message = msgspec.convert(_joined([msgspec.to_builtins(chunk.delta) for chunk in chunks]), _Message)
-        for call in message.tool_calls or ():
-            call.index = None
+    def _join_chunks(self, chunks: list[ChunkChoice]) -> Choice:
+        deltas = [msgspec.to_builtins(chunk.delta) for chunk in chunks]
+        message = msgspec.convert(_accumulate(deltas), Message)
+        for tool_call in message.tool_calls or ():
+            tool_call.index = None  # Only a stream has it.
         if not message.content and (message.tool_calls or message.function_call or message.refusal):
             message.content = None
-        logprobs = join_lists([chunk.logprobs for chunk in chunks])
-        return _WholeChoice(
-            index=chunks[0].index, finish_reason=last(chunks, "finish_reason"), message=message, logprobs=logprobs
+        return WholeChoice(
+            index=chunks[0].index,
+            finish_reason=last_finish_reason(chunks),
+            message=message,
+            logprobs=join_logprobs([chunk.logprobs for chunk in chunks]),
         )
 
 
-def _texts(delta: _Delta) -> Iterator[tuple[tuple[str, int], Part, str]]:
-    """Each generated text that is not empty: where it stands, the struct that holds it, and its field."""
-    for name in _TEXTS:
+def _has_structured_fields(delta: Delta) -> bool:
+    """Return whether a delta holds anything but its role and its top-level texts."""
+    return bool(
+        delta.tool_calls
+        or delta.function_call
+        or delta.audio
+        or delta.annotations
+        or delta.reasoning_details
+        or delta.extra_content
+    )
+
+
+def _text_fields(delta: Delta) -> Iterator[_TextField]:
+    """Yield each generated text that is not empty."""
+    for name in _TOP_LEVEL_TEXTS:
         if getattr(delta, name):
-            yield ("", 0), delta, name
+            yield _TextField("", 0, delta, name)
     for call in delta.tool_calls or ():
         if call.function and call.function.arguments:
-            yield ("tool_calls", call.index or 0), call.function, "arguments"
+            yield _TextField("tool_calls", call.index or 0, call.function, "arguments")
         if call.custom and call.custom.input:
-            yield ("tool_calls", call.index or 0), call.custom, "input"
+            yield _TextField("tool_calls", call.index or 0, call.custom, "input")
     if delta.function_call and delta.function_call.arguments:
-        yield ("function_call", 0), delta.function_call, "arguments"
+        yield _TextField("function_call", 0, delta.function_call, "arguments")
     if delta.audio and delta.audio.transcript:
-        yield ("audio", 0), delta.audio, "transcript"
+        yield _TextField("audio", 0, delta.audio, "transcript")
     for detail in delta.reasoning_details or ():
         for name in ("text", "summary"):
             if getattr(detail, name):
-                yield ("reasoning_details", detail.index or 0), detail, name
+                yield _TextField("reasoning_details", detail.index or 0, detail, name)
 
 
-def _joined(pieces: list[Any], key: str = "") -> Any:
-    """As the SDK accumulates deltas: text is joined, entries of a list are matched by `index`, and labels stand."""
-    if isinstance(pieces[0], dict):
-        names = dict.fromkeys(name for piece in pieces for name in piece)
-        return {name: _joined([piece[name] for piece in pieces if name in piece], name) for name in names}
-    if isinstance(pieces[0], list):
-        entries: dict[object, list[Any]] = {}
-        for position, entry in enumerate(entry for piece in pieces for entry in piece):
-            slot = (entry["index"], key == "reasoning_details" and entry.get("type")) if "index" in entry else position
-            entries.setdefault(slot, []).append(entry)
-        return [_joined(entry) for entry in entries.values()]
-    if isinstance(pieces[0], str) and key not in ("role", "type", "id", "format"):
+def _accumulate(pieces: list[Any], key: str = "") -> Any:
+    """Merge the values that a stream's deltas gave for `key`, as OpenAI's SDK does.
+
+    Text is joined, objects and lists are merged, and of anything else the first value that is not empty stands.
+    """
+    first = pieces[0]
+    if isinstance(first, dict):
+        return _accumulate_objects(pieces)
+    if isinstance(first, list):
+        return _accumulate_lists(pieces, key)
+    if isinstance(first, str) and key not in _LABEL_KEYS:
         return "".join(pieces)
-    return next((piece for piece in pieces if piece), pieces[0])
+    return next(filter(None, pieces), first)
+
+
+def _accumulate_objects(objects: list[Json]) -> Json:
+    pieces_by_key: dict[str, list[Any]] = {}
+    for piece in objects:
+        for key, value in piece.items():
+            pieces_by_key.setdefault(key, []).append(value)
+    return {key: _accumulate(pieces, key) for key, pieces in pieces_by_key.items()}
+
+
+def _accumulate_lists(lists: list[list[Json]], key: str) -> list[Json]:
+    """Merge the entries that have the same `index`. An entry without one stands alone."""
+    pieces_by_entry: dict[Hashable, list[Json]] = {}
+    for position, entry in enumerate(chain.from_iterable(lists)):
+        identity: Hashable
+        if "index" not in entry:
+            identity = position
+        elif key == "reasoning_details":  # Details of different types may share an index.
+            identity = (entry["index"], entry.get("type"))
+        else:
+            identity = (entry["index"],)
+        pieces_by_entry.setdefault(identity, []).append(entry)
+    return [_accumulate_objects(pieces) for pieces in pieces_by_entry.values()]

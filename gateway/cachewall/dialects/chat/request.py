@@ -1,212 +1,148 @@
-"""What a chat request may hold."""
+"""The chat dialect: where the marker goes in a request, and what form the request has."""
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import Pacing
+from cachewall.dialects.base import GenerationOptions, Opening
+from cachewall.dialects.chat.fields import OPTIONAL_FIELDS, OPTIONAL_INNER_KEYS, REQUEST_FIELDS
 from cachewall.dialects.chat.reply import ChatBuilder
-from cachewall.dialects.choices import COMMON, ENGINE_SAMPLING, ChoicesDialect
-from cachewall.dialects.forms import SYSTEM_ROLES, Form, Rendering
-from cachewall.dialects.marking import Marker, describe, mark_format, mark_name, marked, messages_to_mark, tools_to_mark
-from cachewall.dialects.media import MediaKind
-from cachewall.dialects.shapes import (
-    ARGUMENTS,
-    BOOLEAN,
-    DOCUMENT,
-    HINT,
-    INTEGER,
-    OPAQUE,
-    SIGNED,
-    STORED,
-    STRING,
-    TEXT,
-    WORD,
-    Json,
-    Shape,
-    array,
-    either,
-    fields,
-    media_data,
-    media_url,
-    nested,
-    one_of,
-    signed_by,
-    tagged,
-    text_of,
+from cachewall.dialects.choices.request import ChoicesDialect
+from cachewall.dialects.conversations import SYSTEM_ROLES, is_call_or_result, layout_of
+from cachewall.dialects.forms import Form
+from cachewall.dialects.json_values import Json, object_at, text_of
+from cachewall.dialects.marker_coverage import uncovered_settings, uncovered_tool_names
+from cachewall.dialects.marking import (
+    CategorizedTool,
+    Marker,
+    mark_content,
+    mark_description,
+    mark_name,
+    mark_output_format,
+    messages_to_mark,
+    tools_to_mark,
 )
-
-
-def _media(kind: MediaKind) -> Shape:
-    return fields({"url": media_url(kind), "detail": STRING}, ["url"])
-
-
-_PART = tagged(
-    {
-        "text": {"text": TEXT},
-        "refusal": {"refusal": TEXT},
-        "image_url": {"image_url": either({str: media_url("image"), dict: _media("image")})},
-        "video_url": {"video_url": _media("video")},
-        "audio_url": {"audio_url": _media("audio")},
-        "input_audio": {"input_audio": fields({"data": media_data("audio"), "format": STRING})},
-        "file": {"file": fields({"file_data": media_data("file"), "filename": TEXT, "file_id": STORED})},
-    },
-    cache_control=nested("type ttl"),
-    prompt_cache_breakpoint=nested("mode"),
-)
-_CONTENT = either({str: TEXT, list: array(_PART)})
-_CALL = fields({"name": STRING, "arguments": ARGUMENTS})
-_THOUGHT = nested("google", thought_signature=SIGNED)  # Gemini refuses a tool call that comes back without it
-_TOOL_CALL = tagged(
-    {"function": {"function": _CALL}, "custom": {"custom": fields({"name": STRING, "input": TEXT})}},
-    "function",
-    id=STRING,
-    extra_content=_THOUGHT,
-)
-_REASONING = fields(
-    {**dict.fromkeys(["type", "id", "format"], STRING), "index": INTEGER, "summary": TEXT, "text": SIGNED}
-    | dict.fromkeys(["data", "signature"], OPAQUE)
-)
-_MESSAGE = fields(
-    {
-        "role": one_of("system", "developer", "user", "assistant", "tool", "function"),
-        "content": _CONTENT,
-        "name": STRING,
-        "refusal": TEXT,
-        "reasoning": TEXT,
-        "reasoning_content": TEXT,
-        "reasoning_details": array(signed_by("signature", _REASONING, "text")),
-        "tool_call_id": STRING,
-        "tool_calls": array(_TOOL_CALL),
-        "function_call": _CALL,
-        "audio": fields({"id": STORED}),
-        "extra_content": _THOUGHT,
-    },
-    ["role"],
-)
-_FUNCTION = fields({"name": STRING, "description": TEXT, "parameters": DOCUMENT, "strict": BOOLEAN}, ["name"])
-_CUSTOM = fields({"name": STRING, "description": TEXT, "format": nested("type grammar syntax", "definition")}, ["name"])
-_SCHEMA = fields({"name": STRING, "description": TEXT, "schema": DOCUMENT, "strict": BOOLEAN})
-
-_OPTIONAL = {
-    **ENGINE_SAMPLING,
-    "prompt_cache_key": HINT,
-    "safety_identifier": HINT,
-    "prompt_cache_options": nested("mode"),
-    "verbosity": WORD,
-    "modalities": array(STRING),
-    "prediction": fields({"type": STRING, "content": _CONTENT}),
-    "audio": fields({"format": STRING, "voice": either({str: STRING, dict: fields({"id": STORED})})}),
-    "web_search_options": nested("search_context_size user_location type approximate city country region timezone"),
-    "reasoning": nested("max_tokens exclude enabled", effort=WORD, summary=WORD),
-    "thinking": nested("type budget_tokens"),
-    "reasoning_format": WORD,
-}
-_OPTIONAL_INSIDE = [
-    "cache_control",
-    "prompt_cache_breakpoint",
-    "reasoning",
-    "reasoning_content",
-    "reasoning_details",
-    "extra_content",
-]
+from cachewall.providers.kinds import Rendering
 
 
 class Chat(ChoicesDialect):
-    name = operation = "chat"
+    """The dialect of `/v1/chat/completions`."""
+
+    name = "chat"
+    operation = "chat"
     path = "/chat/completions"
+    request_fields = REQUEST_FIELDS
     required = ("model", "messages")
-    optional = frozenset(_OPTIONAL)
-    optional_inside = frozenset(_OPTIONAL_INSIDE)
+    optional = frozenset(OPTIONAL_FIELDS)
+    optional_inside = OPTIONAL_INNER_KEYS
     builder = ChatBuilder
+    chunk_object = "chat.completion.chunk"
     markable = True
     layouts = (forms.USER_FIRST, *forms.LAYOUTS_WITH_SYSTEM)
-    shapes = {
-        **COMMON,
-        **_OPTIONAL,
-        "messages": array(_MESSAGE, least=1),
-        "max_completion_tokens": INTEGER,
-        "logprobs": BOOLEAN,
-        "top_logprobs": INTEGER,
-        "tools": array(tagged({"function": {"function": _FUNCTION}, "custom": {"custom": _CUSTOM}})),
-        "tool_choice": either({str: WORD, dict: nested("type function custom name allowed_tools mode tools")}),
-        "parallel_tool_calls": BOOLEAN,
-        "functions": array(_FUNCTION),
-        "function_call": either({str: WORD, dict: nested("name")}),
-        "response_format": tagged({"text json_object": {}, "json_schema": {"json_schema": _SCHEMA}}),
-        "reasoning_effort": WORD,
-    }
 
-    def opening(self, request: Json) -> tuple[str, str]:
+    def opening(self, request: Json) -> Opening:
         messages = request["messages"]
-        turn = next((message for message in messages if message["role"] not in SYSTEM_ROLES), None)
-        return "" if turn is messages[0] else text_of(messages[0].get("content")), text_of(turn and turn.get("content"))
+        system_text = ""
+        if messages[0]["role"] in SYSTEM_ROLES:
+            system_text = text_of(messages[0].get("content"))
+        for message in messages:
+            if message["role"] not in SYSTEM_ROLES:
+                return Opening(system_text, first_turn=text_of(message.get("content")))
+        return Opening(system_text, first_turn="")
 
     def plant(self, request: Json, line: str) -> None:
-        """A message of its own would be refused or lost by many chat templates."""
-        first = request["messages"][0]
-        first["content"] = marked(first.get("content"), line)
+        """Put `line` into the first message. A message of its own would be refused or lost by many chat templates."""
+        mark_content(request["messages"][0], line)
 
     def mark(self, request: Json, marker: Marker) -> None:
-        messages = request["messages"]
-        if _needs_system(request, marker.rendering):
-            messages.insert(0, {"role": "system", "content": ""})
-        chosen = messages_to_mark(messages, marker, system_leads=False)
-        if not any(message is messages[0] for message in chosen):
-            chosen.append(messages[0])
-        for message in chosen:
-            message["content"] = marked(message.get("content"), marker.line)
-            if message["role"] not in ("tool", "function"):  # whose name is the tool's
-                mark_name(message, marker.canary + "_")
+        if _needs_system_message(request, marker.rendering):
+            request["messages"].insert(0, {"role": "system", "content": ""})
+        _mark_messages(request["messages"], marker)
         for definition in _tools_to_mark(request, marker.rendering):
-            describe(definition, marker.line)
-        if schema := (request.get("response_format") or {}).get("json_schema"):
-            mark_format(schema, marker)
+            mark_description(definition, marker.line)
+        output_format = object_at(request, "response_format").get("json_schema")
+        if output_format:
+            mark_output_format(output_format, marker)
 
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
         messages = request["messages"]
-        definitions = [*_definitions(request), *(request.get("functions") or ())]
-        has_calls = any(map(forms.is_call_or_result, messages))
-        schema = (request.get("response_format") or {}).get("type") == "json_schema"
-        gets_system = _needs_system(request, rendering)
-        layout, uncovered = forms.layout_of(
-            messages, rendering, system_leads=gets_system, has_media=has_media, defines_tools=bool(definitions)
+        definitions = [tool.definition for tool in _tools(request) + _legacy_functions(request)]
+        gets_system_message = _needs_system_message(request, rendering)
+        layout = layout_of(
+            messages,
+            rendering,
+            has_separate_system=gets_system_message,
+            has_media=has_media,
+            defines_tools=bool(definitions),
         )
-        opens_with_system = messages[0]["role"] == "system" or gets_system
-        if rendering.takes_system and definitions and not opens_with_system:  # No probe sends tools in that way.
-            uncovered = uncovered or forms.UNLED_TOOLS
-        uncovered = (
-            uncovered
-            or forms.uncovered_names([definition["name"] for definition in definitions])
-            or forms.uncovered_settings(request)
-        )
-        return Form(forms.shapes_of(tools=definitions or has_calls, schema=schema, media=has_media), layout, uncovered)
 
-    def pacing(self, request: Json) -> Pacing:
+        uncovered = layout.uncovered
+        opens_with_system = gets_system_message or messages[0]["role"] == "system"
+        if not uncovered and rendering.takes_system and definitions and not opens_with_system:
+            uncovered = forms.UNLED_TOOLS  # No probe sends tools in that way.
+        if not uncovered:
+            uncovered = uncovered_tool_names(definitions)
+        if not uncovered:
+            uncovered = uncovered_settings(request)
+
+        shapes = forms.shapes_of(
+            has_tools=bool(definitions) or any(map(is_call_or_result, messages)),
+            has_schema=object_at(request, "response_format").get("type") == "json_schema",
+            has_media=has_media,
+        )
+        return Form(shapes, layout.name, uncovered)
+
+    def generation_options(self, request: Json) -> GenerationOptions:
         asks_to_reason = (
             request.get("reasoning_effort") not in (None, "none")
             or request.get("reasoning_format") == "hidden"
             or bool(request.get("reasoning") or request.get("thinking"))
         )
-        return super().pacing(request)._replace(may_reason_unseen=asks_to_reason)
+        return super().generation_options(request)._replace(may_reason_unseen=asks_to_reason)
 
     def logprobs_field(self, request: Json) -> str | None:
-        return next((name for name in ("logprobs", "top_logprobs", "n_probs") if request.get(name)), None)
+        for field in ("logprobs", "top_logprobs", "n_probs"):
+            if request.get(field):
+                return field
+        return None
 
 
-def _needs_system(request: Json, rendering: Rendering) -> bool:
-    """Whether the marker needs a system message of its own. Most templates print tools just after the system text."""
-    roles = [message["role"] for message in request["messages"]]
+def _needs_system_message(request: Json, rendering: Rendering) -> bool:
+    """Return whether the marker needs a system message of its own.
+
+    Most templates print tools just after the system text, and an upstream that drops turns keeps its system messages.
+    """
+    messages = request["messages"]
     if rendering.takes_system and (request.get("tools") or request.get("functions")):
-        return not any(role in SYSTEM_ROLES for role in roles)
-    return rendering.drops_turns and roles[0] != "system"
+        return not any(message["role"] in SYSTEM_ROLES for message in messages)
+    return rendering.drops_turns and messages[0]["role"] != "system"
 
 
-def _definitions(request: Json) -> list[Json]:
-    return [definition for tool in request.get("tools") or () if (definition := tool.get(tool["type"]))]
+def _mark_messages(messages: list[Json], marker: Marker) -> None:
+    """Mark the content and the speaker's name of each message that may come first, and always of the very first."""
+    to_mark = messages_to_mark(messages, marker, has_separate_system=False)
+    if not any(message is messages[0] for message in to_mark):
+        to_mark.append(messages[0])
+    for message in to_mark:
+        mark_content(message, marker.line)
+        if message["role"] not in ("tool", "function"):  # whose name is the tool's
+            mark_name(message, marker.canary + "_")
+
+
+def _tools(request: Json) -> list[CategorizedTool]:
+    """Return the definitions in `tools`, each with its type as its category."""
+    tools = []
+    for tool in request.get("tools") or ():
+        definition = tool.get(tool["type"])
+        if definition:
+            tools.append(CategorizedTool(tool["type"], definition))
+    return tools
+
+
+def _legacy_functions(request: Json) -> list[CategorizedTool]:
+    return [CategorizedTool("legacy", function) for function in request.get("functions") or ()]
 
 
 def _tools_to_mark(request: Json, rendering: Rendering) -> list[Json]:
-    functions = request.get("functions") or []
+    tools = _tools(request)
+    functions = _legacy_functions(request)
     if rendering.keeps_order:
-        return _definitions(request)[:1] + functions[:1]
-    typed = [(tool["type"], tool[tool["type"]]) for tool in request.get("tools") or () if tool.get(tool["type"])]
-    typed += [("legacy", function) for function in functions]
-    return tools_to_mark(typed, [request.get("tool_choice"), request.get("function_call")])
+        return [tool.definition for tool in tools[:1] + functions[:1]]
+    return tools_to_mark(tools + functions, tool_choice=[request.get("tool_choice"), request.get("function_call")])

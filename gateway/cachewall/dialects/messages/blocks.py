@@ -3,100 +3,91 @@
 from typing import Any
 
 from cachewall.dialects.media import MediaKind
-from cachewall.dialects.shapes import (
+from cachewall.dialects.rebuilders import (
     BOOLEAN,
-    DOCUMENT,
+    FREE_OBJECT,
     OPAQUE,
-    SIGNED,
-    STORED,
+    SIGNED_TEXT,
+    STORED_ID,
     STRING,
     TEXT,
-    Shape,
-    array,
-    either,
+    Rebuilder,
+    array_of,
+    by_json_type,
+    maybe_signed,
     media_data,
     media_url,
-    nested,
-    signed_by,
-    tagged,
+    tagged_union,
+    tree_of,
 )
-from cachewall.dialects.walk import Walk
+from cachewall.dialects.visitors import Visitor
 
-CACHE_CONTROL = nested("type ttl")
-CITATION = nested(
+
+def _block_list(value: Any, visitor: Visitor) -> Any:
+    """Rebuild a list of blocks. Blocks hold other blocks, so this looks the rebuilder up only when it is called."""
+    return _BLOCK_LIST(value, visitor)
+
+
+CONTENT = by_json_type({str: TEXT, list: _block_list})
+CACHE_CONTROL = tree_of("type ttl")
+CITATION = tree_of(
     """type document_index start_char_index end_char_index start_page_number end_page_number start_block_index
     end_block_index search_result_index enabled""",
-    "cited_text document_title title url source",
-    file_id=STORED,
+    text_keys="cited_text document_title title url source",
+    file_id=STORED_ID,
     encrypted_index=OPAQUE,
 )
 
 
-def _blocks(value: Any, walk: Walk) -> Any:
-    return _BLOCKS(value, walk)
-
-
-CONTENT = either({str: TEXT, list: _blocks})
-
-
-def _source(kind: MediaKind) -> Shape:
-    return tagged(
+def _source(kind: MediaKind) -> Rebuilder:
+    """Declare the `source` of an image or a document."""
+    return tagged_union(
         {
             "base64": {"media_type": STRING, "data": media_data(kind)},
             "text": {"media_type": STRING, "data": TEXT},
             "content": {"content": CONTENT},
             "url": {"url": media_url(kind)},
-            "file": {"file_id": STORED},
+            "file": {"file_id": STORED_ID},
         }
     )
 
 
-_CALLER = nested("type tool_id")
-_RESULT = nested(
+# The results of the tools that Anthropic runs itself.
+_SERVER_RESULT_TYPES = """web_search_tool_result web_fetch_tool_result code_execution_tool_result
+    bash_code_execution_tool_result text_editor_code_execution_tool_result tool_search_tool_result
+    advisor_tool_result"""
+_SERVER_RESULT = tree_of(
     """type error_code page_age return_code file_type num_lines start_line
     total_lines is_file_update new_lines new_start old_lines old_start tool_references tool_name stop_reason""",
-    "content text title url stdout stderr lines error_message",
-    file_id=STORED,
+    text_keys="content text title url stdout stderr lines error_message",
+    file_id=STORED_ID,
     encrypted_content=OPAQUE,
     encrypted_stdout=OPAQUE,
     source=_source("file"),
     citations=CITATION,
 )
-_SERVER_RESULTS = " ".join(
-    f"{tool}_tool_result"
-    for tool in (
-        "web_search",
-        "web_fetch",
-        "code_execution",
-        "bash_code_execution",
-        "text_editor_code_execution",
-        "tool_search",
-        "advisor",
-    )
-)
-_BROWSER = nested("type tab_id active download_id size_bytes", "title url path error")
-_CALL: dict[str, Shape] = {"caller": _CALLER, "toolset_name": STRING}
+_BROWSER_STATE = tree_of("type tab_id active download_id size_bytes", text_keys="title url path error")
+_TOOL_CHANGE = tree_of("type name definition", text_keys="description", input_schema=FREE_OBJECT)
+_CALL_FIELDS: dict[str, Rebuilder] = {"caller": tree_of("type tool_id"), "toolset_name": STRING}
 
-_BLOCK = tagged(
+_BLOCK_BY_TYPE = tagged_union(
     {
         "text": {"text": TEXT, "citations": CITATION},
         "image": {"source": _source("image")},
         "document": {"source": _source("file"), "title": TEXT, "context": TEXT, "citations": CITATION},
         "search_result": {"source": TEXT, "title": TEXT, "content": CONTENT, "citations": CITATION},
-        "thinking": {"thinking": SIGNED, "signature": OPAQUE},
+        "thinking": {"thinking": SIGNED_TEXT, "signature": OPAQUE},
         "redacted_thinking": {"data": OPAQUE},
-        "tool_use server_tool_use": {**_CALL, "id": STRING, "name": TEXT, "input": DOCUMENT},
-        "tool_result": {**_CALL, "tool_use_id": STRING, "content": CONTENT, "is_error": BOOLEAN},
+        "tool_use server_tool_use": {**_CALL_FIELDS, "id": STRING, "name": TEXT, "input": FREE_OBJECT},
+        "tool_result": {**_CALL_FIELDS, "tool_use_id": STRING, "content": CONTENT, "is_error": BOOLEAN},
         "tool_reference": {"tool_name": STRING},
-        _SERVER_RESULTS: {**_CALL, "tool_use_id": STRING, "content": _RESULT},
-        "browser_state": dict.fromkeys(["tabs", "state_changes"], _BROWSER),
-        "tool_addition tool_removal": {"tool": nested("type name definition", "description", input_schema=DOCUMENT)},
-        "container_upload": {"file_id": STORED},
-        "compaction": {"content": SIGNED, "encrypted_content": OPAQUE, "signature": OPAQUE},
+        _SERVER_RESULT_TYPES: {**_CALL_FIELDS, "tool_use_id": STRING, "content": _SERVER_RESULT},
+        "browser_state": {"tabs": _BROWSER_STATE, "state_changes": _BROWSER_STATE},
+        "tool_addition tool_removal": {"tool": _TOOL_CHANGE},
+        "container_upload": {"file_id": STORED_ID},
+        "compaction": {"content": SIGNED_TEXT, "encrypted_content": OPAQUE, "signature": OPAQUE},
     },
     cache_control=CACHE_CONTROL,
 )
-
-
-block = signed_by("signature", _BLOCK, "thinking")
-_BLOCKS = array(block)
+BLOCK = maybe_signed(_BLOCK_BY_TYPE, text_key="thinking")
+_BLOCK_LIST = array_of(BLOCK)

@@ -1,225 +1,185 @@
-"""Rebuilding a message: whole, streamed, or assembled from a stream."""
+"""Rebuilding and encoding a reply of the Messages API: whole, streamed, or assembled from a stream."""
 
-from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Hashable
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from cachewall.dialects.base import (
-    Envelope,
-    ReplyBuilder,
-    Tokens,
-    Usage,
-    convert,
-    decode_object,
-    named_event,
-    stopped_short,
+from cachewall.dialects import sse
+from cachewall.dialects.decoding import convert, decode_object
+from cachewall.dialects.events import MessagesEvent, ReplyEvent, WholeReply
+from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.messages.assembly import TEXT_FIELD_BY_DELTA_TYPE, MessageAssembler
+from cachewall.dialects.messages.blocks import BLOCK, CITATION
+from cachewall.dialects.messages.usage import MessageUsage
+from cachewall.dialects.rebuilders import (
+    INTEGER,
+    SIGNED_TEXT,
+    STORED_ID,
+    STRING,
+    array_of,
+    object_of,
+    tagged_union,
+    tree_of,
 )
-from cachewall.dialects.messages.blocks import CITATION, block
-from cachewall.dialects.shapes import INTEGER, SIGNED, STORED, STRING, Json, array, fields, nested, tagged
-from cachewall.dialects.sse import Event
-from cachewall.dialects.walk import garbled
+from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
+from cachewall.dialects.upstream_errors import incomplete_stream, malformed_reply
+from cachewall.dialects.usage import BYTES_PER_TOKEN
 
-_OUTCOME = {
+_CONTAINER_LIFETIME_S = 3600
+
+# The fields of a message that a stream gives at its end.
+_OUTCOME_FIELDS = {
     "stop_reason": STRING,
     "stop_sequence": STRING,
-    "stop_details": nested("type category", "explanation"),
-    "container": fields({"id": STORED}),
+    "stop_details": tree_of("type category", text_keys="explanation"),
+    "container": object_of({"id": STORED_ID}),
 }
-_EDITS = {
-    "context_management": nested("applied_edits type cleared_input_tokens cleared_tool_uses cleared_thinking_turns")
-}
-_MESSAGE = fields({"content": array(block), **_OUTCOME, **_EDITS})
-_PIECES = {"text_delta": "text", "input_json_delta": "partial_json", "thinking_delta": "thinking"}
-_DELTAS = {
-    **{kind: {name: STRING} for kind, name in _PIECES.items()},
+_CONTEXT_EDITS = tree_of("applied_edits type cleared_input_tokens cleared_tool_uses cleared_thinking_turns")
+_MESSAGE = object_of({"content": array_of(BLOCK), **_OUTCOME_FIELDS, "context_management": _CONTEXT_EDITS})
+
+# A piece of text is declared as a mere string, since the builder scans it together with the pieces before it.
+_DELTA_TYPES = {
+    **{delta_type: {field: STRING} for delta_type, field in TEXT_FIELD_BY_DELTA_TYPE.items()},
     "signature_delta": {"signature": STRING},
     "citations_delta": {"citation": CITATION},
-    "compaction_delta": {"content": SIGNED, "encrypted_content": STRING},
+    "compaction_delta": {"content": SIGNED_TEXT, "encrypted_content": STRING},
 }
-_EVENTS = {
-    "content_block_start": fields({"type": STRING, "index": INTEGER, "content_block": block}),
-    "content_block_delta": fields({"type": STRING, "index": INTEGER, "delta": tagged(_DELTAS)}),
-    "content_block_stop": fields({"type": STRING, "index": INTEGER}),
-    "message_delta": fields({"type": STRING, "delta": fields(_OUTCOME), **_EDITS}),
+_EVENT_TYPES = {
+    "content_block_start": object_of({"type": STRING, "index": INTEGER, "content_block": BLOCK}),
+    "content_block_delta": object_of({"type": STRING, "index": INTEGER, "delta": tagged_union(_DELTA_TYPES)}),
+    "content_block_stop": object_of({"type": STRING, "index": INTEGER}),
+    "message_delta": object_of(
+        {"type": STRING, "delta": object_of(_OUTCOME_FIELDS), "context_management": _CONTEXT_EDITS}
+    ),
 }
-
-
-class _Lifetimes(Struct):
-    ephemeral_1h_input_tokens: Tokens | None = None
-
-
-class _Thinking(Struct):
-    thinking_tokens: Tokens = 0
-
-
-class _ServerTools(Struct):
-    web_search_requests: Tokens = 0
-    web_fetch_requests: Tokens = 0
-
-
-class _Usage(Struct):
-    input_tokens: Tokens | None = None  # without reads and writes
-    cache_read_input_tokens: Tokens | None = None
-    cache_creation_input_tokens: Tokens | None = None
-    cache_creation: _Lifetimes | None = None
-    output_tokens: Tokens | None = None
-    output_tokens_details: _Thinking | None = None
-    server_tool_use: _ServerTools | None = None
-    iterations: "list[_Usage] | None" = None
-    type: str | None = None
-
-    def counts(self) -> Usage:
-        read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
-        long = (self.cache_creation or _Lifetimes()).ephemeral_1h_input_tokens or 0
-        return Usage.within((self.input_tokens or 0) + read + written, read, written, long, self.output_tokens or 0)
 
 
 class MessageBuilder(ReplyBuilder):
-    def __init__(self, request: Json, envelope: Envelope) -> None:
-        super().__init__(request, envelope)
-        self._walker = self._walk()
-        self._wire = _Usage()
-        self._message: Json | None = None
-        self._stopped = False
-        self._pieces: dict[tuple[int, str], list[str]] = defaultdict(list)  # for assembly
+    """Rebuilds a message. A text's channel in the scanner is its block's index and the type of its deltas."""
 
-    def whole(self, body: bytes) -> Json:
-        value = decode_object(body)
-        if not isinstance(value.get("content"), list):
-            raise garbled()
-        self.output_tokens = len(msgspec.json.encode(value["content"])) // 4
-        return self._rebuilt(value)
+    def __init__(self, request: Json, context: ReplyContext) -> None:
+        super().__init__(request, context)
+        self._visitor = context.visitor()
+        self._upstream_usage = MessageUsage()
+        self._assembler: MessageAssembler | None = None  # from `message_start` on
+        self._has_outcome = False  # `message_delta` has come.
 
-    def feed(self, upstream: Event) -> bytes:
-        if upstream.data.strip() in (b"", b"[DONE]"):
-            return b""
-        value = decode_object(upstream.data)
-        kind = value.get("type")
-        if kind == "message_start" and self._message is None:
-            self._message = self._rebuilt(value.get("message"))
-            return named_event({"type": kind, "message": self._message})
-        self.done = kind == "message_stop"
-        if not isinstance(kind, str) or kind not in _EVENTS:
-            return b""
-        event = _EVENTS[kind](value, self._walker)
-        if kind == "message_delta":
-            self._stopped = True
-            event |= {"delta": self._dated(event.get("delta") or {}), "usage": self._usage(value.get("usage"))}
+    def whole(self, body: bytes) -> WholeReply:
+        message = decode_object(body)
+        if not isinstance(message.get("content"), list):
+            raise malformed_reply()
+        self.output_tokens = len(msgspec.json.encode(message["content"])) // BYTES_PER_TOKEN
+        return WholeReply(self._rebuild_message(message))
+
+    def feed(self, sse_event: sse.Event) -> list[ReplyEvent]:
+        if sse_event.data.strip() in (b"", b"[DONE]"):
+            return []
+        upstream_event = decode_object(sse_event.data)
+        event_type = upstream_event.get("type")
+        if event_type == "message_start" and self._assembler is None:
+            message = self._rebuild_message(upstream_event.get("message"))
+            self._assembler = MessageAssembler(message)
+            return [MessagesEvent({"type": event_type, "message": message})]
+        self.done = event_type == "message_stop"
+        if not isinstance(event_type, str) or event_type not in _EVENT_TYPES:
+            return []
+
+        event = _EVENT_TYPES[event_type](upstream_event, self._visitor)
+        if event_type == "message_delta":
+            self._has_outcome = True
+            event["delta"] = object_at(event, "delta")
+            self._set_container_expiry(event["delta"])
+            event["usage"] = self._update_usage(upstream_event.get("usage"))
         elif not isinstance(event.get("index"), int):
-            raise garbled()
-        elif kind == "content_block_delta":
-            return self._delta(event)
-        return self._release(None) + self._emit(event)
+            raise malformed_reply()
+        elif event_type == "content_block_delta":
+            return self._feed_delta(event)
+        return [*self._release_held_text(), self._emit(event)]
 
-    def finish(self) -> bytes:
-        if self._message is None or not (self.done or self._stopped):
-            raise stopped_short()
-        return self._release(None) + named_event({"type": "message_stop"})
+    def finish(self) -> list[ReplyEvent]:
+        if self._assembler is None or not (self.done or self._has_outcome):
+            raise incomplete_stream()
+        return [*self._release_held_text(), MessagesEvent({"type": "message_stop"})]
 
-    def assembled(self) -> object:
-        for (index, name), pieces in self._pieces.items():
-            target, text = self._block(index), "".join(pieces)
-            if name != "partial_json":
-                target[name] = (target.get(name) or "") + text
-            elif text:
-                with suppress(msgspec.DecodeError):  # cut off by max_tokens
-                    target["input"] = msgspec.json.decode(text)
-        return self._message
+    def assembled(self) -> list[ReplyEvent]:
+        if self._assembler is None:
+            raise incomplete_stream()
+        return [WholeReply(self._assembler.message())]
 
-    def _delta(self, event: Json) -> bytes:
-        delta = event.get("delta") or {}
-        if delta.get("type") not in _DELTAS:
-            return b""
-        if (name := _PIECES.get(delta["type"])) is None:
-            return self._release(None) + self._emit(event)
-        channel, text = (event["index"], delta["type"]), delta.get(name) or ""
-        earlier = self._release(channel)
+    def _feed_delta(self, event: Json) -> list[ReplyEvent]:
+        """Return the events for a rebuilt `content_block_delta`. One of an unknown type is left out."""
+        delta = object_at(event, "delta")
+        if delta.get("type") not in _DELTA_TYPES:
+            return []
+        text_field = TEXT_FIELD_BY_DELTA_TYPE.get(delta["type"])
+        if text_field is None:
+            return [*self._release_held_text(), self._emit(event)]
+        channel = (event["index"], delta["type"])
+        released = self._release_held_text(except_channel=channel)
+        text = delta.get(text_field) or ""
         if text:
-            self._count(text)
-        delta[name] = self.screen.feed(channel, text, signed=name == "thinking")
-        return earlier + self._emit(event)
+            self._count_output(text)
+        delta[text_field] = self.scanner.feed(channel, text, signed=text_field == "thinking")
+        return [*released, self._emit(event)]
 
-    def _release(self, but: object) -> bytes:
-        if not self.screen.holding:
-            return b""
-        return b"".join(
-            self._emit({"type": "content_block_delta", "index": index, "delta": {"type": kind, _PIECES[kind]: text}})
-            for (index, kind), text in self.screen.flush(lambda channel: channel != but)
-        )
+    def _release_held_text(self, except_channel: Hashable = None) -> list[ReplyEvent]:
+        """Return the text that the scanner holds back, as a delta for each channel."""
+        if not self.scanner.holding:
+            return []
+        events = []
+        for (index, delta_type), text in self.scanner.flush(lambda channel: channel != except_channel):
+            delta = {"type": delta_type, TEXT_FIELD_BY_DELTA_TYPE[delta_type]: text}
+            events.append(self._emit({"type": "content_block_delta", "index": index, "delta": delta}))
+        return events
 
-    def _emit(self, event: Json) -> bytes:
-        # Only a text block can start before the prefill has ended. Thinking that is left out starts one too.
-        block_type = (event.get("content_block") or {}).get("type", "text")
-        self.reasoned = self.reasoned or (block_type in ("thinking", "redacted_thinking") and not self.generated)
-        self.generated = self.generated or event["type"] == "content_block_stop" or block_type != "text"
-        encoded = named_event(event)
-        if self.envelope.assemble:
-            self._gather(event)
-        return encoded
+    def _emit(self, event: Json) -> ReplyEvent:
+        """Return the typed event, note what it shows of generation, and keep it if the reply is being assembled."""
+        if not self.has_first_token:
+            # Only a text block can start before the prefill has ended. Thinking that is left out starts a block too.
+            block_type = object_at(event, "content_block").get("type", "text")
+            self.began_with_reasoning = block_type in ("thinking", "redacted_thinking")
+            self.has_first_token = block_type != "text" or event["type"] == "content_block_stop"
+        if self.context.assemble:
+            if self._assembler is None:
+                raise malformed_reply()
+            self._assembler.add(event)
+        return MessagesEvent(event)
 
-    def _gather(self, event: Json) -> None:
-        if self._message is None:
-            raise garbled()
-        delta = event.get("delta") or {}
-        if event["type"] == "content_block_start":
-            self._message["content"].append(event.get("content_block") or {})
-        elif event["type"] == "message_delta":
-            self._message |= delta | {key: event[key] for key in ("usage", *_EDITS) if key in event}
-        elif name := _PIECES.get(delta.get("type", "")):
-            self._pieces[event["index"], name].append(delta[name])
-        elif "citation" in delta:
-            target = self._block(event["index"])
-            target["citations"] = [*(target.get("citations") or ()), delta["citation"]]
-        elif delta:
-            self._block(event["index"]).update({key: value for key, value in delta.items() if key != "type"})
-
-    def _block(self, index: int) -> Json:
-        blocks: list[Json] = self._message["content"] if self._message else []
-        if not 0 <= index < len(blocks):
-            raise garbled()
-        return blocks[index]
-
-    def _rebuilt(self, message: Any) -> Json:
-        rebuilt = self._dated(_MESSAGE(message, self._walker))
+    def _rebuild_message(self, upstream_message: Any) -> Json:
+        rebuilt = _MESSAGE(upstream_message, self._visitor)
+        self._set_container_expiry(rebuilt)
         return {
-            "id": "msg_" + self.envelope.id,
+            "id": "msg_" + self.context.id,
             "type": "message",
             "role": "assistant",
-            "model": self.envelope.model,
+            "model": self.context.model,
             "stop_reason": None,
             "stop_sequence": None,
             **rebuilt,
             "content": rebuilt.get("content") or [],
-            "usage": self._usage(message.get("usage")),
+            "usage": self._update_usage(upstream_message.get("usage")),
         }
 
-    def _dated(self, outcome: Json) -> Json:
-        """A container's own expiry counts from when the upstream finished."""
+    def _set_container_expiry(self, outcome: Json) -> None:
+        """Date a container from the request's arrival. Its own expiry would show when the upstream finished."""
         if outcome.get("container"):
-            outcome["container"]["expires_at"] = datetime.fromtimestamp(self.envelope.created + 3600, UTC).isoformat()
-        return outcome
+            expiry = datetime.fromtimestamp(self.context.created + _CONTAINER_LIFETIME_S, UTC)
+            outcome["container"]["expires_at"] = expiry.isoformat()
 
-    def _usage(self, reported: object) -> Json:
-        """Later counts replace earlier ones, field by field. Compaction is billed beside the totals."""
+    def _update_usage(self, reported: object) -> Json:
+        """Take in the counts that a message or an event reports, and return the `usage` that the tenant may see."""
         if reported:
-            latest = msgspec.structs.asdict(convert(reported, _Usage))
-            self._wire = msgspec.structs.replace(self._wire, **{key: n for key, n in latest.items() if n is not None})
-            extra = [step.counts() for step in self._wire.iterations or () if step.type == "compaction"]
-            self.usage = Usage(*map(sum, zip(self._wire.counts(), *extra, strict=True)))
-        counts = self._wire.counts()
-        shown = counts if self.envelope.show_cache else Usage(self.envelope.shown_prompt(counts.prompt))
-        more = {
-            "output_tokens_details": self._wire.output_tokens_details,
-            "server_tool_use": self._wire.server_tool_use,
-        }
-        return {
-            "input_tokens": shown.uncached,
-            "cache_creation_input_tokens": shown.written,
-            "cache_read_input_tokens": shown.cache_read,
-            "output_tokens": counts.output,
-            **{key: value for key, value in more.items() if value},
-        }
+            self._upstream_usage = self._upstream_usage.updated_by(convert(reported, MessageUsage))
+            self.usage = self._upstream_usage.true_counts()
+        return self._upstream_usage.for_tenant(self.context)
+
+
+class MessagesEncoder(ReplyEncoder):
+    """Encodes a Messages stream, in which each event is named after its type."""
+
+    def _encode_event(self, reply_event: ReplyEvent) -> bytes:
+        if isinstance(reply_event, MessagesEvent):
+            return sse.named_event(reply_event.body)
+        return super()._encode_event(reply_event)

@@ -1,86 +1,31 @@
-"""What a request to the Messages API may hold."""
+"""The Messages dialect: where the marker goes in a request, what form the request has, and how errors look."""
 
 import re
 from itertools import takewhile
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import Dialect, Pacing, ReplyBuilder, longest_bytes, named_event
-from cachewall.dialects.choices import ENGINE_STATE
-from cachewall.dialects.counting import count_builder
-from cachewall.dialects.forms import Form, Rendering
-from cachewall.dialects.marking import Marker, describe, mark_format, marked, messages_to_mark
-from cachewall.dialects.messages.blocks import CACHE_CONTROL, CONTENT
-from cachewall.dialects.messages.reply import MessageBuilder
-from cachewall.dialects.shapes import (
-    BOOLEAN,
-    DOCUMENT,
-    HINT,
-    INTEGER,
-    NUMBER,
-    OPAQUE,
-    STORED,
-    STRING,
-    TEXT,
-    WORD,
-    Json,
-    array,
-    either,
-    fields,
-    forbidden,
-    nested,
-    one_of,
-    tagged,
-    text_of,
-    values,
+from cachewall.dialects.base import Dialect, GenerationOptions, Opening, longest_stop_bytes
+from cachewall.dialects.conversations import layout_of
+from cachewall.dialects.counting import CountBuilder
+from cachewall.dialects.forms import Form
+from cachewall.dialects.json_values import Json, object_at, strings_in, text_of
+from cachewall.dialects.marker_coverage import (
+    is_identifier,
+    uncovered_settings,
+    uncovered_tool_names,
+    uncovered_tool_settings,
 )
+from cachewall.dialects.marking import Marker, mark_content, mark_description, mark_output_format, messages_to_mark
+from cachewall.dialects.messages.fields import PROMPT_FIELDS, REQUEST_FIELDS
+from cachewall.dialects.messages.reply import MessageBuilder, MessagesEncoder
+from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
+from cachewall.dialects.sse import named_event
+from cachewall.providers.kinds import Rendering
 from cachewall_wire.errors import ApiError
 
 _BILLING_BLOCK = re.compile(r"x-anthropic-billing-header:(?: ?[a-z_]{1,32}=[\w.-]{0,64}+;?){0,8}\s{0,2}", re.ASCII)
-_MAX_SETTINGS_AHEAD = 24
-
-_SETTING = nested("type enabled city country region timezone defer_loading")
-_BUILT_IN = """bash* code_execution* computer* memory* text_editor* web_search* web_fetch* tool_search_tool_bm25*
-    tool_search_tool_regex* wait*"""
-_BUILT_IN_SETTINGS = """display_width_px display_height_px display_number enable_zoom max_characters allowed_domains
-    blocked_domains max_uses user_location citations max_content_tokens response_inclusion max_wait_seconds"""
-_TOOL = tagged(
-    {
-        "custom": {"description": TEXT, "input_schema": DOCUMENT, "eager_input_streaming": BOOLEAN},
-        _BUILT_IN: dict.fromkeys(_BUILT_IN_SETTINGS.split(), _SETTING),
-        "computer_toolset* browser_toolset*": {"configs": values(_SETTING)},
-    },
-    "custom",
-    name=STRING,
-    cache_control=CACHE_CONTROL,
-    defer_loading=BOOLEAN,
-    strict=BOOLEAN,
-    allowed_callers=array(STRING),
-    input_examples=array(DOCUMENT),
-)
-_ROLE = one_of("user", "assistant", "system")
-_FORMAT = fields({"type": STRING, "schema": DOCUMENT}, ["schema"])
-_PROMPT = {
-    **ENGINE_STATE,
-    **dict.fromkeys(["thread", "fallback_credit_token", "mcp_servers"], forbidden),
-    "model": OPAQUE,
-    "messages": array(
-        fields({"role": _ROLE, "content": CONTENT, "clear_at": STRING, "output_config": nested(effort=WORD)}, ["role"]),
-        least=1,
-    ),
-    "system": CONTENT,
-    "tools": array(_TOOL),
-    "tool_choice": nested("type name disable_parallel_tool_use"),
-    "thinking": nested("type budget_tokens display block_binding prefix_mismatch_behavior"),
-    "output_config": fields({"effort": WORD, "task_budget": nested("type total remaining"), "format": _FORMAT}),
-    "output_format": _FORMAT,
-    "cache_control": CACHE_CONTROL,
-    "context_management": nested(
-        "edits type value clear_at_least clear_tool_inputs exclude_tools keep trigger pause_after_compaction",
-        "instructions",
-    ),
-    "diagnostics": fields({"previous_message_id": forbidden}),
-}
+_MAX_SETTINGS_AHEAD_OF_MARKER = 24
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -93,152 +38,198 @@ _ERROR_TYPES = {
 
 
 class Messages(Dialect):
+    """The dialect of `/v1/messages`."""
+
     name = "messages"
     operation = "chat"
     path = "/messages"
+    request_fields = REQUEST_FIELDS
     required = ("model", "messages")
+    optional = frozenset(["inference_geo", "compaction"])
     builder: ClassVar[type[ReplyBuilder]] = MessageBuilder
     headers = {"anthropic-version": "2023-06-01", "anthropic-beta": None}
-    optional = frozenset(["inference_geo", "compaction"])
     heartbeat = named_event({"type": "ping"})
     markable = True
     layouts = forms.LAYOUTS_WITH_SYSTEM
-    shapes = {
-        **_PROMPT,
-        "max_tokens": INTEGER,
-        "inference_geo": STRING,
-        "compaction": nested("type", "instructions"),
-        "resumption": fields({"token": forbidden}),
-        "stream": BOOLEAN,
-        "temperature": NUMBER,
-        "top_p": NUMBER,
-        "top_k": INTEGER,
-        "stop_sequences": array(STRING),
-        "metadata": fields({"user_id": HINT}),
-        "container": either({str: STORED, dict: nested("skills type version", id=STORED, skill_id=STORED)}),
-    }
 
     def user(self, request: Json) -> str | None:
-        metadata = request.get("metadata")
-        return user if isinstance(metadata, dict) and isinstance(user := metadata.get("user_id"), str) else None
+        user = object_at(request, "metadata").get("user_id")
+        if isinstance(user, str):
+            return user
+        return None
 
-    def opening(self, request: Json) -> tuple[str, str]:
+    def opening(self, request: Json) -> Opening:
         system = request.get("system") or ""
-        return text_of(system[1:] if _has_billing_block(system) else system), text_of(
-            request["messages"][0].get("content")
-        )
+        if _starts_with_billing_block(system):
+            system = system[1:]
+        first_message = request["messages"][0]
+        return Opening(system_text=text_of(system), first_turn=text_of(first_message.get("content")))
 
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_tokens") or 0)
 
-    def pacing(self, request: Json) -> Pacing:
+    def generation_options(self, request: Json) -> GenerationOptions:
         thinking = request.get("thinking")
-        thinks = isinstance(thinking, dict) and thinking.get("type") != "disabled"
-        return Pacing(stop_bytes=longest_bytes(request.get("stop_sequences")), may_reason_unseen=thinks)
+        return GenerationOptions(
+            stop_bytes=longest_stop_bytes(request.get("stop_sequences")),
+            may_reason_unseen=isinstance(thinking, dict) and thinking.get("type") != "disabled",
+        )
 
     def plant(self, request: Json, line: str) -> None:
-        _mark_system(request, line, after_billing=True)
+        _mark_system(request, line, after_billing_block=True)
 
     def mark(self, request: Json, marker: Marker) -> None:
-        at_breakpoints = marker.rendering.caches_at_breakpoints
-        _mark_system(request, marker.line, after_billing=at_breakpoints)
-        for message in messages_to_mark(request["messages"], marker, system_leads=True):
-            if "tool_result" not in _block_types([message]):  # which must stay first
-                message["content"] = marked(message.get("content"), marker.line)
-        tools = request.get("tools") or []
-        for tool in tools[: len(_ahead_of_marker(tools)) + 1]:
-            if _is_custom(tool):
-                describe(tool, marker.line)
-        for tool in _ahead_of_marker(tools):
-            tool.pop("cache_control", None)  # No cache entry may end before the marker.
-        if not marker.rendering.keeps_order:  # SGLang prints only the tool that is chosen.
-            for tool in tools[len(_ahead_of_marker(tools)) + 1 :]:
-                if _is_custom(tool) and [tool.get("name")] == forms.strings_in(_choice(request).get("name")):
-                    describe(tool, marker.line)
-        for shape in _formats(request):
-            if shape["schema"]:
-                mark_format(shape, marker, named=False)
+        _mark_system(request, marker.line, after_billing_block=marker.rendering.caches_at_breakpoints)
+        for message in messages_to_mark(request["messages"], marker, has_separate_system=True):
+            if "tool_result" not in _block_types([message]):  # A result must stay first in its message.
+                mark_content(message, marker.line)
+        _mark_tools(request, marker)
+        for output_format in _output_formats(request):
+            if output_format["schema"]:
+                mark_output_format(output_format, marker, has_name_field=False)
 
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
-        tools, block_types = request.get("tools") or [], _block_types(request["messages"])
-        layout, uncovered = forms.layout_of(
-            request["messages"], rendering, system_leads=True, has_media=has_media, defines_tools=bool(tools)
+        tools = request.get("tools") or []
+        block_types = _block_types(request["messages"])
+        layout = layout_of(
+            request["messages"], rendering, has_separate_system=True, has_media=has_media, defines_tools=bool(tools)
         )
-        if isinstance(system := request.get("system"), list) and any(block["type"] != "text" for block in system):
-            uncovered = forms.SYSTEM_PARTS
-        if ahead := _ahead_of_marker(tools):
-            settings = forms.strings_in([tool for tool in ahead if not _is_custom(tool)])
-            is_short = len(settings) <= _MAX_SETTINGS_AHEAD and all(map(forms.is_identifier, settings))
-            if not (rendering.caches_at_breakpoints and is_short):
-                uncovered = forms.BUILT_IN_TOOL
+
         if "tool_addition" in block_types and not rendering.keeps_order:
             uncovered = forms.LATE_TOOL
+        elif not _leading_tools_are_harmless(tools, rendering):
+            uncovered = forms.BUILT_IN_TOOL
+        elif not _is_all_text(request.get("system")):
+            uncovered = forms.SYSTEM_PARTS
+        else:
+            uncovered = layout.uncovered
         if not uncovered and not rendering.keeps_order:
-            built_in = [tool for tool in tools if not _is_custom(tool)]
-            uncovered = forms.uncovered_tool_settings(built_in, own=list(filter(_is_custom, tools)))
-        uncovered = (
-            uncovered
-            or forms.uncovered_names([tool.get("name") for tool in tools])
-            or forms.uncovered_settings(request)
-        )
-        has_calls = not block_types.isdisjoint(["tool_use", "tool_result"])
-        shapes = forms.shapes_of(tools=tools or has_calls, schema=_formats(request), media=has_media)
-        return Form(shapes, layout, uncovered)
+            uncovered = uncovered_tool_settings(
+                built_in_tools=[tool for tool in tools if not _is_custom(tool)],
+                custom_tools=[tool for tool in tools if _is_custom(tool)],
+            )
+        if not uncovered:
+            uncovered = uncovered_tool_names(tools)
+        if not uncovered:
+            uncovered = uncovered_settings(request)
 
-    def complete(self, request: Json) -> None:
-        for emptied in ("diagnostics", "resumption"):
-            request.pop(emptied, None)
+        shapes = forms.shapes_of(
+            has_tools=bool(tools) or "tool_use" in block_types or "tool_result" in block_types,
+            has_schema=bool(_output_formats(request)),
+            has_media=has_media,
+        )
+        return Form(shapes, layout.name, uncovered)
+
+    def add_gateway_fields(self, request: Json) -> None:
+        """Remove the two objects that are declared only so that their one field is refused."""
+        request.pop("diagnostics", None)
+        request.pop("resumption", None)
+
+    def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
+        return MessagesEncoder(self.error_event)
 
     def error_body(self, error: ApiError) -> Json:
-        kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": error.message, "code": error.code}}
+        if error.status in _ERROR_TYPES:
+            error_type = _ERROR_TYPES[error.status]
+        elif error.status >= 500:
+            error_type = "api_error"
+        else:
+            error_type = "invalid_request_error"
+        return {"type": "error", "error": {"type": error_type, "message": error.message, "code": error.code}}
 
     def error_event(self, error: ApiError) -> bytes:
         return named_event(self.error_body(error))
 
 
 class MessagesCount(Messages):
+    """The route that counts the tokens of a Messages request."""
+
     path = "/messages/count_tokens"
-    builder = count_builder({})
-    streams = runs_model = False
-    shapes = _PROMPT
+    request_fields = PROMPT_FIELDS
+    builder = CountBuilder
+    streams = False
+    runs_model = False
 
 
-def _mark_system(request: Json, line: str, *, after_billing: bool) -> None:
-    """Anthropic reads a billing block only if it is first and unaltered, and vLLM discards that block whole."""
+def _mark_system(request: Json, line: str, *, after_billing_block: bool) -> None:
+    """Start the system text with `line`. In a list of blocks, it gets a block of its own.
+
+    Anthropic reads a billing block only if it is first and unaltered, and vLLM discards that block whole.
+    """
     system = request.get("system") or ""
     if isinstance(system, str):
         request["system"] = line + system
-    elif after_billing and _has_billing_block(system):
-        system[0].pop("cache_control", None)
+    elif after_billing_block and _starts_with_billing_block(system):
+        system[0].pop("cache_control", None)  # No cache entry may end before the marker.
         system.insert(1, {"type": "text", "text": line})
     else:
         system.insert(0, {"type": "text", "text": line})
 
 
-def _has_billing_block(system: object) -> bool:
-    return isinstance(system, list) and _BILLING_BLOCK.fullmatch(text_of(system[:1])) is not None
+def _mark_tools(request: Json, marker: Marker) -> None:
+    """Mark the custom tools up to the first that can cover the rest, and the chosen one if it may be printed alone."""
+    tools = request.get("tools") or []
+    leading_tools = _tools_ahead_of_marker(tools)
+    covering_index = len(leading_tools)
+    for tool in tools[: covering_index + 1]:
+        if _is_custom(tool):
+            mark_description(tool, marker.line)
+    for tool in leading_tools:
+        tool.pop("cache_control", None)  # No cache entry may end before the marker.
+
+    if marker.rendering.keeps_order:
+        return
+    chosen_names = strings_in(object_at(request, "tool_choice").get("name"))
+    for tool in tools[covering_index + 1 :]:
+        if _is_custom(tool) and chosen_names == [tool.get("name")]:  # SGLang prints only the tool that is chosen.
+            mark_description(tool, marker.line)
 
 
-def _is_custom(tool: Json) -> bool:
-    return (tool.get("type") or "custom") == "custom"
+def _tools_ahead_of_marker(tools: list[Json]) -> list[Json]:
+    """Return the leading tools that cannot cover the rest.
 
-
-def _ahead_of_marker(tools: list[Json]) -> list[Json]:
-    """The leading tools that cannot cover the rest: a built-in one has no description, and a deferred one no place."""
+    A built-in tool has no description to mark, and a deferred one has no place in the prefix.
+    """
     return list(takewhile(lambda tool: not _is_custom(tool) or tool.get("defer_loading"), tools))
 
 
-def _choice(request: Json) -> Json:
-    choice = request.get("tool_choice")
-    return choice if isinstance(choice, dict) else {}
+def _leading_tools_are_harmless(tools: list[Json], rendering: Rendering) -> bool:
+    """Return whether no cache entry can end in the tools ahead of the marker, and they hold only a few plain words."""
+    leading_tools = _tools_ahead_of_marker(tools)
+    if not leading_tools:
+        return True
+    if not rendering.caches_at_breakpoints:
+        return False
+    settings = strings_in([tool for tool in leading_tools if not _is_custom(tool)])
+    return len(settings) <= _MAX_SETTINGS_AHEAD_OF_MARKER and all(map(is_identifier, settings))
 
 
-def _formats(request: Json) -> list[Json]:
-    given = (request.get("output_config") or {}).get("format"), request.get("output_format")
-    return [shape for shape in given if shape]
+def _starts_with_billing_block(system: Any) -> bool:
+    if not isinstance(system, list):
+        return False
+    first_text = text_of(system[:1])
+    return _BILLING_BLOCK.fullmatch(first_text) is not None
+
+
+def _is_all_text(system: Any) -> bool:
+    return not isinstance(system, list) or all(block["type"] == "text" for block in system)
+
+
+def _is_custom(tool: Json) -> bool:
+    """Return whether the tenant defines the tool, which is the default."""
+    return not tool.get("type") or tool["type"] == "custom"
+
+
+def _output_formats(request: Json) -> list[Json]:
+    """Return the output formats of a request, which has two fields for them."""
+    candidates = [object_at(request, "output_config").get("format"), request.get("output_format")]
+    return [output_format for output_format in candidates if output_format]
 
 
 def _block_types(messages: list[Json]) -> set[str]:
-    contents = (message.get("content") for message in messages)
-    return {block["type"] for content in contents if isinstance(content, list) for block in content}
+    block_types: set[str] = set()
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            block_types.update(block["type"] for block in content)
+    return block_types

@@ -1,176 +1,131 @@
-"""The items and tools of the Responses API, which are the same in a request and in a reply."""
+"""The items of the Responses API, which are the same in a request's input and in a reply's output."""
 
 from typing import Any
 
-from cachewall.dialects.shapes import (
-    ARGUMENTS,
+from cachewall.dialects.json_values import Json
+from cachewall.dialects.rebuilders import (
     BOOLEAN,
-    DOCUMENT,
     ENCRYPTED,
-    LABEL,
+    FREE_OBJECT,
+    ITEM_ID,
     OBJECT,
     OPAQUE,
-    OWNED,
-    SIGNED,
-    STORED,
+    OWNED_ID,
+    SIGNED_TEXT,
+    STORED_ID,
     STRING,
     TEXT,
-    URL,
-    Shape,
-    array,
-    document,
-    either,
-    fields,
+    TOOL_ARGUMENTS,
+    Rebuilder,
+    array_of,
+    by_json_type,
+    free_json,
     media_data,
     media_url,
-    nested,
     one_of,
-    tagged,
-    values,
+    tagged_union,
+    tree_of,
 )
-from cachewall.dialects.walk import RequestWalk, Walk
+from cachewall.dialects.responses.tools import SANDBOX, TOOL, settings
+from cachewall.dialects.visitors import RequestVisitor, Visitor
 
-ANNOTATION = nested("type index start_index end_index", "title url filename", file_id=STORED, container_id=STORED)
-LOGPROBS = nested("token logprob bytes top_logprobs")
-PART = tagged(
+ANNOTATION = tree_of(
+    "type index start_index end_index", text_keys="title url filename", file_id=STORED_ID, container_id=STORED_ID
+)
+LOGPROBS = tree_of("token logprob bytes top_logprobs")
+CONTENT_PART = tagged_union(
     {
         "input_text summary_text reasoning_text text": {"text": TEXT},
-        "output_text": {"text": TEXT, "annotations": array(ANNOTATION), "logprobs": LOGPROBS},
+        "output_text": {"text": TEXT, "annotations": array_of(ANNOTATION), "logprobs": LOGPROBS},
         "refusal": {"refusal": TEXT},
-        "input_image computer_screenshot": {"image_url": media_url("image"), "file_id": STORED, "detail": STRING},
+        "input_image computer_screenshot": {"image_url": media_url("image"), "file_id": STORED_ID, "detail": STRING},
         "input_file": {
             "file_data": media_data("file"),
             "file_url": media_url("file"),
-            "file_id": STORED,
+            "file_id": STORED_ID,
             "filename": TEXT,
             "detail": STRING,
         },
-        "input_audio": {"audio_url": media_url("audio"), "file_id": STORED, "format": nested("type sample_rate")},
+        "input_audio": {"audio_url": media_url("audio"), "file_id": STORED_ID, "format": tree_of("type sample_rate")},
     },
-    prompt_cache_breakpoint=nested("mode ttl"),
-)
-_CONTENT = either({str: TEXT, list: array(PART)})
-
-_SANDBOX = nested(
-    "type memory_limit network_policy allowed_domains skills version",
-    "name description path",
-    file_ids=array(STORED),
-    container_id=STORED,
-    skill_id=STORED,
-)
-_DEFINED: dict[str, Shape] = {
-    "name": STRING,
-    "description": TEXT,
-    "defer_loading": BOOLEAN,
-    "allowed_callers": array(STRING),
-    "async": BOOLEAN,
-}
-_OWN_TOOLS: dict[str, dict[str, Shape]] = {
-    "function": {**_DEFINED, "parameters": DOCUMENT, "output_schema": DOCUMENT, "strict": BOOLEAN},
-    "custom": {**_DEFINED, "format": nested("type syntax", "definition")},
-}
-
-
-def _settings(names: str) -> dict[str, Shape]:
-    inner = "type allowed_domains city country region timezone caption max_results ranker score_threshold"
-    return dict.fromkeys(names.split(), nested(f"{inner} read_only tool_names always never"))
-
-
-TOOL = tagged(
-    {
-        **_OWN_TOOLS,
-        "namespace": {**_DEFINED, "tools": array(tagged(_OWN_TOOLS))},
-        "tool_search": {"description": TEXT, "execution": STRING, "parameters": DOCUMENT},
-        "local_shell apply_patch computer clock programmatic_tool_calling": _settings("allowed_callers"),
-        "computer_use_preview": _settings("display_width display_height environment"),
-        "shell": {**_settings("allowed_callers"), "environment": _SANDBOX},
-        "web_search* web_search_preview*": _settings(
-            "external_web_access filters image_settings search_content_types search_context_size user_location"
-        ),
-        "file_search": {
-            "vector_store_ids": array(STORED),
-            "filters": DOCUMENT,
-            **_settings("max_num_results ranking_options"),
-        },
-        "code_interpreter": {**_settings("allowed_callers"), "container": either({str: STORED, dict: _SANDBOX})},
-        "image_generation": {
-            **_settings("action background input_fidelity moderation output_compression output_format"),
-            **_settings("partial_images quality size model"),
-            "input_image_mask": fields({"image_url": media_url("image"), "file_id": STORED}),
-        },
-        "mcp": {
-            **_settings("server_label allowed_tools require_approval defer_loading allowed_callers"),
-            "authorization": OPAQUE,  # These are meant for that server, and reach no prompt.
-            "server_description": TEXT,
-            "server_url": URL,
-            "headers": values(OPAQUE),
-            "connector_id": STORED,
-            "tunnel_id": STORED,
-        },
-    }
+    prompt_cache_breakpoint=tree_of("mode ttl"),
 )
 
-DETAIL = nested(
+# What a built-in tool was asked to do, or what came of it.
+TOOL_DATA = tree_of(
     "type button x y scroll_x scroll_y keys timeout_ms max_output_length outcome exit_code score id",
-    """text command commands user working_directory diff path query queries sources url pattern snippet title
+    text_keys="""text command commands user working_directory diff path query queries sources url pattern snippet title
     stdout stderr logs code message filename name description""",
-    env=DOCUMENT,
-    attributes=DOCUMENT,
-    input_schema=DOCUMENT,
-    file_id=STORED,
+    env=FREE_OBJECT,
+    attributes=FREE_OBJECT,
+    input_schema=FREE_OBJECT,
+    file_id=STORED_ID,
 )
-_CALLED: dict[str, Shape] = {"name": TEXT, "namespace": STRING, "async": BOOLEAN, "caller": nested("type caller_id")}
-_ROLE = one_of("system", "developer", "user", "assistant")
-_CHECKS = nested("id code message")
-_HOSTED: dict[str, Shape] = {"id": OWNED}  # what the provider ran, and keeps
 
-_ITEM = tagged(
+_CONTENT = by_json_type({str: TEXT, list: array_of(CONTENT_PART)})
+_ROLE = one_of("system", "developer", "user", "assistant")
+_SAFETY_CHECKS = tree_of("id code message")
+_CALL_FIELDS: dict[str, Rebuilder] = {
+    "name": TEXT,
+    "namespace": STRING,
+    "async": BOOLEAN,
+    "caller": tree_of("type caller_id"),
+}
+
+# An item whose `id` is an `OWNED_ID` stands for something that the provider ran, and keeps.
+_ITEM_BY_TYPE = tagged_union(
     {
         "message": {"role": _ROLE, "content": _CONTENT, "phase": STRING},
-        "function_call": {**_CALLED, "arguments": ARGUMENTS},
-        "custom_tool_call": {**_CALLED, "input": TEXT},
-        "function_call_output custom_tool_call_output apply_patch_call_output": {**_CALLED, "output": _CONTENT},
-        "reasoning": {"summary": array(PART), "content": array(PART), "encrypted_content": ENCRYPTED},
+        "function_call": {**_CALL_FIELDS, "arguments": TOOL_ARGUMENTS},
+        "custom_tool_call": {**_CALL_FIELDS, "input": TEXT},
+        "function_call_output custom_tool_call_output apply_patch_call_output": {**_CALL_FIELDS, "output": _CONTENT},
+        "reasoning": {
+            "summary": array_of(CONTENT_PART),
+            "content": array_of(CONTENT_PART),
+            "encrypted_content": ENCRYPTED,
+        },
         "compaction compaction_summary compaction_trigger": {"encrypted_content": ENCRYPTED},
-        "local_shell_call_output": {"id": STRING, "output": TEXT},  # whose id is the call's
-        "program program_output": {"code": SIGNED, "fingerprint": OPAQUE, "result": TEXT},
-        "current_time_reminder reasoning_deadline": _settings("current_time deadline reason"),
-        "item_reference": _HOSTED,
-        "local_shell_call shell_call": {**_CALLED, "action": DETAIL, "environment": _SANDBOX},
-        "shell_call_output": {**_CALLED, "output": DETAIL, "max_output_length": DETAIL},
-        "apply_patch_call": {**_CALLED, "operation": DETAIL},
-        "computer_call": {"action": DETAIL, "actions": DETAIL, "pending_safety_checks": _CHECKS},
-        "computer_call_output": {"output": PART, "acknowledged_safety_checks": _CHECKS},
-        "tool_search_call": {"arguments": document, "execution": STRING},
-        "tool_search_output additional_tools": {"tools": array(TOOL), "execution": STRING, "role": _ROLE},
+        "local_shell_call_output": {"id": STRING, "output": TEXT},  # Its id is the call's.
+        "program program_output": {"code": SIGNED_TEXT, "fingerprint": OPAQUE, "result": TEXT},
+        "current_time_reminder reasoning_deadline": settings("current_time deadline reason"),
+        "item_reference": {"id": OWNED_ID},
+        "local_shell_call shell_call": {**_CALL_FIELDS, "action": TOOL_DATA, "environment": SANDBOX},
+        "shell_call_output": {**_CALL_FIELDS, "output": TOOL_DATA, "max_output_length": TOOL_DATA},
+        "apply_patch_call": {**_CALL_FIELDS, "operation": TOOL_DATA},
+        "computer_call": {"action": TOOL_DATA, "actions": TOOL_DATA, "pending_safety_checks": _SAFETY_CHECKS},
+        "computer_call_output": {"output": CONTENT_PART, "acknowledged_safety_checks": _SAFETY_CHECKS},
+        "tool_search_call": {"arguments": free_json, "execution": STRING},
+        "tool_search_output additional_tools": {"tools": array_of(TOOL), "execution": STRING, "role": _ROLE},
         "clock_call clock_call_output": {"output": TEXT},
-        "web_search_call": {"action": DETAIL, "results": DETAIL},
-        "file_search_call": {**_HOSTED, "queries": array(TEXT), "results": DETAIL},
-        "code_interpreter_call": {**_HOSTED, "code": TEXT, "container_id": STORED, "outputs": DETAIL},
+        "web_search_call": {"action": TOOL_DATA, "results": TOOL_DATA},
+        "file_search_call": {"id": OWNED_ID, "queries": array_of(TEXT), "results": TOOL_DATA},
+        "code_interpreter_call": {"id": OWNED_ID, "code": TEXT, "container_id": STORED_ID, "outputs": TOOL_DATA},
         "image_generation_call": {
-            **_HOSTED,
-            **_settings("action background output_format quality size"),
+            "id": OWNED_ID,
+            **settings("action background output_format quality size"),
             "result": media_data("image"),
             "revised_prompt": TEXT,
         },
         "mcp_list_tools mcp_call mcp_approval_request": {
-            **_HOSTED,
+            "id": OWNED_ID,
             "server_label": STRING,
             "name": TEXT,
-            "arguments": ARGUMENTS,
-            "tools": DETAIL,
+            "arguments": TOOL_ARGUMENTS,
+            "tools": TOOL_DATA,
             "output": TEXT,
-            "error": DETAIL,
-            "approval_request_id": OWNED,
+            "error": TOOL_DATA,
+            "approval_request_id": OWNED_ID,
         },
-        "mcp_approval_response": {"approval_request_id": OWNED, "approve": BOOLEAN, "reason": TEXT},
+        "mcp_approval_response": {"approval_request_id": OWNED_ID, "approve": BOOLEAN, "reason": TEXT},
     },
-    "message",
-    id=LABEL,
+    default_type="message",
+    id=ITEM_ID,
     call_id=STRING,
     status=STRING,
 )
-_SUBSTANCE = (
+
+# An item that has one of these is given in full, so an upstream need not look it up by its id.
+_PAYLOAD_KEYS = (
     "content",
     "arguments",
     "input",
@@ -182,22 +137,25 @@ _SUBSTANCE = (
     "tools",
     "current_time",
     "deadline",
+    "call_id",
 )
 
 
-def item(value: Any, walk: Walk) -> Any:
-    """An item that is little more than an id is a reference, whatever type it claims."""
-    if isinstance(walk, RequestWalk) and OBJECT(value, walk).get("id") is not None:
-        if value.get("encrypted_content"):
-            walk.prefer_place_of(value["id"])
-        elif (
-            not any(value.get(key) for key in _SUBSTANCE)
-            and not value.get("call_id")
-            and value.get("type") != "compaction_trigger"
-        ):
-            walk.path.append("id")
-            reference = {"type": "item_reference", "id": OWNED(value["id"], walk)}
-            walk.path.pop()
-            if not value.get("type") and not value.get("role"):
-                return reference
-    return _ITEM(value, walk)
+def rebuild_item(value: Any, visitor: Visitor) -> Any:
+    """Rebuild one item. In a request, one that is little more than an id is a reference, whatever type it claims."""
+    if not isinstance(visitor, RequestVisitor):
+        return _ITEM_BY_TYPE(value, visitor)
+    item_id = OBJECT(value, visitor).get("id")
+    if isinstance(item_id, str) and value.get("encrypted_content"):
+        visitor.follow_reference(item_id)  # The id tells where the content can be read.
+    elif item_id is not None and not _is_given_in_full(value):
+        visitor.path.append("id")
+        upstream_id = OWNED_ID(item_id, visitor)  # This raises unless the item is the tenant's.
+        visitor.path.pop()
+        if not value.get("type") and not value.get("role"):
+            return {"type": "item_reference", "id": upstream_id}
+    return _ITEM_BY_TYPE(value, visitor)
+
+
+def _is_given_in_full(item: Json) -> bool:
+    return item.get("type") == "compaction_trigger" or any(item.get(key) for key in _PAYLOAD_KEYS)

@@ -1,328 +1,228 @@
-"""Rebuilding a response, whole or as a stream of events."""
+"""Rebuilding a reply of the Responses API, whole or as a stream of events."""
 
 import re
 from collections.abc import Hashable
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from cachewall.dialects.base import (
-    Envelope,
-    ReplyBuilder,
-    Tokens,
-    UpstreamSaidError,
-    Usage,
-    convert,
-    decode_object,
-    named_event,
-    stopped_short,
-)
-from cachewall.dialects.responses.items import ANNOTATION, DETAIL, LOGPROBS, PART, TOOL, item
-from cachewall.dialects.shapes import (
-    ARGUMENTS,
-    BOOLEAN,
-    DOCUMENT,
+from cachewall.dialects import sse
+from cachewall.dialects.decoding import convert, decode_object
+from cachewall.dialects.events import ReplyEvent, ResponsesEvent, WholeReply
+from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.rebuilders import (
     INTEGER,
-    LABEL,
-    NUMBER,
-    OWNED,
-    SCALAR,
-    STORED,
+    ITEM_ID,
     STRING,
     TEXT,
-    WORD,
-    Json,
-    Shape,
-    array,
-    data,
-    either,
-    fields,
-    nested,
-    tagged,
-    values,
+    TOOL_ARGUMENTS,
+    array_of,
+    by_json_type,
+    fields_of,
+    object_of,
+    tree_of,
+    unchanged,
 )
-from cachewall.dialects.sse import Event
-from cachewall.dialects.walk import garbled
-from cachewall_wire.errors import ApiError, openai_error
+from cachewall.dialects.replies import ReplyBuilder, ReplyContext
+from cachewall.dialects.responses.fields import ECHOED_FIELDS, HINT_FIELDS
+from cachewall.dialects.responses.items import ANNOTATION, CONTENT_PART, LOGPROBS, TOOL_DATA, rebuild_item
+from cachewall.dialects.responses.usage import ResponseUsage
+from cachewall.dialects.upstream_errors import RawUpstreamError, incomplete_stream, malformed_reply
+from cachewall.dialects.usage import BYTES_PER_TOKEN
 
-_FORMAT = tagged(
-    {"text json_object": {}, "json_schema": {"name": TEXT, "description": TEXT, "schema": DOCUMENT, "strict": BOOLEAN}}
+ECHOED_SETTINGS = object_of(ECHOED_FIELDS)
+
+_MAX_OUTPUT_TOKENS = 2**31
+_DEFAULT_SETTINGS: Json = {"instructions": None, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+_SETTINGS_FROM_UPSTREAM = ("temperature", "top_p", "reasoning", "store")  # plain ones, whose defaults only it knows
+_RESULT = object_of({"status": STRING, "incomplete_details": tree_of("reason"), "output": array_of(rebuild_item)})
+
+# The events that carry the whole response.
+_OPENING_EVENT_TYPES = ("response.created", "response.in_progress")
+_CLOSING_EVENT_TYPES = ("response.completed", "response.incomplete")
+
+# The events that carry a part of its output.
+_CONTENT_EVENT_TYPE = re.compile(
+    r"""
+    response\.
+    ( output_item | content_part | output_text(\.annotation)? | refusal | reasoning(_summary)?_(part|text)
+    | (function|mcp)_call_arguments | custom_tool_call_input | code_interpreter_call_code
+    | shell_call_(command|output_content)
+    ) \. (added|delta|done)
+    |
+    response\.
+    ( (code_interpreter|file_search|web_search|image_generation|mcp)_call | mcp_list_tools
+    ) \. (in_progress|interpreting|searching|generating|partial_image|completed|failed)
+    """,
+    re.VERBOSE,
 )
-
-# The settings of a request that a response repeats.
-SETTINGS: dict[str, Shape] = {
-    "instructions": TEXT,
-    "previous_response_id": OWNED,
-    "conversation": either({str: STORED, dict: fields({"id": STORED})}),
-    "tool_choice": either({str: WORD, dict: nested("type name mode tools server_label")}),
-    "parallel_tool_calls": BOOLEAN,
-    "text": fields({"format": _FORMAT, "verbosity": WORD}),
-    "reasoning": nested("summary generate_summary context mode", effort=WORD),
-    "temperature": NUMBER,
-    "top_p": NUMBER,
-    "top_logprobs": INTEGER,
-    "max_output_tokens": INTEGER,
-    "max_tool_calls": INTEGER,
-    "metadata": values(SCALAR),
-    "store": BOOLEAN,
-    "background": BOOLEAN,
-}
-_STATE = fields({"status": STRING, "incomplete_details": nested("reason"), "output": array(item)})
-_REPEATED = fields({**SETTINGS, "tools": array(TOOL)})
-_DEFAULTS: Json = {"instructions": None, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-_HINTS = ("user", "safety_identifier", "prompt_cache_key")
-
-_INDEXES = ("output_index", "content_index", "summary_index", "command_index")
-_EVENT = fields(
+_POSITION_KEYS = ("item_id", "output_index", "content_index", "summary_index", "command_index")
+_CONTENT_EVENT = object_of(
     {
-        "item_id": LABEL,
-        **dict.fromkeys([*_INDEXES, "annotation_index", "partial_image_index"], INTEGER),
-        **dict.fromkeys(["text", "input", "refusal", "code", "command", "name"], TEXT),
-        "arguments": ARGUMENTS,
-        "delta": either({str: data, dict: DETAIL}),
-        "item": item,
-        "part": PART,
+        "item_id": ITEM_ID,
+        **fields_of(INTEGER, "output_index content_index summary_index command_index"),
+        **fields_of(INTEGER, "annotation_index partial_image_index"),
+        **fields_of(TEXT, "text input refusal code command name"),
+        "arguments": TOOL_ARGUMENTS,
+        "delta": by_json_type({str: unchanged, dict: TOOL_DATA}),  # The builder scans text with the pieces before it.
+        "item": rebuild_item,
+        "part": CONTENT_PART,
         "annotation": ANNOTATION,
         "logprobs": LOGPROBS,
-        "output": DETAIL,
+        "output": TOOL_DATA,
         "partial_image_b64": STRING,
     }
 )
-_CONTENT_EVENT = re.compile(
-    r"response\.(output_item|content_part|output_text(\.annotation)?|refusal|reasoning(_summary)?_(part|text)"
-    r"|(function|mcp)_call_arguments|custom_tool_call_input|code_interpreter_call_code|shell_call_(command|output_content))"
-    r"\.(added|delta|done)"
-    r"|response\.((code_interpreter|file_search|web_search|image_generation|mcp)_call|mcp_list_tools)"
-    r"\.(in_progress|interpreting|searching|generating|partial_image|completed|failed)"
-)
-_OPENING = ("response.created", "response.in_progress")
-_CLOSING = ("response.completed", "response.incomplete")
-
-
-class _Lifetimes(Struct):
-    ttl_12h_tokens: Tokens | None = None
-
-
-class _InputDetails(Struct):
-    cached_tokens: Tokens | None = None
-    cache_write_tokens: Tokens | None = None
-    cache_write_tokens_details: _Lifetimes | None = None
-
-
-class _OutputDetails(Struct):
-    reasoning_tokens: Tokens | None = None
-
-
-class _Usage(Struct):
-    input_tokens: Tokens = 0
-    output_tokens: Tokens = 0
-    input_tokens_details: _InputDetails | None = None
-    output_tokens_details: _OutputDetails | None = None
 
 
 class ResponseBuilder(ReplyBuilder):
-    def __init__(self, request: Json, envelope: Envelope) -> None:
-        super().__init__(request, envelope)
-        self._walker = self._walk()
-        self._sequence = 0  # our own, since a gap would show that something was left out
-        self._opened: set[str] = set()
-        self._last: Json | None = None
-        self._ending = ""
-        self._deltas: dict[Any, Json] = {}  # the latest event of each channel
+    """Rebuilds a response. A text's channel in the scanner is the type of its events and their position."""
 
-    def whole(self, body: bytes) -> object:
+    def __init__(self, request: Json, context: ReplyContext) -> None:
+        super().__init__(request, context)
+        self._visitor = context.visitor()
+        self._opening_types_sent: set[str] = set()
+        self._closing_event: ResponsesEvent | None = None  # kept back until `finish`
+        self._latest_deltas: dict[Hashable, ResponsesEvent] = {}  # by channel
+
+    def whole(self, body: bytes) -> WholeReply:
         response = decode_object(body)
         if response.get("status") == "failed" or response.get("error"):
-            self._usage(response)
-            raise UpstreamSaidError(body)
-        rebuilt = self._response(response)
-        self.output_tokens = len(msgspec.json.encode(rebuilt["output"])) // 4
-        if self.request.get("background"):  # It may spend all that it asked for.
-            self.output_tokens = min(max(0, self.request.get("max_output_tokens") or 0), 2**31)
-        return rebuilt
+            self._record_usage(response)
+            raise RawUpstreamError(body)
+        rebuilt = self._rebuild_response(response)
+        if self.request.get("background"):  # It may yet spend all that it asked for.
+            requested_tokens = self.request.get("max_output_tokens") or 0
+            self.output_tokens = min(max(0, requested_tokens), _MAX_OUTPUT_TOKENS)
+        else:
+            self.output_tokens = len(msgspec.json.encode(rebuilt["output"])) // BYTES_PER_TOKEN
+        return WholeReply(rebuilt)
 
-    def feed(self, upstream: Event) -> bytes:
-        if upstream.data.strip() in (b"", b"[DONE]"):
-            return b""
-        value = decode_object(upstream.data)
-        kind = value.get("type")
-        if not isinstance(kind, str):
-            return b""
-        if _CONTENT_EVENT.fullmatch(kind):
-            return self._content(kind, _EVENT(value, self._walker))
-        response = value.get("response")
-        if kind == "response.failed" and isinstance(response, dict):
-            self._usage(response)
-            raise UpstreamSaidError(msgspec.json.encode({"error": response.get("error")}))
-        if kind in _CLOSING:
-            self.done, self._last, self._ending = True, self._response(response), kind
-        elif kind in _OPENING and kind not in self._opened:
-            self._opened.add(kind)
-            self._last = self._response(response)
-            return self._emit(kind, {"response": self._last})
-        return b""
+    def feed(self, sse_event: sse.Event) -> list[ReplyEvent]:
+        if sse_event.data.strip() in (b"", b"[DONE]"):
+            return []
+        upstream_event = decode_object(sse_event.data)
+        event_type = upstream_event.get("type")
+        if not isinstance(event_type, str):
+            return []
+        if _CONTENT_EVENT_TYPE.fullmatch(event_type):
+            event = ResponsesEvent(event_type, _CONTENT_EVENT(upstream_event, self._visitor))
+            if isinstance(event.fields.get("delta"), str):
+                return self._feed_text_delta(event)
+            return self._feed_other_content(event)
 
-    def finish(self) -> bytes:
-        if not self.done:
-            raise stopped_short()
-        return self._release(None) + self._emit(self._ending, {"response": self._last})
+        response = upstream_event.get("response")
+        if event_type == "response.failed" and isinstance(response, dict):
+            self._record_usage(response)
+            raise RawUpstreamError(msgspec.json.encode({"error": response.get("error")}))
+        if event_type in _CLOSING_EVENT_TYPES:
+            self._closing_event = ResponsesEvent(event_type, {"response": self._rebuild_response(response)})
+            self.done = True
+        elif event_type in _OPENING_EVENT_TYPES and event_type not in self._opening_types_sent:
+            self._opening_types_sent.add(event_type)
+            return [ResponsesEvent(event_type, {"response": self._rebuild_response(response)})]
+        return []
 
-    def assembled(self) -> object:
-        return self._last
+    def finish(self) -> list[ReplyEvent]:
+        if self._closing_event is None:
+            raise incomplete_stream()
+        return [*self._release_held_text(), self._closing_event]
 
-    def error_events(self, error: ApiError) -> bytes:
-        """Agents look for `response.failed`, and the SDKs for `error`."""
-        failure: Json = {
-            "status": "failed",
-            "output": [],
-            "usage": None,
-            "error": {"code": error.code, "message": error.message},
-        }
-        failed = self._emit("response.failed", {"response": self._last | failure}) if self._last else b""
-        return failed + error_event(error, self._sequence)
+    def assembled(self) -> list[ReplyEvent]:
+        if self._closing_event is None:
+            raise incomplete_stream()
+        return [WholeReply(self._closing_event.fields["response"])]
 
-    def _content(self, kind: str, event: Json) -> bytes:
-        if not isinstance(delta := event.get("delta"), str):
+    def _feed_text_delta(self, event: ResponsesEvent) -> list[ReplyEvent]:
+        channel = (event.type, *map(event.fields.get, _POSITION_KEYS))
+        released = self._release_held_text(except_channel=channel)
+        self._watch_logprobs(channel, event.fields)
+        text = event.fields["delta"]
+        if text:
+            self._count_output(text)
+        event.fields["delta"] = self.scanner.feed(channel, text)
+        self._latest_deltas[channel] = event
+        return [*released, event]
+
+    def _feed_other_content(self, event: ResponsesEvent) -> list[ReplyEvent]:
+        """Return the events for one that announces or completes a part of the output."""
+        item = object_at(event.fields, "item")
+        if not self.has_first_token:
             # Only a message can be announced before the prefill has ended. Hidden reasoning is announced too.
-            item_type = (event.get("item") or {}).get("type", "message")
-            self.reasoned = self.reasoned or (item_type == "reasoning" and not self.generated)
-            self.generated = self.generated or kind.endswith(".done") or item_type != "message"
-            self._watch_finished([event.get("item"), {"content": [event.get("part"), event]}])
-            return self._release(None) + self._emit(kind, event)
-        channel = (kind, event.get("item_id"), *(event.get(index) for index in _INDEXES))
-        earlier = self._release(channel)
-        self._watch_logprobs(channel, event)
-        if delta:
-            self._count(delta)
-        self._deltas[channel] = event
-        return earlier + self._emit(kind, event | {"delta": self.screen.feed(channel, delta)})
+            item_type = item.get("type", "message")
+            self.began_with_reasoning = item_type == "reasoning"
+            self.has_first_token = item_type != "message" or event.type.endswith(".done")
+        self._watch_item_logprobs(item)
+        self._watch_part_logprobs(event.fields.get("part"))
+        self._watch_part_logprobs(event.fields)
+        return [*self._release_held_text(), event]
 
-    def _watch_logprobs(self, channel: Hashable, holder: Json) -> None:
-        """Their tokens spell the reply out once more."""
-        entries = holder.get("logprobs")
-        if entries and isinstance(entries, list):
-            self.screen.watch(channel, "".join(str(entry.get("token")) for entry in entries if isinstance(entry, dict)))
-
-    def _watch_finished(self, items: list[Any]) -> None:
-        for one in items:
-            content = one.get("content") if isinstance(one, dict) else None
-            for part in content if isinstance(content, list) else ():
-                self._watch_logprobs(id(part), part or {})
-
-    def _release(self, but: object) -> bytes:
-        if not self.screen.holding:
-            return b""
-        events = b""
-        for channel, text in self.screen.flush(lambda channel: channel != but):
-            latest = self._deltas[channel]
-            events += self._emit(
-                channel[0], latest | {"delta": text} | ({"logprobs": []} if "logprobs" in latest else {})
-            )
+    def _release_held_text(self, except_channel: Hashable = None) -> list[ReplyEvent]:
+        """Return the text that the scanner holds back, as one more delta for each channel."""
+        if not self.scanner.holding:
+            return []
+        events: list[ReplyEvent] = []
+        for channel, text in self.scanner.flush(lambda channel: channel != except_channel):
+            latest = self._latest_deltas[channel]
+            fields = latest.fields | {"delta": text}
+            if "logprobs" in fields:
+                fields["logprobs"] = []
+            events.append(ResponsesEvent(latest.type, fields))
         return events
 
-    def _emit(self, kind: str, event: Json) -> bytes:
-        self._sequence += 1
-        if self._sequence - 1 <= self._skip_through():
-            return b""
-        return named_event({"type": kind, "sequence_number": self._sequence - 1, **event})
+    def _watch_logprobs(self, channel: Hashable, fields: Json) -> None:
+        """Look for a canary in the `logprobs` of a part or an event, whose tokens spell the reply out again."""
+        entries = fields.get("logprobs")
+        if entries and isinstance(entries, list):
+            tokens = [str(entry.get("token")) for entry in entries if isinstance(entry, dict)]
+            self.scanner.watch(channel, "".join(tokens))
 
-    def _skip_through(self) -> int:
-        return -1
+    def _watch_part_logprobs(self, part: Json | None) -> None:
+        """Look at the `logprobs` of a complete part, on a channel of its own."""
+        if part:
+            self._watch_logprobs(id(part), part)
 
-    def _response(self, response: object) -> Json:
+    def _watch_item_logprobs(self, item: Json) -> None:
+        content = item.get("content")
+        if isinstance(content, list):
+            for part in content:
+                self._watch_part_logprobs(part)
+
+    def _rebuild_response(self, response: Any) -> Json:
         if not isinstance(response, dict) or not isinstance(response.get("id"), str):
-            raise garbled()
-        envelope, state = self.envelope, _STATE(response, self._walker)
-        self._watch_finished(state.get("output") or [])
+            raise malformed_reply()
+        result = _RESULT(response, self._visitor)
+        for item in result.get("output") or ():
+            self._watch_item_logprobs(item)
         return {
-            "id": envelope.seal(response["id"], envelope.created),
+            "id": self.context.seal(response["id"], self.context.created),
             "object": "response",
-            "created_at": envelope.created,
-            "model": envelope.model,
+            "created_at": self.context.created,
+            "model": self.context.model,
             "error": None,
             "incomplete_details": None,
             "output": [],
-            **state,
-            **_DEFAULTS,
-            **self._settings(response),
-            "usage": self._usage(response),
+            **result,
+            **_DEFAULT_SETTINGS,
+            **self._echoed_settings(response),
+            "usage": self._record_usage(response),
         }
 
-    def _settings(self, response: Json) -> Json:
-        """The tenant's own words, in which nothing was planted; the upstream's only for plain defaults."""
-        plain = {
-            key: response.get(key)
-            for key in ("temperature", "top_p", "reasoning", "store")
-            if response.get(key) is not None
-        }
-        own = {key: self.request[key] for key in (*SETTINGS, "tools", *_HINTS) if self.request.get(key) is not None}
-        if isinstance(own.get("conversation"), str):
-            own["conversation"] = {"id": own["conversation"]}
-        return {**_REPEATED(plain, self._walker), **own}
+    def _echoed_settings(self, response: Json) -> Json:
+        """Return the settings that a response repeats. They are the tenant's own, in which nothing was planted."""
+        upstream_defaults = {key: response[key] for key in _SETTINGS_FROM_UPSTREAM if response.get(key) is not None}
+        settings: Json = ECHOED_SETTINGS(upstream_defaults, self._visitor)
+        for key in (*ECHOED_FIELDS, *HINT_FIELDS):
+            if self.request.get(key) is not None:
+                settings[key] = self.request[key]
+        if isinstance(settings.get("conversation"), str):
+            settings["conversation"] = {"id": settings["conversation"]}
+        return settings
 
-    def _usage(self, response: Json) -> Json | None:
+    def _record_usage(self, response: Json) -> Json | None:
+        """Take in a response's counts, if it has any yet, and return the `usage` that the tenant may see."""
         if not response.get("usage"):
             return None
-        wire = convert(response["usage"], _Usage)
-        details = wire.input_tokens_details or _InputDetails()
-        long = (details.cache_write_tokens_details or _Lifetimes()).ttl_12h_tokens
-        usage = self.usage = Usage.within(
-            wire.input_tokens,
-            details.cached_tokens or 0,
-            details.cache_write_tokens or 0,
-            long or 0,
-            wire.output_tokens,
-        )
-        shown = usage if self.envelope.show_cache else Usage()
-        prompt = self.envelope.shown_prompt(usage.prompt)
-        return {
-            "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": shown.cache_read, "cache_write_tokens": shown.written},
-            "output_tokens": usage.output,
-            "output_tokens_details": {
-                "reasoning_tokens": (wire.output_tokens_details or _OutputDetails()).reasoning_tokens or 0
-            },
-            "total_tokens": prompt + usage.output,
-        }
-
-
-class CompactionBuilder(ResponseBuilder):
-    def whole(self, body: bytes) -> object:
-        response = self._response(decode_object(body))
-        return {key: response[key] for key in ("id", "created_at", "output", "usage")} | {
-            "object": "response.compaction"
-        }
-
-
-class StoredBuilder(ResponseBuilder):
-    """Its request is the query. The settings come from the upstream, less what was planted in them."""
-
-    def whole(self, body: bytes) -> object:
-        value = decode_object(body or b'{"deleted":true}')
-        if "deleted" in value:
-            return {"id": self.request["id"], "object": "response", "deleted": value["deleted"] is True}
-        if value.get("object") == "list":
-            page = fields({"data": array(item), "first_id": LABEL, "last_id": LABEL, "has_more": BOOLEAN})
-            return {"object": "list", **page(value, self._walker)}
-        failed = {"code": "server_error", "message": "The response failed."} if value.get("error") else None
-        return self._response(value) | {"error": failed}
-
-    def _skip_through(self) -> int:
-        return int(self.request.get("starting_after", -1))
-
-    def _settings(self, response: Json) -> Json:
-        known = {key: value for key, value in response.items() if value is not None}
-        if not isinstance(known.get("instructions"), str):
-            known.pop("instructions", None)
-        settings: Json = _REPEATED(known, self._walker)
-        wrapper = settings.get("text", {}).get("format") or {}
-        for described in (*settings.get("tools", ()), wrapper, wrapper.get("schema") or {}):
-            if described.get("description") == "":
-                del described["description"]
-        return settings | {"instructions": settings.get("instructions") or None}
-
-
-def error_event(error: ApiError, sequence: int) -> bytes:
-    flat = {"code": error.code, "message": error.message, "param": error.param}
-    return named_event({"type": "error", "sequence_number": sequence, **flat, **openai_error(error)})
+        upstream_usage = convert(response["usage"], ResponseUsage)
+        self.usage = upstream_usage.true_counts()
+        return upstream_usage.for_tenant(self.context)

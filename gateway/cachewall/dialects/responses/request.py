@@ -1,146 +1,141 @@
-"""What a request to the Responses API, or to one of its side routes, may hold."""
+"""The Responses dialect and its side routes: where the marker goes in a request, and what form the request has."""
 
 from collections.abc import Hashable, Iterator
 from typing import ClassVar
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import Dialect, Pacing, ReplyBuilder
-from cachewall.dialects.choices import ENGINE_STATE
-from cachewall.dialects.counting import count_builder
-from cachewall.dialects.forms import SYSTEM_ROLES, Form, Rendering
-from cachewall.dialects.marking import Marker, describe, mark_format, marked, messages_to_mark, tools_to_mark
-from cachewall.dialects.responses.items import TOOL, item
-from cachewall.dialects.responses.reply import SETTINGS, CompactionBuilder, ResponseBuilder, StoredBuilder, error_event
-from cachewall.dialects.shapes import (
-    BOOLEAN,
-    DOCUMENT,
-    HINT,
-    INTEGER,
-    OPAQUE,
-    OWNED,
-    STORED,
-    STRING,
-    TEXT,
-    Json,
-    array,
-    either,
-    fields,
-    forbidden,
-    nested,
-    text_of,
+from cachewall.dialects.base import Dialect, GenerationOptions, Opening
+from cachewall.dialects.conversations import SYSTEM_ROLES, layout_of
+from cachewall.dialects.forms import Form
+from cachewall.dialects.json_values import Json, object_at, text_of
+from cachewall.dialects.marker_coverage import uncovered_settings, uncovered_tool_names, uncovered_tool_settings
+from cachewall.dialects.marking import (
+    CategorizedTool,
+    Marker,
+    mark_content,
+    mark_description,
+    mark_output_format,
+    messages_to_mark,
+    tools_to_mark,
 )
+from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
+from cachewall.dialects.responses.encoder import ResponsesEncoder, numbered_error_event
+from cachewall.dialects.responses.fields import COMPACTION_FIELDS, COUNT_FIELDS, REQUEST_FIELDS
+from cachewall.dialects.responses.reply import ResponseBuilder
+from cachewall.dialects.responses.side_replies import CompactionBuilder, InputTokensBuilder, StoredResponseBuilder
+from cachewall.providers.kinds import Rendering
 from cachewall_wire.errors import ApiError
 
-_COUNTED = (
-    "model input instructions previous_response_id conversation tools tool_choice parallel_tool_calls reasoning text"
-)
-_OWN_TYPES = ("function", "custom", "namespace")  # the tools that a tenant defines
-_COMPACTED = f"{_COUNTED} prompt_cache_key safety_identifier"
+_CUSTOM_TOOL_TYPES = ("function", "custom", "namespace")  # the tools that a tenant defines
 
 
 class Responses(Dialect):
+    """The dialect of `/v1/responses`."""
+
     name = "responses"
     operation = "chat"
     path = "/responses"
+    request_fields = REQUEST_FIELDS
     required = ("model",)
     optional = frozenset(["prompt_cache_key", "safety_identifier", "background", "top_k"])
     optional_inside = frozenset(["prompt_cache_breakpoint"])
     builder: ClassVar[type[ReplyBuilder]] = ResponseBuilder
     markable = True
     layouts = forms.LAYOUTS_WITH_SYSTEM
-    shapes = {
-        **ENGINE_STATE,
-        **SETTINGS,
-        "model": OPAQUE,
-        "input": either({str: TEXT, list: array(item)}),
-        "tools": array(TOOL),
-        "stream": BOOLEAN,
-        "include": array(STRING),
-        "top_k": INTEGER,
-        "prompt_cache_options": fields({"mode": STRING, "comparison_response_id": forbidden}),
-        "background_options": fields({"completion_window": STRING, "continuation_id": OWNED}),
-        "context_management": nested("type compact_threshold"),
-        "prompt": fields({"id": STORED, "version": STRING, "variables": DOCUMENT}, ["id"]),
-        "user": HINT,
-        "safety_identifier": HINT,
-        "prompt_cache_key": HINT,
-    }
 
-    def opening(self, request: Json) -> tuple[str, str]:
-        given, system = request.get("input") or "", request.get("instructions") or ""
-        if isinstance(given, str):
-            return system, given
-        return system or text_of(given[0].get("content")), next(
-            (text_of(one.get("content")) for one in given if one.get("role") == "user"), ""
-        )
+    def opening(self, request: Json) -> Opening:
+        system_text = request.get("instructions") or ""
+        turns = request.get("input") or ""
+        if isinstance(turns, str):
+            return Opening(system_text, first_turn=turns)
+        if not system_text:
+            system_text = text_of(turns[0].get("content"))
+        for turn in turns:
+            if turn.get("role") == "user":
+                return Opening(system_text, first_turn=text_of(turn.get("content")))
+        return Opening(system_text, first_turn="")
 
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_output_tokens") or 0)
 
-    def pacing(self, request: Json) -> Pacing:
+    def generation_options(self, request: Json) -> GenerationOptions:
         reasoning = request.get("reasoning")
-        reasons = isinstance(reasoning, dict) and reasoning.get("effort") != "none"
-        return Pacing(may_reason_unseen=reasons, stores=request.get("store") is not False)
+        return GenerationOptions(
+            may_reason_unseen=isinstance(reasoning, dict) and reasoning.get("effort") != "none",
+            stores=request.get("store") is not False,
+        )
 
     def logprobs_field(self, request: Json) -> str | None:
         if any("logprobs" in name for name in request.get("include") or ()):
             return "include"
-        return "top_logprobs" if request.get("top_logprobs") else None
+        if request.get("top_logprobs"):
+            return "top_logprobs"
+        return None
 
     def plant(self, request: Json, line: str) -> None:
-        if _uses_instructions(request, Rendering()):
-            request["instructions"] = marked(request.get("instructions"), line)
+        if _marks_instructions(request, Rendering()):
+            _mark_instructions(request, line)
         else:
-            first = request["input"][0]
-            first["content"] = marked(first["content"], line, "input_text")
+            mark_content(request["input"][0], line, part_type="input_text")
 
     def mark(self, request: Json, marker: Marker) -> None:
-        if system_leads := _uses_instructions(request, marker.rendering):
-            request["instructions"] = marked(request.get("instructions"), marker.line)
-        turns = _turns(request)
-        for_turns = marker._replace(system_only=marker.system_only or _continues(request))
-        for message in messages_to_mark(turns, for_turns, system_leads=system_leads):
-            message["content"] = marked(message.get("content"), marker.line, "input_text")
-        if isinstance(request.get("input"), str):
-            request["input"] = turns[0]["content"]
+        marks_instructions = _marks_instructions(request, marker.rendering)
+        if marks_instructions:
+            _mark_instructions(request, marker.line)
+        _mark_input(request, marker, has_instructions=marks_instructions)
         _mark_tools(request, marker)
-        if schema := _schema(request):
-            mark_format(schema, marker)
+        schema_format = _schema_format(request)
+        if schema_format:
+            mark_output_format(schema_format, marker)
 
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
-        turns, tools = _turns(request), request.get("tools") or []
-        layout, uncovered = forms.layout_of(
+        turns = _turns(request)
+        tools = request.get("tools") or []
+        custom_tools = [tool.definition for tool in _custom_tools(tools)]
+        layout = layout_of(
             turns,
             rendering,
-            system_leads=_uses_instructions(request, rendering),
+            has_separate_system=_marks_instructions(request, rendering),
             has_media=has_media,
             defines_tools=bool(tools),
-            continues=_continues(request),
+            continues_stored=_continues_stored(request),
         )
-        if tools and not any(map(_can_lead, tools)):
-            uncovered = forms.BUILT_IN_TOOL
+
         if not rendering.keeps_order and any(turn.get("tools") for turn in turns):
             uncovered = forms.LATE_TOOL
-        own = [tool for _, tool in _own_tools(tools)]
+        elif tools and not any(map(_can_carry_marker, tools)):
+            uncovered = forms.BUILT_IN_TOOL
+        else:
+            uncovered = layout.uncovered
         if not uncovered and not rendering.keeps_order:
-            built_in = [tool for tool in tools if tool["type"] not in _OWN_TYPES]
-            uncovered = forms.uncovered_tool_settings(built_in, own)
-        uncovered = (
-            uncovered or forms.uncovered_names([tool.get("name") for tool in own]) or forms.uncovered_settings(request)
+            built_in_tools = [tool for tool in tools if tool["type"] not in _CUSTOM_TOOL_TYPES]
+            uncovered = uncovered_tool_settings(built_in_tools=built_in_tools, custom_tools=custom_tools)
+        if not uncovered:
+            uncovered = uncovered_tool_names(custom_tools)
+        if not uncovered:
+            uncovered = uncovered_settings(request)
+
+        shapes = forms.shapes_of(
+            has_tools=bool(tools) or any(turn.get("call_id") for turn in turns),
+            has_schema=_schema_format(request) is not None,
+            has_media=has_media,
         )
-        has_calls = any(turn.get("call_id") for turn in turns)
-        shapes = forms.shapes_of(tools=tools or has_calls, schema=_schema(request), media=has_media)
-        return Form(shapes, layout, uncovered)
+        return Form(shapes, layout.name, uncovered)
+
+    def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
+        return ResponsesEncoder(self.error_event)
 
     def error_event(self, error: ApiError) -> bytes:
-        return error_event(error, 0)
+        return numbered_error_event(error, sequence_number=0)
 
 
 class Compaction(Responses):
+    """The route that compacts a conversation. It runs the model, and has proofs of its own."""
+
     path = "/responses/compact"
+    request_fields = COMPACTION_FIELDS
     builder = CompactionBuilder
     streams = False
-    shapes = {name: Responses.shapes[name] for name in _COMPACTED.split()}
 
     @property
     def proof_path(self) -> str:
@@ -148,64 +143,99 @@ class Compaction(Responses):
 
 
 class ResponsesCount(Responses):
+    """The route that counts the tokens of a Responses request."""
+
     path = "/responses/input_tokens"
-    builder = count_builder({"object": "response.input_tokens"})
-    streams = runs_model = False
-    shapes = {name: Responses.shapes[name] for name in _COUNTED.split()}
-
-
-class StoredResponse(Responses):
-    """Reading, cancelling or deleting one, and listing its input."""
-
-    builder = StoredBuilder
+    request_fields = COUNT_FIELDS
+    builder = InputTokensBuilder
+    streams = False
     runs_model = False
 
 
+class StoredResponse(Responses):
+    """The routes that read, cancel or delete a stored response, or list its input."""
+
+    builder = StoredResponseBuilder
+    runs_model = False
+
+    def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
+        return ResponsesEncoder(self.error_event, starting_after=int(request.get("starting_after", -1)))
+
+
 def _turns(request: Json) -> list[Json]:
-    given = request.get("input")
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+    """Return the input as a list of items. A string becomes a new message of the user's."""
+    turns = request.get("input")
+    if isinstance(turns, str):
+        return [{"role": "user", "content": turns}]
+    return turns or []
 
 
-def _continues(request: Json) -> bool:
+def _continues_stored(request: Json) -> bool:
+    """Return whether something that the upstream has stored comes ahead of the input."""
     return any(request.get(key) for key in ("previous_response_id", "conversation", "prompt"))
 
 
-def _uses_instructions(request: Json, rendering: Rendering) -> bool:
-    """Instructions come before stored history. Beside a leading system message they would make a second one."""
+def _marks_instructions(request: Json, rendering: Rendering) -> bool:
+    """Return whether the canary goes in `instructions`, rather than in a system message that opens the input.
+
+    Instructions come before stored history. Beside a leading system message they would make a second one.
+    """
     turns = _turns(request)
-    if request.get("instructions") or _continues(request) or not turns or "content" not in turns[0]:
+    if request.get("instructions") or _continues_stored(request) or not turns or "content" not in turns[0]:
         return True
-    return turns[0].get("role") not in (("system",) if rendering.drops_turns else SYSTEM_ROLES)
+    if rendering.drops_turns:
+        return turns[0].get("role") != "system"
+    return turns[0].get("role") not in SYSTEM_ROLES
 
 
-def _schema(request: Json) -> Json | None:
-    shape = (request.get("text") or {}).get("format")
-    return shape if shape and shape["type"] == "json_schema" else None
+def _mark_instructions(request: Json, line: str) -> None:
+    instructions = request.get("instructions") or ""
+    request["instructions"] = line + instructions
 
 
-def _can_lead(tool: Json) -> bool:
-    """A built-in tool has no description, and a deferred one may not be part of the prefix."""
-    return tool["type"] in _OWN_TYPES and not tool.get("defer_loading")
-
-
-def _own_tools(tools: list[Json], within: Hashable = None) -> Iterator[tuple[Hashable, Json]]:
-    """The tenant's tools, and those in its namespaces. Each comes with all that an engine may leave it out for."""
-    for tool in tools:
-        if tool["type"] in _OWN_TYPES:
-            sort = within, tool["type"], bool(tool.get("defer_loading"))
-            yield sort, tool
-            yield from _own_tools(tool.get("tools") or [], within=sort)
+def _mark_input(request: Json, marker: Marker, *, has_instructions: bool) -> None:
+    if _continues_stored(request):  # The user's turns do not open this conversation.
+        marker = marker._replace(system_only=True)
+    turns = _turns(request)
+    for message in messages_to_mark(turns, marker, has_separate_system=has_instructions):
+        mark_content(message, marker.line, part_type="input_text")
+    if isinstance(request.get("input"), str):
+        request["input"] = turns[0]["content"]
 
 
 def _mark_tools(request: Json, marker: Marker) -> None:
     """Move the first tool that can carry the marker to the front, and mark what an engine may print in its place."""
     tools = request.get("tools") or []
-    leader = next(filter(_can_lead, tools), None)
-    if leader is None:
+    first_tool = next(filter(_can_carry_marker, tools), None)
+    if first_tool is None:
         return
-    request["tools"] = [leader, *(tool for tool in tools if tool is not leader)]
-    chosen = [leader]
-    if not marker.rendering.keeps_order:
-        chosen = tools_to_mark(_own_tools(request["tools"]), request.get("tool_choice"))
-    for tool in chosen:
-        describe(tool, marker.line)
+    other_tools = [tool for tool in tools if tool is not first_tool]
+    request["tools"] = [first_tool, *other_tools]
+    if marker.rendering.keeps_order:
+        to_mark = [first_tool]
+    else:
+        to_mark = tools_to_mark(_custom_tools(request["tools"]), request.get("tool_choice"))
+    for tool in to_mark:
+        mark_description(tool, marker.line)
+
+
+def _can_carry_marker(tool: Json) -> bool:
+    """Return whether a tool can lead the rest. A built-in one has no description, and a deferred one may come late."""
+    return tool["type"] in _CUSTOM_TOOL_TYPES and not tool.get("defer_loading")
+
+
+def _custom_tools(tools: list[Json], parent_category: Hashable = None) -> Iterator[CategorizedTool]:
+    """Yield the tenant's tools, and those in its namespaces. A category is all that an engine may leave one out for."""
+    for tool in tools:
+        if tool["type"] in _CUSTOM_TOOL_TYPES:
+            category = (parent_category, tool["type"], bool(tool.get("defer_loading")))
+            yield CategorizedTool(category, tool)
+            yield from _custom_tools(tool.get("tools") or [], parent_category=category)
+
+
+def _schema_format(request: Json) -> Json | None:
+    """Return the request's output format, if that is a JSON schema."""
+    output_format = object_at(object_at(request, "text"), "format")
+    if output_format.get("type") == "json_schema":
+        return output_format
+    return None

@@ -1,0 +1,1 @@
+"""The admin port: the console, the status API and the metrics."""

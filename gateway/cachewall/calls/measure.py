@@ -1,0 +1,149 @@
+"""Measuring a call's prompt by the best means there is: the upstream, a configured tokenizer, or an estimate."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from cachewall.calls.outbound import WalledCall
+from cachewall.calls.size import (
+    PromptSize,
+    count_locally,
+    estimate,
+    is_large,
+    is_plain_text,
+    token_bound,
+    transcript_for,
+    with_history,
+    with_uncounted_parts,
+)
+from cachewall.dialects.json_values import Json
+from cachewall.dialects.plain_chat import prompts_of
+from cachewall.dialects.upstream_errors import RawUpstreamError
+from cachewall.upstreams.client import UpstreamClient
+from cachewall.upstreams.counting import NoCounterError, TokenCounter
+from cachewall.upstreams.transport import Endpoint
+from cachewall_wire.body import off_loop_if
+from cachewall_wire.errors import ApiError
+
+_MAX_COUNTED_PROMPTS = 2048  # of a batch
+_COUNTS_AT_ONCE = 8
+_SHORT_PROMPT_BYTES = 256
+_CHOICES_OF_ANY_TOOL = (None, "auto", "required", {"type": "auto"}, {"type": "any"})
+
+
+async def measure(
+    client: UpstreamClient,
+    call: WalledCall,
+    endpoints: Sequence[Endpoint],
+    *,
+    router: bool = False,
+    ask_history: bool = True,
+) -> PromptSize:
+    """Measure a prompt, trying `endpoints` in order. Raises if counting there fails and no tokenizer is configured.
+
+    With `router`, a refusal says nothing of the prompt, since a router's own route may not know its form. Without
+    `ask_history`, the upstream is not asked for the size of a response that the call continues.
+    """
+    failure: Exception = NoCounterError()
+    counters = [TokenCounter(client, call.route, endpoint, call.http.headers) for endpoint in endpoints]
+    for counter in counters:
+        try:
+            return await _count_upstream(counter, call, ask_history=ask_history)
+        except (NoCounterError, RawUpstreamError, ApiError) as error:
+            if not _is_refusal(error):
+                failure = error
+            elif not router:
+                failure = error
+                break
+
+    history_tokens = None
+    if counters and ask_history:
+        history_tokens = await _history_tokens(counters[0], call)
+    if call.route.tokenizer:
+        size = await asyncio.to_thread(count_locally, call.route.tokenizer, call)
+        return with_history(size, call, history_tokens)
+    if not isinstance(failure, NoCounterError):
+        raise failure
+    return await estimate(call, history_tokens)
+
+
+def _is_refusal(error: NoCounterError | RawUpstreamError | ApiError) -> bool:
+    if isinstance(error, NoCounterError):
+        return True
+    return error.status is not None and 400 <= error.status < 500
+
+
+async def _count_upstream(counter: TokenCounter, call: WalledCall, *, ask_history: bool) -> PromptSize:
+    """Count by the dialect's own counting route, or else by the engine's tokenizing one."""
+    request = call.request
+    kind = call.route.kind
+    if not call.dialect.markable:
+        return await _count_batch(counter, request)
+
+    # An engine may print no tool, or only one, if the request makes that choice.
+    prints_all_tools = not request.get("tools") or request.get("tool_choice") in _CHOICES_OF_ANY_TOOL
+    exact = prints_all_tools and not call.media
+    if call.dialect.name in kind.counts:
+        with suppress(NoCounterError):
+            size = PromptSize.of_count(await counter.count_request(call.dialect.name, request), exact=exact)
+            if kind.counts_media:
+                return size
+            return await _add_uncounted_parts(size, call)
+
+    if call.dialect.name == "chat":
+        prompt = {key: request[key] for key in ("messages", "tools") if request.get(key)}
+        size = PromptSize.of_count(await counter.tokenize(prompt), exact=exact)
+        if kind.counts_media and kind.tokenizer != "llamacpp":  # Its /apply-template discards files.
+            return size
+        return await _add_uncounted_parts(size, call)
+
+    size = await _count_as_chat(counter, call)
+    history_tokens = None
+    if ask_history:
+        history_tokens = await _history_tokens(counter, call)
+    return with_history(size, call, history_tokens)
+
+
+async def _count_as_chat(counter: TokenCounter, call: WalledCall) -> PromptSize:
+    """Count a prompt of another dialect by a tokenizing route, which takes only chat messages."""
+    if not call.route.kind.tokenizer:
+        raise NoCounterError
+    transcript = await off_loop_if(is_large(call), partial(transcript_for, call))
+    prompt: Json = {"messages": transcript.messages}
+    if transcript.tools:
+        prompt["tools"] = transcript.tools
+    size = PromptSize.of_count(await counter.tokenize(prompt), exact=is_plain_text(call))
+    return await _add_uncounted_parts(size, call)
+
+
+async def _count_batch(counter: TokenCounter, request: Json) -> PromptSize:
+    """Count a batch's largest prompts. Each of the rest is taken at a token a byte, which is never too few."""
+    prompts = sorted(prompts_of(request), key=token_bound, reverse=True)
+    slots = asyncio.Semaphore(_COUNTS_AT_ONCE)
+
+    async def count(prompt: str | list[int], *, however_short: bool = False) -> int:
+        bound = token_bound(prompt)
+        if isinstance(prompt, list) or (bound <= _SHORT_PROMPT_BYTES and not however_short):
+            return bound
+        async with slots:
+            return await counter.tokenize({"prompt": prompt}) or bound
+
+    sizes = [await count(prompts[0], however_short=True)]  # alone, in case there is no such route
+    sizes += await asyncio.gather(*map(count, prompts[1:_MAX_COUNTED_PROMPTS]))
+    sizes += map(token_bound, prompts[_MAX_COUNTED_PROMPTS:])
+    exact = len(prompts) == 1 and not request.get("suffix")
+    return PromptSize.of_count(sum(sizes), exact=exact)._replace(longest_prompt=max(sizes))
+
+
+async def _add_uncounted_parts(size: PromptSize, call: WalledCall) -> PromptSize:
+    return await off_loop_if(is_large(call), partial(with_uncounted_parts, size, call))
+
+
+async def _history_tokens(counter: TokenCounter, call: WalledCall) -> int | None:
+    """Ask for the size of the stored response that a call continues. Returns None if it cannot be had."""
+    previous_id = call.request.get("previous_response_id")
+    if previous_id:
+        with suppress(NoCounterError, RawUpstreamError, ApiError):
+            return await counter.count_stored_response(previous_id)
+    return None

@@ -1,0 +1,247 @@
+"""Building the call that goes upstream. Nothing of the tenant's is copied unless its dialect declares it safe."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+from cachewall.dialects.base import Dialect
+from cachewall.dialects.forms import Form
+from cachewall.dialects.json_values import Json
+from cachewall.dialects.marking import Marker
+from cachewall.dialects.media import MediaPart
+from cachewall.dialects.reasoning_state import ReasoningState
+from cachewall.dialects.rebuilders import Rebuilder, free_json, object_of
+from cachewall.dialects.visitors import RequestVisitor
+from cachewall.providers.kinds import Kind
+from cachewall.upstreams.client import HttpCall
+from cachewall.upstreams.routes import Route
+from cachewall.walls.canary import canary_of, line_of
+from cachewall.walls.canary_scanner import CanaryScanner
+from cachewall.walls.keyring import Keyring
+from cachewall.walls.ownership import Origin, Sealer
+from cachewall.walls.partition import Partition
+from cachewall.walls.redaction import Redactor
+from cachewall_wire.errors import invalid
+
+TOKENS_PER_MEDIA = 1000  # a guess, for each image, sound or file
+
+_BYTES_PER_TOKEN = 4
+_MAX_OUTPUT_TOKENS = 2**31
+_MAX_HEADER_CHARACTERS = 1024
+
+
+class Walls(NamedTuple):
+    """Which walls one call gets."""
+
+    keyring: Keyring
+    partition: Partition
+    salt: bool
+    marker: bool
+    plant: bool = False  # The prompt gets a canary. A marker is one already.
+    scan: bool = False  # The reply is scanned for other partitions' canaries.
+    show_cache: bool = False  # The reply has its true cache counts.
+    single_use_salt: bool = False  # so that the call cannot hit
+    routing_partition: Partition | None = None  # for a probe, whose stranger must be routed as the owner is
+    system_only: bool = False  # for a probe that leaves the turns unmarked
+
+
+class RebuiltRequest(NamedTuple):
+    """A request that holds only what may go upstream, before its partition is applied."""
+
+    dialect: Dialect
+    request: Json
+    visitor: RequestVisitor  # with what the rebuilding came upon
+    form: Form
+
+
+class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
+    """A request as it goes upstream, with every wall applied, and what is needed to read its reply."""
+
+    route: Route
+    dialect: Dialect  # that the upstream is spoken to in
+    walls: Walls
+    http: HttpCall
+    request: Json  # as the model will see it
+    injected: list[str]  # the salts, canaries and ids that the gateway added, which the tenant must never see
+    dropped: str = ""  # the value of `x-cachewall-dropped`
+    estimated_tokens: int = 0  # of the prompt, roughly, for the tenant's limits
+    output_tokens: int = 0  # the most that it asks for, or 0 if it does not say
+    media: Sequence[MediaPart] = ()
+    reasoning_texts: Sequence[str] = ()  # what an engine will read out of `encrypted_content`
+    unreadable_bytes: int = 0  # of `encrypted_content` that only the provider can read
+    stored_objects: int = 0  # how many files and the like it names
+    refers_to_stored: bool = False  # The body does not show the size of what it refers to.
+    account_bound: bool = False  # It makes sense only on this upstream's account.
+    origin: Origin | None = None  # the replica that has what it refers to
+    stored_created_at: int | None = None  # when the stored response that it asks about was made
+
+    def with_http(self, http: HttpCall) -> "WalledCall":
+        """Return the same call with other headers or query parameters."""
+        if http is self.http:
+            return self
+        return msgspec.structs.replace(self, http=http)
+
+    def new_scanner(self) -> CanaryScanner:
+        """Return a canary scanner for one reply to this call."""
+        walls = self.walls
+        return CanaryScanner(
+            walls.keyring, walls.partition, self.http.body or b"", scan=walls.scan, history=self.refers_to_stored
+        )
+
+
+def build_call(
+    dialect: Dialect,
+    request: Json,
+    route: Route,
+    walls: Walls,
+    *,
+    force_stream: bool = False,
+    redactor: Redactor | None = None,
+) -> WalledCall:
+    """Rebuild a request and apply walls that have been chosen already, as a probe's are."""
+    rebuilt = rebuild(dialect, request, route, walls.keyring, walls.routing_partition or walls.partition, redactor)
+    return apply_walls(rebuilt, route, walls, force_stream=force_stream)
+
+
+def rebuild(
+    dialect: Dialect, request: Json, route: Route, keyring: Keyring, partition: Partition, redactor: Redactor | None
+) -> RebuiltRequest:
+    """Check and redact each field of a request, and copy those that the route's kind takes. Raises `ApiError`."""
+    kind = route.kind
+    if dialect.name not in kind.dialects:
+        message = f"The model {route.model} is not served on this route, and the gateway does not translate."
+        raise invalid(message, "model")
+    schema = _schema_for(dialect, kind, route.upstream.allow_fields)
+    visitor = RequestVisitor(
+        withheld=schema.withheld_inside,
+        remote_urls=route.remote_media,
+        dedicated=route.dedicated,
+        redactor=redactor,
+        sealer=Sealer(keyring, partition.tenant),
+        account=route.account,
+        hint=partial(partition.hint, keyring, route.upstream_name),
+        reasoning=ReasoningState(is_plain=kind.plain_reasoning),
+    )
+    rebuilt = schema.rebuild(request, visitor)
+    rebuilt["model"] = route.upstream_model
+    for name, upstream_name in kind.renamed.items():
+        value = rebuilt.pop(name, None)
+        if value is not None:
+            rebuilt[upstream_name] = value
+    form = dialect.form(rebuilt, route.rendering, has_media=bool(visitor.media_parts))
+    return RebuiltRequest(dialect, rebuilt, visitor, form)
+
+
+def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_stream: bool) -> WalledCall:
+    """Add the canary, the marker and the salt to a rebuilt request, which is changed in place, and encode it."""
+    dialect, request, visitor, _ = rebuilt
+    if force_stream:
+        request["stream"] = True
+    dialect.add_gateway_fields(request)
+    if dialect.markable and (walls.marker or walls.plant):
+        _add_canary(rebuilt, route, walls)
+
+    estimated_tokens = 0
+    output_tokens = 0
+    if dialect.runs_model:
+        partition_fields = _partition_fields(rebuilt, route, walls)
+        body = msgspec.json.encode(request | partition_fields)
+        estimated_tokens = _rough_tokens(len(body) - len(msgspec.json.encode(partition_fields)), visitor.media_parts)
+        output_tokens = min(max(0, dialect.output_tokens(request)), _MAX_OUTPUT_TOKENS)
+    else:
+        body = msgspec.json.encode(request)
+    return WalledCall(
+        route=route,
+        dialect=dialect,
+        walls=walls,
+        http=HttpCall(dialect.path, body),
+        request=request,
+        injected=visitor.injected,
+        dropped=_header_list(visitor.dropped),
+        estimated_tokens=estimated_tokens,
+        output_tokens=output_tokens,
+        media=visitor.media_parts,
+        reasoning_texts=visitor.reasoning_texts,
+        unreadable_bytes=visitor.unreadable_bytes,
+        stored_objects=visitor.stored_objects,
+        refers_to_stored=visitor.refers_to_stored,
+        account_bound=visitor.account_bound,
+        origin=visitor.origin,
+    )
+
+
+def _add_canary(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> None:
+    """Put the partition's canary in the prompt: once, or as the marker wherever the prompt may begin."""
+    canary = canary_of(walls.partition, walls.keyring)
+    rebuilt.visitor.injected.append(canary)
+    if walls.marker:
+        rebuilt.dialect.mark(rebuilt.request, Marker(canary, route.rendering, walls.system_only))
+    else:
+        rebuilt.dialect.plant(rebuilt.request, line_of(canary))
+
+
+def _partition_fields(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> Json:
+    """Return the fields that keep the upstream's cache apart: the kind's fixed ones, the salt and the owner's tag."""
+    dialect, request, visitor, _ = rebuilt
+    kind = route.kind
+    added = dict(kind.forced.get(dialect.name, {}))
+
+    salt_field = kind.dialects[dialect.name]
+    if walls.salt and salt_field:
+        partition = walls.partition
+        if walls.single_use_salt:
+            partition = Partition.single_use(partition.tenant)
+        salt = partition.salt(walls.keyring, route.upstream_name)
+        visitor.injected.append(salt)
+        outer, _, inner = salt_field.partition(".")
+        added[outer] = {inner: salt} if inner else salt
+
+    if kind.owner_field:
+        owner = walls.partition.owner(walls.keyring, route.upstream_name)
+        visitor.injected.append(owner)
+        added[kind.owner_field] = owner
+
+    if (
+        walls.marker
+        and kind.hint_field
+        and kind.hint_field in dialect.request_fields
+        and not request.get(kind.hint_field)
+    ):
+        added[kind.hint_field] = visitor.hint("")
+    return added
+
+
+def _rough_tokens(request_bytes: int, media: Sequence[MediaPart]) -> int:
+    media_bytes = sum(len(part.value) for part in media)
+    return (request_bytes - media_bytes) // _BYTES_PER_TOKEN + TOKENS_PER_MEDIA * len(media)
+
+
+class _Schema(NamedTuple):
+    rebuild: Rebuilder
+    withheld_inside: frozenset[str]  # fields below the top level that this kind does not take
+
+
+@lru_cache(maxsize=1024)
+def _schema_for(dialect: Dialect, kind: Kind, allow_fields: tuple[str, ...]) -> _Schema:
+    """Narrow a dialect to the fields that a kind takes, and add those that the operator allows."""
+    taken = kind.fields | set(allow_fields)
+    withheld = (dialect.optional | kind.rejects) - taken
+    allowed: dict[str, Rebuilder] = {}
+    if dialect.runs_model:
+        allowed = dict.fromkeys(allow_fields, free_json)
+    known = {name: rebuilder for name, rebuilder in dialect.request_fields.items() if name not in withheld}
+    return _Schema(object_of(allowed | known, dialect.required), dialect.optional_inside - taken)
+
+
+def _header_list(names: Collection[str]) -> str:
+    """Write names that a tenant chose as a header's value: quoted, and cut short if there are too many."""
+    if not names:
+        return ""
+    listed = ", ".join(quote(name, safe="") for name in names)
+    if len(listed) <= _MAX_HEADER_CHARACTERS:
+        return listed
+    whole_names, _, _ = listed[:_MAX_HEADER_CHARACTERS].rpartition(" ")
+    return whole_names + " ..."

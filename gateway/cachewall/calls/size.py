@@ -1,0 +1,163 @@
+"""The size of a call's prompt in tokens, as far as it can be worked out without asking the upstream."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from cachewall.calls.outbound import TOKENS_PER_MEDIA, WalledCall
+from cachewall.config.load import Config
+from cachewall.dialects import media
+from cachewall.dialects.plain_chat import PlainChat, as_plain_chat, flat_text, framing_tokens, prompts_of
+from cachewall.dialects.token_estimates import estimate_tokens, likely_tokens
+from cachewall_wire.body import off_loop_if
+
+_LARGE_CALL_BYTES = 128 * 1024
+_TEMPLATE_TOKENS = 64  # the most that a template adds to a prompt which has a system text
+_TOOLS_TEMPLATE_TOKENS = 256  # and more if it has tools
+_ENCRYPTED_BYTES_PER_TOKEN = 3
+
+
+class PromptSize(NamedTuple):
+    """A prompt's tokens, by each of the measures that the walls need."""
+
+    longest_prompt: int  # a high estimate of the longest prompt in a batch; the door goes by this
+    high_estimate: int  # of all the prompts together
+    best_estimate: int  # of all the prompts together
+    hold_tokens: int  # the best estimate of the text, with media and stored objects at their largest
+    counted: bool = False  # with the model's own tokenizer
+    exact: bool = False  # and its own template, so that the upstream should report the same
+
+    @classmethod
+    def of_count(cls, tokens: int, *, exact: bool) -> "PromptSize":
+        return cls(tokens, tokens, tokens, tokens, counted=True, exact=exact)
+
+
+async def estimate(call: WalledCall, history_tokens: int | None = None) -> PromptSize:
+    """Estimate the size from the text alone."""
+    size = await off_loop_if(is_large(call), partial(_estimate, call))
+    return with_history(size, call, history_tokens)
+
+
+def count_locally(tokenizer_path: Path, call: WalledCall) -> PromptSize:
+    """Count with the tokenizer that the operator has configured. This blocks."""
+    from cachewall.upstreams.local_tokenizer import tokenizer_at  # an optional extra
+
+    tokenizer = tokenizer_at(tokenizer_path)
+    if not call.dialect.markable:
+        size = _size_of_batch(call, tokenizer.count_text)
+        return size._replace(counted=True, exact=not call.request.get("suffix"))
+    tokens = tokenizer.count_chat(transcript_for(call))
+    exact = tokenizer.template is not None and is_plain_text(call)
+    return with_uncounted_parts(PromptSize.of_count(tokens, exact=exact), call)
+
+
+def load_tokenizers(config: Config) -> None:
+    """Load every configured tokenizer, so that one which cannot be read is found at the start. This blocks."""
+    for path in {model.tokenizer for model in config.settings.models.values() if model.tokenizer}:
+        from cachewall.upstreams.local_tokenizer import tokenizer_at  # an optional extra
+
+        tokenizer_at(path)
+
+
+def is_large(call: WalledCall) -> bool:
+    """Whether measuring the call takes long enough to be done on a thread."""
+    return len(call.http.body or b"") + sum(map(len, call.reasoning_texts)) > _LARGE_CALL_BYTES
+
+
+def is_plain_text(call: WalledCall) -> bool:
+    """Whether the prompt is made only of text turns, of which a template leaves none out."""
+    if call.media or call.refers_to_stored or call.request.get("tools"):
+        return False
+    turns = call.request.get("messages") or call.request.get("input") or ""
+    if isinstance(turns, str):
+        return True
+    return all(turn.get("role") in ("system", "developer", "user") for turn in turns)
+
+
+def transcript_for(call: WalledCall) -> PlainChat:
+    """Return the call's prompt as chat messages, with any reasoning that the engine will unpack."""
+    transcript = as_plain_chat(call.dialect.name, call.request)
+    if call.reasoning_texts:  # It joins a turn, since a template may refuse two in a row of one role.
+        last = transcript.messages[-1]
+        transcript.messages[-1] = last | {"content": "\n".join([last["content"], *call.reasoning_texts])}
+    return transcript
+
+
+def with_uncounted_parts(size: PromptSize, call: WalledCall) -> PromptSize:
+    """Add what a count of the text leaves out: media, encrypted reasoning and stored objects."""
+    parts = [media.size_of(part) for part in call.media]
+    most_tokens = sum(part.most for part in parts)
+    door_tokens = most_tokens  # An engine must never get more than it holds.
+    if not call.route.kind.self_hosted:
+        door_tokens = sum(part.hosted for part in parts)
+    most_tokens += call.unreadable_bytes // _ENCRYPTED_BYTES_PER_TOKEN
+    if call.stored_objects:
+        most_tokens += media.UNKNOWN_TOKENS
+    return size._replace(
+        longest_prompt=size.longest_prompt + door_tokens,
+        high_estimate=size.high_estimate + door_tokens,
+        best_estimate=size.best_estimate + TOKENS_PER_MEDIA * len(parts),
+        hold_tokens=size.hold_tokens + most_tokens,
+    )
+
+
+def with_history(size: PromptSize, call: WalledCall, tokens: int | None) -> PromptSize:
+    """Add the stored response that the call continues, if it does. `tokens` is None if its size is not known."""
+    if not call.request.get("previous_response_id"):
+        return size
+    if tokens is None:
+        return size._replace(hold_tokens=size.hold_tokens + media.UNKNOWN_TOKENS)
+    return PromptSize(
+        longest_prompt=size.longest_prompt + tokens,
+        high_estimate=size.high_estimate + tokens,
+        best_estimate=size.best_estimate + tokens,
+        hold_tokens=size.hold_tokens + tokens,
+        counted=size.counted,
+    )
+
+
+def token_bound(prompt: str | list[int]) -> int:
+    """Return the most tokens that a prompt can have: one for each byte."""
+    if isinstance(prompt, str):
+        return len(prompt.encode())
+    return len(prompt)
+
+
+def _estimate(call: WalledCall) -> PromptSize:
+    # An engine that shortens a prompt would cut the marker off, so there the door goes by an upper bound.
+    needs_bound = call.route.kind.rendering.drops_turns
+    if not call.dialect.markable:
+        best_estimate = _size_of_batch(call, likely_tokens).high_estimate
+        size = _size_of_batch(call, token_bound if needs_bound else estimate_tokens)
+        return size._replace(best_estimate=best_estimate, hold_tokens=best_estimate)
+
+    transcript = transcript_for(call)
+    text = flat_text(transcript)
+    framing = framing_tokens(transcript)
+    tokens = _chat_token_bound(transcript, text) if needs_bound else estimate_tokens(text) + framing
+    best_estimate = likely_tokens(text) + framing
+    return with_uncounted_parts(
+        PromptSize(longest_prompt=tokens, high_estimate=tokens, best_estimate=best_estimate, hold_tokens=best_estimate),
+        call,
+    )
+
+
+def _chat_token_bound(transcript: PlainChat, text: str) -> int:
+    tokens = token_bound(text) + 2 * framing_tokens(transcript) + _TEMPLATE_TOKENS
+    if transcript.tools:  # They count again, since a template may print them twice as long as their compact JSON.
+        tools_text = flat_text(PlainChat([], transcript.tools, ""))
+        tokens += token_bound(tools_text) + _TOOLS_TEMPLATE_TOKENS
+    return tokens
+
+
+def _size_of_batch(call: WalledCall, count_text: Callable[[str], int]) -> PromptSize:
+    """Measure the prompts of a completion or an embedding, each of which is a text or a list of token ids."""
+    sizes = []
+    for prompt in prompts_of(call.request):
+        if isinstance(prompt, str):
+            sizes.append(count_text(prompt))
+        else:
+            sizes.append(len(prompt))
+    total = sum(sizes)
+    return PromptSize(longest_prompt=max(sizes), high_estimate=total, best_estimate=total, hold_tokens=total)

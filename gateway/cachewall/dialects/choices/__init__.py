@@ -1,0 +1,1 @@
+"""What chat completions and legacy completions share: sampling fields, and replies made of choices."""

@@ -1,0 +1,224 @@
+"""Rebuilding and encoding a reply that is made of choices: whole, streamed, or assembled from a stream."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Hashable, Sequence
+from itertools import chain
+from typing import Any, ClassVar
+
+import msgspec
+
+from cachewall.dialects import sse
+from cachewall.dialects.choices.structs import Choice, UpstreamReply, UpstreamUsage
+from cachewall.dialects.decoding import decode
+from cachewall.dialects.events import ChoicesChunk, ReplyEvent, StreamEnd, UsageChunk, WholeReply
+from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.replies import ErrorEncoder, ReplyBuilder, ReplyContext, ReplyEncoder
+from cachewall.dialects.upstream_errors import RawUpstreamError, incomplete_stream, malformed_reply
+from cachewall_wire.reply import DONE, event
+
+
+class ChoicesBuilder(ReplyBuilder):
+    """Keeps track of a reply's choices and its usage. A subclass knows where the text in a choice is.
+
+    Each text of a choice goes through the scanner on a channel of its own: a tuple that starts with the choice's index.
+    """
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]  # the `object` of a whole reply
+    whole_decoder: ClassVar[msgspec.json.Decoder[UpstreamReply[Any]]]
+    chunk_decoder: ClassVar[msgspec.json.Decoder[UpstreamReply[Any]]]
+
+    def __init__(self, request: Json, context: ReplyContext) -> None:
+        super().__init__(request, context)
+        self._upstream_usage: UpstreamUsage | None = None
+        self._is_finished: dict[int, bool] = {}  # by index, for each choice that has begun
+        self._kept_chunks: dict[int, list[Any]] = {}  # by index, for assembly
+
+    @abstractmethod
+    def _scan_whole(self, choice: Any) -> None:
+        """Scan the text of a whole choice, in place."""
+
+    @abstractmethod
+    def _scan_chunk(self, choice: Any) -> list[Hashable] | None:
+        """Scan a chunk's choice, in place. Returns the channels that it wrote to, or None if it is empty."""
+
+    @abstractmethod
+    def _chunk_with_text(self, channel: Any, text: str) -> Choice:
+        """Return a chunk's choice that carries text which the scanner held back on `channel`."""
+
+    @abstractmethod
+    def _join_chunks(self, chunks: list[Any]) -> Choice:
+        """Return the whole choice that these chunks add up to."""
+
+    def _may_precede_prefill(self, choice: Any) -> bool:
+        """Return whether an empty chunk is of the kind that an upstream may send before its prefill has ended."""
+        return False
+
+    @property
+    def longest_choice_tokens(self) -> int:
+        output_tokens = super().longest_choice_tokens
+        usage = self._upstream_usage
+        if usage and usage.total_tokens and self.context.prompt_tokens is None:
+            # Gemini counts its thinking only in the total.
+            output_tokens = max(output_tokens, usage.total_tokens - usage.prompt_tokens)
+        tokens_per_choice = output_tokens // max(1, len(self._is_finished))
+        most_chunks = max(map(len, self._kept_chunks.values()), default=0)
+        return max(most_chunks, tokens_per_choice)
+
+    @property
+    def only_usage_left(self) -> bool:
+        return bool(self._is_finished) and all(self._is_finished.values())
+
+    def whole(self, body: bytes) -> WholeReply:
+        choices = self._decode_choices(self.whole_decoder, body)
+        if not choices:
+            raise malformed_reply()
+        for choice in choices:
+            self._scan_whole(choice)
+        return self._whole_reply(choices)
+
+    def feed(self, sse_event: sse.Event) -> list[ReplyEvent]:
+        body = sse_event.data.strip()
+        if body == b"[DONE]":
+            self.done = True
+            return []
+        if sse_event.name == b"error":
+            raise RawUpstreamError(body)
+        if sse_event.name not in (b"", b"message") or not body:
+            return []
+
+        choices: list[Choice] = []
+        released_before: list[Choice] = []
+        released_after: list[Choice] = []
+        for choice in self._decode_choices(self.chunk_decoder, body):
+            channels = self._scan_chunk(choice)
+            if channels is None and not choice.finish_reason and choice.index in self._is_finished:
+                if not self.has_first_token and not self._may_precede_prefill(choice):
+                    self.has_textless_token = True
+                continue  # How many empty chunks come may tell of a hit.
+            if choice.finish_reason:
+                self._is_finished[choice.index] = True
+            elif choice.index not in self._is_finished:
+                self._is_finished[choice.index] = False
+            choices.append(choice)
+            if self.scanner.holding:  # A client may take a text as whole once another begins, or the choice ends.
+                released_before += self._release_held_text(choice.index, except_channels=channels or ())
+                if choice.finish_reason:
+                    released_after += self._release_at_finish(choice)
+
+        if released_before or released_after:
+            return [self._emit([choice]) for choice in (*released_before, *choices, *released_after)]
+        if not choices:
+            return []
+        return [self._emit(choices)]
+
+    def finish(self) -> list[ReplyEvent]:
+        if not self._is_finished:
+            raise incomplete_stream()
+        if not self.done and not all(self._is_finished.values()):
+            raise incomplete_stream()
+        events = []
+        for index in self._is_finished:
+            for choice in self._release_held_text(index):
+                events.append(self._emit([choice]))
+        return events + self._stream_ending()
+
+    def assembled(self) -> list[ReplyEvent]:
+        """Return all of the reply. In a stream one choice follows another, since interleaving shows when each began."""
+        chunks_by_choice = [self._kept_chunks[index] for index in sorted(self._kept_chunks)]
+        if self.request.get("stream"):
+            chunks = [ChoicesChunk([choice]) for choice in chain.from_iterable(chunks_by_choice)]
+            return [*chunks, *self._stream_ending()]
+        choices = [self._join_chunks(chunks) for chunks in chunks_by_choice]
+        return [self._whole_reply(choices)]
+
+    def _decode_choices(self, decoder: msgspec.json.Decoder[UpstreamReply[Any]], body: bytes) -> list[Any]:
+        """Return the choices of a reply or a chunk, and note its usage. Raises the upstream's error, if it is one."""
+        reply = decode(decoder, body)
+        if reply.error or reply.object == "error":
+            raise RawUpstreamError(body)
+        usage = reply.usage
+        if usage is None and reply.x_groq and self._upstream_usage is None:
+            usage = reply.x_groq.usage
+        if usage is not None:
+            self._upstream_usage = usage
+            self.usage = usage.true_counts()
+        return reply.choices or []
+
+    def _release_held_text(self, index: int, except_channels: Collection[Hashable] = ()) -> list[Choice]:
+        """Return the text that the scanner holds back for one choice, as a chunk for each channel."""
+        held_texts = self.scanner.flush(lambda channel: channel[0] == index and channel not in except_channels)
+        return [self._chunk_with_text(channel, text) for channel, text in held_texts]
+
+    def _release_at_finish(self, choice: Choice) -> list[Choice]:
+        """Return the held text of a choice that has ended. Its finish reason moves to the last of these chunks."""
+        released = self._release_held_text(choice.index)
+        if released:
+            released[-1].finish_reason = choice.finish_reason
+            choice.finish_reason = None
+        return released
+
+    def _emit(self, choices: list[Choice]) -> ReplyEvent:
+        """Return the event for one chunk, and keep its choices if the reply is being assembled."""
+        if self.context.assemble:
+            for choice in choices:
+                self._kept_chunks.setdefault(choice.index, []).append(choice)
+        return ChoicesChunk(choices)
+
+    def _stream_ending(self) -> list[ReplyEvent]:
+        wants_usage = object_at(self.request, "stream_options").get("include_usage")
+        if wants_usage and self._upstream_usage:
+            return [UsageChunk(self._upstream_usage.for_tenant(self.context)), StreamEnd()]
+        return [StreamEnd()]
+
+    def _whole_reply(self, choices: list[Any]) -> WholeReply:
+        body = reply_heading(self.context, self.id_prefix, self.whole_object)
+        body["choices"] = choices
+        if self._upstream_usage:
+            body["usage"] = self._upstream_usage.for_tenant(self.context)
+        return WholeReply(body)
+
+
+class ChoicesEncoder(ReplyEncoder):
+    """Encodes a chat or completions stream. Every chunk starts with the same heading, which is encoded once."""
+
+    def __init__(self, error_event: ErrorEncoder, heading: Json) -> None:
+        super().__init__(error_event)
+        self._heading = heading
+        self._chunk_start = event(heading | {"choices": []}).removesuffix(b"[]}\n\n")
+
+    def _encode_event(self, reply_event: ReplyEvent) -> bytes:
+        if isinstance(reply_event, ChoicesChunk):
+            return b"%b%b}\n\n" % (self._chunk_start, msgspec.json.encode(reply_event.choices))
+        if isinstance(reply_event, UsageChunk):
+            return event(self._heading | {"choices": [], "usage": reply_event.usage})
+        if isinstance(reply_event, StreamEnd):
+            return DONE
+        return super()._encode_event(reply_event)
+
+
+def reply_heading(context: ReplyContext, id_prefix: str, object_name: str) -> Json:
+    """Return the fields that come ahead of the choices. None of them is the upstream's."""
+    return {"id": id_prefix + context.id, "object": object_name, "created": context.created, "model": context.model}
+
+
+def join_logprobs(logprobs_of_chunks: list[Any]) -> Any:
+    """Join structs whose fields are lists, field by field. A field that is None in all of them stays None."""
+    structs = [logprobs for logprobs in logprobs_of_chunks if logprobs is not None]
+    if not structs:
+        return None
+    joined: dict[str, list[Any]] = {}
+    for struct in structs:
+        for name, entries in msgspec.structs.asdict(struct).items():
+            if entries is not None:
+                joined.setdefault(name, []).extend(entries)
+    struct_type = type(structs[0])
+    return struct_type(**joined)
+
+
+def last_finish_reason(chunks: Sequence[Choice]) -> str | None:
+    """Return the finish reason of the last chunk that has one."""
+    for chunk in reversed(chunks):
+        if chunk.finish_reason:
+            return chunk.finish_reason
+    return None

@@ -1,0 +1,82 @@
+"""What a request to the Responses API, or to one of its side routes, may hold."""
+
+from cachewall.dialects.base import ENGINE_STATE_FIELDS
+from cachewall.dialects.rebuilders import (
+    BOOLEAN,
+    FREE_OBJECT,
+    HINT,
+    INTEGER,
+    NUMBER,
+    OPAQUE,
+    OWNED_ID,
+    SCALAR,
+    STORED_ID,
+    STRING,
+    TEXT,
+    WORD,
+    Rebuilder,
+    array_of,
+    by_json_type,
+    forbidden,
+    map_of,
+    object_of,
+    tagged_union,
+    tree_of,
+)
+from cachewall.dialects.responses.items import rebuild_item
+from cachewall.dialects.responses.tools import TOOL
+
+_OUTPUT_FORMAT = tagged_union(
+    {
+        "text json_object": {},
+        "json_schema": {"name": TEXT, "description": TEXT, "schema": FREE_OBJECT, "strict": BOOLEAN},
+    }
+)
+
+# The settings of a request that its response repeats, in this order.
+ECHOED_FIELDS: dict[str, Rebuilder] = {
+    "instructions": TEXT,
+    "previous_response_id": OWNED_ID,
+    "conversation": by_json_type({str: STORED_ID, dict: object_of({"id": STORED_ID})}),
+    "tool_choice": by_json_type({str: WORD, dict: tree_of("type name mode tools server_label")}),
+    "parallel_tool_calls": BOOLEAN,
+    "text": object_of({"format": _OUTPUT_FORMAT, "verbosity": WORD}),
+    "reasoning": tree_of("summary generate_summary context mode", effort=WORD),
+    "temperature": NUMBER,
+    "top_p": NUMBER,
+    "top_logprobs": INTEGER,
+    "max_output_tokens": INTEGER,
+    "max_tool_calls": INTEGER,
+    "metadata": map_of(SCALAR),
+    "store": BOOLEAN,
+    "background": BOOLEAN,
+    "tools": array_of(TOOL),
+}
+
+# A response repeats these too, but the upstream knows only the values that the gateway derived from them.
+HINT_FIELDS: dict[str, Rebuilder] = {"user": HINT, "safety_identifier": HINT, "prompt_cache_key": HINT}
+
+REQUEST_FIELDS = {
+    **ENGINE_STATE_FIELDS,
+    **ECHOED_FIELDS,
+    **HINT_FIELDS,
+    "model": OPAQUE,
+    "input": by_json_type({str: TEXT, list: array_of(rebuild_item)}),
+    "stream": BOOLEAN,
+    "include": array_of(STRING),
+    "top_k": INTEGER,
+    "prompt_cache_options": object_of({"mode": STRING, "comparison_response_id": forbidden}),
+    "background_options": object_of({"completion_window": STRING, "continuation_id": OWNED_ID}),
+    "context_management": tree_of("type compact_threshold"),
+    "prompt": object_of({"id": STORED_ID, "version": STRING, "variables": FREE_OBJECT}, required=["id"]),
+}
+
+
+def _request_fields(keys: str) -> dict[str, Rebuilder]:
+    return {key: REQUEST_FIELDS[key] for key in keys.split()}
+
+
+COUNT_FIELDS = _request_fields(
+    "model input instructions previous_response_id conversation tools tool_choice parallel_tool_calls reasoning text"
+)
+COMPACTION_FIELDS = COUNT_FIELDS | _request_fields("prompt_cache_key safety_identifier")

@@ -1,0 +1,148 @@
+"""Describing each of a tenant's walls in words for the operator.
+
+The field names of these records appear in the JSON of `cachewall check` and of the admin API.
+"""
+
+from typing import NamedTuple
+
+from cachewall.config.policy import Policy
+from cachewall.dialects.forms import SHAPES
+from cachewall.isolation.isolation import Isolation
+from cachewall.isolation.status import Decision, RouteStatus
+from cachewall.upstreams.routes import Route
+
+
+class Wall(NamedTuple):
+    """The state of one wall in a word, and what that means."""
+
+    state: str
+    detail: str
+
+
+class PartitionWall(NamedTuple):
+    """The partition on one path, for the worst form of request that the tenant sends there."""
+
+    state: str  # the mechanism, or `dedicated`
+    detail: str
+    verdict: str
+    held: bool
+    evidence: str
+    checked_at: float | None
+    reason: str
+    in_use: bool  # It counts towards the tenant's level.
+
+
+def describe_partition(
+    policy: Policy, route: Route, status: RouteStatus, decision: Decision, *, in_use: bool
+) -> PartitionWall:
+    """Describe the partition that a decision gives a tenant on one path."""
+    wall = _partition_wall(policy, route, status, decision)
+    evidence = ""
+    checked_at = None
+    if decision.proof is not None:
+        evidence = decision.proof.evidence
+        if decision.proof.fix:
+            evidence += f". Fix: {decision.proof.fix}"
+        checked_at = decision.proof.at
+    return PartitionWall(
+        state=wall.state,
+        detail=wall.detail,
+        verdict=decision.verdict,
+        held=decision.held,
+        evidence=evidence,
+        checked_at=checked_at,
+        reason=decision.reason,
+        in_use=in_use,
+    )
+
+
+def describe_other_walls(policy: Policy, route: Route, isolation: Isolation) -> dict[str, Wall]:
+    """Describe every wall but the partition, by name."""
+    return {
+        "signals": _signals_wall(policy),
+        "timing": _timing_wall(policy, route, isolation),
+        "door": _door_wall(policy, route, isolation),
+        "canary": _canary_wall(policy),
+        "ownership": _ownership_wall(route),
+        "redaction": _redaction_wall(policy),
+    }
+
+
+def _partition_wall(policy: Policy, route: Route, status: RouteStatus, decision: Decision) -> Wall:
+    cache_is_shared = f"the cache is shared by {route.kind.shared_by}"
+    if decision.verdict == "operator's word":
+        return Wall("dedicated", "on the operator's word that the account is this tenant's alone")
+    if decision.verdict == "none":
+        return Wall("none", f"{decision.reason}; {cache_is_shared}")
+
+    basis = decision.reason
+    if decision.proven:
+        proven_shapes = [shape for shape in SHAPES if status.coverage[shape].verdict == "proven"]
+        basis = f"by the gateway's probes, for {', '.join(proven_shapes)}"
+    parts = [f"per {policy.cache.scope}, {basis}"]
+    if status.mechanism == "salt" and decision.marker:
+        parts.append("the marker goes beside the salt")
+    if status.salt_broken:
+        parts.append("the salt is broken")
+    if status.mechanism == "marker" and not decision.proven:
+        parts.append(cache_is_shared)
+    return Wall(status.mechanism, "; ".join(parts))
+
+
+def _signals_wall(policy: Policy) -> Wall:
+    if policy.cache.signals == "show":
+        return Wall("shown", "only while the partition is proven")
+    return Wall("hidden", "replies have no cache counts or timings, which by itself isolates nothing")
+
+
+def _timing_wall(policy: Policy, route: Route, isolation: Isolation) -> Wall:
+    if policy.timing == "off":
+        return Wall("off", "the tenant is trusted not to time its neighbours")
+    curve = isolation.deadlines.curve(route, "generation", counted=True)
+    basis_by_source = {
+        "configuration": "the configured deadlines",
+        "calibration": f"calibration up to {curve.points[-1].tokens:.0f} tokens, and by extrapolation beyond",
+        "the fixed curve": "a generous fixed curve until calibrated",
+    }
+    basis = basis_by_source[curve.source]
+    if policy.timing == "always":
+        return Wall(policy.timing, f"held, by {basis}")
+    return Wall(policy.timing, f"held wherever the partition is not proven, by {basis}")
+
+
+def _door_wall(policy: Policy, route: Route, isolation: Isolation) -> Wall:
+    route_door = isolation.engines.door(route, isolation.statuses.in_service(route))
+    door = route_door.narrowed(policy.limits.max_prompt_tokens)
+    limits = []
+    if door.total_tokens:
+        limits.append(f"{door.total_tokens} tokens in all")
+    if door.prompt_tokens:
+        limits.append(f"{door.prompt_tokens} in the prompt")
+    if limits:
+        return Wall("enforced", ", ".join(limits))
+    if route.kind.capacity:
+        return Wall("unknown", "read from the engine at start")
+    return Wall("unknown", "set context_tokens to have one")
+
+
+def _canary_wall(policy: Policy) -> Wall:
+    if policy.canaries == "off":
+        return Wall("off", "")
+    detail = "another partition's canary stops a reply; a clean run is no proof"
+    if policy.cache.partition == "none":  # Nothing is planted without a partition.
+        return Wall("scan", detail)
+    return Wall(policy.canaries, detail)
+
+
+def _ownership_wall(route: Route) -> Wall:
+    files = "allowed" if route.dedicated else "refused"
+    return Wall("enforced", f"ids are sealed to the tenant; files are {files}")
+
+
+def _redaction_wall(policy: Policy) -> Wall:
+    detectors: list[str] = list(policy.redact.detect)
+    if policy.redact.patterns:
+        detectors.append("patterns")
+    if not detectors:
+        return Wall("off", "")
+    return Wall(policy.redact.action, ", ".join(detectors))

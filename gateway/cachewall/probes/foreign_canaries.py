@@ -1,0 +1,33 @@
+"""Acting on someone else's canary in the reply to a probe."""
+
+import time
+
+from cachewall.proxy.gateway import Gateway
+from cachewall.state.probe_results import Quarantine
+from cachewall.upstreams.replicas import Replica
+from cachewall.upstreams.routes import Route
+from cachewall.walls.canary import CanaryMatch
+from cachewall.walls.partition import Partition
+
+
+def report_foreign_canaries(gateway: Gateway, route: Route, replica: Replica, matches: list[CanaryMatch]) -> None:
+    """Record an incident, and quarantine the replica if one of the canaries was another probe's.
+
+    Only a probe's own canary quarantines, because no tenant can know one.
+    """
+    partitions = [Partition.widest(policy) for policy in gateway.snapshot.config.policies.values()]
+    owners: list[str] = []
+    for match in matches:
+        if not match.from_probe:
+            owners += match.owners(partitions)
+
+    if any(match.from_probe for match in matches):
+        gateway.probe_results.quarantines.put(replica.name, Quarantine("a probe's canary crossed", time.time()))
+        kind = "canary_crossed"
+        detail = "a probe's reply held another probe's canary; the replica is quarantined"
+        fix = "find out whom it served, mend it and release it"
+    else:
+        kind = "foreign_canary"
+        detail = "a probe's reply held a tenant's canary"
+        fix = "no tenant can cause this, so take the replica out of service"
+    gateway.probe_results.incidents.record(kind, replica.name, route.model, detail, fix, owners=owners)

@@ -1,0 +1,1 @@
+"""What each kind of upstream supports, as plain data."""

@@ -1,0 +1,230 @@
+"""What each kind of upstream supports. Adding a provider is adding a row to `KINDS`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Rendering(NamedTuple):
+    """What is known of how an upstream turns a request into a prompt. It decides where the marker must go."""
+
+    keeps_order: bool = False  # It documents that the tools keep their order, and the turns follow the system text.
+    caches_at_breakpoints: bool = False  # No cache entry ends but where the request asks for one.
+    drops_turns: bool = False  # It shortens a conversation, and keeps only the system messages for sure.
+    takes_system: bool = False  # It takes a system message even if the model's template has none.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Kind:
+    """One provider or engine, as an upstream's `kind` names it."""
+
+    # How its cache is partitioned.
+    # The dialects that it speaks, each with the body field that takes the salt. Without one, the marker partitions.
+    dialects: Mapping[str, str | None]
+    shared_by: str  # who else is on its cache, in words for the operator
+    hint_field: str | None = None  # a routing hint that partitions some of its models, so is always set
+    owner_field: str | None = None  # the body field that takes one tag for all of a tenant's partitions
+    rendering: Rendering = field(default_factory=Rendering)
+
+    # What a request to it holds.
+    fields: frozenset[str] = frozenset()  # the optional fields of a dialect that it takes
+    rejects: frozenset[str] = frozenset()  # the standard fields that it does not take
+    renamed: Mapping[str, str] = field(default_factory=dict)  # request fields that it knows by another name
+    forced: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # fields always set, by dialect
+    plain_reasoning: bool = False  # Its `encrypted_content` is plain text.
+
+    # How it is reached.
+    key_header: str = "authorization"
+    headers: Mapping[str, str] = field(default_factory=dict)  # sent with every request
+    messages_prefix: str | None = None  # where the Messages API is, if not beside the rest
+    self_hosted: bool = False
+    health_path: str | None = None
+    has_routers: bool = False  # A router may stand in front of it and answer in its place.
+    provider: str | None = None  # OpenTelemetry's name, where it has one
+
+    # How its limits and a prompt's size are found.
+    capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
+    tokenizer: str | None = None  # its tokenizing route, by a name that `TokenCounter.tokenize` knows
+    counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
+    counts_media: bool = True  # Its counts include images and files, and not just their placeholders.
+    steady_counts: bool = True  # It documents a count of the prompt that is the same on a hit and on a miss.
+
+    # What a probe must know of its cache.
+    least_cached_tokens: int = 1024  # the shortest prefix that it may cache; a probe tries up to four times this
+    warm_sends: int = 1  # how often a prefix must be sent before it hits
+    cache_report: str = ""  # advice on how to make it report cached tokens
+
+
+def _names(text: str) -> frozenset[str]:
+    """Return a set of field names, which are separated by spaces."""
+    return frozenset(text.split())
+
+
+def _speaks(dialect_names: str, salt_field: str | None = None) -> dict[str, str | None]:
+    """Return a kind's `dialects`, all with the same field for the salt. The names are separated by spaces."""
+    return dict.fromkeys(dialect_names.split(), salt_field)
+
+
+_ALL_DIALECTS = "chat completions embeddings responses messages"
+_OPENAI_DIALECTS = _speaks("chat completions embeddings responses")
+_OPENAI_FIELDS = _names(
+    """prompt_cache_key safety_identifier verbosity modalities prediction audio web_search_options background
+    prompt_cache_breakpoint prompt_cache_options"""
+)
+_SAMPLING_FIELDS = _names("top_k min_p repetition_penalty")
+_ENGINE_FIELDS = _SAMPLING_FIELDS | _names(
+    "min_tokens ignore_eos stop_token_ids skip_special_tokens reasoning_content reasoning"
+)
+_EVERY_CALLER = "every caller of the server"
+
+KINDS: Mapping[str, Kind] = {
+    "cachewall": Kind(
+        dialects=_speaks("chat completions", salt_field="cache_salt"),
+        shared_by="no other caller, unless it runs with --unsalted shared",
+        owner_field="cache_owner",
+        fields=_ENGINE_FIELDS - {"reasoning", "reasoning_content"},
+        self_hosted=True,
+        health_path="/readyz",
+        capacity="cachewall",
+        tokenizer="root",
+        least_cached_tokens=16,
+    ),
+    "vllm": Kind(
+        dialects=_speaks(_ALL_DIALECTS, salt_field="cache_salt"),
+        shared_by=_EVERY_CALLER,
+        fields=_ENGINE_FIELDS,
+        self_hosted=True,
+        health_path="/health",
+        capacity="vllm",
+        tokenizer="root",
+        counts=("messages",),
+        least_cached_tokens=64,
+        has_routers=True,
+        cache_report="start vLLM with --enable-prompt-tokens-details",
+    ),
+    "sglang": Kind(
+        dialects=_speaks(_ALL_DIALECTS, salt_field="cache_salt") | {"embeddings": None},
+        shared_by=_EVERY_CALLER,
+        fields=_ENGINE_FIELDS,
+        self_hosted=True,
+        health_path="/health",
+        capacity="sglang",
+        tokenizer="v1",
+        counts=("messages",),
+        least_cached_tokens=64,
+        counts_media=False,
+        has_routers=True,
+        cache_report="start SGLang with --enable-cache-report",
+    ),
+    "llamacpp": Kind(
+        dialects=_speaks(_ALL_DIALECTS),
+        shared_by=_EVERY_CALLER,
+        # It would otherwise match cached text beyond the marker. A raw completion has no marker, so reuses nothing.
+        forced={
+            "chat": {"n_cache_reuse": 0},
+            "responses": {"n_cache_reuse": 0},
+            "messages": {"n_cache_reuse": 0},
+            "completions": {"cache_prompt": False},
+        },
+        fields=_names("top_k min_p ignore_eos reasoning_content reasoning_format"),
+        headers={"connection": "close"},  # Some builds fail the request that follows a stream on its connection.
+        self_hosted=True,
+        health_path="/health",
+        capacity="llamacpp",
+        tokenizer="llamacpp",
+        rendering=Rendering(takes_system=True),
+        counts=("messages", "responses"),
+        least_cached_tokens=16,
+    ),
+    "ollama": Kind(
+        dialects=_speaks(_ALL_DIALECTS),
+        shared_by="every caller of the model",
+        fields=_names("reasoning"),
+        self_hosted=True,
+        health_path="/api/version",
+        capacity="ollama",
+        least_cached_tokens=16,
+        renamed={"max_completion_tokens": "max_tokens"},
+        rendering=Rendering(drops_turns=True),
+        plain_reasoning=True,
+        cache_report="upgrade Ollama to a release that reports cached tokens",
+    ),
+    "openai": Kind(
+        dialects=_OPENAI_DIALECTS,
+        shared_by="the whole organisation",
+        hint_field="prompt_cache_key",
+        fields=_OPENAI_FIELDS,
+        counts=("responses",),
+        rendering=Rendering(keeps_order=True),
+        warm_sends=2,
+    ),
+    "azure": Kind(
+        dialects=_OPENAI_DIALECTS,
+        shared_by="the whole Azure subscription, across its resources and keys",
+        fields=_OPENAI_FIELDS,
+        key_header="api-key",
+        rendering=Rendering(keeps_order=True),
+        warm_sends=3,
+        provider="azure.ai.openai",
+    ),
+    "anthropic": Kind(
+        dialects=_speaks("messages"),
+        shared_by="the whole workspace",
+        fields=_names("inference_geo compaction"),
+        key_header="x-api-key",
+        messages_prefix="/v1",
+        counts=("messages",),
+        rendering=Rendering(keeps_order=True, caches_at_breakpoints=True),
+    ),
+    "gemini": Kind(
+        dialects=_speaks("chat embeddings"),
+        shared_by="the whole project",
+        fields=_names("extra_content"),
+        rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
+        warm_sends=2,
+        provider="gcp.gemini",
+    ),
+    "deepseek": Kind(
+        dialects={"chat": "user_id", "messages": "metadata.user_id"},
+        shared_by="the whole account",
+        fields=_names("reasoning_content thinking"),
+        messages_prefix="/anthropic/v1",
+        least_cached_tokens=256,
+        warm_sends=2,
+    ),
+    "fireworks": Kind(
+        dialects=_speaks("chat completions", salt_field="prompt_cache_isolation_key") | {"embeddings": None},
+        shared_by="the whole account or deployment",
+        fields=_SAMPLING_FIELDS | _names("ignore_eos reasoning_content prompt_cache_key prediction"),
+        least_cached_tokens=256,
+    ),
+    "groq": Kind(
+        dialects=_speaks("chat responses"),
+        shared_by="the whole organisation",
+        fields=_names("reasoning_format"),
+        rejects=_names("logit_bias logprobs top_logprobs"),
+    ),
+    "together": Kind(
+        dialects=_speaks("chat completions embeddings"),
+        shared_by="the provider's fleet, with no boundary stated between its customers",
+        fields=_SAMPLING_FIELDS | _names("reasoning reasoning_content"),
+    ),
+    "openrouter": Kind(
+        dialects=_speaks(_ALL_DIALECTS),
+        shared_by="whoever shares OpenRouter's account at the provider that it picks",
+        fields=_SAMPLING_FIELDS
+        | _names("prompt_cache_key verbosity reasoning reasoning_details cache_control prediction"),
+        warm_sends=2,
+    ),
+    "cloudflare": Kind(
+        dialects=_speaks("chat embeddings responses"),
+        shared_by="callers that the provider does not state",
+        warm_sends=2,
+    ),
+    "generic": Kind(
+        dialects=_speaks(_ALL_DIALECTS),
+        shared_by="callers that are not known",
+        fields=_names("reasoning_content"),
+        steady_counts=False,
+    ),
+}

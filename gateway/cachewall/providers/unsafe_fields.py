@@ -1,0 +1,38 @@
+"""The request fields that an operator may not let through with `allow_fields`, since each would open a wall."""
+
+from collections.abc import Mapping
+
+# Each reason completes a sentence that starts with the field's name. `return_*` stands for all that start so.
+_NAMES_BY_REASON = {
+    "sets the cache partition": """cache_salt cache_owner extra_key prompt_cache_key prompt_cache_isolation_key
+        user_id nvext extra_body""",
+    "replaces the prompt or reaches another request's engine state": """kv_transfer_params ec_transfer_params
+        vllm_xargs input_ids input_embeds prompt_embeds prompt_token_ids disaggregated_params bootstrap_host
+        bootstrap_port bootstrap_room kv_hints rid request_id session_id session_params id_slot cache_prompt
+        n_cache_reuse context uuid""",
+    "can move or cut off the front of the prompt": """chat_template chat_template_kwargs documents template raw
+        truncate_prompt_tokens truncation_side truncation truncate shift n_keep n_discard prompt_truncate_len
+        mm_processor_kwargs media_io_kwargs options""",
+    "names a stored object": """previous_response_id conversation container file_id file_ids vector_store_ids
+        data_sources cachedContent cached_content thread resumption diagnostics prompt_cache_options
+        background_options storage_routing fallback_credit_token""",
+    "runs code, loads weights or picks the hardware, the provider or the payer": """custom_logit_processor
+        custom_params logits_processors lora lora_path lora_request keep_alive routed_dp_rank data_parallel_rank
+        disagg_prefill_dp_rank priority models provider plugins billing_policy mcp_servers
+        fallbacks workspace_id user_profile_id""",
+    "switches on cache signals or echoes of the prompt": """return_* echo prompt_logprobs enable_response_messages
+        verbose timings_per_token sse_ping_interval response_fields perf_metrics_in_response debug trace
+        _debug_render_only""",
+}
+
+
+def _reasons_by_name() -> dict[str, str]:
+    reasons = {}
+    for reason, names in _NAMES_BY_REASON.items():
+        for name in names.split():
+            reasons[name] = reason
+    return reasons
+
+
+# Each unsafe field, with the reason.
+UNSAFE_FIELDS: Mapping[str, str] = _reasons_by_name()

@@ -1,0 +1,109 @@
+"""Working out a finished request's row in the ledger: its true tokens and cost, and what its tenant is charged."""
+
+import time
+from decimal import Decimal
+
+from cachewall.config.settings import Prices
+from cachewall.dialects.usage import Usage
+from cachewall.proxy.downstream import Downstream
+from cachewall.state.quota import Reservation
+from cachewall.state.records import Counts, RequestRecord
+
+
+def ledger_record(client: Downstream, reservation: Reservation, status: int | None) -> RequestRecord:
+    """Build the ledger's record of a request, and note its cost in the request's log."""
+    log = client.log
+    counts = _counts(client, reservation)
+    log.cost_nanos = counts.cost_nanos
+    return RequestRecord(
+        id=log.id,
+        tenant=reservation.tenant,
+        model=log.model or "",
+        replicas=[attempt.replica for attempt in log.attempts],
+        started=log.arrived,
+        first_byte=log.first_byte,
+        ended=time.time(),
+        status=status,
+        outcome=log.outcome,
+        counts=counts,
+    )
+
+
+def _counts(client: Downstream, reservation: Reservation) -> Counts:
+    """Sum up a request. The operator's columns have what the upstreams reported, and estimates apart from that.
+
+    The tenant's quota never depends on what was cached, nor on whether the upstream's count happened to arrive before
+    the reply was cut short.
+    """
+    log = client.log
+    models = client.snapshot.settings.models
+    is_complete = log.outcome == "ok"
+    is_partial = not is_complete and (log.outcome == "client_gone" or client.has_output)
+
+    cost_nanos = 0
+    timeouts = 0
+    last_usage = None
+    for attempt in log.attempts:
+        last_usage = attempt.usage
+        if attempt.usage:
+            cost_nanos += _cost_nanos(attempt.usage, models[attempt.model].prices)
+        if attempt.error == "timeout":
+            timeouts += 1
+
+    # An upstream that timed out has probably read the prompt, and may bill it.
+    estimated_input = timeouts * reservation.prompt_tokens
+    estimated_output = 0
+    quota_tokens = 0
+    if is_complete and last_usage:
+        shown_prompt = last_usage.prompt if client.own_prompt_tokens is None else client.own_prompt_tokens
+        quota_tokens = shown_prompt + last_usage.output
+    elif (is_complete or is_partial) and client.dialect.runs_model:
+        quota_tokens = reservation.prompt_tokens + client.output_tokens
+        if last_usage:
+            estimated_output = max(0, client.output_tokens - last_usage.output)
+        else:
+            estimated_input = max(estimated_input, reservation.prompt_tokens)
+            estimated_output = client.output_tokens
+    elif timeouts:
+        quota_tokens = reservation.prompt_tokens
+
+    estimated_cost_nanos = 0
+    if estimated_input or estimated_output:
+        estimated = Usage(uncached=estimated_input, output=estimated_output)
+        estimated_cost_nanos = _cost_nanos(estimated, models[log.model or ""].prices)
+    usage = log.usage or Usage()
+    return Counts(
+        requests=1,
+        failed_requests=int(not is_complete and not is_partial),
+        partial_requests=int(is_partial),
+        uncached_tokens=usage.uncached,
+        cache_read_tokens=usage.cache_read,
+        cache_write_tokens=usage.cache_write,
+        cache_write_long_tokens=usage.cache_write_long,
+        output_tokens=usage.output,
+        estimated_tokens=estimated_input + estimated_output,
+        quota_tokens=quota_tokens,
+        cost_nanos=cost_nanos,
+        estimated_cost_nanos=estimated_cost_nanos,
+    )
+
+
+def _cost_nanos(usage: Usage, prices: Prices | None) -> int:
+    """Return the cost in billionths of the currency. Prices are for a million tokens."""
+    if prices is None:
+        return 0
+    read_price = _price_or(prices.cache_read, prices.input)
+    write_price = _price_or(prices.cache_write, prices.input)
+    long_write_price = _price_or(prices.cache_write_long, write_price)
+    micros = (
+        usage.uncached * prices.input
+        + usage.cache_read * read_price
+        + usage.cache_write * write_price
+        + usage.cache_write_long * long_write_price
+        + usage.output * prices.output
+    )
+    return round(micros * 1000)
+
+
+def _price_or(price: Decimal | None, default: Decimal) -> Decimal:
+    return default if price is None else price

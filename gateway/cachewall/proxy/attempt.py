@@ -1,0 +1,86 @@
+"""One attempt at a call on one replica: sending it, relaying the reply, and checking that reply."""
+
+import time
+
+from cachewall.calls.errors import tenant_error
+from cachewall.calls.outbound import WalledCall
+from cachewall.calls.relay import Ending, Relay, builder_for
+from cachewall.dialects.upstream_errors import RawUpstreamError
+from cachewall.proxy.door import PromptCount
+from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.reply_writer import ReplyWriter
+from cachewall.proxy.request import ValidatedRequest
+from cachewall.telemetry.request_log import Attempt
+from cachewall.upstreams.replicas import OpenRequest, Replica
+from cachewall.upstreams.transport import TimedOutError
+from cachewall_wire.errors import ApiError
+
+
+async def attempt_on(
+    gateway: Gateway,
+    request: ValidatedRequest,
+    call: WalledCall,
+    count: PromptCount,
+    replica: Replica,
+    writer: ReplyWriter,
+) -> Ending:
+    """Send the call to a replica, give the reply's events to `writer`, and return its ending. Raises `ApiError`."""
+    route = call.route
+    provider = route.kind.provider or route.upstream.kind
+    attempt = Attempt(provider, route.model, route.upstream_model, replica.name, replica.endpoint.url)
+    request.log.attempts.append(attempt)
+
+    # The builder reads the upstream's dialect, and the encoder writes the client's.
+    builder = builder_for(
+        call,
+        request.fields,
+        replica.name,
+        request.log.id,
+        request.log.arrived,
+        own_prompt_tokens=count.own_tokens,
+        gather=writer.gathers,
+    )
+    encoder = request.dialect.encoder(request.fields, builder.context)
+    writer.start_attempt(builder, encoder)
+
+    try:
+        try:
+            with OpenRequest(replica, lambda: not writer.begun):
+                async with gateway.upstream_client.send(route, replica.endpoint, call.http) as response:
+                    ending = await Relay(call, builder, encoder, attempt).run(response, writer.write)
+        except RawUpstreamError as raw:
+            attempt.error = str(raw.status or "upstream_error")
+            raise tenant_error(raw, call, builder.scanner) from None
+        finally:
+            attempt.ended = time.time()
+            if call.dialect.runs_model and builder.usage and builder.usage.prompt:  # Some upstreams send zeros.
+                attempt.usage = builder.usage
+        _check_reply(gateway, request, call, count, attempt)
+    except ApiError as error:
+        if attempt.error is None:
+            attempt.error = "timeout" if isinstance(error, TimedOutError) else error.code
+        raise
+    finally:
+        # The scanner is asked, since a failed or cancelled write may have taken the place of its `LeakError`.
+        if builder.scanner.leaked:
+            gateway.alarms.report_foreign_canary(request, call, replica.name, builder.scanner.leaked)
+
+    if not ending.is_stream and not builder.context.assemble:  # An assembled one was counted piece by piece.
+        writer.reserve(len(ending.body))
+    return ending
+
+
+def _check_reply(
+    gateway: Gateway, request: ValidatedRequest, call: WalledCall, count: PromptCount, attempt: Attempt
+) -> None:
+    """Look for signs that the upstream answered without reading the whole prompt."""
+    size = count.size
+    if size is None:
+        return
+    shows_upstreams_count = count.own_tokens is None
+    if size.exact and (shows_upstreams_count or call.route.kind.steady_counts):
+        # A count that may be short only because of a hit must not fail the reply.
+        gateway.alarms.check_count(request.log, attempt, size.high_estimate, fail=shows_upstreams_count)
+    curve = gateway.isolation.deadlines.calibrated(call.route, call.dialect.work, counted=size.counted)
+    if curve:
+        gateway.alarms.check_speed(request.log, attempt, curve, size.best_estimate)

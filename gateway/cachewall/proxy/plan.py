@@ -1,0 +1,133 @@
+"""The walls stage: deciding which walls a request gets on one route, and building the call that has them."""
+
+from functools import partial
+
+from msgspec import Struct
+
+from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls, rebuild
+from cachewall.isolation.status import Decision, RouteStatus, decide
+from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.request import ValidatedRequest
+from cachewall.upstreams.replicas import Replica
+from cachewall.upstreams.routes import Route
+from cachewall.walls.ownership import WrongReplicaError, origin_of
+from cachewall.walls.partition import Partition
+from cachewall.walls.redaction import redactor_for
+from cachewall_wire.body import off_loop_if
+from cachewall_wire.errors import invalid
+
+NO_LOGPROBS = "Log probabilities can show a cache hit, so they are available only while your cache is proven apart."
+
+_CAPACITY_WAIT_S = 2
+_MAX_HELD_STOP_BYTES = 1024
+_MAX_HELD_CHOICES = 128
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """A walled call, the replicas that it may go to, and how its reply must be treated."""
+
+    call: WalledCall
+    replicas: list[Replica]
+    status: RouteStatus
+    held: bool = False
+    proven: bool = False
+    hides_counts: bool = False  # The upstream's count of the prompt may show a hit, so the client gets our own.
+
+
+async def make_first_plan(gateway: Gateway, request: ValidatedRequest) -> Plan:
+    """Plan for the model that was asked for, or for its fallback if that made the response which this continues."""
+    try:
+        return await make_plan(gateway, request, request.route)
+    except WrongReplicaError as error:
+        for fallback in request.snapshot.fallbacks(request.policy, request.route):
+            if _replicas_at(error.origin, fallback, gateway.replica_pool.replicas(fallback)):
+                return await make_plan(gateway, request, fallback)
+        raise
+
+
+async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route) -> Plan:
+    """Apply every wall that acts on a request, but for the door. Raises `ApiError` if one refuses it."""
+    isolation = gateway.isolation
+    dialect = request.dialect  # the upstream's: the gateway does not translate, so it is the client's too
+    if isolation.statuses.of(route, dialect).capacity_unknown:
+        await isolation.engines.read_due([route], _CAPACITY_WAIT_S)
+
+    redactor = redactor_for(request.policy.redact)
+    rebuilding = partial(rebuild, dialect, request.fields, route, request.snapshot.keyring, request.partition, redactor)
+    rebuilt = await off_loop_if(request.is_large, rebuilding)
+
+    status = isolation.statuses.of(route, dialect)
+    decision = decide(request.policy, route, dialect, status, rebuilt.form)
+    held = dialect.runs_model and decision.held
+    if dialect.runs_model:
+        isolation.forms_in_use.note(request.policy.tenant, route, dialect.proof_path, rebuilt.form)
+        request.log.held_reason = decision.reason
+    if held:
+        _refuse_what_cannot_be_held(rebuilt, decision)
+
+    walls = _choose_walls(request, rebuilt, decision, held=held)
+    needs_first_token = held or status.disaggregated  # Only a stream shows when that comes.
+    force_stream = needs_first_token and dialect.streams and not rebuilt.request.get("background")
+    call = await off_loop_if(request.is_large, partial(apply_walls, rebuilt, route, walls, force_stream=force_stream))
+    return Plan(
+        call=call.with_http(request.version.apply_to(call.http)),
+        replicas=allowed_replicas(gateway, call, status),
+        status=status,
+        held=held,
+        proven=decision.proven,
+        hides_counts=dialect.runs_model and must_hide_counts(call, status, decision),
+    )
+
+
+def allowed_replicas(gateway: Gateway, call: WalledCall, status: RouteStatus) -> list[Replica]:
+    """Return the replicas that a call may go to. One that refers to a stored object goes only where that is."""
+    if not call.origin:
+        return status.replicas
+    if not _replicas_at(call.origin, call.route, gateway.replica_pool.replicas(call.route)):
+        raise WrongReplicaError(call.origin)
+    return _replicas_at(call.origin, call.route, status.replicas)
+
+
+def must_hide_counts(call: WalledCall, status: RouteStatus, decision: Decision) -> bool:
+    """Whether the upstream's count of the prompt may leave out a hit, while the tenant must not learn of one."""
+    if call.walls.show_cache or decision.verdict == "operator's word":
+        return False
+    if status.steady_counts is None:
+        return not call.route.kind.steady_counts
+    return not status.steady_counts
+
+
+def _choose_walls(request: ValidatedRequest, rebuilt: RebuiltRequest, decision: Decision, *, held: bool) -> Walls:
+    policy = request.policy
+    # Log probabilities differ in their last digits after a hit, so a held request that has them must never hit.
+    must_miss = held and rebuilt.dialect.logprobs_field(rebuilt.request) is not None
+    partition = request.partition
+    if must_miss and decision.marker:
+        partition = Partition.single_use(policy.tenant)
+    return Walls(
+        request.snapshot.keyring,
+        partition,
+        salt=decision.salt,
+        marker=decision.marker,
+        plant=policy.canaries == "plant" and policy.cache.partition != "none",
+        scan=policy.canaries != "off",
+        show_cache=decision.proven and policy.cache.signals == "show",
+        single_use_salt=must_miss,
+    )
+
+
+def _refuse_what_cannot_be_held(rebuilt: RebuiltRequest, decision: Decision) -> None:
+    if rebuilt.request.get("background"):
+        raise invalid("`background` is not available while this model's replies are held.", "background")
+    logprobs_field = rebuilt.dialect.logprobs_field(rebuilt.request)
+    if logprobs_field and not decision.proven:
+        raise invalid(NO_LOGPROBS, logprobs_field)
+    options = rebuilt.dialect.generation_options(rebuilt.request)
+    if options.choices > _MAX_HELD_CHOICES:
+        raise invalid(f"While this model's replies are held, a request has at most {_MAX_HELD_CHOICES} choices.", "n")
+    if options.stop_bytes > _MAX_HELD_STOP_BYTES:
+        raise invalid(f"While this model's replies are held, a stop string has at most {_MAX_HELD_STOP_BYTES} bytes.")
+
+
+def _replicas_at(origin: bytes, route: Route, replicas: list[Replica]) -> list[Replica]:
+    return [replica for replica in replicas if origin_of(route.account, replica.name) == origin]

@@ -1,0 +1,106 @@
+"""The validate stage: from a request's bytes to a request for a model that its tenant may use."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec import Struct
+from starlette.datastructures import QueryParams
+
+from cachewall.config.policy import Policy
+from cachewall.dialects.base import Dialect
+from cachewall.dialects.json_values import Json
+from cachewall.proxy.downstream import Downstream
+from cachewall.telemetry.request_log import RequestLog
+from cachewall.tenants.authenticator import Caller
+from cachewall.tenants.snapshot import ConfigSnapshot
+from cachewall.upstreams.client import HttpCall
+from cachewall.upstreams.routes import Route
+from cachewall.walls.partition import Partition, partition_of
+from cachewall_wire.body import LARGE_BODY_BYTES, parse_body
+from cachewall_wire.errors import invalid
+
+_HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
+_AZURE_API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
+
+
+class ApiVersion(Struct, frozen=True):
+    """The few headers and query parameters of the client's that go upstream. All choose a version of the API."""
+
+    headers: Mapping[str, str]
+    azure_version: str | None = None
+    beta: bool = False  # Anthropic's `?beta=true`
+
+    def apply_to(self, http: HttpCall) -> HttpCall:
+        if self.headers:
+            http = http._replace(headers={**http.headers, **self.headers})
+        if self.azure_version:
+            http = http._replace(api_version=self.azure_version)
+        if self.beta:
+            http = http._replace(query=[("beta", "true")])
+        return http
+
+
+class ValidatedRequest(Struct, frozen=True, kw_only=True):
+    """A request whose tenant, model and partition are known. No wall has touched it, so a fallback starts from it.
+
+    Its fields are checked one by one when it is rebuilt for a route, since what is allowed depends on the upstream.
+    """
+
+    snapshot: ConfigSnapshot
+    policy: Policy
+    partition: Partition
+    route: Route  # of the model that it asks for
+    dialect: Dialect  # that the client speaks
+    fields: Json  # as the client sent them
+    version: ApiVersion
+    log: RequestLog  # where the stages note what they did
+    is_large: bool = False  # Work on it is done on a thread.
+
+    @property
+    def streamed(self) -> bool:
+        """Whether the client asks for a stream."""
+        return self.dialect.streams and self.fields.get("stream") is True
+
+
+async def validate(client: Downstream, caller: Caller, body: bytes) -> ValidatedRequest:
+    """Parse the body, and find the request's route and partition. Raises `ApiError` if it has none."""
+    fields = await parse_body(body)
+    if "deployment" in client.path_params:  # Azure's clients name the model in the path.
+        fields["model"] = client.path_params["deployment"]
+    model = fields.get("model")
+    if not isinstance(model, str):
+        raise invalid("`model` is required, and must be a string.", "model")
+    route = client.snapshot.route(caller.policy, model)
+    client.log.model = model
+    return ValidatedRequest(
+        snapshot=client.snapshot,
+        policy=caller.policy,
+        partition=partition_of(caller.policy, caller.subject, client.dialect.user(fields)),
+        route=route,
+        dialect=client.dialect,
+        fields=fields,
+        version=read_api_version(client),
+        log=client.log,
+        is_large=len(body) > LARGE_BODY_BYTES,
+    )
+
+
+def read_api_version(client: Downstream) -> ApiVersion:
+    """Read the version of the API that the client asks for. Raises `ApiError` if a header cannot be passed on."""
+    headers = {}
+    for name, default in client.dialect.headers.items():
+        value = client.header(name) or default
+        if not value:
+            continue
+        if not _HEADER_VALUE.fullmatch(value):
+            raise invalid(f"The header {name} must be at most 4096 characters of ASCII.")
+        headers[name] = value
+    if not client.scope["query_string"]:
+        return ApiVersion(headers)
+
+    query = QueryParams(client.scope["query_string"])
+    azure_version = query.get("api-version")
+    if not _AZURE_API_VERSION.fullmatch(azure_version or ""):
+        azure_version = None
+    beta = client.dialect.name == "messages" and query.get("beta") == "true"
+    return ApiVersion(headers, azure_version, beta)

@@ -1,0 +1,72 @@
+"""The facts about one request that logs, metrics and traces may tell.
+
+There is no place here for a prompt, a reply, a credential or a salt. Points in time are Unix seconds.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from msgspec import Struct, field
+
+from cachewall.dialects.usage import Usage
+
+Readings = Callable[[], Iterable[tuple[float, Mapping[str, str]]]]  # returns a gauge's values, each with its labels
+
+
+class Attempt(Struct, gc=False):
+    """One try at sending a request to one replica."""
+
+    provider: str
+    model: str  # the name that tenants use
+    upstream_model: str
+    replica: str
+    url: str
+    started: float = field(default_factory=time.time)
+    first_chunk: float | None = None
+    first_token: float | None = None
+    ended: float = 0
+    error: str | None = None
+    usage: Usage | None = None
+
+
+class RequestLog:
+    """The record of one request. The request path fills it in, and `Telemetry.record` reads it at the end."""
+
+    def __init__(self, method: str, http_route: str | None, operation: str) -> None:
+        # What was asked
+        self.id = os.urandom(16).hex()
+        self.arrived = time.time()
+        self.method = method
+        self.http_route = http_route
+        self.operation = operation
+        self.traceparent: str | None = None
+        self.tenant: str | None = None
+        self.model: str | None = None
+        self.streamed = False
+
+        # How it went
+        self.attempts: list[Attempt] = []
+        self.first_byte: float | None = None  # of the generated reply, as the tenant got it
+        self.ended = 0.0
+        self.status: int | None = None
+        self.outcome = "ok"  # or `client_gone`, or an error's code
+        self.limit: str | None = None  # the one that refused it
+        self.cost_nanos = 0
+
+        # The hold
+        self.held_reason: str | None = None  # why it is held, or need not be
+        self.deadline_seconds: float | None = None
+        self.deadline_source: str | None = None
+        self.held_seconds: float | None = None  # None if it was not held
+        self.overran: bool | None = None  # whether it missed its deadline; None if it was not held that long
+
+    @property
+    def usage(self) -> Usage | None:
+        """The tokens of all attempts together, since one that failed may have been billed. None if none has a count."""
+        if len(self.attempts) == 1:
+            return self.attempts[0].usage
+        usages = [attempt.usage for attempt in self.attempts if attempt.usage is not None]
+        if not usages:
+            return None
+        return Usage._make(sum(column) for column in zip(*usages, strict=True))

@@ -1,0 +1,120 @@
+"""Finds the tenant that a request's headers name. A request without a tenant goes no further."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cachewall.config.load import Config
+from cachewall.config.policy import Policy
+from cachewall.tenants.jwks import KeySets
+from cachewall.tenants.keys import hash_key
+from cachewall_wire.errors import ApiError
+
+_MAX_CREDENTIALS = 4
+_MAX_TOKEN_CHARACTERS = 16384
+_MAX_CACHED_TOKENS = 20_000
+_TOKEN_CACHE_S = 60  # how long a token outlives the withdrawal of its key
+_BEARER = b"bearer "
+
+
+class Caller(NamedTuple):
+    """An authenticated tenant and, if it sent a JWT, the user that the token is for."""
+
+    policy: Policy
+    subject: tuple[str, str] | None = None  # the JWT's issuer and subject
+
+
+class _CachedToken(NamedTuple):
+    caller: Caller
+    valid_until: float
+
+
+class Authenticator:
+    """Checks API keys and JWTs. There is one for each configuration, so a reload forgets every verified token."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._callers_by_key_hash: dict[str, Caller] = {}
+        for policy in config.policies.values():
+            for key_hash in policy.api_keys:
+                self._callers_by_key_hash[key_hash] = Caller(policy)
+        self._token_cache: OrderedDict[str, _CachedToken] = OrderedDict()  # by the token's hash, oldest first
+
+    async def authenticate(self, headers: Iterable[tuple[bytes, bytes]], key_sets: KeySets) -> Caller:
+        """Return the caller that a request's headers name, or raise `ApiError`.
+
+        Some clients send a placeholder beside their key, so any one valid credential will do.
+        """
+        credentials = _credentials_in(headers)
+        if not 0 < len(credentials) <= _MAX_CREDENTIALS:
+            raise _unauthorized("Send one API key or token as `Authorization: Bearer`, `x-api-key` or `api-key`.")
+
+        callers = []
+        token_error = None
+        for credential in credentials:
+            digest = hash_key(credential)
+            key_caller = self._callers_by_key_hash.get(digest)
+            if key_caller is not None:
+                callers.append(key_caller)
+            elif self._may_be_token(credential):
+                try:
+                    token_caller = await self._authenticate_token(credential, digest, key_sets)
+                except ApiError as error:
+                    token_error = error
+                else:
+                    callers.insert(0, token_caller)  # A token goes before a key, since it may name a user too.
+
+        if not callers:
+            if token_error is not None:
+                raise token_error
+            raise _unauthorized("The API key is not valid.")
+        caller = callers[0]
+        for other in callers:
+            if other.policy is not caller.policy:
+                raise _unauthorized("The request carries the credentials of two tenants.")
+        return caller
+
+    def _may_be_token(self, credential: str) -> bool:
+        if not self._config.settings.issuers:
+            return False
+        return credential.count(".") == 2 and len(credential) <= _MAX_TOKEN_CHARACTERS
+
+    async def _authenticate_token(self, token: str, digest: str, key_sets: KeySets) -> Caller:
+        cached = self._token_cache.get(digest)
+        if cached is not None and time.time() < cached.valid_until:
+            return cached.caller
+
+        from cachewall.tenants import tokens  # PyJWT takes a while to import
+
+        try:
+            identity = await tokens.verify(token, self._config.settings.issuers, key_sets)
+        except tokens.TokenError as error:
+            raise _unauthorized(str(error)) from None
+        if identity.tenant is None or identity.tenant not in self._config.policies:
+            raise ApiError("forbidden", "The token names no tenant that its issuer may use here.")
+
+        caller = Caller(self._config.policies[identity.tenant], identity.subject)
+        valid_until = min(identity.expires, time.time() + _TOKEN_CACHE_S)
+        self._token_cache[digest] = _CachedToken(caller, valid_until)
+        if len(self._token_cache) > _MAX_CACHED_TOKENS:
+            self._token_cache.popitem(last=False)
+        return caller
+
+
+def _credentials_in(headers: Iterable[tuple[bytes, bytes]]) -> list[str]:
+    credentials = []
+    for name, value in headers:
+        if name == b"authorization" and value.lower().startswith(_BEARER):
+            credential = value[len(_BEARER) :].strip()
+        elif name in (b"x-api-key", b"api-key"):
+            credential = value.strip()
+        else:
+            continue
+        if credential:
+            credentials.append(credential.decode("latin-1"))
+    return credentials
+
+
+def _unauthorized(message: str) -> ApiError:
+    return ApiError("invalid_credential", message, headers={"www-authenticate": "Bearer"})

@@ -1,0 +1,212 @@
+"""The transport for every call that is not a tenant's or a probe's model call, on httpx.
+
+It uses httpx's connection pools without its client. The client is what keeps cookies, follows redirects, reads proxies
+from the environment and logs each URL, and none of that is wanted.
+"""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+
+import httpx
+
+from cachewall.config.settings import Timeouts
+from cachewall.upstreams.transport import (
+    CLOSED_EARLY,
+    CONTROL_TIMEOUTS,
+    DEFAULT_HEADERS,
+    INVALID_URL,
+    KEEP_ALIVE_S,
+    MAX_COPY_BYTES,
+    MAX_TRAILER_BYTES,
+    NOT_HTTP,
+    RESET,
+    TRAILER_WAIT_S,
+    Destination,
+    Endpoint,
+    Response,
+    Transport,
+    check_headers,
+    connection_broke,
+    destination_of,
+    join_host,
+    timed_out,
+    unreachable,
+    why_no_connection,
+)
+from cachewall_wire.errors import ApiError
+
+_MAX_DOCUMENT_BYTES = 1024 * 1024
+_MAX_IDLE_CONNECTIONS = 100  # The pool's work for each request grows with the square of this.
+_FAILURES = (httpx.TransportError, OSError, UnicodeError)
+
+
+class HttpxTransport(Transport):
+    """Sends requests with httpx.
+
+    Without `keep_alive`, each request has a connection of its own. So a health check or a reading never fails merely
+    because the server had just closed an idle one.
+    """
+
+    def __init__(self, *, keep_alive: bool = False) -> None:
+        self._limits = httpx.Limits(
+            max_connections=None,
+            max_keepalive_connections=_MAX_IDLE_CONNECTIONS if keep_alive else 0,
+            keepalive_expiry=KEEP_ALIVE_S,
+        )
+        # httpx pools by address alone. With a pool for each TLS name, a connection serves only the name that was
+        # checked. The pool for plain HTTP gets a context that trusts nobody, which costs nothing to make.
+        self._pools: dict[str | None, httpx.AsyncHTTPTransport] = {
+            None: self._new_pool(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        }
+
+    async def fetch(self, url: str) -> bytes:
+        """Get a small public document. Raises unless the status is 200."""
+        async with self.send(Endpoint(url), "GET", "", {}, None, CONTROL_TIMEOUTS) as response:
+            if response.status != 200:
+                raise ApiError("upstream_error", f"The answer had status {response.status}.")
+            return await response.body(_MAX_DOCUMENT_BYTES)
+
+    @asynccontextmanager
+    async def send(
+        self,
+        endpoint: Endpoint,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeouts: Timeouts,
+    ) -> AsyncIterator[Response]:
+        destination = destination_of(endpoint, path)
+        request = _build_request(destination, method, headers, body)
+        pool = self._pool_for(destination.origin.tls_name)
+
+        sent_at = asyncio.get_running_loop().time()
+        head_timeout_s = min(timeouts.first_byte_seconds, timeouts.total_seconds)
+        head_deadline = sent_at + head_timeout_s
+        request.extensions["timeout"] = {"connect": min(timeouts.connect_seconds, head_timeout_s)}
+        async with aclosing(await _read_head(pool, request, head_deadline)) as response:
+            yield _HttpxResponse(response, timeouts, sent_at, head_deadline)
+
+    async def aclose(self) -> None:
+        for pool in list(self._pools.values()):
+            await pool.aclose()
+
+    def _pool_for(self, tls_name: str | None) -> httpx.AsyncHTTPTransport:
+        if tls_name not in self._pools:
+            self._pools[tls_name] = self._new_pool(self._tls_context)
+        return self._pools[tls_name]
+
+    def _new_pool(self, tls_context: ssl.SSLContext) -> httpx.AsyncHTTPTransport:
+        return httpx.AsyncHTTPTransport(verify=tls_context, trust_env=False, limits=self._limits)
+
+
+class _HttpxResponse(Response):
+    """A reply that is read through httpx, as it came: a compressed body is never expanded."""
+
+    def __init__(self, response: httpx.Response, timeouts: Timeouts, sent_at: float, deadline: float) -> None:
+        self.status = response.status_code
+        self._raw_headers = response.headers.raw
+        self._chunks = response.aiter_raw()
+        self._has_ended = False
+        self._loop = asyncio.get_running_loop()
+        self._idle_s = timeouts.idle_seconds
+        self._deadline = deadline
+        self._last_deadline = sent_at + timeouts.total_seconds
+
+    async def chunk(self) -> bytes:
+        if self._loop.time() > self._deadline:
+            raise timed_out()
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                data = await anext(self._chunks, b"")
+        except _FAILURES as error:
+            raise _error_after_connecting(error) from None
+        self._has_ended = not data
+        if self.copy is not None and len(self.copy) < MAX_COPY_BYTES:
+            self.copy += data
+        return data
+
+    def made_progress(self) -> None:
+        self._deadline = min(self._last_deadline, self._loop.time() + self._idle_s)
+
+    async def read_trailer(self) -> None:
+        self._deadline = self._loop.time() + TRAILER_WAIT_S
+        with suppress(ApiError):
+            await self.body(MAX_TRAILER_BYTES)
+
+    def _is_drained(self) -> bool:
+        return self._has_ended
+
+
+def _build_request(
+    destination: Destination, method: str, headers: Mapping[str, str], body: bytes | None
+) -> httpx.Request:
+    check_headers(headers)
+    all_headers = {"host": destination.host_header, **DEFAULT_HEADERS, **headers}
+    if body is not None:
+        all_headers["content-length"] = str(len(body))  # in lower case like the rest, as the gateway sends it
+    origin = destination.origin
+    scheme = "https" if origin.tls_name else "http"
+    try:
+        return httpx.Request(
+            method,
+            f"{scheme}://{join_host(origin.address, origin.port)}{destination.target}",
+            headers=[(name.encode(), value.strip().encode()) for name, value in all_headers.items()],
+            content=body,
+            extensions={"sni_hostname": origin.tls_name},
+        )
+    except (httpx.InvalidURL, UnicodeError):
+        raise unreachable(INVALID_URL) from None
+
+
+async def _read_head(pool: httpx.AsyncHTTPTransport, request: httpx.Request, deadline: float) -> httpx.Response:
+    """Send a request, and wait for the head of its reply.
+
+    httpx's own timeouts start again with each byte, so they bound only the connecting. From the moment when the
+    request begins to go out, `deadline` applies, and a failure no longer means that the upstream has seen nothing.
+    """
+    timeout = asyncio.timeout(None)
+
+    async def on_event(name: str, _: object) -> None:
+        if name == "http11.send_request_headers.started":
+            timeout.reschedule(deadline)
+
+    request.extensions["trace"] = on_event
+    try:
+        async with timeout:
+            return await pool.handle_async_request(request)
+    except _FAILURES as error:
+        has_connected = timeout.when() is not None
+        if has_connected:
+            raise _error_after_connecting(error) from None
+        raise unreachable(why_no_connection(_system_error_behind(error))) from None
+
+
+def _error_after_connecting(error: Exception) -> ApiError:
+    """Turn a failure into our own error, without httpx's message, which may quote the reply."""
+    if isinstance(error, TimeoutError | httpx.TimeoutException):
+        return timed_out()
+    if isinstance(error, httpx.NetworkError):
+        return connection_broke(RESET)
+    if isinstance(error, httpx.RemoteProtocolError) and str(error).startswith(("illegal", "malformed")):
+        return connection_broke(NOT_HTTP)
+    return connection_broke(CLOSED_EARLY)
+
+
+def _system_error_behind(failure: Exception) -> OSError | UnicodeError:
+    """Find why a connection could not be made, below the errors that httpx, httpcore and anyio wrap it in."""
+    if isinstance(failure, httpx.ConnectTimeout):
+        return TimeoutError()
+    error: BaseException | None = failure
+    while error is not None and not isinstance(error, ssl.SSLEOFError | ssl.SSLWantReadError):
+        if isinstance(error, ExceptionGroup):  # One for each address. A host has refused only if all of them have.
+            numbers = {getattr(attempt, "errno", None) for attempt in error.exceptions}
+            if len(numbers) > 1:
+                return OSError()
+            error = error.exceptions[0]
+        if isinstance(error, UnicodeError) or (isinstance(error, OSError) and error.errno):
+            return error
+        error = error.__cause__ or error.__context__
+    return ConnectionResetError()  # The server hung up during the TLS handshake.

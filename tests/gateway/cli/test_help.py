@@ -1,0 +1,62 @@
+"""What `--help` shows a new user."""
+
+import re
+
+import pytest
+
+from tests.support.in_process import cachewall_in_process
+from tests.support.servers import cachewall
+
+OPTIONS = {
+    "init": "",
+    "up": "--dir --port",
+    "serve": "--config --workers --log-level",
+    "usage": "--config --since --until --tenant --model --requests --json --csv",
+    "check": "--config --json",
+    "probe": "--config --json --intrusive",
+    "incidents": "--config --since --until --json --csv",
+    "served": "--config --since --until --json --csv",
+    "quarantine": "--config --reason --json",
+    "release": "--config --lift-cap",
+    "erase": "--config --removed --json",
+    "audit": "--base-url --model --api-key --other-api-key --other-base-url --other-model --api --api-version --n "
+    "--workers --trials --samples --alpha --prompt-tokens --warm-sends --context-tokens --from --budget-tokens --yes "
+    "--json --report",
+    "key": "",
+}
+
+
+def options_in(help_text):
+    """Return the long options that a help lists, and check that each is described and shows no Python type."""
+    _, _, section = help_text.partition("\nOptions:\n")
+    assert not re.search(r"<(bool|str|path|int|float)\b", section)
+    entries = re.split(r"^  (?:-\w, )?(?=--)", section, flags=re.MULTILINE)[1:]
+    assert all(re.search(r"\s\s[A-Z].*\.", entry, re.DOTALL) for entry in entries)
+    return [entry.split()[0] for entry in entries]
+
+
+def test_every_command_is_listed_with_a_whole_sentence(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    done = cachewall_in_process("--help")
+    _, _, commands = done.stdout.partition("\nCommands:\n")
+    assert re.findall(r"^  ([a-z]+) +[A-Z].*[^.]\.$", commands, re.MULTILINE) == [*OPTIONS, "backend"]
+
+
+@pytest.mark.parametrize("command", OPTIONS)
+def test_a_commands_help_describes_each_of_its_options(command):
+    done = cachewall_in_process(command, "--help")
+    assert done.returncode == 0
+    assert options_in(done.stdout) == [*OPTIONS[command].split(), "--help"]
+
+
+def test_the_backends_help_reads_the_same_way():
+    done = cachewall("backend", "--help")
+    assert done.stdout.startswith("Usage: cachewall backend ")
+    assert {"--model", "--port", "--kv-tokens"} < set(options_in(done.stdout))
+
+
+def test_the_help_loads_nothing_slow(monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imported = set(re.findall(r"\| +(\w+)$", cachewall("--help").stderr, re.MULTILINE))
+    assert "typer" in imported
+    assert imported.isdisjoint({"httpx", "scipy", "uvicorn", "opentelemetry", "redis"})

@@ -1,0 +1,209 @@
+"""Authenticating with JWTs, against issuers on real sockets."""
+
+import base64
+import hmac
+import json
+import time
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+from cachewall.tenants import authenticator, jwks
+from tests.support.servers import eventually
+from tests.support.standin import StandIn, chunk, events_of
+
+RSA_KEY = rsa.generate_private_key(65537, 2048)
+NEXT_KEY = rsa.generate_private_key(65537, 2048)
+EC_KEY = ec.generate_private_key(ec.SECP256R1())
+CLAIM = "https://example.org/org"
+
+
+class Issuer(StandIn):
+    """An identity provider. Its private keys are given by key id."""
+
+    def __init__(self, **keys):
+        super().__init__()
+        self.pages["/.well-known/openid-configuration"] = {"issuer": self.root, "jwks_uri": self.root + "/keys"}
+        self.publish(**keys)
+
+    def publish(self, **keys):
+        self.keys = keys
+        self.pages["/keys"] = {"keys": [public_jwk(key) | {"kid": kid} for kid, key in keys.items()]}
+
+    def claims(self, tenant="a", **more):
+        claims = {
+            "iss": self.root,
+            "aud": "cachewall",
+            "exp": time.time() + 600,
+            "sub": "ann",
+            CLAIM: {"id": tenant},
+            **more,
+        }
+        return {name: value for name, value in claims.items() if value is not None}
+
+    def token(self, tenant="a", kid="one", key=None, **more):
+        key = key or self.keys[kid]
+        return jwt.encode(self.claims(tenant, **more), key, algorithm_of(key), {"kid": kid})
+
+
+def algorithm_of(key):
+    return "ES256" if key is EC_KEY else "RS256"
+
+
+def public_jwk(key):
+    return jwt.get_algorithm_by_name(algorithm_of(key)).to_jwk(key.public_key(), as_dict=True)
+
+
+def base64url(data):
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def bearer(token):
+    return {"authorization": f"Bearer {token}"}
+
+
+@pytest.fixture
+def issuer(cleanup):
+    return cleanup.enter_context(Issuer(one=RSA_KEY))
+
+
+@pytest.fixture
+def partner(cleanup):
+    return cleanup.enter_context(Issuer(one=EC_KEY, two=RSA_KEY))
+
+
+@pytest.fixture
+def gateway(deploy, upstream, issuer, partner):
+    common = {"audience": "cachewall", "tenant_claim": [CLAIM, "id"]}
+    issuers = [
+        {"issuer": issuer.root, "tenants": ["a", "eu-*"], **common},
+        {
+            "issuer": partner.root,
+            "tenants": ["a", "b"],
+            "algorithms": "ES256",
+            "jwks_url": partner.root + "/keys?v=2",
+            **common,
+        },
+    ]
+    gateway = deploy(
+        upstream.url, tenants={"a": {"cache": {"scope": "user"}}, "b": {}, "eu-1": {}}, settings={"issuers": issuers}
+    )
+    gateway.status_with = lambda token: gateway.chat(headers=bearer(token)).status_code
+    return gateway
+
+
+def test_each_issuer_is_bound_to_its_keys_algorithms_and_tenants(gateway, issuer, partner):
+    for tenant in ("a", "eu-1"):
+        assert gateway.status_with(issuer.token(tenant)) == 200
+    for tenant in ("b", "eu-2", ["a"]):
+        assert gateway.status_with(issuer.token(tenant)) == 403
+
+    assert gateway.status_with(partner.token("b", kid="one")) == 200
+    assert gateway.status_with(partner.token("b", kid="two")) == 401  # an RSA key, where only ES256 is allowed
+
+    for unpublished_key in (EC_KEY, NEXT_KEY):
+        assert gateway.status_with(issuer.token(key=unpublished_key)) == 401
+
+
+def test_the_audience_issuer_and_times_are_checked_with_leeway(gateway, issuer):
+    now = time.time()
+    for claims in ({"aud": ["other", "cachewall"]}, {"exp": now - 2}, {"nbf": now + 20}):
+        assert gateway.status_with(issuer.token(**claims)) == 200
+    for claims in (
+        {"aud": "other"},
+        {"aud": None},
+        {"exp": None},
+        {"exp": now - 60},
+        {"nbf": now + 600},
+        {"iss": "x"},
+        {"exp": "soon"},
+    ):
+        assert gateway.status_with(issuer.token(**claims)) == 401
+    assert "expired" in gateway.chat(headers=bearer(issuer.token(exp=1))).text
+
+
+def test_no_none_no_algorithm_confusion_and_no_key_from_the_token(gateway, issuer, partner):
+    def forged(header, secret=None):
+        encoded_header = base64url(json.dumps(header).encode())
+        encoded_claims = base64url(json.dumps(issuer.claims()).encode())
+        body = f"{encoded_header}.{encoded_claims}"
+        signature = b""
+        if secret:
+            signature = hmac.digest(secret, body.encode(), "sha256")
+        return f"{body}.{base64url(signature)}"
+
+    public = RSA_KEY.public_key().public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+    header_with_key = {"jwk": partner.pages["/keys"]["keys"][0], "jku": partner.root + "/keys", "kid": "one"}
+    tokens = [
+        forged({"alg": "none"}),
+        forged({"alg": "HS256", "kid": "one"}, public),
+        forged({"alg": ["RS256"]}),
+        "a.b.c",
+        forged({"alg": "RS256", "kid": {}}),
+        jwt.encode(issuer.claims(), EC_KEY, "ES256", header_with_key),
+    ]
+    assert {gateway.status_with(token) for token in tokens} == {401}
+    assert not partner.fetched
+
+
+def test_keys_rotate_with_a_cooldown_and_outlast_an_outage(gateway, issuer):
+    assert gateway.status_with(issuer.token()) == 200
+    issuer.publish(one=RSA_KEY, two=NEXT_KEY)
+    assert gateway.status_with(issuer.token(kid="two")) == 200
+    assert {gateway.status_with(issuer.token(kid=f"made-up-{i}", key=RSA_KEY)) for i in range(5)} == {401}
+    assert issuer.fetched.count("/keys") == 2
+
+
+def test_the_last_good_keys_stay_and_a_withdrawn_key_goes(gateway, issuer, monkeypatch):
+    monkeypatch.setattr(jwks, "REFRESH_S", 0)
+    monkeypatch.setattr(authenticator, "_TOKEN_CACHE_S", 0)
+    token = issuer.token()
+    assert gateway.status_with(token) == 200
+    issuer.pages["/keys"] = 500
+    eventually(lambda: issuer.fetched.count("/keys") > 1)
+    assert gateway.status_with(token) == 200
+    issuer.publish(two=NEXT_KEY)
+    eventually(lambda: gateway.status_with(token) == 401)
+
+
+def test_an_issuer_that_was_never_reached_lets_nobody_in(gateway, issuer):
+    issuer.stop()
+    assert gateway.status_with(issuer.token()) == 503
+
+
+@pytest.mark.without("hold")
+def test_a_cached_token_expires_and_a_running_stream_outlives_it(gateway, issuer, upstream):
+    token = issuer.token(exp=int(time.time()) - 26)  # The leeway of 30 seconds leaves it four.
+    gate = upstream.waits(chunk("a"))
+    with gateway.http.stream(
+        "POST", "/v1/completions", headers=bearer(token), json={"model": "chat", "prompt": "x", "stream": True}
+    ) as stream:
+        eventually(lambda: gateway.http.get("/v1/models", headers=bearer(token)).status_code == 401)
+        gate.set()
+        assert events_of(stream.read().decode())[-1] == "[DONE]"
+
+
+def test_a_cached_token_follows_a_reload(gateway, issuer):
+    token = issuer.token("eu-1")
+    assert gateway.status_with(token) == 200
+    (gateway.deployment.folder / "policies/eu-1.yaml").unlink()
+    eventually(lambda: gateway.status_with(token) == 403)
+
+
+def test_the_subject_and_its_issuer_partition_whatever_user_the_body_names(gateway, issuer, partner, upstream):
+    for token, user in (
+        (issuer.token(), "x"),
+        (issuer.token(), "y"),
+        (issuer.token(sub="bob"), "x"),
+        (partner.token(), "x"),
+    ):
+        gateway.chat(headers=bearer(token), user=user)
+    gateway.chat(user="ann")
+    salts = [seen.body["cache_salt"] for seen in upstream.seen]
+    assert salts[0] == salts[1]
+    assert len(set(salts)) == 4
+    assert not any("eyJ" in str(seen) for seen in upstream.seen)

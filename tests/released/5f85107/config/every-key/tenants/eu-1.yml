@@ -1,0 +1,2 @@
+tenant: eu-1
+profile: gold

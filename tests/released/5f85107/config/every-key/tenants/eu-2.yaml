@@ -1,0 +1,3 @@
+tenant: eu-2
+profile: Strict
+cache: {scope: request}
