@@ -1,0 +1,140 @@
+"""The tutorial and the guides work when their steps are followed in order. Stand-ins replace vLLM and the providers."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import anthropic
+import httpx
+import openai
+import pytest
+import yaml
+
+from tests.support.manual import EXAMPLE_KEY, ROOT, Walkthrough, run_example
+from tests.support.provider import ANSWER
+from tests.support.servers import cachewall, eventually, free_port, program
+
+pytestmark = pytest.mark.slow
+
+HELLO = [{"role": "user", "content": "Hello"}]
+PROVIDER_KEYS = dict.fromkeys(["OPENAI_API_KEY", "AZURE_OPENAI_API_KEY", "ANTHROPIC_API_KEY"], "a-key-for-the-stand-in")
+
+
+def in_place_of_vllm(engine):
+    return {"http://127.0.0.1:8000/v1": engine.url, "meta-llama/Llama-3.1-8B-Instruct": "served"}
+
+
+def in_place_of_providers(provider):
+    return {
+        "https://api.openai.com/v1": provider.url,
+        "https://NAME.openai.azure.com": provider.root,
+        "https://api.anthropic.com": provider.root,
+    }
+
+
+def test_the_tutorial(tmp_path):
+    tutorial = Walkthrough("docs/tutorial.md", tmp_path, {"127.0.0.1:8000": f"127.0.0.1:{free_port()}"})
+    # `cachewall up` would write these files itself, but with the usual ports.
+    cachewall("init", tmp_path)
+    config = tmp_path / "cachewall.yaml"
+    admin = "admin: {listen: '127.0.0.1:8081', token: {file: secrets/admin.token}}\n"
+    config.write_text(tutorial.localize(config.read_text() + admin))
+
+    with tutorial.serving("cachewall up"):
+        answer = tutorial.run("capital of France")
+        assert "Paris" in answer
+        assert "cached_tokens" not in answer
+        eventually(lambda: "apart (salt, proven)" in tutorial.run("cachewall check"), timeout=240)
+
+        tutorial.run("signals: show")
+        counts = re.findall(r'"cached_tokens":(\d+)', tutorial.run("This is confidential"))
+        acme_first, acme_again, globex_first, globex_again = map(int, counts)
+        assert acme_first < acme_again == globex_again
+        assert globex_first == 0
+
+        assert tutorial.step("text", '"summary"').strip() in tutorial.run("/api/status")
+        assert "globex" in tutorial.run("cachewall usage")
+
+        assert "\nsha256:" in tutorial.run("cachewall key")
+        tutorial.write("policies/initech.yaml")
+        eventually(lambda: httpx.get(f"{tutorial.url}/v1/models", headers={"x-api-key": EXAMPLE_KEY}).is_success)
+
+
+def test_the_guide_to_vllm(engine, tmp_path):
+    guide = Walkthrough("docs/guides/vllm.md", tmp_path, in_place_of_vllm(engine))
+    guide.run("cachewall init")
+    guide.write("cachewall.yaml")
+    assert "the owner hit 10 times, and a stranger never" in guide.run("cachewall probe")
+    with guide.serving("cachewall serve"):
+        assert '"choices"' in guide.run("curl")
+        eventually(lambda: guide.has_logged("the salt is proven"))
+
+
+def test_the_guide_to_hosted_apis(provider, tmp_path):
+    guide = Walkthrough("docs/guides/hosted-apis.md", tmp_path, in_place_of_providers(provider))
+    guide.run("cachewall init", **PROVIDER_KEYS)
+    guide.write("cachewall.yaml")
+    assert guide.run("cachewall check").count("probes may spend") == 3
+    assert not provider.seen
+
+    def call_with_each_sdk():
+        script = guide.step("python", "AzureOpenAI")
+        answers = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True, timeout=120)
+        assert answers.splitlines() == [ANSWER] * 3
+
+    with guide.serving("cachewall serve"):
+        call_with_each_sdk()
+        eventually(lambda: guide.has_logged("no probe has tried"))
+        eventually(lambda: guide.run("cachewall check").count("apart (marker, proven)") == 3, timeout=120)
+        call_with_each_sdk()
+        eventually(lambda: guide.has_logged("the marker is proven"))
+
+
+def test_the_guide_to_coding_agents(provider, tmp_path):
+    """The official SDKs stand in for the agents, with the addresses and models that the guide gives to the agents."""
+    Walkthrough("docs/guides/hosted-apis.md", tmp_path).run("cachewall init", **PROVIDER_KEYS)
+    guide = Walkthrough("docs/guides/coding-agents.md", tmp_path, in_place_of_providers(provider))
+    guide.write("cachewall.yaml")
+    guide.write("policies/alice.yaml")
+    claude = dict(re.findall(r"export (\w+)=(.*)", guide.step("sh", "claude -p")))
+    codex = tomllib.loads(guide.step("toml", "model_provider"))
+    codex_url = codex["model_providers"][codex["model_provider"]]["base_url"]
+
+    with guide.serving("cachewall serve"):
+        with anthropic.Anthropic(base_url=claude["ANTHROPIC_BASE_URL"], auth_token=EXAMPLE_KEY) as client:
+            offered = {model.id for model in client.models.list()}
+            assert {claude["ANTHROPIC_MODEL"], claude["ANTHROPIC_DEFAULT_HAIKU_MODEL"]} <= offered
+            reply = client.messages.create(model=claude["ANTHROPIC_MODEL"], max_tokens=10, messages=HELLO)
+            assert reply.content[-1].text == ANSWER
+        with openai.OpenAI(base_url=codex_url, api_key=EXAMPLE_KEY) as client:
+            assert client.responses.create(model=codex["model"], input="Hello").output_text == ANSWER
+
+
+def test_the_production_guide_with_redis_and_two_workers(engine, redis, tmp_path):
+    replacements = in_place_of_vllm(engine) | {"redis://127.0.0.1:6379": redis.url}
+    guide = Walkthrough("docs/guides/production.md", tmp_path, replacements)
+    cachewall("init", tmp_path)
+    guide.write("cachewall.yaml")
+    assert "warning" not in guide.run("cachewall check")
+    with guide.serving("cachewall serve"):
+        eventually(lambda: 'worker="1"' in guide.run("/metrics"))
+        guide.run("/readyz")
+
+
+def test_the_production_guides_alerts_are_valid_without_helm(tmp_path):
+    promtool = program("promtool", "apt install prometheus")
+    shutil.copy(ROOT / "charts/cachewall/alerts.yaml", tmp_path)
+    Walkthrough("docs/guides/production.md", tmp_path).run("cachewall-alerts.yaml")
+    subprocess.run([promtool, "check", "rules", tmp_path / "cachewall-alerts.yaml"], check=True)
+
+
+def test_the_production_guides_values_render(tmp_path):
+    program("helm", "brew install helm, or micromamba install -c conda-forge kubernetes-helm")
+    guide = Walkthrough("docs/guides/production.md", tmp_path)
+    guide.write("values.yaml")
+    replaced = {"upgrade --install": "template", "values.yaml": tmp_path / "values.yaml"}
+    rendered = run_example(guide.step("sh", "helm upgrade"), replaced, cwd=ROOT)
+    kinds = {resource["kind"] for resource in yaml.safe_load_all(rendered) if resource}
+    assert {"Deployment", "StatefulSet", "PrometheusRule"} <= kinds
