@@ -17,8 +17,8 @@ from cachewall.admin import login
 from cachewall.admin.page import render_console, render_login, stylesheet
 from cachewall.admin.status import PAGE_SIZE, TenantQuery, status_of
 from cachewall.admin.tenants import LevelGauge
-from cachewall.proxy.app import health_routes
 from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.health import health_routes
 from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint, Transport
 from cachewall_wire.body import read_body
 from cachewall_wire.disconnect import ClientGoneError

@@ -5,8 +5,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
-from starlette.requests import Request
-from starlette.responses import JSONResponse
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -15,6 +13,7 @@ from cachewall.dialects.responses.request import StoredResponse
 from cachewall.dialects.table import DIALECTS, SECONDARY_PATHS
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.health import health_routes
 from cachewall.proxy.models import list_models, show_model
 from cachewall.proxy.pipeline import serve_model_request, serve_stored_response
 from cachewall.telemetry.logs import fields, log
@@ -80,19 +79,6 @@ def create_app(gateway: Gateway) -> ASGIApp:
         await endpoint(scope, receive, send)
 
     return app
-
-
-def health_routes(gateway: Gateway) -> list[Route]:
-    """Return `/healthz` and `/readyz`, which the admin port serves too."""
-
-    async def readiness(_: Request) -> JSONResponse:
-        if gateway.draining():
-            return JSONResponse({"status": "draining"}, 503)
-        if not gateway.state.ready:
-            return JSONResponse({"status": "waiting for the state"}, 503)
-        return JSONResponse({"status": "ready"})
-
-    return [Route("/healthz", JSONResponse({"status": "ok"})), Route("/readyz", readiness)]
 
 
 def _route_specs() -> Iterator[_RouteSpec]:
