@@ -24,10 +24,21 @@ class FairQueue:
             return sum(map(len, self._waiters.values()))
         return len(self._waiters.get(owner, ()))
 
+    def resize(self, slots: int | None) -> None:
+        """Change the number of slots. Those who have one keep it."""
+        self._slots = slots
+        self._serve_waiters()
+
+    def try_acquire(self, owner: str) -> bool:
+        """Take a slot if that needs no wait. If this returns True, the caller must `release` it."""
+        if owner in self._waiters or not self._has_room_for(owner):
+            return False
+        self._take(owner)
+        return True
+
     async def acquire(self, owner: str) -> None:
         """Wait for a slot. Unless this raises, the caller must `release` it."""
-        if owner not in self._waiters and self._has_room_for(owner):
-            self._take(owner)
+        if self.try_acquire(owner):
             return
         waiter = asyncio.get_running_loop().create_future()
         self._waiters.setdefault(owner, deque()).append(waiter)
@@ -49,8 +60,7 @@ class FairQueue:
         self._serve_waiters()
 
     def _serve_waiters(self) -> None:
-        while owners := [owner for owner in self._waiters if self._has_room_for(owner)]:
-            owner = min(owners, key=self._taken_by_owner.__getitem__)
+        while self._waiters and (owner := self._next_owner()) is not None:
             waiters = self._waiters.pop(owner)
             waiter = waiters.popleft()
             if waiters:
@@ -59,8 +69,23 @@ class FairQueue:
                 self._take(owner)
                 waiter.set_result(None)
 
+    def _next_owner(self) -> str | None:
+        """Return whose turn it is. The search ends at the first who has no slot, however many are waiting."""
+        if self._is_full():
+            return None
+        candidates = []
+        for owner in self._waiters:
+            if self._has_room_for(owner):
+                if owner not in self._taken_by_owner:
+                    return owner
+                candidates.append(owner)
+        return min(candidates, key=self._taken_by_owner.__getitem__, default=None)
+
+    def _is_full(self) -> bool:
+        return self._slots is not None and self._taken >= self._slots
+
     def _has_room_for(self, owner: str) -> bool:
-        if self._slots is not None and self._taken >= self._slots:
+        if self._is_full():
             return False
         return self._slots_per_owner is None or self._taken_by_owner[owner] < self._slots_per_owner
 

@@ -19,7 +19,8 @@ from cachewall.admin.status import PAGE_SIZE, TenantQuery, status_of
 from cachewall.admin.tenants import LevelGauge
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.health import health_routes
-from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint, Transport
+from cachewall.upstreams.httpx_transport import HttpxTransport
+from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
 from cachewall_wire.body import read_body
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError, invalid, openai_error
@@ -39,7 +40,9 @@ Handler = Callable[[Request], Awaitable[Response]]
 class AdminApp:
     """The handlers of the admin port. `sibling_urls` are the private addresses of this server's other workers."""
 
-    def __init__(self, gateway: Gateway, transport: Transport, sibling_urls: Sequence[str], levels: LevelGauge) -> None:
+    def __init__(
+        self, gateway: Gateway, transport: HttpxTransport, sibling_urls: Sequence[str], levels: LevelGauge
+    ) -> None:
         self._gateway = gateway
         self._transport = transport
         self._sibling_urls = sibling_urls

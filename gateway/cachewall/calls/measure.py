@@ -46,7 +46,8 @@ async def measure(
     `ask_history`, the upstream is not asked for the size of a response that the call continues.
     """
     failure: Exception = NoCounterError()
-    counters = [TokenCounter(client, call.route, endpoint, call.http.headers) for endpoint in endpoints]
+    partition = call.connection_partition()
+    counters = [TokenCounter(client, partition, call.route, endpoint, call.http.headers) for endpoint in endpoints]
     for counter in counters:
         try:
             return await _count_upstream(counter, call, ask_history=ask_history)

@@ -84,6 +84,15 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
             return self
         return msgspec.structs.replace(self, http=http)
 
+    def connection_partition(self) -> Partition:
+        """Return the partition on whose connections the call goes.
+
+        A call about a stored response names no user, so it may be any user's, and gets a connection of its own.
+        """
+        if self.stored_created_at is not None:
+            return Partition.single_use(self.walls.partition.tenant)
+        return self.walls.partition
+
     def new_scanner(self) -> CanaryScanner:
         """Return a canary scanner for one reply to this call."""
         walls = self.walls

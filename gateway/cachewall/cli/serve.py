@@ -42,7 +42,7 @@ def run_serve(path: Path, log_level: str, workers: int) -> int:
 
     def worker_main(index: int, config: Config, restarted: bool) -> None:
         with usage_errors():
-            uvloop.run(_serve(config, listeners, worker=index, restarted=restarted))
+            uvloop.run(_serve(config, listeners, worker=index, workers=workers, restarted=restarted))
 
     return Supervisor(config, worker_main, on_stop=listeners.tenants.close).run(workers)
 
@@ -65,8 +65,10 @@ def _open_listeners(settings: Settings, path: Path, workers: int) -> Listeners:
     return Listeners(tenants, admin, private=tuple(listen("127.0.0.1", 0) for _ in range(workers)))
 
 
-async def _serve(config: Config, listeners: Listeners, *, worker: int | None, restarted: bool = False) -> None:
-    async with gateway_service(config, listeners, worker=worker) as service:
+async def _serve(
+    config: Config, listeners: Listeners, *, worker: int | None, workers: int = 1, restarted: bool = False
+) -> None:
+    async with gateway_service(config, listeners, worker=worker, workers=workers) as service:
         _tune_garbage_collector()
         service.server.stop_on_signals()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, service.reloader.ask)

@@ -69,6 +69,7 @@ class Timeouts:
     first_byte_seconds: Seconds = 600
     idle_seconds: Seconds = 120
     total_seconds: Seconds = 3600
+    queue_seconds: Seconds = 30
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Upstream:
     probe_tokens_per_day: NonNegativeInt | None = None
     timeouts: Timeouts = Timeouts()
     retries: Annotated[int, integer_parser(0, 10)] = 2
+    concurrency: PositiveInt | None = None  # of one gateway, on the operator's account
 
     def __post_init__(self) -> None:
         if not self.urls:

@@ -24,7 +24,7 @@ from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import Endpoint, UnreachableError
+from cachewall.upstreams.transport import Endpoint, OwnTroubleError, UnreachableError
 from cachewall.walls.canary import CanaryMatch, LeakError
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
@@ -115,7 +115,7 @@ class ProbeClient:
         tries = 1 if once else _TRIES
         for _ in range(tries):
             self.budget.take(reserved_tokens)
-            reply = await self._attempt(request, call, self._timeouts(reserved_tokens), leave=leave)
+            reply = await self._attempt_in_turn(request, call, self._timeouts(reserved_tokens), leave=leave)
             reply.estimated_tokens = size.best_estimate
             spent_tokens = _spent_tokens(call, reply)
             if spent_tokens is not None:
@@ -139,6 +139,14 @@ class ProbeClient:
         headers = {name: value for name, value in self.dialect.headers.items() if value}
         return call.with_http(call.http._replace(headers=headers))
 
+    async def _attempt_in_turn(self, request: Json, call: WalledCall, timeouts: Timeouts, *, leave: bool) -> ProbeReply:
+        """Wait for a slot at the upstream, and then send a call once. The wait is no part of the reply's times."""
+        try:
+            async with self.client.queues.probe_slot(self.route):
+                return await self._attempt(request, call, timeouts, leave=leave)
+        except ApiError as error:
+            return ProbeReply(error=error)
+
     async def _attempt(self, request: Json, call: WalledCall, timeouts: Timeouts, *, leave: bool) -> ProbeReply:
         """Send a call once, and record its times, its usage and any failure."""
         builder = builder_for(call, request, self.replica.name, "probe", time.time())
@@ -152,7 +160,10 @@ class ProbeClient:
 
         try:
             try:
-                async with self.client.send(self.route, self.replica.endpoint, call.http, timeouts) as response:
+                partition = call.connection_partition()
+                async with self.client.send(
+                    partition, self.route, self.replica.endpoint, call.http, timeouts
+                ) as response:
                     reply.headers = response.headers
                     response.copy = reply.body
                     ending = await relay.run(response, on_events)
@@ -192,7 +203,7 @@ def _spent_tokens(call: WalledCall, reply: ProbeReply) -> int | None:
     if reply.usage is not None:
         plausible_tokens = len(call.http.body or b"") + call.output_tokens + _OVERHEAD_TOKENS
         return min(plausible_tokens, sum(reply.usage))  # An upstream can report anything.
-    if isinstance(reply.error, UnreachableError | AccountRefusedError):
+    if isinstance(reply.error, UnreachableError | OwnTroubleError | AccountRefusedError):
         return 0
     if reply.error is not None and reply.error.status < 500:
         return 0

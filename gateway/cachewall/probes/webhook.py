@@ -11,7 +11,8 @@ from cachewall.config.settings import Webhook
 from cachewall.state.incidents import Incident
 from cachewall.state.probe_results import Delivery, ProbeResults
 from cachewall.telemetry.logs import fields, log
-from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint, Transport
+from cachewall.upstreams.httpx_transport import HttpxTransport
+from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
 from cachewall_wire.errors import ApiError
 
 _GIVE_UP_AFTER_S = 86400
@@ -20,7 +21,7 @@ _MAX_POSTS_PER_PASS = 20
 _SECRET_PREFIX = "whsec_"
 
 
-async def deliver_incidents(probe_results: ProbeResults, transport: Transport, webhook: Webhook | None) -> None:
+async def deliver_incidents(probe_results: ProbeResults, transport: HttpxTransport, webhook: Webhook | None) -> None:
     """Post the incidents that are due, oldest first.
 
     Each is delivered at least once. What is still to do is in the store, so it outlasts a restart.
@@ -47,7 +48,7 @@ def _due_deliveries(probe_results: ProbeResults) -> list[tuple[Incident, Deliver
     return due
 
 
-async def _post(transport: Transport, webhook: Webhook, incident: Incident) -> bool:
+async def _post(transport: HttpxTransport, webhook: Webhook, incident: Incident) -> bool:
     """Post one incident, and return whether the webhook took it."""
     body = msgspec.json.encode({"type": "incident", "version": 1, "data": incident})
     timestamp = str(int(time.time()))

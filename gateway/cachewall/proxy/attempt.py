@@ -5,6 +5,7 @@ import time
 from cachewall.calls.errors import tenant_error
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.relay import Ending, Relay, builder_for
+from cachewall.dialects.replies import ReplyBuilder
 from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.proxy.door import PromptCount
 from cachewall.proxy.gateway import Gateway
@@ -12,7 +13,7 @@ from cachewall.proxy.reply_writer import ReplyWriter
 from cachewall.proxy.request import ValidatedRequest
 from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.replicas import OpenRequest, Replica
-from cachewall.upstreams.transport import TimedOutError
+from cachewall.upstreams.transport import OwnTroubleError, TimedOutError
 from cachewall_wire.errors import ApiError
 
 
@@ -45,17 +46,20 @@ async def attempt_on(
 
     try:
         try:
+            sending = gateway.upstream_client.send(call.connection_partition(), route, replica.endpoint, call.http)
             with OpenRequest(replica, lambda: not writer.begun):
-                async with gateway.upstream_client.send(route, replica.endpoint, call.http) as response:
+                async with sending as response:
                     ending = await Relay(call, builder, encoder, attempt).run(response, writer.write)
+                    _note_end(attempt, call, builder)
+                    _check_reply(gateway, request, call, count, attempt)  # here, so that a doubt ends the connection
         except RawUpstreamError as raw:
             attempt.error = str(raw.status or "upstream_error")
             raise tenant_error(raw, call, builder.scanner) from None
         finally:
-            attempt.ended = time.time()
-            if call.dialect.runs_model and builder.usage and builder.usage.prompt:  # Some upstreams send zeros.
-                attempt.usage = builder.usage
-        _check_reply(gateway, request, call, count, attempt)
+            _note_end(attempt, call, builder)
+    except OwnTroubleError:
+        request.log.attempts.pop()  # The replica had no part in it.
+        raise
     except ApiError as error:
         if attempt.error is None:
             attempt.error = "timeout" if isinstance(error, TimedOutError) else error.code
@@ -68,6 +72,12 @@ async def attempt_on(
     if not ending.is_stream and not builder.context.assemble:  # An assembled one was counted piece by piece.
         writer.reserve(len(ending.body))
     return ending
+
+
+def _note_end(attempt: Attempt, call: WalledCall, builder: ReplyBuilder) -> None:
+    attempt.ended = time.time()
+    if call.dialect.runs_model and builder.usage and builder.usage.prompt:  # Some upstreams send zeros.
+        attempt.usage = builder.usage
 
 
 def _check_reply(

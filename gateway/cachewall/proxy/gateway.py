@@ -18,15 +18,25 @@ class Gateway:
     """What the request path, the probes and the admin port share. It holds them, and does nothing itself."""
 
     def __init__(self, snapshot: ConfigSnapshot, state: State, client: UpstreamClient, telemetry: Telemetry) -> None:
-        self.snapshot = snapshot  # replaced whole by a reload
         self.state = state
         self.telemetry = telemetry
         self.draining: Callable[[], bool] = lambda: False
         self.replica_pool = ReplicaPool(client.transport)
         self.key_sets = KeySets(client.transport.fetch)
         self.upstream_client = client
+        self.snapshot = snapshot
         self.probe_results = state.probe_results
         self.isolation = Isolation(self.probe_results, self.replica_pool, client)
         self.body_budget = BodyBudget()
         self.holds = Holds()
         self.alarms = Alarms(self.probe_results)
+
+    @property
+    def snapshot(self) -> ConfigSnapshot:
+        """The configuration in force. A reload replaces it whole."""
+        return self._snapshot
+
+    @snapshot.setter
+    def snapshot(self, snapshot: ConfigSnapshot) -> None:
+        self._snapshot = snapshot
+        self.upstream_client.queues.configure(snapshot.settings.upstreams)

@@ -15,6 +15,7 @@ from cachewall.proxy.plan import Plan, make_plan
 from cachewall.proxy.reply_writer import ReplyWriter
 from cachewall.proxy.request import ValidatedRequest
 from cachewall.proxy.retry import Action, ReplicaQueue, Situation, next_action
+from cachewall.upstreams.queues import Turn
 from cachewall.upstreams.replicas import Affinity
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import UnreachableError
@@ -22,6 +23,7 @@ from cachewall_wire.disconnect import UntilClientLeaves
 from cachewall_wire.errors import ApiError
 
 _AFFINITY_CHARACTERS = 1024
+_NO_REPLICA_LEFT = "No replica is left for this model."
 
 
 async def send(gateway: Gateway, client: Downstream, request: ValidatedRequest, plan: Plan) -> Ending:
@@ -32,14 +34,14 @@ async def send(gateway: Gateway, client: Downstream, request: ValidatedRequest, 
     """
     with UntilClientLeaves(client.receive, client.linger), Heartbeats(client, streamed=request.streamed):
         try:
-            return await _send_to_model(gateway, client, request, plan)
+            return await _send_in_turn(gateway, client, request, plan, on_fallback=False)
         except ApiError as error:
             fallbacks = _fallbacks(request, plan)
             action = next_action(error, Situation(client_has_output=client.has_output, fallbacks=len(fallbacks)))
             while action is Action.FALL_BACK:
                 try:
                     fallback_plan = await make_plan(gateway, request, fallbacks.pop(0))
-                    return await _send_to_model(gateway, client, request, fallback_plan)
+                    return await _send_in_turn(gateway, client, request, fallback_plan, on_fallback=True)
                 except ApiError as fallback_error:
                     situation = Situation(client.has_output, fallbacks=len(fallbacks), on_fallback=True)
                     action = next_action(fallback_error, situation)
@@ -49,10 +51,54 @@ async def send(gateway: Gateway, client: Downstream, request: ValidatedRequest, 
             raise
 
 
-async def _send_to_model(gateway: Gateway, client: Downstream, request: ValidatedRequest, plan: Plan) -> Ending:
+async def _send_in_turn(
+    gateway: Gateway, client: Downstream, request: ValidatedRequest, plan: Plan, *, on_fallback: bool
+) -> Ending:
+    """Wait for the request's turn at the upstream, and send it. After a 429 that others caused, wait for another.
+
+    Each turn has a hold of its own, so no wait counts against a deadline.
+    """
+    call = plan.call
+    turn = gateway.upstream_client.queues.new_turn(
+        call.route,
+        request.policy.tenant,
+        call.estimated_tokens + call.output_tokens,
+        runs_model=call.dialect.runs_model,
+        held=plan.held,
+    )
+    while True:
+        try:
+            plan = await _begin_turn(gateway, request, plan, turn)
+            return await _send_to_model(gateway, client, request, plan, turn)
+        except ApiError:
+            if not turn.may_retry or client.has_output:
+                raise
+            if not on_fallback and _fallbacks(request, plan):  # One of those may answer at once.
+                raise
+        finally:
+            turn.end()
+
+
+async def _begin_turn(gateway: Gateway, request: ValidatedRequest, plan: Plan, turn: Turn) -> Plan:
+    """Wait for the turn, and return the plan. It is made anew if a quarantine or a proof has changed meanwhile."""
+    if not plan.replicas:
+        raise ApiError("upstream_unavailable", _NO_REPLICA_LEFT)
+    try:
+        await turn.begin(plan.replicas)
+    finally:
+        request.log.queued_seconds += turn.waited_s
+    route = plan.call.route
+    if turn.waited_s and gateway.isolation.statuses.of(route, plan.call.dialect) != plan.status:
+        return await make_plan(gateway, request, route)
+    return plan
+
+
+async def _send_to_model(
+    gateway: Gateway, client: Downstream, request: ValidatedRequest, plan: Plan, turn: Turn
+) -> Ending:
     """Pass the door, and try the model's replicas. The hold covers all the attempts, and their errors too."""
     if not plan.replicas:
-        raise ApiError("upstream_unavailable", "No replica is left for this model.")
+        raise ApiError("upstream_unavailable", _NO_REPLICA_LEFT)
     count = await pass_door(gateway, request, plan)
     request.log.model = plan.call.route.model
     client.reply.set_or_clear("x-cachewall-dropped", plan.call.dropped)
@@ -62,7 +108,7 @@ async def _send_to_model(gateway: Gateway, client: Downstream, request: Validate
     # Cancelling during the hand-off from prefill to decode is what trips SGLang's late writes.
     client.before_cancel = partial(writer.linger, for_first_token=plan.status.disaggregated)
     try:
-        ending = await writer.deliver(partial(_try_replicas, gateway, request, plan, count, writer))
+        ending = await writer.deliver(partial(_try_replicas, gateway, request, plan, count, writer, turn))
     finally:
         client.before_cancel = None
     client.note_output(writer.output_tokens)
@@ -70,10 +116,10 @@ async def _send_to_model(gateway: Gateway, client: Downstream, request: Validate
 
 
 async def _try_replicas(
-    gateway: Gateway, request: ValidatedRequest, plan: Plan, count: PromptCount, writer: ReplyWriter
+    gateway: Gateway, request: ValidatedRequest, plan: Plan, count: PromptCount, writer: ReplyWriter, turn: Turn
 ) -> Ending:
     """Attempt the call on one replica after another, for as long as `next_action` says so."""
-    replicas = plan.replicas
+    replicas = turn.open_among(plan.replicas)
     affinity = None
     if len(replicas) > 1:
         affinity = _affinity(request, plan.call.route)
@@ -85,10 +131,14 @@ async def _try_replicas(
         if affinity:
             gateway.replica_pool.remember(affinity, replica)
         try:
+            if replica.name in gateway.probe_results.quarantines:  # since the plan was made
+                raise UnreachableError("upstream_unavailable", _NO_REPLICA_LEFT)
+            turn.note_attempt(replica)
             return await attempt_on(gateway, request, plan.call, count, replica, writer)
         except ApiError as error:
-            if isinstance(error, UnreachableError):
+            if isinstance(error, UnreachableError) and replica.name not in gateway.probe_results.quarantines:
                 replica.mark_unreachable(error)
+            turn.note_failure(replica, error)
             queue.note_failure(replica, error)
             action = next_action(error, queue.situation(reply_begun=writer.begun))
         if action is Action.RETRY:

@@ -36,6 +36,9 @@ def add_gauges(gateway: Gateway, reloader: Reloader, levels: LevelGauge) -> None
         counts = Counter(incident.kind for incident in incidents if incident.last_time > since)
         return [(count, {"kind": kind}) for kind, count in counts.items()]
 
+    def queued_requests() -> GaugeReadings:
+        return [(count, {"upstream": name}) for name, count in gateway.upstream_client.queues.waiting().items()]
+
     single("state.up", "Whether the state store answers", lambda: state.failure is None)
     single("config.valid", "Whether the files on disk are the ones in force", lambda: not reloader.watcher.problems)
     single("ledger.waiting_records", "Requests that the store has yet to take", lambda: state.ledger.waiting)
@@ -45,5 +48,6 @@ def add_gauges(gateway: Gateway, reloader: Reloader, levels: LevelGauge) -> None
     per_replica("replica.up", "Whether a replica is healthy", lambda replica: replica.healthy)
     per_replica("replica.open_requests", "Requests at a replica", lambda replica: replica.open_requests)
     per_replica("replica.quarantined", "Whether a replica is in quarantine", is_quarantined)
+    telemetry.gauge("queue.requests", "Requests that wait for a turn at an upstream", queued_requests)
     telemetry.gauge("incidents", "Of the last day", recent_incidents)
     telemetry.gauge("isolation", "Each tenant's level on each model, as the console shows it", levels.readings)

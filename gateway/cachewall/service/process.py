@@ -22,6 +22,7 @@ from cachewall.telemetry.telemetry import Telemetry
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.llhttp_transport import LlhttpTransport
+from cachewall.upstreams.queues import WorkerShare
 from cachewall.upstreams.replicas import CHECK_EVERY_S
 from cachewall_wire.selfcheck import check_uvicorn
 from cachewall_wire.server import Server, url_of
@@ -51,7 +52,12 @@ class Service(NamedTuple):
 
 @asynccontextmanager
 async def gateway_service(
-    config: Config, listeners: Listeners, *, worker: int | None = None, adjust: AdjustConfig = lambda config: config
+    config: Config,
+    listeners: Listeners,
+    *,
+    worker: int | None = None,
+    workers: int = 1,
+    adjust: AdjustConfig = lambda config: config,
 ) -> AsyncIterator[Service]:
     """Start a gateway's background work and its admin port, and stop them when the block ends.
 
@@ -61,7 +67,8 @@ async def gateway_service(
     await check_uvicorn()
     state = State(config.settings)
     async with AsyncExitStack() as stack:
-        client = await stack.enter_async_context(aclosing(UpstreamClient(LlhttpTransport())))
+        share = WorkerShare(worker or 0, workers)
+        client = await stack.enter_async_context(aclosing(UpstreamClient(LlhttpTransport(), share)))
         telemetry = Telemetry(scraped=listeners.admin is not None, instance=state.writer, worker=worker)
         stack.push_async_callback(telemetry.aclose)
         gateway = Gateway(ConfigSnapshot(adjust(config)), state, client, telemetry)

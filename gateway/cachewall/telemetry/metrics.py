@@ -68,6 +68,8 @@ class Metrics:
             self._holds[model, str(request.overran).lower()] += 1
         if request.held_seconds is not None:
             self._hold_delay.record(model, request.held_seconds)
+        if request.queued_seconds:
+            self._queue_wait.record(model, request.queued_seconds)
         if request.cost_nanos:
             self._cost[tenant, model] += request.cost_nanos / 1e9
 
@@ -101,6 +103,7 @@ class Metrics:
 
     def _create_histograms(self, histograms: HistogramProducer) -> None:
         self._hold_delay = histograms.add("cachewall.hold.delay", "s", _DURATION_BOUNDS_S, self._model_attributes)
+        self._queue_wait = histograms.add("cachewall.queue.wait", "s", _DURATION_BOUNDS_S, self._model_attributes)
         self._server_duration = histograms.add(
             "gen_ai.server.request.duration", "s", _DURATION_BOUNDS_S, self._server_attributes
         )

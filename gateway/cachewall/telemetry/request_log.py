@@ -47,6 +47,7 @@ class RequestLog:
 
         # How it went
         self.attempts: list[Attempt] = []
+        self.queued_seconds = 0.0  # spent waiting for turns at upstreams
         self.first_byte: float | None = None  # of the generated reply, as the tenant got it
         self.ended = 0.0
         self.status: int | None = None

@@ -80,6 +80,8 @@ def _log_fields(request: RequestLog, trace_id: str | None) -> dict[str, object]:
     }
     if request.held_reason:
         line["held_reason"] = request.held_reason
+    if request.queued_seconds:
+        line["queued_seconds"] = round(request.queued_seconds, 4)
     if request.attempts:
         line["replica"] = request.attempts[-1].replica
 

@@ -1,19 +1,25 @@
 """Calling a replica as its kind expects: at the right address, and with the account's credential."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlencode
 
 from cachewall.config.settings import Timeouts
 from cachewall.upstreams.httpx_transport import HttpxTransport
+from cachewall.upstreams.queues import UpstreamQueues, WorkerShare
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import Endpoint, Response, Transport
+from cachewall.walls.partition import Partition
 
 if TYPE_CHECKING:
     from cachewall.upstreams.entra import EntraTokens
 
 _AZURE_DEPLOYMENT_PATHS = ("/chat/completions", "/completions", "/embeddings")
+_ONLY_WORKER = WorkerShare()
+
+_Send = Callable[[Endpoint, str, str, Mapping[str, str], bytes | None, Timeouts], AbstractAsyncContextManager[Response]]
 
 
 class HttpCall(NamedTuple):
@@ -31,8 +37,9 @@ class HttpCall(NamedTuple):
 class UpstreamClient:
     """Sends calls to replicas. Model calls go over `model_transport`, and all others over `transport`."""
 
-    def __init__(self, model_transport: Transport) -> None:
+    def __init__(self, model_transport: Transport, share: WorkerShare = _ONLY_WORKER) -> None:
         self.transport = HttpxTransport()
+        self.queues = UpstreamQueues(share)
         self._model_transport = model_transport
         self._entra: EntraTokens | None = None
 
@@ -44,38 +51,42 @@ class UpstreamClient:
         await self.transport.aclose()
 
     def send(
-        self, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts | None = None
+        self, partition: Partition, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts | None = None
     ) -> AbstractAsyncContextManager[Response]:
-        """Send a call that runs a model or counts tokens, for `async with`."""
-        return self._send(self._model_transport, route, endpoint, call, timeouts or route.upstream.timeouts)
+        """Send a call that runs a model or counts tokens, for `async with`, on a connection of `partition`'s own.
+
+        Check the reply inside the block: if the block raises, the connection is not used again.
+        """
+        send = partial(self._model_transport.send_for, partition)
+        return self._send(send, route, endpoint, call, timeouts or route.upstream.timeouts)
 
     def send_control(
         self, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
     ) -> AbstractAsyncContextManager[Response]:
         """Send a call that reads or manages the engine itself, for `async with`."""
-        return self._send(self.transport, route, endpoint, call, timeouts)
+        return self._send(self.transport.send, route, endpoint, call, timeouts)
 
     def _send(
-        self, transport: Transport, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
+        self, send: _Send, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
     ) -> AbstractAsyncContextManager[Response]:
         headers = _headers_for(route, call)
         path = _path_for(route, endpoint, call)
         endpoint = _endpoint_for(route, endpoint, call)
         if route.upstream.entra and not route.api_key and not route.owner:
             call = call._replace(path=path, headers=headers)
-            return self._send_with_entra_token(transport, endpoint, call, timeouts)
-        return transport.send(endpoint, call.method, path, headers, call.body, timeouts)
+            return self._send_with_entra_token(send, endpoint, call, timeouts)
+        return send(endpoint, call.method, path, headers, call.body, timeouts)
 
     @asynccontextmanager
     async def _send_with_entra_token(
-        self, transport: Transport, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
+        self, send: _Send, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
     ) -> AsyncIterator[Response]:
         if self._entra is None:
             from cachewall.upstreams import entra  # It needs an optional extra.
 
             self._entra = entra.EntraTokens()
         headers = {**call.headers, "authorization": f"Bearer {await self._entra.token()}"}
-        async with transport.send(endpoint, call.method, call.path, headers, call.body, timeouts) as response:
+        async with send(endpoint, call.method, call.path, headers, call.body, timeouts) as response:
             yield response
 
 

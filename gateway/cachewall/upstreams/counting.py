@@ -1,7 +1,7 @@
 """Asking an upstream how many tokens a prompt has."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -16,6 +16,9 @@ from cachewall.dialects.usage import Tokens
 from cachewall.upstreams.client import HttpCall, UpstreamClient
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import Endpoint
+from cachewall.walls.partition import Partition
+
+_T = TypeVar("_T")
 
 _TIMEOUTS = Timeouts(first_byte_seconds=60, total_seconds=60)
 _COUNTING_ROUTES = {"messages": MessagesCount, "responses": ResponsesCount}
@@ -48,6 +51,16 @@ class _Reply(msgspec.Struct):
             raise malformed_reply()
         return bytes(self.tokens).count(b",") + 1
 
+    def used_tokens(self) -> int:
+        if self.usage is None:
+            return 0
+        return self.usage.input_tokens + self.usage.output_tokens
+
+    def rendered_prompt(self) -> str:
+        if self.prompt is None:
+            raise malformed_reply()
+        return self.prompt
+
 
 _REPLY_DECODER = msgspec.json.Decoder(_Reply)
 
@@ -56,6 +69,7 @@ class TokenCounter(NamedTuple):
     """Counts tokens at one endpoint. Each method raises `NoCounterError` if the upstream lacks its route."""
 
     client: UpstreamClient
+    partition: Partition
     route: Route
     endpoint: Endpoint
     headers: Mapping[str, str]
@@ -80,36 +94,30 @@ class TokenCounter(NamedTuple):
 
     async def count_stored_response(self, response_id: str) -> int:
         """Count all that a stored response brings to the next prompt."""
-        reply = await self._ask(f"/responses/{quote(response_id, safe='')}", None)
-        if reply.usage is None:
-            return 0
-        return reply.usage.input_tokens + reply.usage.output_tokens
+        return await self._ask(f"/responses/{quote(response_id, safe='')}", None, _Reply.used_tokens)
 
     async def _count_on_llamacpp(self, body: Json) -> int:
         """Render the chat and then tokenize it, since the route that does both is missing from some builds."""
         if "messages" in body:
-            rendered = await self._ask("/apply-template", body, at_root=True)
-            text = rendered.prompt
+            text = await self._ask("/apply-template", body, _Reply.rendered_prompt, at_root=True)
         else:
             text = body["prompt"]
-        if text is None:
-            raise malformed_reply()
         tokenize_body = {"model": body["model"], "content": text, "add_special": True}
         return await self._count("/tokenize", tokenize_body, at_root=True)
 
     async def _count(self, path: str, body: Json, *, at_root: bool = False) -> int:
-        reply = await self._ask(path, body, at_root=at_root)
-        return reply.total_tokens()
+        return await self._ask(path, body, _Reply.total_tokens, at_root=at_root)
 
-    async def _ask(self, path: str, body: Json | None, *, at_root: bool = False) -> _Reply:
+    async def _ask(self, path: str, body: Json | None, use: Callable[[_Reply], _T], *, at_root: bool = False) -> _T:
+        """Make one call, and return what `use` takes from its reply. If that raises, the connection is closed."""
         if body:
             call = HttpCall(path, msgspec.json.encode(body), headers=self.headers, at_root=at_root)
         else:
             call = HttpCall(path, method="GET", headers=self.headers, at_root=at_root)
-        async with self.client.send(self.route, self.endpoint, call, _TIMEOUTS) as response:
+        async with self.client.send(self.partition, self.route, self.endpoint, call, _TIMEOUTS) as response:
             reply_body = await response.body()
-        if response.status in (404, 405, 501):
-            raise NoCounterError
-        if response.status != 200:
-            raise RawUpstreamError(reply_body, response.status)
-        return decode(_REPLY_DECODER, reply_body)
+            if response.status in (404, 405, 501):
+                raise NoCounterError
+            if response.status != 200:
+                raise RawUpstreamError(reply_body, response.status)
+            return use(decode(_REPLY_DECODER, reply_body))

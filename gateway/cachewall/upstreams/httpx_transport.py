@@ -7,7 +7,7 @@ from the environment and logs each URL, and none of that is wanted.
 import asyncio
 import ssl
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 
 import httpx
 
@@ -35,6 +35,7 @@ from cachewall.upstreams.transport import (
     unreachable,
     why_no_connection,
 )
+from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 
 _MAX_DOCUMENT_BYTES = 1024 * 1024
@@ -67,6 +68,21 @@ class HttpxTransport(Transport):
             if response.status != 200:
                 raise ApiError("upstream_error", f"The answer had status {response.status}.")
             return await response.body(_MAX_DOCUMENT_BYTES)
+
+    def send_for(
+        self,
+        partition: Partition,
+        endpoint: Endpoint,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeouts: Timeouts,
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send one of an audit's requests. They are all its own, and share connections to keep its timings steady."""
+        if not partition.is_probe:
+            raise RuntimeError("a tenant's request must not go over a shared connection")
+        return self.send(endpoint, method, path, headers, body, timeouts)
 
     @asynccontextmanager
     async def send(

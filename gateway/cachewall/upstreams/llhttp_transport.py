@@ -32,19 +32,23 @@ from cachewall.upstreams.transport import (
     unreachable,
     why_no_connection,
 )
+from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 
 _NEXT_ADDRESS_AFTER_S = 0.25
+
+_Key = tuple[Partition, Origin]
 
 
 class LlhttpTransport(Transport):
     """Sends model calls over pooled connections. Tenants' concurrency limits bound how many there are."""
 
     def __init__(self) -> None:
-        self._idle: dict[Origin, dict[Connection, None]] = {}  # Each inner dict is an ordered set.
+        self._idle: dict[_Key, dict[Connection, None]] = {}  # Each inner dict is an ordered set.
 
-    def send(
+    def send_for(
         self,
+        partition: Partition,
         endpoint: Endpoint,
         method: str,
         path: str,
@@ -52,32 +56,33 @@ class LlhttpTransport(Transport):
         body: bytes | None,
         timeouts: Timeouts,
     ) -> "_Request":
-        return _Request(self, endpoint, method, path, headers, body, timeouts)
+        return _Request(self, partition, endpoint, method, path, headers, body, timeouts)
 
     async def aclose(self) -> None:
         for connections in list(self._idle.values()):
             for connection in list(connections):
                 connection.close()
 
-    def take_idle(self, origin: Origin) -> Connection | None:
-        """Take the idle connection to `origin` that was used last, if there is one."""
-        connections = self._idle.get(origin)
+    def take_idle(self, key: _Key) -> Connection | None:
+        """Take the idle connection for `key` that was used last, if there is one."""
+        connections = self._idle.get(key)
         while connections:
             connection, _ = connections.popitem()
             if connection.is_open:
                 return connection
         return None
 
-    def release(self, origin: Origin, connection: Connection) -> None:
+    def release(self, key: _Key, connection: Connection) -> None:
         """Put a connection back in the pool if it is clean, and close it otherwise."""
         if connection.finish_request():
-            self._idle.setdefault(origin, {})[connection] = None
+            self._idle.setdefault(key, {})[connection] = None
 
-    async def connect(self, origin: Origin, timeout_s: float) -> Connection:
+    async def connect(self, key: _Key, timeout_s: float) -> Connection:
         """Open a new connection. Raises `UnreachableError` if that fails."""
         loop = asyncio.get_running_loop()
+        _, origin = key
         tls_context = self._tls_context if origin.tls_name else None
-        new_connection = partial(Connection, on_closed=partial(self._forget, origin))
+        new_connection = partial(Connection, on_closed=partial(self._forget, key))
         try:
             async with asyncio.timeout(timeout_s):
                 addresses = await loop.getaddrinfo(origin.address, origin.port, type=socket.SOCK_STREAM)
@@ -89,24 +94,25 @@ class LlhttpTransport(Transport):
         except (OSError, UnicodeError) as error:
             raise unreachable(why_no_connection(error)) from None
 
-    def _forget(self, origin: Origin, connection: Connection) -> None:
-        connections = self._idle.get(origin, {})
+    def _forget(self, key: _Key, connection: Connection) -> None:
+        connections = self._idle.get(key, {})
         connections.pop(connection, None)
         if not connections:
-            self._idle.pop(origin, None)
+            self._idle.pop(key, None)
 
 
 class _Request(Struct):
     """One request, as a context manager that has a connection for as long as its block runs."""
 
     transport: LlhttpTransport
+    partition: Partition
     endpoint: Endpoint
     method: str
     path: str
     headers: Mapping[str, str]
     body: bytes | None
     timeouts: Timeouts
-    _in_use: tuple[Origin, Connection] | None = None
+    _in_use: tuple[_Key, Connection] | None = None
 
     async def __aenter__(self) -> Response:
         origin, first_lines = _request_start(self.endpoint, self.method, self.path)
@@ -114,12 +120,13 @@ class _Request(Struct):
         timeouts = self.timeouts
         head_timeout_s = min(timeouts.first_byte_seconds, timeouts.total_seconds)
         sent_at = asyncio.get_running_loop().time()
-        connection = self.transport.take_idle(origin)
+        key = (self.partition, origin)
+        connection = self.transport.take_idle(key)
         while True:
             is_reused = connection is not None
             if connection is None:
-                connection = await self.transport.connect(origin, min(timeouts.connect_seconds, head_timeout_s))
-            self._in_use = origin, connection
+                connection = await self.transport.connect(key, min(timeouts.connect_seconds, head_timeout_s))
+            self._in_use = key, connection
             connection.deadline = sent_at + head_timeout_s
             try:
                 connection.send(head, self.body or b"", close=self.headers.get("connection") == "close")

@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 
 from cachewall.config.policy import ReplicaConfig
 from cachewall.telemetry.logs import fields, log
+from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.tasks import BackgroundTasks
-from cachewall.upstreams.transport import CONTROL_TIMEOUTS, REFUSED, Endpoint, TimedOutError, Transport, timed_out
+from cachewall.upstreams.transport import CONTROL_TIMEOUTS, REFUSED, Endpoint, TimedOutError, timed_out
 from cachewall_wire.errors import ApiError
 from cachewall_wire.interruption import Interruptible
 
@@ -113,7 +114,7 @@ class _Entry(NamedTuple):
 class ReplicaPool:
     """Keeps the replicas of all routes. It outlives reloads, so that a replica keeps its load and its health."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: HttpxTransport) -> None:
         self.generation = 0  # rises when a replica comes or goes
         self._transport = transport
         self._replicas: dict[_Entry, list[Replica]] = {}

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from cachewall.config.settings import Timeouts
+from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
@@ -43,6 +44,10 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 class UnreachableError(ApiError):
     """No connection was made, so the upstream has seen nothing of the request."""
+
+
+class OwnTroubleError(ApiError):
+    """The gateway itself ran out of something, such as descriptors. That says nothing of the upstream."""
 
 
 class TimedOutError(ApiError):
@@ -136,8 +141,9 @@ class Transport(ABC):
     """Sends HTTP requests. It does not limit its connections, since that would queue one request behind another."""
 
     @abstractmethod
-    def send(
+    def send_for(
         self,
+        partition: Partition,
         endpoint: Endpoint,
         method: str,
         path: str,
@@ -145,7 +151,7 @@ class Transport(ABC):
         body: bytes | None,
         timeouts: Timeouts,
     ) -> AbstractAsyncContextManager[Response]:
-        """Send a request, for `async with`. Leaving the block before the reply has ended cancels the request."""
+        """Send a partition's request, for `async with`. Leaving the block before the reply has ended cancels it."""
 
     @abstractmethod
     async def aclose(self) -> None:

@@ -36,6 +36,11 @@ class Partition(NamedTuple):
         """Whether the partition belongs to one of the gateway's own probes."""
         return self.name[0] == "probe"
 
+    @property
+    def is_single_use(self) -> bool:
+        """Whether the partition is that of one request."""
+        return self.name[0] == "request"
+
     def hint(self, keyring: Keyring, upstream: str, value: str) -> str:
         """Derive what replaces a tenant's routing hint or user name. It can equal no other partition's."""
         return keyring.derive("hint/1", upstream, value, *self.name).hex()

@@ -24,12 +24,14 @@ from cachewall.upstreams.transport import (
     TimedOutError,
     UnreachableError,
 )
+from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 from tests.support.standin import StandIn
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\nmine"
 STRAY = OK.replace(b"mine", b"lost")
 CLOSE = None
+PROBE = Partition("probe 1", ("probe", "1"))
 
 both_transports = pytest.mark.parametrize(
     "transport_class", [LlhttpTransport, partial(HttpxTransport, keep_alive=True)], ids=["llhttp", "httpx"]
@@ -53,7 +55,7 @@ async def scripted(*replies, transport_class=LlhttpTransport, heads=None, timeou
                     await asyncio.sleep(0.002)
 
     async def call(method="POST", **headers):
-        async with transport.send(Endpoint(url), method, "/", headers, None, timeouts) as response:
+        async with transport.send_for(PROBE, Endpoint(url), method, "/", headers, None, timeouts) as response:
             return await response.body(100_000)
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, aclosing(transport_class()) as transport:
@@ -152,7 +154,9 @@ def test_tls_checks_the_authority_and_the_name(transport_class, trusted, host, r
         with suppress(UnreachableError):
             async with (
                 aclosing(transport_class()) as transport,
-                transport.send(endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS) as response,
+                transport.send_for(
+                    PROBE, endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS
+                ) as response,
             ):
                 return b"choices" in await response.body()
         return False
@@ -180,7 +184,7 @@ def failure_to_connect(transport_class, url, timeouts=CONTROL_TIMEOUTS):
         with pytest.raises(UnreachableError) as raised:
             async with (
                 aclosing(transport_class()) as transport,
-                transport.send(Endpoint(url), "GET", "", {}, None, timeouts),
+                transport.send_for(PROBE, Endpoint(url), "GET", "", {}, None, timeouts),
             ):
                 pass
         return raised.value.cause
@@ -261,7 +265,9 @@ def test_an_address_keeps_its_host_name_and_shares_no_connection_with_another(tr
 
     async def call(transport, host):
         endpoint = Endpoint.at(f"https://{host}:{server.port}", "127.0.0.1")
-        async with transport.send(endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS) as response:
+        async with transport.send_for(
+            PROBE, endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS
+        ) as response:
             await response.body()
 
     async def run():
