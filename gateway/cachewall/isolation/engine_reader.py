@@ -12,7 +12,7 @@ from cachewall.upstreams.capacity import READERS, EngineServer
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import Endpoint
+from cachewall.upstreams.transport import Endpoint, OwnTroubleError
 from cachewall_wire.errors import ApiError
 
 
@@ -63,6 +63,8 @@ async def _read_worker(server: EngineServer) -> Reading | None:
     """Return a worker's reading, or None if it does not answer or gives no size."""
     try:
         reading = await _read_server(server)
+    except OwnTroubleError:  # It says nothing of the worker, whose absence would end the replica's proofs.
+        raise
     except ApiError:
         return None
     if reading.advertised_tokens or reading.pool_tokens:

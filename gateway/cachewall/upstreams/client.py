@@ -72,6 +72,8 @@ class UpstreamClient:
         headers = _headers_for(route, call)
         path = _path_for(route, endpoint, call)
         endpoint = _endpoint_for(route, endpoint, call)
+        if route.urls_owner:
+            endpoint = endpoint._replace(owner=route.urls_owner)
         if route.upstream.entra and not route.api_key and not route.owner:
             call = call._replace(path=path, headers=headers)
             return self._send_with_entra_token(send, endpoint, call, timeouts)

@@ -1,29 +1,55 @@
 """One HTTP/1.1 connection to an upstream, parsed by llhttp. It carries one request at a time."""
 
 import asyncio
+import select
+import socket
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import cast
 
 import httptools
 
-from cachewall.upstreams.transport import CLOSED_EARLY, KEEP_ALIVE_S, NOT_HTTP, RESET, connection_broke, timed_out
+from cachewall.upstreams.transport import (
+    CLOSED_EARLY,
+    KEEP_ALIVE_S,
+    NOT_HTTP,
+    RESET,
+    Origin,
+    RareWarning,
+    connection_broke,
+    join_host,
+    timed_out,
+)
 from cachewall_wire.errors import ApiError
 
+MAX_REQUESTS = 100  # on one connection
+
+_TLS_KEEP_ALIVE_S = 30  # A handshake is costly, and what ends TLS as a rule keeps a connection for a minute.
 _MAX_HEAD_BYTES = 128 * 1024
 _MAX_UNREAD_BYTES = 256 * 1024
+_COMPARED_REQUEST_BYTES = 2048  # at each end
+_COMPARED_REPLY_BYTES = 512  # at its start, where it has its id
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+_STRAY_REPLY = RareWarning("an upstream sent a reply that no request was waiting for")
 
 
 class Connection(asyncio.Protocol):
     """Writes a request and buffers its reply until the caller takes it.
 
-    A byte that comes while no reply is due closes the connection, so that no caller can be given another's reply.
+    A stray reply cannot be told from a true one, and would leave every later reply one behind. So it carries no further
+    request after a status that is not 2xx, a reply that began before the request was sent, a byte while no reply was
+    due, or a reply that starts like the one before although the requests differ; and never more than `MAX_REQUESTS`.
     """
 
-    def __init__(self, on_closed: Callable[["Connection"], object]) -> None:
+    def __init__(self, origin: Origin, on_closed: Callable[["Connection"], object]) -> None:
         self.loop = asyncio.get_running_loop()
         self.deadline = 0.0  # of the present wait; or, while the connection is idle, of the connection itself
         self.is_open = True
+        self._origin = origin
         self._on_closed = on_closed
+        self._requests_sent = 0
         self._is_idle = False
         self._failure_cause = CLOSED_EARLY
 
@@ -35,8 +61,14 @@ class Connection(asyncio.Protocol):
         self._unread: list[bytes] = []
         self._unread_bytes = 0
         self._bytes_since_body = 0  # of a head or a trailer
-        self._asked_to_close = False
+        self._is_last = False  # Whatever the reply says, no request follows it.
         self._is_reusable = False
+        self._request_digest = 0
+        self._body_start = b""
+
+        # The exchange before it.
+        self._previous_request_digest = 0
+        self._previous_body_start = b""
 
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -50,14 +82,19 @@ class Connection(asyncio.Protocol):
         """Whether the whole reply has arrived and been taken."""
         return self.complete and not self._unread
 
-    def send(self, head: bytes, body: bytes, *, close: bool = False) -> None:
-        """Write a request. With `close`, its head says `connection: close`, which a server need not repeat."""
+    def send(self, head: bytes, body: bytes, *, is_last: bool = False) -> None:
+        """Write a request. With `is_last`, the connection is closed after its reply."""
+        self._requests_sent += 1
+        self._previous_request_digest = self._request_digest
+        self._previous_body_start = self._body_start
+        self._request_digest = hash((head, body[:_COMPARED_REQUEST_BYTES], body[-_COMPARED_REQUEST_BYTES:]))
+        self._body_start = b""
         self.status = 0
         self.headers = []
         self.reply_started = False
         self.complete = False
         self._bytes_since_body = 0
-        self._asked_to_close = close
+        self._is_last = is_last or self._requests_sent >= MAX_REQUESTS
         self._is_reusable = False
         self._is_idle = False
         if self.is_open:
@@ -70,6 +107,8 @@ class Connection(asyncio.Protocol):
         if self._unread_bytes > _MAX_UNREAD_BYTES and self.is_open:
             self._transport.resume_reading()
         self._unread_bytes = 0
+        if len(self._body_start) < _COMPARED_REPLY_BYTES:
+            self._body_start += data[: _COMPARED_REPLY_BYTES - len(self._body_start)]
         return data
 
     def wait_for_data(self) -> "asyncio.Future[None]":
@@ -86,18 +125,27 @@ class Connection(asyncio.Protocol):
 
         If it may not, it is closed, which cancels the request upstream.
         """
-        self._is_idle = (
-            self.is_open and self._is_reusable and not self._unread and not self._transport.get_write_buffer_size()
-        )
+        self._is_idle = self.is_open and self._is_reusable and not self._unread and not self._may_be_a_repeat()
         if not self._is_idle:
             self.close()
-        self.deadline = self.loop.time() + KEEP_ALIVE_S
+        self.headers = []
+        self.deadline = self.loop.time() + (_TLS_KEEP_ALIVE_S if self._origin.tls_name else KEEP_ALIVE_S)
         return self._is_idle
 
+    def is_quiet(self) -> bool:
+        """Return whether it is open, with nothing in its socket that the event loop has yet to read."""
+        return self.is_open and not self._transport.is_closing() and not self._poller.poll(0)
+
     def close(self) -> None:
-        """Drop the connection at once, and wake the caller that waits on it."""
+        """Drop the connection at once, and wake the caller that waits on it.
+
+        It is reset. After an orderly close its port would be kept for a minute, and a busy gateway would run out.
+        """
         if self.is_open:
             self.is_open = False
+            if not self._transport.is_closing():
+                with suppress(OSError):
+                    self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             self._transport.abort()
             self._wake()
 
@@ -105,6 +153,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._socket: socket.socket = transport.get_extra_info("socket")
+        self._poller = select.poll()
+        self._poller.register(self._socket.fileno(), select.POLLIN)
 
     def connection_lost(self, exc: Exception | None) -> None:
         closed_by_server = self.is_open and exc is None
@@ -121,8 +172,12 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.complete:
+            if data.startswith(b"HTTP/") and not data.startswith(b" 408", len(b"HTTP/1.1")):  # that it is idle
+                _STRAY_REPLY.log(address=join_host(self._origin.address, self._origin.port))
             self.close()
             return
+        if not self.reply_started and self._transport.get_write_buffer_size():
+            self._is_last = True
         self.reply_started = True
         chunks_before = len(self._unread)
         try:
@@ -166,7 +221,11 @@ class Connection(asyncio.Protocol):
         """Note the end of the final reply."""
         if self.status:
             self.complete = True
-            self._is_reusable = self._parser.should_keep_alive() and not self._asked_to_close
+            self._is_reusable = self.status < 300 and self._parser.should_keep_alive() and not self._is_last
+
+    def _may_be_a_repeat(self) -> bool:
+        is_new_request = self._request_digest != self._previous_request_digest
+        return is_new_request and self._requests_sent > 1 and self._body_start == self._previous_body_start
 
     def _body_ends_at_close(self) -> bool:
         """Return whether the head has arrived, and names no other way to tell where the body ends."""

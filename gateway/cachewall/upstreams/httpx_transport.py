@@ -5,6 +5,7 @@ from the environment and logs each URL, and none of that is wanted.
 """
 
 import asyncio
+import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
@@ -12,6 +13,8 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 import httpx
 
 from cachewall.config.settings import Timeouts
+from cachewall.upstreams.resolver import Resolver
+from cachewall.upstreams.tls import TrustStore
 from cachewall.upstreams.transport import (
     CLOSED_EARLY,
     CONTROL_TIMEOUTS,
@@ -25,21 +28,24 @@ from cachewall.upstreams.transport import (
     TRAILER_WAIT_S,
     Destination,
     Endpoint,
+    Origin,
     Response,
     Transport,
+    UnreachableError,
     check_headers,
     connection_broke,
     destination_of,
+    failure_to_connect,
     join_host,
     timed_out,
     unreachable,
-    why_no_connection,
 )
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 
 _MAX_DOCUMENT_BYTES = 1024 * 1024
 _MAX_IDLE_CONNECTIONS = 100  # The pool's work for each request grows with the square of this.
+_MAX_ADDRESSES = 3  # that are tried, of a tenant's own host
 _FAILURES = (httpx.TransportError, OSError, UnicodeError)
 
 
@@ -51,6 +57,8 @@ class HttpxTransport(Transport):
     """
 
     def __init__(self, *, keep_alive: bool = False) -> None:
+        self.resolver = Resolver()
+        self._trust_store = TrustStore()
         self._limits = httpx.Limits(
             max_connections=None,
             max_keepalive_connections=_MAX_IDLE_CONNECTIONS if keep_alive else 0,
@@ -95,23 +103,41 @@ class HttpxTransport(Transport):
         timeouts: Timeouts,
     ) -> AsyncIterator[Response]:
         destination = destination_of(endpoint, path)
-        request = _build_request(destination, method, headers, body)
-        pool = self._pool_for(destination.origin.tls_name)
-
+        check_headers(headers)
         sent_at = asyncio.get_running_loop().time()
         head_timeout_s = min(timeouts.first_byte_seconds, timeouts.total_seconds)
         head_deadline = sent_at + head_timeout_s
-        request.extensions["timeout"] = {"connect": min(timeouts.connect_seconds, head_timeout_s)}
-        async with aclosing(await _read_head(pool, request, head_deadline)) as response:
+        connect_timeout_s = min(timeouts.connect_seconds, head_timeout_s)
+        try:
+            pool = await self._pool_for(destination.origin.tls_name)
+            async with asyncio.timeout(connect_timeout_s):
+                addresses = await self._addresses_of(destination.origin)
+        except (OSError, UnicodeError) as error:
+            raise failure_to_connect(error) from None
+
+        requests = [_build_request(destination, address, method, headers, body) for address in addresses]
+        for request in requests:
+            request.extensions["timeout"] = {"connect": connect_timeout_s / len(requests)}
+        async with aclosing(await _read_first_head(pool, requests, head_deadline)) as response:
             yield _HttpxResponse(response, timeouts, sent_at, head_deadline)
 
     async def aclose(self) -> None:
         for pool in list(self._pools.values()):
             await pool.aclose()
+        await self.resolver.aclose()
 
-    def _pool_for(self, tls_name: str | None) -> httpx.AsyncHTTPTransport:
+    async def _addresses_of(self, origin: Origin) -> list[str]:
+        """Return what to connect to. A tenant's own host is resolved here, since httpx would use shared threads."""
+        if origin.owner is None:
+            return [origin.address]
+        addresses = await self.resolver.resolve(origin.address, origin.owner)
+        ipv4_first = sorted(addresses, key=lambda address: address.family != socket.AF_INET)
+        return [address.ip for address in ipv4_first[:_MAX_ADDRESSES]]
+
+    async def _pool_for(self, tls_name: str | None) -> httpx.AsyncHTTPTransport:
         if tls_name not in self._pools:
-            self._pools[tls_name] = self._new_pool(self._tls_context)
+            tls_context = await self._trust_store.context()
+            self._pools.setdefault(tls_name, self._new_pool(tls_context))
         return self._pools[tls_name]
 
     def _new_pool(self, tls_context: ssl.SSLContext) -> httpx.AsyncHTTPTransport:
@@ -157,9 +183,8 @@ class _HttpxResponse(Response):
 
 
 def _build_request(
-    destination: Destination, method: str, headers: Mapping[str, str], body: bytes | None
+    destination: Destination, address: str, method: str, headers: Mapping[str, str], body: bytes | None
 ) -> httpx.Request:
-    check_headers(headers)
     all_headers = {"host": destination.host_header, **DEFAULT_HEADERS, **headers}
     if body is not None:
         all_headers["content-length"] = str(len(body))  # in lower case like the rest, as the gateway sends it
@@ -168,13 +193,23 @@ def _build_request(
     try:
         return httpx.Request(
             method,
-            f"{scheme}://{join_host(origin.address, origin.port)}{destination.target}",
+            f"{scheme}://{join_host(address, origin.port)}{destination.target}",
             headers=[(name.encode(), value.strip().encode()) for name, value in all_headers.items()],
             content=body,
             extensions={"sni_hostname": origin.tls_name},
         )
     except (httpx.InvalidURL, UnicodeError):
         raise unreachable(INVALID_URL) from None
+
+
+async def _read_first_head(
+    pool: httpx.AsyncHTTPTransport, requests: list[httpx.Request], deadline: float
+) -> httpx.Response:
+    """Send the first of `requests` whose address can be reached, and wait for the head of its reply."""
+    for request in requests[:-1]:
+        with suppress(UnreachableError):
+            return await _read_head(pool, request, deadline)
+    return await _read_head(pool, requests[-1], deadline)
 
 
 async def _read_head(pool: httpx.AsyncHTTPTransport, request: httpx.Request, deadline: float) -> httpx.Response:
@@ -197,7 +232,7 @@ async def _read_head(pool: httpx.AsyncHTTPTransport, request: httpx.Request, dea
         has_connected = timeout.when() is not None
         if has_connected:
             raise _error_after_connecting(error) from None
-        raise unreachable(why_no_connection(_system_error_behind(error))) from None
+        raise failure_to_connect(_system_error_behind(error)) from None
 
 
 def _error_after_connecting(error: Exception) -> ApiError:

@@ -1,22 +1,23 @@
-"""The transport for model calls: a pool of connections that llhttp parses.
+"""The transport for model calls: connections that llhttp parses, each of which belongs to one partition.
 
-A general-purpose client costs too much for each request. A connection goes back to the pool only once its reply has
-been read to the end. Any other is closed, which cancels the request upstream and leaves no reply behind for the next
-caller.
+A general-purpose client costs too much for each request. HTTP/1.1 does not say which request a reply answers, so a
+server that sends one too many would give the next caller another's text. A connection therefore never passes between
+partitions, and is used again only if nothing about its last request was in doubt. Any other is closed, which also
+cancels the request upstream.
 """
 
 import asyncio
-import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
-import aiohappyeyeballs
 from msgspec import Struct
 
 from cachewall.config.settings import Timeouts
 from cachewall.upstreams.connection import Connection
+from cachewall.upstreams.connector import Connector
+from cachewall.upstreams.idle_pool import IdlePool, PoolKey
 from cachewall.upstreams.transport import (
     DEFAULT_HEADERS,
     MAX_COPY_BYTES,
@@ -29,22 +30,17 @@ from cachewall.upstreams.transport import (
     check_headers,
     destination_of,
     timed_out,
-    unreachable,
-    why_no_connection,
 )
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 
-_NEXT_ADDRESS_AFTER_S = 0.25
-
-_Key = tuple[Partition, Origin]
-
 
 class LlhttpTransport(Transport):
-    """Sends model calls over pooled connections. Tenants' concurrency limits bound how many there are."""
+    """Sends model calls. Tenants' concurrency limits bound the connections in use, and the pool bounds the idle."""
 
-    def __init__(self) -> None:
-        self._idle: dict[_Key, dict[Connection, None]] = {}  # Each inner dict is an ordered set.
+    def __init__(self, max_idle_connections: int | None = None) -> None:
+        self.pool = IdlePool(max_idle_connections)
+        self.connector = Connector()
 
     def send_for(
         self,
@@ -59,46 +55,8 @@ class LlhttpTransport(Transport):
         return _Request(self, partition, endpoint, method, path, headers, body, timeouts)
 
     async def aclose(self) -> None:
-        for connections in list(self._idle.values()):
-            for connection in list(connections):
-                connection.close()
-
-    def take_idle(self, key: _Key) -> Connection | None:
-        """Take the idle connection for `key` that was used last, if there is one."""
-        connections = self._idle.get(key)
-        while connections:
-            connection, _ = connections.popitem()
-            if connection.is_open:
-                return connection
-        return None
-
-    def release(self, key: _Key, connection: Connection) -> None:
-        """Put a connection back in the pool if it is clean, and close it otherwise."""
-        if connection.finish_request():
-            self._idle.setdefault(key, {})[connection] = None
-
-    async def connect(self, key: _Key, timeout_s: float) -> Connection:
-        """Open a new connection. Raises `UnreachableError` if that fails."""
-        loop = asyncio.get_running_loop()
-        _, origin = key
-        tls_context = self._tls_context if origin.tls_name else None
-        new_connection = partial(Connection, on_closed=partial(self._forget, key))
-        try:
-            async with asyncio.timeout(timeout_s):
-                addresses = await loop.getaddrinfo(origin.address, origin.port, type=socket.SOCK_STREAM)
-                sock = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S)
-                _, connection = await loop.create_connection(
-                    new_connection, sock=sock, ssl=tls_context, server_hostname=origin.tls_name
-                )
-                return connection
-        except (OSError, UnicodeError) as error:
-            raise unreachable(why_no_connection(error)) from None
-
-    def _forget(self, key: _Key, connection: Connection) -> None:
-        connections = self._idle.get(key, {})
-        connections.pop(connection, None)
-        if not connections:
-            self._idle.pop(key, None)
+        self.pool.close()
+        await self.connector.aclose()
 
 
 class _Request(Struct):
@@ -112,7 +70,7 @@ class _Request(Struct):
     headers: Mapping[str, str]
     body: bytes | None
     timeouts: Timeouts
-    _in_use: tuple[_Key, Connection] | None = None
+    _in_use: tuple[PoolKey, Connection] | None = None
 
     async def __aenter__(self) -> Response:
         origin, first_lines = _request_start(self.endpoint, self.method, self.path)
@@ -120,31 +78,42 @@ class _Request(Struct):
         timeouts = self.timeouts
         head_timeout_s = min(timeouts.first_byte_seconds, timeouts.total_seconds)
         sent_at = asyncio.get_running_loop().time()
-        key = (self.partition, origin)
-        connection = self.transport.take_idle(key)
+        # A probe always has a new connection, so that its times compare, and a calibrated deadline allows for one.
+        is_last = self.partition.is_single_use or self.partition.is_probe or self.headers.get("connection") == "close"
+        key = PoolKey(self.partition, origin)
+        pool = self.transport.pool
+        connection = pool.take(key)
         while True:
             is_reused = connection is not None
             if connection is None:
-                connection = await self.transport.connect(key, min(timeouts.connect_seconds, head_timeout_s))
+                timeout_s = min(timeouts.connect_seconds, head_timeout_s)
+                connection = await self.transport.connector.connect(
+                    origin, self.partition.tenant, pool.forget, timeout_s
+                )
             self._in_use = key, connection
             connection.deadline = sent_at + head_timeout_s
             try:
-                connection.send(head, self.body or b"", close=self.headers.get("connection") == "close")
+                connection.send(head, self.body or b"", is_last=is_last)
                 while not connection.status:
                     await connection.wait_for_data()
                 return _LlhttpResponse(connection, timeouts, sent_at)
             except BaseException as error:
-                await self.__aexit__()
+                await self.__aexit__(type(error))
                 # The server may have closed an idle connection just then. Only a GET is safe to send twice.
                 was_stale = is_reused and type(error) is ApiError and not connection.reply_started
                 if not (was_stale and self.method == "GET"):
                     raise
                 connection = None
 
-    async def __aexit__(self, *_: object) -> None:
-        if self._in_use:
-            self.transport.release(*self._in_use)
-            self._in_use = None
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._in_use is None:
+            return
+        key, connection = self._in_use
+        self._in_use = None
+        if error_type is not None:
+            connection.close()
+        elif connection.finish_request():
+            self.transport.pool.put(key, connection)
 
     def _encode_head(self, first_lines: str) -> bytes:
         check_headers(self.headers)

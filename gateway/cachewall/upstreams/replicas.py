@@ -15,14 +15,16 @@ from urllib.parse import urlsplit
 from cachewall.config.policy import ReplicaConfig
 from cachewall.telemetry.logs import fields, log
 from cachewall.upstreams.httpx_transport import HttpxTransport
+from cachewall.upstreams.resolver import Resolver
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.tasks import BackgroundTasks
-from cachewall.upstreams.transport import CONTROL_TIMEOUTS, REFUSED, Endpoint, TimedOutError, timed_out
+from cachewall.upstreams.transport import CONTROL_TIMEOUTS, REFUSED, Endpoint, OwnTroubleError, TimedOutError, timed_out
 from cachewall_wire.errors import ApiError
 from cachewall_wire.interruption import Interruptible
 
 CHECK_EVERY_S = 2.0
 
+_TENANT_LOOKUP_WAIT_S = 1.0
 _DOWN_FOR_S = 10.0  # unless a check or a reply says otherwise
 _MAX_SILENT_CHECKS = 2  # after which a replica's requests that have not begun go elsewhere
 _MAX_HEALTH_PAGE_BYTES = 65536
@@ -119,6 +121,7 @@ class ReplicaPool:
         self._transport = transport
         self._replicas: dict[_Entry, list[Replica]] = {}
         self._health_checks = BackgroundTasks()
+        self._lookups = BackgroundTasks()
         self._last_replica: OrderedDict[bytes, str] = OrderedDict()  # by conversation
 
     def __iter__(self) -> Iterator[Replica]:
@@ -158,11 +161,26 @@ class ReplicaPool:
 
     async def discover(self, routes: Iterable[Route]) -> None:
         """Look up the hosts of `discover: dns`, and forget the replicas of routes that are gone."""
-        entries: set[_Entry] = set()
+        owners: dict[_Entry, str | None] = {}  # of each entry's URL
         for route in routes:
-            entries.update(_Entry(route.upstream_name, config, route.upstream.discover) for config in route.replicas)
-        self._replicas = {entry: replicas for entry, replicas in self._replicas.items() if entry in entries}
-        await asyncio.gather(*(self._resolve(entry) for entry in entries if entry.discover == "dns"))
+            for config in route.replicas:
+                owners.setdefault(_Entry(route.upstream_name, config, route.upstream.discover), route.urls_owner)
+        self._replicas = {entry: replicas for entry, replicas in self._replicas.items() if entry in owners}
+
+        operators_lookups = []
+        tenants_lookups = []
+        for entry, owner in owners.items():
+            if entry.discover != "dns":
+                continue
+            lookup = self._lookups.start(entry, partial(self._resolve, entry, owner))
+            if lookup and owner:
+                tenants_lookups.append(lookup)
+            elif lookup:
+                operators_lookups.append(lookup)
+        if tenants_lookups:  # One that takes longer goes on, and does not delay the next round.
+            await asyncio.wait(tenants_lookups, timeout=_TENANT_LOOKUP_WAIT_S)
+        if operators_lookups:
+            await asyncio.wait(operators_lookups)
 
     async def check_health(self, routes: Iterable[Route]) -> None:
         """Start a check of each replica that has none running, so that a silent one delays no other's."""
@@ -172,7 +190,8 @@ class ReplicaPool:
                     self._health_checks.start(replica, partial(self._check, replica, route, route.kind.health_path))
 
     async def aclose(self) -> None:
-        """Stop the health checks that are running."""
+        """Stop the health checks and the lookups that are running."""
+        await self._lookups.aclose()
         await self._health_checks.aclose()
 
     def _replicas_of(self, entry: _Entry) -> list[Replica]:
@@ -182,12 +201,12 @@ class ReplicaPool:
             self._replicas[entry] = [Replica(name, Endpoint(entry.config.url.rstrip("/")), entry.config.workers)]
         return self._replicas[entry]
 
-    async def _resolve(self, entry: _Entry) -> None:
+    async def _resolve(self, entry: _Entry, owner: str | None) -> None:
         """Make a replica of each address of a URL's host. A failed or empty answer keeps the last one."""
         url = entry.config.url.rstrip("/")
         try:
             async with asyncio.timeout(CONTROL_TIMEOUTS.total_seconds):
-                addresses = await addresses_of(urlsplit(url).hostname or "")
+                addresses = await addresses_of(self._transport.resolver, urlsplit(url).hostname or "", owner)
         except (OSError, UnicodeError):
             return
         known = {replica.endpoint: replica for replica in self._replicas_of(entry)}
@@ -203,9 +222,12 @@ class ReplicaPool:
             self.generation += 1
 
     async def _check(self, replica: Replica, route: Route, path: str) -> None:
+        endpoint = replica.endpoint.root._replace(owner=route.urls_owner)
         try:
-            async with self._transport.send(replica.endpoint.root, "GET", path, {}, None, CONTROL_TIMEOUTS) as response:
+            async with self._transport.send(endpoint, "GET", path, {}, None, CONTROL_TIMEOUTS) as response:
                 await response.body(_MAX_HEALTH_PAGE_BYTES)
+        except OwnTroubleError:
+            return  # The check was not made, so the replica stays as it was.
         except ApiError as error:
             self._on_failed_check(replica, route, error)
             return
@@ -225,12 +247,11 @@ class ReplicaPool:
             replica.abandon()
 
 
-async def addresses_of(host: str) -> list[str]:
+async def addresses_of(resolver: Resolver, host: str, owner: str | None) -> list[str]:
     """Resolve a host. Only IPv4 counts where there is any, so that a dual-stack pod is one replica."""
-    answers = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    addresses = {str(address[0]): family for family, _, _, _, address in answers}
-    ipv4_addresses = [address for address, family in addresses.items() if family == socket.AF_INET]
-    return sorted(ipv4_addresses or addresses)
+    addresses = await resolver.look_up(host, owner)
+    ipv4_addresses = [address for address in addresses if address.family == socket.AF_INET]
+    return sorted(address.ip for address in ipv4_addresses or addresses)
 
 
 def replica_name(upstream_name: str, config: ReplicaConfig) -> str:

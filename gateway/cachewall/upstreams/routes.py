@@ -39,6 +39,13 @@ class Route:
         return f"{self.upstream_name}\t{self.owner or ''}\t{self.upstream_model}"
 
     @cached_property
+    def urls_owner(self) -> str | None:
+        """The tenant whose own URLs the replicas are, or None if they are the operator's."""
+        if self.replicas == self.upstream.urls:
+            return None
+        return self.owner
+
+    @cached_property
     def rendering(self) -> Rendering:
         """How the upstream turns a request into a prompt."""
         return self.kind.rendering

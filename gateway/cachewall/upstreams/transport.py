@@ -5,9 +5,11 @@ everything else. Neither keeps cookies, follows redirects or decompresses, and b
 """
 
 import errno
+import math
 import os
 import socket
 import ssl
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
@@ -16,8 +18,10 @@ from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from cachewall.config.settings import Timeouts
+from cachewall.telemetry.logs import fields, log
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
+from cachewall_wire.own_troubles import own_trouble
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
 MAX_COPY_BYTES = 1024 * 1024
@@ -40,6 +44,25 @@ NOT_HTTP = "its reply is not HTTP; check the URL's scheme and port"
 INVALID_URL = "its URL is not valid"
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_WARN_EVERY_S = 10
+
+
+class RareWarning:
+    """A warning that is logged at most once in a while, since every call may have cause for it."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+        self._logged_at = -math.inf
+
+    def log(self, **values: object) -> None:
+        """Log the warning with these fields, unless it was logged a moment ago."""
+        now = time.monotonic()
+        if now - self._logged_at >= _WARN_EVERY_S:
+            self._logged_at = now
+            log.warning(self._message, extra=fields(**values))
+
+
+_OWN_TROUBLE = RareWarning("the gateway cannot open a connection, for a reason of its own")
 
 
 class UnreachableError(ApiError):
@@ -59,6 +82,7 @@ class Endpoint(NamedTuple):
 
     url: str
     host: str | None = None  # for the Host header and TLS, where the URL has one of its addresses
+    owner: str | None = None  # the tenant whose own URL it is, if it is not the operator's
 
     @classmethod
     def at(cls, url: str, address: str) -> "Endpoint":
@@ -78,6 +102,7 @@ class Origin(NamedTuple):
     address: str
     port: int
     tls_name: str | None  # the name that the certificate must have, or None for plain HTTP
+    owner: str | None  # the tenant whose own URL names it, or None for the operator
 
 
 class Destination(NamedTuple):
@@ -157,11 +182,6 @@ class Transport(ABC):
     async def aclose(self) -> None:
         """Close the connections that are kept alive."""
 
-    @cached_property
-    def _tls_context(self) -> ssl.SSLContext:
-        """The system's trust store. It is slow to load, so that waits until a URL needs it."""
-        return ssl.create_default_context()
-
 
 def destination_of(endpoint: Endpoint, path: str) -> Destination:
     """Work out where a request for `path` goes. Raises `UnreachableError` if the URL is not valid."""
@@ -182,7 +202,7 @@ def destination_of(endpoint: Endpoint, path: str) -> Destination:
         target += f"?{url.query}"
     tls_name = ascii_name if url.scheme == "https" else None
     return Destination(
-        origin=Origin(url.hostname, port or _DEFAULT_PORTS[url.scheme], tls_name),
+        origin=Origin(url.hostname, port or _DEFAULT_PORTS[url.scheme], tls_name, endpoint.owner),
         host_header=join_host(ascii_name, port),
         target=quote(target, safe="%/?&=:@+,;!$'()*"),
     )
@@ -218,7 +238,22 @@ def unreachable(cause: str) -> ApiError:
     return UnreachableError("upstream_unavailable", "The upstream cannot be reached.").because(cause)
 
 
-def why_no_connection(error: OSError | UnicodeError) -> str:
+def gateway_is_short(trouble: str) -> ApiError:
+    """Log that the gateway itself is out of something, and make the error for it."""
+    _OWN_TROUBLE.log(reason=trouble)
+    message = "The gateway is overloaded, and cannot open a connection to the upstream."
+    return OwnTroubleError("overloaded", message, headers={"retry-after": "1"}).because(f"the gateway is {trouble}")
+
+
+def failure_to_connect(error: OSError | UnicodeError) -> ApiError:
+    """Make the error for a connection that could not be made, through the upstream's fault or the gateway's."""
+    trouble = own_trouble(error)
+    if trouble:
+        return gateway_is_short(trouble)
+    return unreachable(_why_no_connection(error))
+
+
+def _why_no_connection(error: OSError | UnicodeError) -> str:
     """Explain a failure to connect, for the operator."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"TLS failed: its certificate is not trusted ({error.verify_message})"

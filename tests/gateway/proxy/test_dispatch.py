@@ -111,7 +111,7 @@ def test_dns_discovery_follows_the_addresses_and_keeps_the_host_name(deploy, cle
     second = cleanup.enter_context(StandIn(host="::1", port=first.port))
     found = ["127.0.0.1"]
 
-    async def addresses_of(host):
+    async def addresses_of(resolver, host, owner):
         if not found:
             raise OSError("no answer")
         return found

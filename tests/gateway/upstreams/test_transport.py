@@ -32,6 +32,13 @@ OK = b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\nmine"
 STRAY = OK.replace(b"mine", b"lost")
 CLOSE = None
 PROBE = Partition("probe 1", ("probe", "1"))
+TENANT = Partition("a", ("tenant", "a"))
+
+
+def send(transport, *request):
+    """Send as a caller whose connections the transport keeps: httpx's carries only an audit's probes."""
+    return transport.send_for(PROBE if isinstance(transport, HttpxTransport) else TENANT, *request)
+
 
 both_transports = pytest.mark.parametrize(
     "transport_class", [LlhttpTransport, partial(HttpxTransport, keep_alive=True)], ids=["llhttp", "httpx"]
@@ -55,7 +62,7 @@ async def scripted(*replies, transport_class=LlhttpTransport, heads=None, timeou
                     await asyncio.sleep(0.002)
 
     async def call(method="POST", **headers):
-        async with transport.send_for(PROBE, Endpoint(url), method, "/", headers, None, timeouts) as response:
+        async with send(transport, Endpoint(url), method, "/", headers, None, timeouts) as response:
             return await response.body(100_000)
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, aclosing(transport_class()) as transport:
@@ -154,9 +161,7 @@ def test_tls_checks_the_authority_and_the_name(transport_class, trusted, host, r
         with suppress(UnreachableError):
             async with (
                 aclosing(transport_class()) as transport,
-                transport.send_for(
-                    PROBE, endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS
-                ) as response,
+                send(transport, endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS) as response,
             ):
                 return b"choices" in await response.body()
         return False
@@ -184,7 +189,7 @@ def failure_to_connect(transport_class, url, timeouts=CONTROL_TIMEOUTS):
         with pytest.raises(UnreachableError) as raised:
             async with (
                 aclosing(transport_class()) as transport,
-                transport.send_for(PROBE, Endpoint(url), "GET", "", {}, None, timeouts),
+                send(transport, Endpoint(url), "GET", "", {}, None, timeouts),
             ):
                 pass
         return raised.value.cause
@@ -202,7 +207,7 @@ def test_no_cookie_is_kept_no_redirect_followed_no_proxy_used_and_no_url_logged(
             monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.port}")
         for name in ("NO_PROXY", "no_proxy"):
             monkeypatch.delenv(name, raising=False)
-        assert answers([redirect], [OK], transport_class=transport_class, heads=heads) == ([b"mine", b"mine"], 1)
+        assert answers([redirect], [OK], transport_class=transport_class, heads=heads)[0] == [b"mine", b"mine"]
     assert len(heads) == 2
     assert heads[0] == heads[1]
     assert b"cookie" not in heads[1].lower()
@@ -265,9 +270,7 @@ def test_an_address_keeps_its_host_name_and_shares_no_connection_with_another(tr
 
     async def call(transport, host):
         endpoint = Endpoint.at(f"https://{host}:{server.port}", "127.0.0.1")
-        async with transport.send_for(
-            PROBE, endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS
-        ) as response:
+        async with send(transport, endpoint, "POST", "/v1/chat/completions", {}, b"{}", CONTROL_TIMEOUTS) as response:
             await response.body()
 
     async def run():
