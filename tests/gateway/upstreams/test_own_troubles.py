@@ -9,7 +9,6 @@ import uvloop
 
 from cachewall.isolation.engine_reader import read_replica
 from cachewall.probes.client import new_partition
-from cachewall.state.probe_results import Capacity
 from cachewall.upstreams.capacity import EngineServer
 from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.llhttp_transport import LlhttpTransport
@@ -69,6 +68,7 @@ def test_a_worker_that_the_gateway_could_not_call_does_not_count_as_gone(deploy,
     gateway = deploy({"url": front.url, "workers": [worker.root]})
     route = gateway.gateway.snapshot.shared_routes[0]
     replica = gateway.gateway.replica_pool.replicas(route)[0]
+    previous = gateway.gateway.isolation.engines.capacity(route, replica)
     page = EngineServer.page
 
     async def short_at_the_worker(server, *args):
@@ -78,4 +78,4 @@ def test_a_worker_that_the_gateway_could_not_call_does_not_count_as_gone(deploy,
 
     monkeypatch.setattr(EngineServer, "page", short_at_the_worker)
     with pytest.raises(OwnTroubleError):
-        gateway.run(read_replica(gateway.gateway.upstream_client, route, replica, Capacity()))
+        gateway.run(read_replica(gateway.gateway.upstream_client, route, replica, previous))
