@@ -1,12 +1,14 @@
 """Upper bounds on the tokens of images, sounds, videos and files, for upstreams that do not count them."""
 
-import base64
 import io
 import math
 import re
 from typing import Literal, NamedTuple
 
 import imagesize
+
+from cachewall.dialects import long_base64
+from cachewall.walls.slices import SLICE_LENGTH
 
 MediaKind = Literal["image", "audio", "video", "file"]
 
@@ -30,6 +32,7 @@ _COMPRESSED_AUDIO_BYTES_PER_S = 2000
 _PAGE_TOKENS = 3000
 _FILE_BYTES_PER_TOKEN = 16
 _PDF_PAGE = re.compile(rb"/Type\s{0,8}/Page\b")
+_PDF_PAGE_BYTES = 20  # more than that pattern reads
 
 
 class MediaPart(NamedTuple):
@@ -81,12 +84,20 @@ def _decoded(value: str) -> bytes:
     """Return the bytes of a `data:` URL or of base64. A remote URL, or anything else, gives none."""
     if url_has_scheme(value, "http://", "https://"):
         return b""
-    if url_has_scheme(value, "data:"):
-        _, _, value = value.partition(",")
+    start = _after_first_comma(value) if url_has_scheme(value, "data:") else 0
     try:
-        return base64.b64decode(value + "==")
+        return long_base64.decode(value, start, padding=b"==")
     except ValueError:
         return b""
+
+
+def _after_first_comma(value: str) -> int:
+    """Return the position after the first comma, or the end if there is none."""
+    for start in range(0, len(value), SLICE_LENGTH):
+        comma = value.find(",", start, start + SLICE_LENGTH)
+        if comma >= 0:
+            return comma + 1
+    return len(value)
 
 
 def _image_dimensions(data: bytes) -> _Dimensions | None:
@@ -118,9 +129,19 @@ def _audio_tokens(data: bytes) -> int:
     return _MIN_AUDIO_TOKENS + len(data) * _AUDIO_TOKENS_PER_S // bytes_per_s
 
 
+def _count_pages(data: bytes) -> int:
+    """Count the pages that a PDF declares in the clear. Nothing in it is decompressed."""
+    pages = 0
+    for start in range(0, len(data), SLICE_LENGTH):
+        end = start + SLICE_LENGTH
+        pages += len(_PDF_PAGE.findall(data, start, end + _PDF_PAGE_BYTES))
+        pages -= len(_PDF_PAGE.findall(data, end, end + _PDF_PAGE_BYTES))  # These start in the next slice.
+    return pages
+
+
 def _file_size(data: bytes) -> MediaSize:
     """Go by a PDF's pages. A compressed file hides them, and may hold a token for each byte, up to a context."""
-    pages = len(_PDF_PAGE.findall(data))
+    pages = _count_pages(data)
     if pages:
         hosted = _PAGE_TOKENS * pages
     else:

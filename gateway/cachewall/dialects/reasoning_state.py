@@ -3,8 +3,11 @@
 SGLang's is a prefix and then base64 of zlib, and Ollama's is the reasoning itself. Both put that text in the prompt.
 """
 
-import base64
+import codecs
 import zlib
+
+from cachewall.dialects import long_base64
+from cachewall.walls.slices import concatenate, encode, slices_of
 
 _SGLANG_PREFIX = "sglang-reasoning-v1."
 _MAX_TEXT_BYTES = 8 * 1024 * 1024
@@ -24,18 +27,29 @@ class ReasoningState:
         if not value.startswith(_SGLANG_PREFIX):
             return None
         try:
-            compressed = base64.urlsafe_b64decode(value.removeprefix(_SGLANG_PREFIX))
-            text = zlib.decompressobj().decompress(compressed, max_length=self._remaining_bytes + 1)
+            compressed = long_base64.decode(value, len(_SGLANG_PREFIX), url_safe=True)
+            text = _decompress(compressed, max_bytes=self._remaining_bytes + 1)
         except (ValueError, zlib.error):
             raise ValueError("is not reasoning that the upstream gave out") from None
         if len(text) > self._remaining_bytes:
             raise ValueError(f"brings the request's packed reasoning to more than {_MAX_TEXT_BYTES} bytes")
         self._remaining_bytes -= len(text)
-        return text.decode(errors="replace")
+        return concatenate(codecs.iterdecode(slices_of(text), "utf-8", "replace"))
 
     def pack(self, text: str) -> str:
         """Return the value from which the engine will read `text`."""
         if self._is_plain:
             return text
-        compressed = zlib.compress(text.encode())
-        return _SGLANG_PREFIX + base64.urlsafe_b64encode(compressed).decode()
+        return _SGLANG_PREFIX + long_base64.encode_url_safe(zlib.compress(encode(text)))
+
+
+def _decompress(compressed: bytes, max_bytes: int) -> bytes:
+    """Return the start of what was compressed. The input goes in slices, since zlib copies what it leaves unread."""
+    decompressor = zlib.decompressobj()
+    pieces = []
+    for piece in slices_of(compressed):
+        pieces.append(decompressor.decompress(piece, max_length=max_bytes))
+        max_bytes -= len(pieces[-1])
+        if decompressor.eof or max_bytes == 0:
+            break
+    return b"".join(pieces)

@@ -1,6 +1,6 @@
 """Taking what the gateway added to a request out of text that quotes the request."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 MAX_CHARACTERS = 2000
 
@@ -13,7 +13,8 @@ def scrub(text: str, secrets: Iterable[str]) -> str:
     Validators shorten the values that they quote, so any eight characters of a secret count as it.
     """
     # The search goes past the cut, to find a fragment that straddles it.
-    hidden_positions = _positions_of(_fragments_of(secrets), text[: MAX_CHARACTERS + _FRAGMENT_CHARACTERS])
+    searched = text[: MAX_CHARACTERS + _FRAGMENT_CHARACTERS]
+    hidden_positions = _positions_of(_fragments_in(searched, secrets), searched)
     pieces = []
     for position, character in enumerate(text[:MAX_CHARACTERS]):
         if position not in hidden_positions:
@@ -23,14 +24,21 @@ def scrub(text: str, secrets: Iterable[str]) -> str:
     return "".join(pieces)
 
 
-def _fragments_of(secrets: Iterable[str]) -> set[str]:
-    """Return every run of eight characters in the secrets. A shorter secret is one fragment."""
-    fragments = set()
+def _fragments_in(text: str, secrets: Iterable[str]) -> set[str]:
+    """Return the runs of eight characters in the secrets that the text has too. A shorter secret is one fragment."""
+    runs_in_text = set(_runs_of(text))
+    fragments: set[str] = set()
     for secret in filter(None, secrets):
-        last_start = max(0, len(secret) - _FRAGMENT_CHARACTERS)
-        for start in range(last_start + 1):
-            fragments.add(secret[start : start + _FRAGMENT_CHARACTERS])
+        if len(secret) >= _FRAGMENT_CHARACTERS:
+            fragments.update(run for run in _runs_of(secret) if run in runs_in_text)
+        elif secret in text:
+            fragments.add(secret)
     return fragments
+
+
+def _runs_of(text: str) -> Iterator[str]:
+    for start in range(len(text) - _FRAGMENT_CHARACTERS + 1):
+        yield text[start : start + _FRAGMENT_CHARACTERS]
 
 
 def _positions_of(fragments: set[str], text: str) -> set[int]:
