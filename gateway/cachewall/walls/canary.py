@@ -87,6 +87,11 @@ def verify(text: str, keyring: Keyring) -> CanaryMatch | None:
     return None
 
 
+def key_digits(keyring: Keyring) -> str:
+    """Return the digits that may follow `zqx` in a canary: one for the current secret, and one for each earlier one."""
+    return "".join(_key_prefix(candidate).removeprefix(CANARY_PREFIX) for candidate in keyring.all)
+
+
 @lru_cache(maxsize=64)
 def _key_prefix(keyring: Keyring) -> str:
     """Return how every canary made with this secret starts."""

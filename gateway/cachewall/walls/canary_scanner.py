@@ -1,37 +1,43 @@
 """The canary wall: another partition's canary in a reply stops that reply.
 
-A model may repeat a canary in upper case, with lookalike letters, or with spaces and punctuation between its
-characters, and a stream may split it anywhere. The scanner finds all of those.
+The scanner finds a canary in each way that `canary_text.py` says it may be written, and wherever a stream splits it.
 """
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from cachewall.walls.canary import CANARY_LENGTH, CANARY_PREFIX, CanaryMatch, LeakError, verify
+from cachewall.walls.canary_text import (
+    MAX_WRITTEN_LENGTH,
+    SCAN_SLICE_LENGTH,
+    Letters,
+    candidate_pattern,
+    is_gap,
+    is_spelt_out,
+    letter_slices,
+    unfinished_canary,
+)
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
+from cachewall.walls.slices import concatenate, encode, slices_of
+from cachewall_wire.errors import ApiError
 
-# What may stand between two characters of a canary. The escapes are for JSON inside a tool's arguments.
-_SEPARATOR = re.compile(r"\\[nrt]|[\W_]")
-_GAP = rf"(?:{_SEPARATOR.pattern}){{0,32}}+"
-_DIGIT = rf"(?:{_GAP}[0-9a-zA-Z])"
+MAX_CANDIDATES = 1000  # different strings in one reply that start as a canary does. Each costs two HMACs.
+MAX_REQUEST_CANDIDATES = 16384  # the same in its request, where they are only remembered
+MAX_HOLDING_CHANNELS = 256  # on which text is held back at once
+MAX_CHANNELS = 16384  # whose last letters are remembered
 
-# A whole canary, or as much of one as there is at the very end of the text.
-_CANDIDATE = re.compile(
-    rf"""
-    [zZ] {_GAP} (?: \Z |
-    [qQ] {_GAP} (?: \Z |
-    [xX] (?: (?P<digits>{_DIGIT}{{21}}) | {_DIGIT}{{0,20}}+ {_GAP} \Z )
-    ))
-    """,
-    re.VERBOSE,
-)
-_LOOKALIKES = str.maketrans("ilo", "110")
-_PREFIX_BYTES = CANARY_PREFIX.encode()
-_JSON_ESCAPE = re.compile(rb"\\[nrt]")
-_NOT_ALPHANUMERIC = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
+_MAX_SHORT_TEXT_LENGTH = 64
+_POSSIBLE_START = re.compile(r"[zZ](?![0-9a-pr-zA-PR-Z])")
+
+
+class ScanLimitError(ApiError):
+    """A reply would cost too much to scan, so it is stopped."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__("upstream_error", f"The reply was stopped: {what}, too many to check for leaks.")
 
 
 @dataclass(slots=True)
@@ -40,16 +46,12 @@ class _Tail:
 
     text: str
     sent_characters: int  # of `text`, which a flush has already given out
+    gap_start: int  # where the separators after its last letter start
 
     @property
     def unsent(self) -> str:
         """The part that is still held back."""
         return self.text[self.sent_characters :]
-
-
-class _ScanResult(NamedTuple):
-    passed: str  # what can be sent
-    tail_start: int  # where the text begins that must be held back; its length if none must
 
 
 class CanaryScanner:
@@ -71,44 +73,55 @@ class CanaryScanner:
         self._keyring = keyring
         self._partition = partition
         self._request = request
-        self._request_letters: bytes | None = None  # made when first needed
+        self._request_candidates: set[bytes] | None = None  # made when first needed
         self._stops_leaks = scan
         self._has_history = history
+        self._candidates: set[bytes] = set()  # the digits of each that has been verified, rightly or not
+        self._canaries: dict[bytes, CanaryMatch] = {}  # those of them that are real
+        self._own: set[bytes] = set()  # and those of these that are the partition's
         self._tails: dict[Hashable, _Tail] = {}
+        self._held_tails: dict[Hashable, _Tail] = {}  # those that are not wholly sent
         self._watched_letters: dict[Hashable, bytes] = {}  # the last letters of each channel that is only watched
 
     def check(self, encoded: bytes) -> None:
         """Raise at another partition's canary anywhere in encoded JSON, such as in an id. Nothing is removed."""
-        self._check_letters(_letters_of(encoded))
+        for letters in letter_slices(encoded):
+            self._check_letters(letters)
 
     def watch(self, channel: Hashable, text: str) -> None:
         """Raise at another partition's canary in text that comes in pieces. Nothing is removed or held back."""
-        letters = self._watched_letters.pop(channel, b"") + _letters_of(text.encode())
-        self._check_letters(letters)
+        before = letters = self._watched_letters.pop(channel, b"")
+        for letters in letter_slices(encode(text), before):
+            self._check_letters(letters)
         last_letters = letters[-(CANARY_LENGTH - 1) :]
-        if b"z" in last_letters:
+        if ord("z") in last_letters:
             self._watched_letters[channel] = last_letters
+            self._limit_channels()
 
     def whole(self, text: str, *, signed: bool = False) -> str:
         """Scan a complete text, and return what to send. Nothing is removed from one that is `signed`."""
-        if "z" not in text and "Z" not in text:
+        if len(text) < CANARY_LENGTH:
             return text
-        return self._scan(text, sent_characters=0, signed=signed, is_whole=True).passed
+        if len(text) <= SCAN_SLICE_LENGTH and "z" not in text and "Z" not in text:
+            return text
+        return self._scan(None, text, sent_characters=0, signed=signed, is_whole=True)
 
     def feed(self, channel: Hashable, text: str, *, signed: bool = False) -> str:
         """Scan the next piece of a channel's text, and return what can be sent now."""
-        sent_characters = 0
-        if self._tails and channel in self._tails:
-            tail = self._tails.pop(channel)
-            text = tail.text + text
-            sent_characters = tail.sent_characters
-        elif "z" not in text and "Z" not in text:
-            return text
-        passed, tail_start = self._scan(text, sent_characters=sent_characters, signed=signed, is_whole=False)
-        if tail_start < len(text):
-            self._tails[channel] = _Tail(text[tail_start:], max(0, sent_characters - tail_start))
-            self.holding = True
-        return passed
+        if not self._tails or channel not in self._tails:
+            if len(text) <= _MAX_SHORT_TEXT_LENGTH and (
+                ("z" not in text and "Z" not in text) or not _POSSIBLE_START.search(text)
+            ):
+                return text
+            return self._scan(channel, text, sent_characters=0, signed=signed, is_whole=False)
+        tail = self._tails.pop(channel)
+        self._held_tails.pop(channel, None)
+        text = _prepend(tail.text, text)
+        if is_gap(text, tail.gap_start):
+            tail.text = text
+            self._hold(channel, tail)
+            return ""
+        return self._scan(channel, text, sent_characters=tail.sent_characters, signed=signed, is_whole=False)
 
     def flush(self, is_chosen: Callable[[Any], bool]) -> list[tuple[Any, str]]:
         """Give out the text held on the chosen channels, as pairs of a channel and its text.
@@ -116,69 +129,149 @@ class CanaryScanner:
         Should a channel go on, its tail still counts towards a canary.
         """
         released = []
-        for channel, tail in self._tails.items():
-            if tail.unsent and is_chosen(channel):
-                released.append((channel, tail.unsent))
-                tail.sent_characters = len(tail.text)
-        self.holding = any(tail.unsent for tail in self._tails.values())
+        for channel in list(filter(is_chosen, self._held_tails)):
+            tail = self._held_tails.pop(channel)
+            released.append((channel, tail.unsent))
+            tail.sent_characters = len(tail.text)
+        self.holding = bool(self._held_tails)
         return released
 
-    def _scan(self, text: str, *, sent_characters: int, signed: bool, is_whole: bool) -> _ScanResult:
-        """Remove the partition's own canaries from the unsent part of `text`, and find where one may be starting."""
+    def read_request(self) -> set[bytes]:
+        """Return the digits of what may be canaries in the request, up to a little past `MAX_REQUEST_CANDIDATES`.
+
+        The first foreign canary in a reply causes this to be read, at a cost that follows the size of the request
+        and not of the reply. Calling it beforehand, on a thread, takes that cost out of the other methods.
+        """
+        if self._request_candidates is None:
+            candidates: set[bytes] = set()
+            for letters in letter_slices(self._request, lookalikes=False):
+                candidates.update(candidate_pattern(self._keyring).findall(letters))
+                if len(candidates) > MAX_REQUEST_CANDIDATES:
+                    break
+            self._request_candidates = candidates
+        return self._request_candidates
+
+    def _scan(self, channel: Hashable, text: str, *, sent_characters: int, signed: bool, is_whole: bool) -> str:
+        """Return the unsent part of `text` without the partition's own canaries, and hold back what may start one."""
         pieces = []
         copy_from = sent_characters
         search_from = 0
-        tail_start = len(text)
-        while candidate := _CANDIDATE.search(text, search_from):
-            search_from = candidate.start() + 1
-            if candidate["digits"] is None:  # The text ends before the canary would.
-                if is_whole:
+        for slice_start in range(0, len(text) - CANARY_LENGTH + 1, SCAN_SLICE_LENGTH):
+            kept = []
+            for start, end, digits in self._canaries_in_slice(text, slice_start):
+                if start < search_from:
                     continue
-                tail_start = candidate.start()
-                break
-            canary = self._verify(CANARY_PREFIX + _SEPARATOR.sub("", candidate["digits"]).lower())
-            if canary is None:
+                search_from = end
+                if digits not in self._own:
+                    self._raise_if_leaked(digits)
+                elif not signed:
+                    if copy_from < slice_start:
+                        pieces += _pieces_of(text, copy_from, slice_start)
+                        copy_from = slice_start
+                    kept.append(text[copy_from:start])
+                    if is_whole and text.startswith("\n", end):  # so that an echoed field is as it was sent
+                        end += 1
+                    copy_from = max(copy_from, end)
+            if kept:
+                pieces.append("".join(kept))
+        end_of_passed = len(text)
+        if not is_whole:
+            end_of_passed = self._hold_tail(channel, text, search_from, sent_characters)
+        if not pieces and (len(text) <= SCAN_SLICE_LENGTH or end_of_passed - copy_from == len(text)):
+            return text[copy_from:end_of_passed]  # A slice of the whole text is not a copy.
+        return concatenate(pieces + _pieces_of(text, copy_from, end_of_passed))
+
+    def _canaries_in_slice(self, text: str, slice_start: int) -> Iterator[tuple[int, int, bytes]]:
+        """Yield the start, the end and the digits of each real canary that starts in one slice of the text."""
+        piece = text[slice_start : slice_start + SCAN_SLICE_LENGTH + MAX_WRITTEN_LENGTH]
+        if "z" not in piece and "Z" not in piece:
+            return
+        reduced = Letters(piece)
+        found = self._verify_all(reduced.letters)
+        if not found:
+            return
+        positions = reduced.positions()
+        for candidate in candidate_pattern(self._keyring).finditer(reduced.letters):
+            if (digits := candidate[1]) not in found:
                 continue
-            search_from = candidate.end()
-            if not self._is_own(canary):
-                self._raise_if_leaked(canary)
-            elif not signed:
-                pieces.append(text[copy_from : candidate.start()])
-                removed_end = candidate.end()
-                if is_whole and text.startswith("\n", removed_end):  # so that an echoed field is as it was sent
-                    removed_end += 1
-                copy_from = max(copy_from, removed_end)
-        pieces.append(text[copy_from:tail_start])
-        return _ScanResult("".join(pieces), tail_start)
+            first = candidate.start()
+            start = positions[first]
+            end = positions[first + CANARY_LENGTH - 1] + 1
+            if start >= SCAN_SLICE_LENGTH:
+                return
+            if end - start == CANARY_LENGTH or is_spelt_out(piece, start, end):
+                yield slice_start + start, slice_start + end, digits
+
+    def _hold_tail(self, channel: Hashable, text: str, search_from: int, sent_characters: int) -> int:
+        """Hold back the end of the text if a canary may be starting there. Return where that is, or else its length."""
+        offset = max(search_from, len(text) - MAX_WRITTEN_LENGTH)
+        unfinished = unfinished_canary(text[offset:])
+        if unfinished is None:
+            return len(text)
+        start = offset + unfinished.start()
+        gap_start = unfinished.start(1) - unfinished.start()
+        self._hold(channel, _Tail(text[start:], max(0, sent_characters - start), gap_start))
+        return start
+
+    def _hold(self, channel: Hashable, tail: _Tail) -> None:
+        self._tails[channel] = tail
+        if tail.sent_characters < len(tail.text):
+            self._held_tails[channel] = tail
+        self.holding = True
+        self._limit_channels()
+
+    def _limit_channels(self) -> None:
+        if len(self._held_tails) > MAX_HOLDING_CHANNELS:
+            raise ScanLimitError(f"it has more than {MAX_HOLDING_CHANNELS} unfinished texts at once")
+        if len(self._tails) + len(self._watched_letters) > MAX_CHANNELS:
+            raise ScanLimitError(f"it streams more than {MAX_CHANNELS} separate texts")
 
     def _check_letters(self, letters: bytes) -> None:
-        start = letters.find(_PREFIX_BYTES)
-        while start >= 0:
-            canary = self._verify(letters[start : start + CANARY_LENGTH].decode())
-            if canary and not self._is_own(canary):
-                self._raise_if_leaked(canary)
-            start = letters.find(_PREFIX_BYTES, start + 1)
+        for digits in self._verify_all(letters):
+            if digits not in self._own:
+                self._raise_if_leaked(digits)
 
-    def _verify(self, candidate: str) -> CanaryMatch | None:
-        return verify(candidate.translate(_LOOKALIKES), self._keyring)
+    def _verify_all(self, letters: bytes) -> dict[bytes, None]:
+        """Return the digits of the real canaries in these letters, as an ordered set."""
+        if ord("z") not in letters:
+            return {}
+        candidates = dict.fromkeys(candidate_pattern(self._keyring).findall(letters))
+        for digits in candidates:
+            if digits not in self._candidates:
+                self._verify(digits)
+        return {digits: None for digits in candidates if digits in self._canaries}
+
+    def _verify(self, digits: bytes) -> None:
+        if len(self._candidates) >= MAX_CANDIDATES:
+            raise ScanLimitError(f"it has more than {MAX_CANDIDATES} different strings that look like canaries")
+        self._candidates.add(digits)
+        if canary := verify(CANARY_PREFIX + digits.decode(), self._keyring):
+            self._canaries[digits] = canary
+            if self._is_own(canary):
+                self._own.add(digits)
 
     def _is_own(self, canary: CanaryMatch) -> bool:
         if canary.belongs_to(self._partition):
             return True
         return self._has_history and canary.shares_tenant_with(self._partition)
 
-    def _raise_if_leaked(self, foreign_canary: CanaryMatch) -> None:
+    def _raise_if_leaked(self, digits: bytes) -> None:
         """Raise at another partition's canary, unless the request itself holds it."""
-        if not self._stops_leaks:
+        if not self._stops_leaks or digits in self.read_request():
             return
-        if self._request_letters is None:
-            self._request_letters = _letters_of(self._request)
-        if foreign_canary.text.encode() not in self._request_letters:
-            self.leaked = foreign_canary
-            raise LeakError(foreign_canary)
+        if len(self.read_request()) > MAX_REQUEST_CANDIDATES:  # It may be in the part that was not read.
+            raise ScanLimitError(
+                f"its request has more than {MAX_REQUEST_CANDIDATES} different strings that look like canaries"
+            )
+        self.leaked = self._canaries[digits]
+        raise LeakError(self.leaked)
 
 
-def _letters_of(encoded: bytes) -> bytes:
-    """Return only the ASCII letters and digits of encoded JSON, in lower case."""
-    unescaped = _JSON_ESCAPE.sub(b"", encoded)
-    return unescaped.translate(None, _NOT_ALPHANUMERIC).lower()
+def _prepend(start: str, text: str) -> str:
+    if len(text) <= SCAN_SLICE_LENGTH:
+        return start + text
+    return concatenate([start, *slices_of(text)])
+
+
+def _pieces_of(text: str, start: int, end: int) -> list[str]:
+    return [text[offset : min(offset + SCAN_SLICE_LENGTH, end)] for offset in range(start, end, SCAN_SLICE_LENGTH)]

@@ -6,7 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachewall.walls.canary import LeakError, canary_of, verify
-from cachewall.walls.canary_scanner import CanaryScanner
+from cachewall.walls.canary_scanner import (
+    MAX_CANDIDATES,
+    MAX_CHANNELS,
+    MAX_HOLDING_CHANNELS,
+    MAX_REQUEST_CANDIDATES,
+    CanaryScanner,
+    ScanLimitError,
+)
+from cachewall.walls.canary_text import SCAN_SLICE_LENGTH
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 
@@ -64,3 +72,54 @@ def test_the_own_canary_stays_in_a_signed_block_and_another_users_is_foreign():
 @given(st.lists(st.integers(0, 200)))
 def test_the_own_canary_is_removed_however_it_is_split(cuts):
     assert through(CanaryScanner(KEYRING, OWN, b""), f"\x7f{canary_of(OWN, KEYRING)}\x7f", cuts, []) == "\x7f\x7f"
+
+
+@pytest.mark.parametrize("gap", ["", "\\n", "\\n" * 32])
+@pytest.mark.parametrize("before_the_cut", [0, 1, 2, 3, 23, 24])
+def test_a_canary_is_found_across_the_slices_of_a_long_text(gap, before_the_cut):
+    before = "." * (SCAN_SLICE_LENGTH - before_the_cut)
+    own = gap.join(canary_of(OWN, KEYRING))
+    assert CanaryScanner(KEYRING, OWN, b"").whole(f"{before}{own}!{before}") == f"{before}!{before}"
+    text = before + gap.join(FOREIGN)
+    with pytest.raises(LeakError):
+        CanaryScanner(KEYRING, OWN, b"").whole(text)
+    with pytest.raises(LeakError):
+        CanaryScanner(KEYRING, OWN, b"").check(text.encode())
+    assert CanaryScanner(KEYRING, OWN, text.encode()).whole(FOREIGN) == FOREIGN
+
+
+def near_canaries(count):
+    return " ".join(f"{FOREIGN[:4]}{number:020}" for number in range(count))
+
+
+def test_a_reply_with_too_many_different_near_canaries_is_stopped():
+    scanner = CanaryScanner(KEYRING, OWN, b"")
+    text = near_canaries(MAX_CANDIDATES)
+    assert scanner.whole(text) == text and scanner.whole(text) == text
+    with pytest.raises(ScanLimitError, match="look like canaries"):
+        scanner.whole(FOREIGN)
+
+
+def test_starts_of_canaries_neither_stop_a_reply_nor_hide_a_leak():
+    text = "zqx" * 5000 + FOREIGN[:4] * 5000
+    assert CanaryScanner(KEYRING, OWN, b"").whole(text) == text
+    with pytest.raises(LeakError):
+        CanaryScanner(KEYRING, OWN, b"").whole(text + FOREIGN + text)
+
+
+def test_a_request_too_full_of_near_canaries_to_tell_an_echo_stops_the_reply_without_an_alarm():
+    scanner = CanaryScanner(KEYRING, OWN, f"{near_canaries(2 * MAX_REQUEST_CANDIDATES)} {FOREIGN}".encode())
+    with pytest.raises(ScanLimitError, match="its request"):
+        scanner.whole(FOREIGN)
+    assert scanner.leaked is None
+
+
+@pytest.mark.parametrize(("limit", "flushes"), [(MAX_HOLDING_CHANNELS, False), (MAX_CHANNELS, True)])
+def test_the_channels_of_a_reply_are_bounded(limit, flushes):
+    scanner = CanaryScanner(KEYRING, OWN, b"")
+    for channel in range(limit):
+        assert scanner.feed(channel, "z") == ""
+        if flushes:
+            assert scanner.flush(lambda _: True) == [(channel, "z")]
+    with pytest.raises(ScanLimitError):
+        scanner.feed(limit, "z")
