@@ -1,7 +1,10 @@
+import random
+
 import pytest
 
 from cachewall.config.policy import Redact
-from cachewall.walls.redaction import Redactor
+from cachewall.walls.redaction import Redactor, SensitiveTextError
+from cachewall.walls.slices import SLICE_LENGTH
 from tests.support.requests import PATHS, plain
 
 EVERYTHING = Redactor(Redact(("secrets", "cards", "emails")))
@@ -83,6 +86,81 @@ def test_what_is_left_alone(text):
 def test_text_made_to_be_slow_is_still_passed_whole():
     for unit in ("a@", "1234 ", "sk-a ", "-----BEGIN ", "a://b:"):
         assert EVERYTHING.apply(unit * 50_000) == unit * 50_000
+
+
+SAMPLES = [
+    *("sk-" + BODY, "xoxb-" + BODY[:10], "AKIA" + "A1B2" * 4, BODY + "a1B2JQQJ99" + BODY[:20]),
+    *("sk-a-few-plain-words-in-a-row", "_cw_" + BODY[:20], "api\N{KELVIN SIGN}ey=" + BODY),
+    *(f"eyJ{BODY}.eyJ{BODY}.{BODY}", "eyJ" + BODY, "a://b:c@d@", PEM),
+    *("4111111111111111", "4111111111111112", "0.4111111111111111", "3782\xa0822463-10005", "4242 " * 6, "4111 " * 6),
+    *("a@b.cc", "é²@b.中文", "git@b.cc", "logo@2x.png", f"a@b.cc.{'1' * 200}.dd", "a@b.é"),
+    *("\\n", "%20", "%" + "25" * 70, "\x1b[" + "0;" * 100 + "m", "\x9b0m", "_", " ", " ", ".", "😀"),
+]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_findings_that_are_close_together_are_replaced_as_each_is_alone(seed):
+    """Few matches are found by RE2 and many by `re`, in windows whose ends fall anywhere."""
+    chooser = random.Random(seed)
+    samples = chooser.sample(SAMPLES, 8)
+    lines = ["".join(chooser.choices(samples, k=2)) for _ in range(600)]
+    alone = {line: EVERYTHING.apply(line) for line in set(lines)}
+    expected = [alone[line] for line in lines]
+    assert expected != lines
+    assert EVERYTHING.apply("\n".join(lines)).split("\n") == "\n".join(expected).split("\n")
+    assert EVERYTHING.apply_all(lines) == expected
+
+
+def is_card(groups):
+    digits = "".join(groups)
+    doubled = "".join(str(2 * int(digit)) for digit in digits[-2::-2])
+    return digits[0] in "23456" and sum(map(int, doubled + digits[-1::-2])) % 10 == 0
+
+
+@pytest.mark.parametrize("before", ["(", "\\n"])
+@pytest.mark.parametrize("lengths", [(13,), (19,), (4, 4, 4, 4), (4, 6, 5), (4, 6, 4), (4, 4, 4, 1), (4, 4, 4, 4, 3)])
+def test_among_many_numbers_just_those_that_pass_luhns_check_go(lengths, before):
+    chooser = random.Random(0)
+    numbers = []
+    expected = []
+    for _ in range(1500):
+        groups = ["".join(chooser.choices("0123456789", k=length)) for length in lengths]
+        number = chooser.choice(" -\xa0").join(groups)
+        numbers.append(before + number)
+        has_card_at_start = len(groups) == 5 and is_card(groups[:4])
+        has_card_at_end = len(groups) == 5 and is_card(groups[1:])
+        if is_card(groups) or (has_card_at_start and has_card_at_end):
+            number = "[REDACTED card]"
+        elif has_card_at_start:
+            number = "[REDACTED card]" + number[-4:]
+        elif has_card_at_end:
+            number = number[:5] + "[REDACTED card]"
+        expected.append(before + number)
+    assert EVERYTHING.apply(",".join(numbers)).split(",") == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "kind", "found"),
+    [("", "secret", "sk-" + "a" * 40_000), ("a://:", "password", "é" * 40_000), ("", "email", "é" * 40_000 + "@b.cc")],
+    ids=["key", "password", "address"],
+)
+def test_a_match_longer_than_any_window_goes_whole(before, kind, found):
+    crowd = "xoxb-aaaaaaaaaa a://:b@ a@b.cc " * 30
+    redacted = EVERYTHING.apply(crowd)
+    assert EVERYTHING.apply(f"{crowd}{before}{found}@ {crowd}") == f"{redacted}{before}[REDACTED {kind}]@ {redacted}"
+
+
+def test_a_character_at_the_end_of_a_slice_stays_whole():
+    filler = "😀" * (SLICE_LENGTH + 1)
+    assert EVERYTHING.apply(f" {filler}a@b.cc {filler}") == f" {filler}[REDACTED email] {filler}"
+
+
+def test_texts_that_are_redacted_together_do_not_run_into_each_other():
+    texts = ["-----BEGIN PRIVATE KEY-----", BODY, "4111 1111", "1111 1111", "", "a@b.cc"]
+    assert EVERYTHING.apply_all(texts) == [*texts[:-1], "[REDACTED email]"]
+    assert Redactor(Redact((), ("^b",))).apply_all(["ab", "ba"]) == ["ab", "[REDACTED pattern]a"]
+    with pytest.raises(SensitiveTextError, match="e-mail"):
+        Redactor(Redact(("cards", "emails"), action="refuse")).apply_all(["a@b.cc", "4111111111111111"])
 
 
 def test_arguments_stay_json_and_signed_blocks_stay_as_they_are(deploy, upstream):
