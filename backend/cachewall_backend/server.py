@@ -6,15 +6,21 @@ import os
 import signal
 import socket
 import sys
-import threading
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cachewall_backend.api.app import BackendApp
+from cachewall_backend.api.jobs import HelperState
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
-from cachewall_backend.model.grammar import STACK_BYTES
+from cachewall_backend.helpers.fork_server import ForkServer
+from cachewall_backend.model.config import load_config
+from cachewall_backend.model.files import locate
 from cachewall_backend.settings import Settings
 from cachewall_wire.errors import UnsupportedLibraryError
 from cachewall_wire.selfcheck import check_uvicorn
@@ -27,7 +33,6 @@ _STEP_WAIT_S = 30  # for the engine's last step, at shutdown
 
 async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: bool) -> int:
     """Serve until a signal or a failure, and return the exit status. A download may still be running."""
-    threading.stack_size(STACK_BYTES)
     loop = asyncio.get_running_loop()
     try:
         await check_uvicorn()
@@ -38,12 +43,15 @@ async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: boo
             loop.add_reader(sys.stdin.fileno(), _stop_at_eof, server)
         async with server.serving([listener]) as serving:
             engine_thread = ThreadPoolExecutor(1, "engine")
-            loading = loop.run_in_executor(engine_thread, load_engine, settings)
+            loading = loop.run_in_executor(engine_thread, _load, settings)
             await _wait_for_first(serving, loading)
             if loading.done():
-                engine = loading.result()
-                _log_ready(engine, settings, listener)
-                await _run_engine(engine, engine_thread, app, serving)
+                engine, fork_server = loading.result()
+                with closing(fork_server):
+                    async with _running(engine, engine_thread) as running, app.serving(engine, fork_server):
+                        _log_ready(engine, settings, listener)
+                        await _wait_for_first(serving, running)
+                        engine.stop()
     except (StartupError, UnsupportedLibraryError) as error:
         log.error("error: %s", error)
         return 2
@@ -53,13 +61,24 @@ async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: boo
     return 0
 
 
-async def _run_engine(engine: Engine, thread: ThreadPoolExecutor, app: BackendApp, serving: asyncio.Task[None]) -> None:
-    """Run the engine until it or the HTTP server stops, and then wipe its memory."""
+def _load(settings: Settings) -> tuple[Engine, ForkServer]:
+    """Load the engine, while the fork server loads the same model's tokenizer."""
+    folder = locate(settings.model)
+    config = load_config(folder)
+    fork_server = ForkServer(partial(HelperState, folder, config.vocab_size, config.eos_tokens))
+    try:
+        return load_engine(replace(settings, model=str(folder))), fork_server
+    except BaseException:
+        fork_server.close()
+        raise
+
+
+@asynccontextmanager
+async def _running(engine: Engine, thread: ThreadPoolExecutor) -> AsyncIterator[asyncio.Future[None]]:
+    """Run the engine during the block, which must stop it, and then wipe its memory."""
     running = asyncio.get_running_loop().run_in_executor(thread, engine.run)
     try:
-        async with app.serving(engine):
-            await _wait_for_first(serving, running)
-            engine.stop()
+        yield running
         await asyncio.wait_for(running, _STEP_WAIT_S)
     finally:
         engine.stop()

@@ -1,7 +1,9 @@
 """The real model: loaded once, with a fresh engine and server for each test that asks."""
 
+import atexit
 import threading
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import cache, partial
 from typing import NamedTuple
 
 import httpx
@@ -57,19 +59,31 @@ def start_backend(new_engine, cleanup):
     return start
 
 
+@cache
+def shared_fork_server(folder, config):
+    """One for all the tests of a model, since each takes a second to load."""
+    from cachewall_backend.api.jobs import HelperState
+    from cachewall_backend.helpers.fork_server import ForkServer
+
+    fork_server = ForkServer(partial(HelperState, folder, config.vocab_size, config.eos_tokens))
+    atexit.register(fork_server.close)
+    return fork_server
+
+
 @contextmanager
 def serve_engine(engine, unsalted="private", **split):
     from cachewall_backend.api.app import BackendApp
     from cachewall_backend.settings import Settings
 
     app = BackendApp(Settings(MODEL, api_key=UPSTREAM_KEY, unsalted=unsalted, served_model_name="served", **split))
+    fork_server = shared_fork_server(engine.tokenizer.folder, engine.model.config)
     listener = listen("127.0.0.1", 0)
     url = url_of(listener)
     worker = threading.Thread(target=engine.run, daemon=True)
 
     @asynccontextmanager
     async def serving():
-        async with app.serving(engine), Server(app, drain_s=5).serving([listener]):
+        async with app.serving(engine, fork_server), Server(app, drain_s=5).serving([listener]):
             worker.start()
             yield
 

@@ -2,6 +2,7 @@
 
 import tempfile
 import zlib
+from functools import partial
 from pathlib import Path
 
 import tokenizers
@@ -42,14 +43,13 @@ SMALL = {
 }
 
 
-def random_weights(shape, device="cpu"):
-    def source(name, size):
-        values = torch.randn(
-            size, device=device, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        )
-        return (1 + 0.2 * values if len(size) == 1 else values * size[1] ** -0.5).half()
+def random_tensor(name, size, device="cpu"):
+    values = torch.randn(size, device=device, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode())))
+    return (1 + 0.2 * values if len(size) == 1 else values * size[1] ** -0.5).half()
 
-    return Weights(parse_config(shape, {}), source)
+
+def random_weights(shape, device="cpu"):
+    return Weights(parse_config(shape, {}), partial(random_tensor, device=device))
 
 
 def engine_of(model, *capacity):
@@ -58,12 +58,14 @@ def engine_of(model, *capacity):
         return Engine(model, Tokenizer(Path(folder), model.config.vocab_size), Capacity(*capacity))
 
 
-def submit(engine, prompt, max_tokens, salt="salt", owner="", n=1, **sampling):
+def submit(engine, prompt, max_tokens, salt="salt", owner="", n=1, constraint=None, **sampling):
     """A greedy request, and the list that its outputs arrive in."""
     outputs = []
     partition = partition_for(salt, share_unsalted=False)
     settings = SamplingParams(**{"temperature": 0} | sampling)
-    request = Request([Prompt(list(prompt), max_tokens)], n, settings, partition, owner, outputs.append)
+    request = Request(
+        [Prompt(list(prompt), max_tokens)], n, settings, partition, owner, outputs.append, constraint=constraint
+    )
     engine.submit(request)
     return request, outputs
 

@@ -1,16 +1,31 @@
-"""Small random models, written by `transformers` as real checkpoints, for what needs many steps or shapes."""
+"""Small random models, written as real checkpoints, for what needs many steps or shapes."""
 
+import json
 import shutil
 
 import torch
-import transformers
+from safetensors.torch import save_file
 
+from cachewall_backend.model.config import parse_config
 from cachewall_backend.model.files import locate
 from cachewall_backend.model.tokenizer import Tokenizer
+from cachewall_backend.model.weights import Weights
+from cachewall_backend.runners.plain import PlainModel
 from tests.support.model import MODEL
+from tests.support.random_model import random_tensor, shape_of
+
+TOOL_TEMPLATE = """{% if tools %}<|im_start|>system
+Call one of these in <tool_call> tags: {{ tools | tojson }}<|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for c in m.tool_calls or [] -%}
+<tool_call>{{ c.function.arguments.city }}</tool_call>{% endfor %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+"""
 
 
 def write_tiny_model(folder, family="Llama", shard_size="1GB", **settings):
+    import transformers  # Late, since it takes seconds.
+
     shape = {
         "vocab_size": 512,
         "hidden_size": 128,
@@ -32,6 +47,22 @@ def write_tiny_model(folder, family="Llama", shard_size="1GB", **settings):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(locate(MODEL) / name, folder)
     return reference
+
+
+def write_tiny_chat_model(folder):
+    """A very small random model with the real one's whole vocabulary, which grammars need."""
+    shape = shape_of(64, 96, 1, 2, 2, 32, 49152, tie_word_embeddings=True, eos_token_id=2)
+    tensors = {}
+
+    def record(name, size):
+        tensors[name] = random_tensor(name, size)
+        return tensors[name]
+
+    PlainModel(Weights(parse_config(shape, {}), record), torch.float32, torch.device("cpu"))
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(shape))
+    (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    shutil.copy(locate(MODEL) / "tokenizer.json", folder)
 
 
 def reference_tokens(reference, prompt, count):

@@ -52,6 +52,8 @@ class ChatTemplate:
             return self._template.render(
                 messages=messages, add_generation_prompt=add_generation_prompt, **given, **self._tokens
             )
+        except RecursionError:
+            raise invalid("The messages are nested too deeply for the model's chat template.", "messages") from None
         except (jinja2.TemplateError, TypeError) as error:
             raise invalid(f"The model's chat template refused the messages: {error}", "messages") from None
 

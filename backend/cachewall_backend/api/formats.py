@@ -4,14 +4,41 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
-from cachewall_backend.api.tools import ToolCallParser
+import msgspec
+
+from cachewall_backend.api.tools import CallableTools, ToolCallParser
 from cachewall_backend.engine.request import Output, Request, Sample
 from cachewall_backend.model.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+
+
+class _OpenChoice:
+    """What has been generated so far for one choice of a reply that is not streamed."""
+
+    def __init__(self) -> None:
+        self.text = bytearray()
+        self._logprob_lists: defaultdict[str, bytearray] = defaultdict(bytearray)  # JSON, with a comma after each entry
+
+    def add(self, text: str, logprobs: Json | None) -> int:
+        """Add one token's text and log probabilities, and return their size in bytes."""
+        encoded_text = text.encode()
+        self.text += encoded_text
+        size_bytes = len(encoded_text)
+        for key, (entry,) in (logprobs or {}).items():
+            encoded_entry = msgspec.json.encode(entry) + b","
+            self._logprob_lists[key] += encoded_entry
+            size_bytes += len(encoded_entry)
+        return size_bytes
+
+    def logprobs(self) -> Json | None:
+        """Return the `logprobs` of all the tokens, if they have any."""
+        if not self._logprob_lists:
+            return None
+        return {key: msgspec.Raw(b"[" + entries[:-1] + b"]") for key, entries in self._logprob_lists.items()}
 
 
 class ReplyFormatter(ABC):
@@ -21,39 +48,57 @@ class ReplyFormatter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, request: Request, model: str, tokenizer: Tokenizer, new_parser: Callable[[], ToolCallParser] | None
-    ) -> None:
+    def __init__(self, request: Request, model: str, tokenizer: Tokenizer, tools: CallableTools | None) -> None:
         self._parsers: dict[int, ToolCallParser] | None = None  # by choice, if the reply may have tool calls
-        if new_parser:
-            self._parsers = defaultdict(new_parser)
+        if tools is not None:
+            self._parsers = defaultdict(partial(ToolCallParser, tools.format, tools.names, tools.parallel))
         self._request = request
         self._token_bytes = tokenizer.token_bytes
         self._header = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
         self._sent_tokens: Counter[int] = Counter()  # by choice
         self._sent_characters: Counter[int] = Counter()  # by choice
+        self._finished_choices = 0
 
-    def whole(self, outputs: Sequence[Output]) -> Json:
-        """Return the body of a reply that is not streamed."""
-        by_choice: list[list[Output]] = [[] for _ in range(self._request.choices)]
-        for output in outputs:
-            by_choice[output.choice].append(output)
-        choices = [self._choice(choice_outputs, streamed=False) for choice_outputs in by_choice]
-        return {**self._header, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        # A reply that is not streamed is encoded as it is generated, so that little is left to do at its end.
+        self._open_choices: defaultdict[int, _OpenChoice] = defaultdict(_OpenChoice)
+        self._encoded_choices: dict[int, msgspec.Raw] = {}
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has been given the last output of every choice."""
+        return self._finished_choices == self._request.choices
+
+    def add_to_whole(self, output: Output) -> int:
+        """Add a token to a reply that is not streamed, and return about how many bytes that takes."""
+        open_choice = self._open_choices[output.choice]
+        size_bytes = open_choice.add(output.text, self._logprobs_if_asked(output))
+        if output.finish_reason is not None:
+            choice = self._choice(output, open_choice.text.decode(), open_choice.logprobs(), streamed=False)
+            self._encoded_choices[output.choice] = msgspec.Raw(msgspec.json.encode(choice))
+            del self._open_choices[output.choice]
+        self._count(output)
+        return size_bytes
+
+    def take_whole(self) -> bytes:
+        """Return the body of a complete reply that is not streamed, and forget its parts."""
+        choices = [self._encoded_choices.pop(index) for index in range(self._request.choices)]
+        whole = {**self._header, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return msgspec.json.encode(whole)
 
     def chunk(self, output: Output) -> Json:
         """Return the stream's chunk for one token."""
-        return {**self._header, "object": self.chunk_object, "choices": [self._choice([output], streamed=True)]}
+        choice = self._choice(output, output.text, self._logprobs_if_asked(output), streamed=True)
+        self._count(output)
+        return {**self._header, "object": self.chunk_object, "choices": [choice]}
 
     def usage_chunk(self) -> Json:
         """Return the chunk that ends a stream with its usage."""
         return {**self._header, "object": self.chunk_object, "choices": [], "usage": self._usage()}
 
-    def _choice(self, outputs: Sequence[Output], *, streamed: bool) -> Json:
-        """Format the next outputs of one choice as an entry of `choices`."""
-        index = outputs[0].choice
-        text = "".join(output.text for output in outputs)
-        finish_reason: str | None = outputs[-1].finish_reason
+    def _choice(self, newest: Output, text: str, logprobs: Json | None, *, streamed: bool) -> Json:
+        """Format a choice's text, which ends with its newest output, as an entry of `choices`."""
+        index = newest.choice
+        finish_reason: str | None = newest.finish_reason
         calls = []
         if self._parsers is not None:
             parser = self._parsers[index]
@@ -61,12 +106,19 @@ class ReplyFormatter(ABC):
             calls = parser.calls
         if calls:
             finish_reason = "tool_calls"
-        content = self._content(text, calls, streamed=streamed, first=self._sent_tokens[index] == 0)
-        self._sent_tokens[index] += len(outputs)
-        logprobs = None
-        if self._request.sampling.logprobs is not None:
-            logprobs = self._logprobs(index, [output.sample for output in outputs])
+        first = not streamed or self._sent_tokens[index] == 0
+        content = self._content(text, calls, streamed=streamed, first=first)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _count(self, output: Output) -> None:
+        self._sent_tokens[output.choice] += 1
+        if output.finish_reason is not None:
+            self._finished_choices += 1
+
+    def _logprobs_if_asked(self, output: Output) -> Json | None:
+        if self._request.sampling.logprobs is None:
+            return None
+        return self._logprobs(output.choice, output.sample)
 
     def _usage(self) -> Json:
         prompt_tokens = sum(len(prompt.tokens) for prompt in self._request.prompts)
@@ -83,8 +135,8 @@ class ReplyFormatter(ABC):
         """Return the fields of a choice that carry its text and tool calls."""
 
     @abstractmethod
-    def _logprobs(self, choice: int, samples: Sequence[Sample]) -> Json:
-        """Return the `logprobs` of a choice's next samples."""
+    def _logprobs(self, choice: int, sample: Sample) -> Json:
+        """Return the `logprobs` of a choice's next sample. Each value is a list of one entry."""
 
 
 class ChatFormatter(ReplyFormatter):
@@ -108,13 +160,10 @@ class ChatFormatter(ReplyFormatter):
             return {"delta": message}
         return {"message": message}
 
-    def _logprobs(self, choice: int, samples: Sequence[Sample]) -> Json:
-        entries = []
-        for sample in samples:
-            entry = self._logprob_entry(sample.token, sample.logprob)
-            entry["top_logprobs"] = [self._logprob_entry(token, logprob) for token, logprob in sample.alternatives]
-            entries.append(entry)
-        return {"content": entries}
+    def _logprobs(self, choice: int, sample: Sample) -> Json:
+        entry = self._logprob_entry(sample.token, sample.logprob)
+        entry["top_logprobs"] = [self._logprob_entry(token, logprob) for token, logprob in sample.alternatives]
+        return {"content": [entry]}
 
     def _logprob_entry(self, token: int, logprob: float | None) -> Json:
         data = self._token_bytes[token]
@@ -131,16 +180,14 @@ class CompletionFormatter(ReplyFormatter):
     def _content(self, text: str, calls: list[Json], *, streamed: bool, first: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, choice: int, samples: Sequence[Sample]) -> Json:
-        offsets = []
-        for sample in samples:
-            offsets.append(self._sent_characters[choice])
-            self._sent_characters[choice] += _count_characters(self._token_bytes[sample.token])
+    def _logprobs(self, choice: int, sample: Sample) -> Json:
+        offset = self._sent_characters[choice]
+        self._sent_characters[choice] += _count_characters(self._token_bytes[sample.token])
         return {
-            "tokens": [self._token_text(sample.token) for sample in samples],
-            "token_logprobs": [sample.logprob for sample in samples],
-            "top_logprobs": [self._top_logprobs(sample) for sample in samples],
-            "text_offset": offsets,
+            "tokens": [self._token_text(sample.token)],
+            "token_logprobs": [sample.logprob],
+            "top_logprobs": [self._top_logprobs(sample)],
+            "text_offset": [offset],
         }
 
     def _top_logprobs(self, sample: Sample) -> Json:

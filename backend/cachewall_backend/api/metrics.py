@@ -15,6 +15,8 @@ _COUNTERS = {
     "ownership_violations": "Sequences stopped by the check of a page's stamp",
     "refused_too_long": "Requests beyond the advertised length",
     "refused_queue_full": "Requests that found the queue full",
+    "refused_over_budget": "Requests that needed more CPU time or memory than one may have",
+    "refused_memory_full": "Requests that gave way when the memory for open requests was full",
     "zeroed_pages": "Pages zeroed before reuse",
     "expired_pages": "Cached pages that outlived --cache-seconds",
     "transfers": "Prompts requested from a prefill worker",

@@ -1,5 +1,6 @@
 """The schemas of the request bodies. A field that is not declared here is refused, never ignored."""
 
+import codecs
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -185,9 +186,22 @@ class TokenizeRequest(StrictStruct):
     tools: list[Tool] = []
     add_generation_prompt: bool = True
     add_special_tokens: bool | None = None
+    cache_owner: Label = ""
+
+
+class _Owned(Struct):
+    cache_owner: Label | None = None
 
 
 Body = TypeVar("Body", bound=StrictStruct)
+
+
+def owner_of(data: bytes) -> str:
+    """Return a body's `cache_owner`, without building any other value. A malformed body has none."""
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Owned).cache_owner or ""
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return ""
 
 
 def validate(body: dict[str, Any], schema: type[Body]) -> Body:

@@ -23,6 +23,14 @@ class ToolFormat(NamedTuple):
     special_tokens: tuple[str, ...] = ()  # those that must stay in the text for it to be parsed
 
 
+class CallableTools(NamedTuple):
+    """The tools that a reply may call, and how."""
+
+    format: ToolFormat
+    names: list[str]
+    parallel: bool
+
+
 FORCED_FORMAT = ToolFormat(openers=(), bare_json=True)  # what the grammar of `tool_choice` makes
 
 
@@ -72,12 +80,17 @@ class ToolCallParser:
         self._tool_names = tool_names
         self._parallel = parallel
         self._pending = ""
+        self._held: list[str] = []  # what has come since the pending text was last looked at
         self._in_calls = False
         self._has_content = False
 
     def push(self, text: str, *, last: bool) -> str:
         """Add generated text, and return the part that is now known to be content."""
-        self._pending += text
+        self._held.append(text)
+        if not last and (self._in_calls or self._is_leading_space(text)):
+            return ""
+        self._pending += "".join(self._held)
+        self._held.clear()
         content = ""
         if not self._in_calls:
             content_length = self._scan_for_calls(last=last)
@@ -92,6 +105,10 @@ class ToolCallParser:
             if not self.calls:
                 content += self._pending  # What cannot be parsed is not lost.
         return content
+
+    def _is_leading_space(self, text: str) -> bool:
+        """Return whether the text is white space that a call with no opener may still follow."""
+        return self._format.bare_json and not self._has_content and not text.strip()
 
     def _scan_for_calls(self, *, last: bool) -> int:
         """Note whether the calls begin in the pending text, and return how much of it is surely content."""
@@ -134,8 +151,10 @@ def _decode_calls(text: str) -> list[Any]:
             value, position = _DECODER.raw_decode(text, position)
             if isinstance(value, list):
                 raw_calls.extend(value)
-            else:
+            elif isinstance(value, dict):
                 raw_calls.append(value)
+            else:
+                raise ValueError("this is not a call")
         position = _skip_separators(text, position)
     return raw_calls
 

@@ -1,4 +1,4 @@
-"""An engine's limits, and the errors for a request that exceeds them."""
+"""An engine's limits, and the error for a request that finds its queue full."""
 
 from dataclasses import dataclass
 
@@ -31,14 +31,6 @@ class Capacity:
             sequences=self.max_running,
             chunk_tokens=self.chunk_tokens,
             sequence_tokens=self.max_model_len,
-        )
-
-    def too_long(self, prompt_tokens: int | str, max_tokens: int) -> ApiError:
-        """Return the error for a request beyond `max_model_len`."""
-        return ApiError(
-            "context_length_exceeded",
-            f"This model's maximum context length is {self.max_model_len} tokens, but the request has "
-            f"{prompt_tokens} in the prompt and asks for {max_tokens} more.",
         )
 
 

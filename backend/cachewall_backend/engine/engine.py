@@ -13,7 +13,7 @@ import torch
 from cachewall_backend.engine.capacity import Capacity, queue_full
 from cachewall_backend.engine.fairness import requests_to_displace
 from cachewall_backend.engine.inbox import Inbox, shutting_down
-from cachewall_backend.engine.request import FinishReason, Output, Request, Sample
+from cachewall_backend.engine.request import FinishReason, Output, Request, Sample, too_long
 from cachewall_backend.engine.sampler import sample
 from cachewall_backend.engine.scheduler import Scheduler, Work
 from cachewall_backend.engine.sequence import Sequence
@@ -32,7 +32,14 @@ Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
+STALLED_AFTER_S = 60.0
+
 _EXPIRE_EVERY_S = 1.0
+
+# A step waits for the masks that follow the last one's tokens, but only for this share of that step's time.
+_MASK_WAIT_SHARE = 0.25
+_MIN_MASK_WAIT_S = 0.001
+_MAX_MASK_WAIT_S = 0.02
 
 
 class Engine:
@@ -53,6 +60,9 @@ class Engine:
         self.counts: Counter[str] = Counter()
         self.clock = time.monotonic
         self._last_expiry = 0.0
+        self._step_began: float | None = None
+        self._just_paused: list[Sequence] = []  # those that the last step left waiting for their grammars
+        self._mask_deadline = 0.0
 
         # A decode worker's receiver sets these two. They are called on the engine's thread.
         self.on_transfer_started: Callable[[Transfer], object] = lambda transfer: None
@@ -62,6 +72,13 @@ class Engine:
         self._inbox = Inbox()  # Its lock also guards the two fields below.
         self._live: dict[Request, list[Sequence]] = {}
         self._displaced: set[Request] = set()  # live, but their places in the queue are given away
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the engine has stopped, or has been in one step for too long."""
+        if self._inbox.closed:
+            return True
+        return self._step_began is not None and time.monotonic() - self._step_began > STALLED_AFTER_S
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise at once. No page is touched either way."""
@@ -83,6 +100,17 @@ class Engine:
         with self._inbox.lock:
             if request in self._live:
                 self._inbox.post(partial(self._abort, request, SequenceState.CANCELLED))
+
+    def resume(self, request: Request, choice: int, mask: bytes | None) -> None:
+        """Let a choice go on, now that its grammar has taken its last token. With no mask, the choice is complete."""
+
+        def set_mask() -> None:
+            for sequence in self._live.get(request, ()):
+                if sequence.choice == choice:
+                    sequence.mask = mask
+                    sequence.awaits_grammar = False
+
+        self._inbox.post(set_mask)
 
     def call_between_steps(self, function: Callable[[], Result]) -> "Future[Result]":
         """Run a function on the engine's thread. An `ApiError` goes to the future; any other error stops the engine."""
@@ -132,7 +160,9 @@ class Engine:
         """Step until stopped. A broken invariant ends the loop, and fails every request with it."""
         try:
             while not self._inbox.closed:
+                self._step_began = time.monotonic()
                 did_work = self.step()
+                self._step_began = None
                 if not did_work:
                     self._inbox.wait(_EXPIRE_EVERY_S)
         finally:
@@ -148,14 +178,18 @@ class Engine:
         now = self.clock()
         scheduler.pool.now = now
         self._inbox.run_pending()
+        self._wait_briefly_for_masks()
+        self._emit_resumed()
         if now >= self._last_expiry + _EXPIRE_EVERY_S:
             self._last_expiry = now
             scheduler.pool.expire(self.capacity.cache_seconds)
         batch = sorted(scheduler.plan(), key=lambda work: batch_order(work.span))
         self._announce_transfers()
         if batch:
+            started = time.monotonic()
             with torch.inference_mode():
                 self._compute(batch)
+            self._set_mask_deadline(step_seconds=time.monotonic() - started)
         if scheduler.is_idle and (batch or not was_idle):
             scheduler.pool.check_idle()
         return bool(batch)
@@ -166,7 +200,7 @@ class Engine:
         for tokens, max_tokens in request.prompts:
             if len(tokens) + max_tokens > capacity.max_model_len:
                 self.counts["refused_too_long"] += 1
-                raise capacity.too_long(len(tokens), max_tokens)
+                raise too_long(capacity.max_model_len, len(tokens), max_tokens)
         if request.choices > capacity.max_sequences:
             raise invalid(f"A request may have at most {capacity.max_sequences} choices.", "n")
         if self._inbox.closed:
@@ -188,6 +222,29 @@ class Engine:
             self._displaced.add(request)
             self._inbox.post(partial(self._fail, request, queue_full()))
 
+    def _set_mask_deadline(self, step_seconds: float) -> None:
+        wait_s = min(max(step_seconds * _MASK_WAIT_SHARE, _MIN_MASK_WAIT_S), _MAX_MASK_WAIT_S)
+        self._mask_deadline = time.monotonic() + wait_s
+
+    def _wait_briefly_for_masks(self) -> None:
+        """Give quick grammars the time to join the next step. A slow one's sequence sits it out, and holds up none."""
+        paused = self._just_paused
+        self._just_paused = []
+        while any(sequence.awaits_grammar and sequence.state is SequenceState.DECODE for sequence in paused):
+            remaining_s = self._mask_deadline - time.monotonic()
+            if remaining_s <= 0:
+                return
+            self._inbox.wait(remaining_s)
+            self._inbox.run_pending()
+
+    def _emit_resumed(self) -> None:
+        """Emit the samples that their grammars have taken. One that was preempted waits until it is computed again."""
+        for sequence in list(self.scheduler.running):
+            sampled = sequence.pending_sample
+            if sampled is not None and not sequence.awaits_grammar and sequence.state is SequenceState.DECODE:
+                sequence.pending_sample = None
+                self._emit(sequence, sampled)
+
     def _announce_transfers(self) -> None:
         """Tell the receiver of each transfer that is new, or no longer wanted, since the last step."""
         previous = self._announced_transfers
@@ -205,7 +262,7 @@ class Engine:
         sampled_sequences = []
         for row, (sequence, span) in enumerate(batch):
             tokens += sequence.tokens[span.start : span.end]
-            if span.end == len(sequence.tokens):
+            if span.end == len(sequence.tokens) and sequence.pending_sample is None:
                 sampled_rows.append(row)
                 sampled_sequences.append(sequence)
         try:
@@ -228,19 +285,25 @@ class Engine:
                 self.scheduler.advance(work)
         for sequence, sampled in zip(sampled_sequences, samples, strict=True):
             if sequence.state is not SequenceState.FAILED:
-                self._emit(sequence, sampled)
+                self._take_sample(sequence, sampled)
+
+    def _take_sample(self, sequence: Sequence, sampled: Sample) -> None:
+        """Emit a sample, or pause its sequence while its grammar takes it."""
+        if sequence.state is not SequenceState.DECODE:
+            raise InvariantError(f"a sequence in {sequence.state} reached the sampler")
+        constraint = sequence.request.constraint
+        if constraint is None:
+            self._emit(sequence, sampled)
+            return
+        sequence.pending_sample = sampled
+        sequence.awaits_grammar = True
+        self._just_paused.append(sequence)
+        constraint.on_sampled(sequence.choice, sampled.token)
 
     def _emit(self, sequence: Sequence, sampled: Sample) -> None:
         """Append a sampled token to its sequence, finish the sequence if it is the last, and deliver it."""
-        if sequence.state is not SequenceState.DECODE:
-            raise InvariantError(f"a sequence in {sequence.state} reached the sampler")
         request = sequence.request
-        if sequence.constraint:
-            error = sequence.constraint.advance(sampled.token)
-            if error:
-                self._fail(request, error)
-                return
-        sequence.tokens.append(sampled.token)
+        sequence.append(sampled.token)
         self.counts["generated_tokens"] += 1
         text, finish_reason = self._detokenize(sequence, sampled.token)
         if finish_reason and request.keep_pages:
@@ -255,7 +318,7 @@ class Engine:
         is_stop_token = token in sampling.stop_tokens
         is_hidden = token in self.tokenizer.special_tokens and token not in sampling.visible_special_tokens
         data = b"" if is_stop_token or is_hidden else self.tokenizer.token_bytes[token]
-        stops = is_stop_token or (sequence.constraint is not None and sequence.constraint.is_complete)
+        stops = is_stop_token or (sequence.request.constraint is not None and sequence.mask is None)
         text = sequence.text.push(data, last=stops or sequence.reached_max_tokens)
         if stops or sequence.text.stopped:
             return text, "stop"

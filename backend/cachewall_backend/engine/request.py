@@ -1,11 +1,12 @@
 """The requests that go into the engine, and the outputs that come out of it."""
 
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from cachewall_backend.memory.prefix import Partition
-from cachewall_backend.model.grammar import Constraint
 from cachewall_wire.errors import ApiError
 
 FinishReason = Literal["stop", "length"]
@@ -27,7 +28,22 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
     visible_special_tokens: frozenset[int] = frozenset()  # Other special tokens are left out of the text.
-    constraint: Constraint | None = None  # at its start; each sequence takes a copy
+
+    @cached_property
+    def logit_bias_arrays(self) -> "tuple[array[int], array[float]]":
+        """The tokens of `logit_bias`, and their biases."""
+        return array("q", self.logit_bias), array("d", self.logit_bias.values())
+
+
+class Constraint(NamedTuple):
+    """A grammar that is followed outside the engine.
+
+    A mask has a bit for each token of the vocabulary, the lowest first, which is 1 if that token may come next. After
+    each token, its choice pauses until `Engine.resume` brings the next mask.
+    """
+
+    first_mask: bytes
+    on_sampled: Callable[[int, int], None]  # called on the engine's thread, with the choice and its token
 
 
 class Prompt(NamedTuple):
@@ -72,9 +88,19 @@ class Request:
     owner: str  # the tenant, for fairness and erasure
     deliver: Callable[[Output | ApiError], None]  # called on the engine's thread; an error is the last call
     keep_pages: bool = False  # for a KV transfer: it keeps its pages once it has finished, until it is cancelled
+    constraint: Constraint | None = None
     cached_tokens: int = 0
 
     @property
     def choices(self) -> int:
         """The number of sequences, over all prompts."""
         return len(self.prompts) * self.n
+
+
+def too_long(max_model_len: int, prompt_tokens: int | str, max_tokens: int) -> ApiError:
+    """Return the error for a request beyond `max_model_len`."""
+    return ApiError(
+        "context_length_exceeded",
+        f"This model's maximum context length is {max_model_len} tokens, but the request has "
+        f"{prompt_tokens} in the prompt and asks for {max_tokens} more.",
+    )

@@ -4,8 +4,9 @@ Each sequence has its own random stream, so a seed ignores the batch. Log probab
 penalties, temperature and truncation.
 """
 
-from collections import Counter, defaultdict
-from typing import NamedTuple
+from array import array
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,11 @@ class SampledBatch(NamedTuple):
 
     samples: list[Sample]
     faulty_rows: list[int]
+
+
+class _Adjustment(NamedTuple):
+    indices: Tensor  # in the flattened logits
+    values: Tensor
 
 
 def sample(result: StepResult, rows: list[int], sequences: list[Sequence]) -> SampledBatch:
@@ -77,53 +83,66 @@ def _read_sample(row: list[float], alternative_count: int | None) -> Sample:
 
 
 def _adjust_logits(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """Return the logits after penalties, biases and grammars, each applied as one operation for the whole batch."""
+    """Return the logits after penalties, biases and grammars, each applied as one operation for the whole batch.
+
+    No loop here goes over a sequence's tokens or biases, since every other sequence would wait for it in every step.
+    """
     vocab_size = logits.shape[1]
-    repetition_penalties: dict[int, float] = {}  # by index in the flattened logits
-    biases: defaultdict[int, float] = defaultdict(float)  # likewise
+    repetition_penalties: list[_Adjustment] = []
+    biases: list[_Adjustment] = []
     masks: dict[int, bytes] = {}  # by row
     for row, sequence in enumerate(sequences):
         sampling = sequence.request.sampling
         row_start = row * vocab_size
+        generated = sequence.generated
         if sampling.repetition_penalty != 1:
-            repetition_penalties |= {row_start + token: sampling.repetition_penalty for token in sequence.tokens}
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            for token, count in Counter(sequence.generated_tokens).items():
-                biases[row_start + token] -= sampling.presence_penalty + sampling.frequency_penalty * count
-        for token, bias in sampling.logit_bias.items():
-            biases[row_start + token] += bias
-        if sequence.constraint:
-            masks[row] = sequence.constraint.token_mask()
+            indices = row_start + _as_tensor(sequence.distinct_prompt_tokens + generated.tokens)
+            repetition_penalties.append(_Adjustment(indices, torch.full(indices.shape, sampling.repetition_penalty)))
+        if generated.tokens and (sampling.presence_penalty or sampling.frequency_penalty):
+            penalties = sampling.presence_penalty + sampling.frequency_penalty * _as_tensor(generated.counts).double()
+            biases.append(_Adjustment(row_start + _as_tensor(generated.tokens), -penalties))
+        if sampling.logit_bias:
+            tokens, amounts = sampling.logit_bias_arrays
+            biases.append(_Adjustment(row_start + _as_tensor(tokens), _as_tensor(amounts)))
+        if sequence.mask is not None:
+            masks[row] = sequence.mask
     if not (repetition_penalties or biases or masks):
         return logits
 
     scores = logits.clone(memory_format=torch.contiguous_format)
     if repetition_penalties:
-        _apply_repetition_penalties(scores.view(-1), repetition_penalties)
+        _apply_repetition_penalties(scores.view(-1), _upload_all(repetition_penalties, scores.device))
     if biases:
-        _apply_biases(scores.view(-1), biases)
+        scores.view(-1).index_add_(0, *_upload_all(biases, scores.device))
     if masks:
         _apply_masks(scores, masks)
     return scores
 
 
-def _apply_repetition_penalties(flat_scores: Tensor, penalties: dict[int, float]) -> None:
-    indices = upload(list(penalties), torch.int64, flat_scores.device)
-    factors = upload(list(penalties.values()), torch.float32, flat_scores.device)
+def _as_tensor(values: "array[Any]") -> Tensor:
+    """Return a view of an array, which must not be empty, and must not grow while the view is in use."""
+    return torch.frombuffer(values, dtype=torch.int64 if values.typecode == "q" else torch.float64)
+
+
+def _upload_all(adjustments: list[_Adjustment], device: torch.device) -> _Adjustment:
+    indices = torch.cat([adjustment.indices for adjustment in adjustments])
+    values = torch.cat([adjustment.values for adjustment in adjustments])
+    return _Adjustment(upload(indices, torch.int64, device), upload(values, torch.float32, device))
+
+
+def _apply_repetition_penalties(flat_scores: Tensor, penalties: _Adjustment) -> None:
+    """Penalize each token once. One that is listed twice is given the same new score twice."""
+    indices, factors = penalties
     repeated = flat_scores.index_select(0, indices)
     flat_scores.index_copy_(0, indices, torch.where(repeated > 0, repeated / factors, repeated * factors))
-
-
-def _apply_biases(flat_scores: Tensor, biases: dict[int, float]) -> None:
-    indices = upload(list(biases), torch.int64, flat_scores.device)
-    amounts = upload(list(biases.values()), torch.float32, flat_scores.device)
-    flat_scores.index_add_(0, indices, amounts)
 
 
 def _apply_masks(scores: Tensor, masks: dict[int, bytes]) -> None:
     rows = upload(list(masks), torch.int64, scores.device)
     joined_masks = torch.frombuffer(bytearray(b"".join(masks.values())), dtype=torch.uint8)
-    allowed = upload(joined_masks, torch.uint8, scores.device).view(len(masks), -1)
+    mask_bytes = upload(joined_masks, torch.uint8, scores.device).view(len(masks), -1, 1)
+    bits = upload([1 << bit for bit in range(8)], torch.uint8, scores.device)
+    allowed = (mask_bytes & bits).flatten(1)[:, : scores.shape[1]]
     masked = scores.index_select(0, rows).masked_fill_(allowed == 0, -torch.inf)
     scores.index_copy_(0, rows, masked)
 

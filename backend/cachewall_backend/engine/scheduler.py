@@ -46,11 +46,15 @@ class Scheduler:
         self.waiting += sequences
 
     def plan(self) -> list[Work]:
-        """Plan a step: a token for every decoding sequence, and at most one chunk of prompt tokens, taken in turns."""
+        """Plan a step: a token for every decoding sequence, and at most one chunk of prompt tokens, taken in turns.
+
+        A sequence whose last sample is still with its grammar is left out.
+        """
         self._grow_block_tables()
         while sequence := self._next_to_start():
             self._start(sequence)
-        batch = [Work(sequence, sequence.next_span(1)) for sequence in self._running_in(SequenceState.DECODE)]
+        decoding = [sequence for sequence in self._running_in(SequenceState.DECODE) if sequence.pending_sample is None]
+        batch = [Work(sequence, sequence.next_span(1)) for sequence in decoding]
         budget_tokens = self._chunk_tokens
         prefilling = self._running_in(SequenceState.PREFILL)
         for sequence in sorted(prefilling, key=lambda sequence: sequence.last_prefill_turn):

@@ -1,14 +1,31 @@
 """A sequence, which is the unit that the scheduler runs."""
 
+from array import array
 from functools import cached_property
 from random import Random
 
-from cachewall_backend.engine.request import Request
+from cachewall_backend.engine.request import Request, Sample
 from cachewall_backend.engine.text import TextStream
 from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span
 from cachewall_backend.memory.prefix import PrefixChain
-from cachewall_backend.model.grammar import Constraint
 from cachewall_backend.states import SEQUENCE_TRANSITIONS, SequenceState, transition
+
+
+class TokenCounts:
+    """How often each token has been generated, in arrays that the sampler can use without a loop over them."""
+
+    def __init__(self) -> None:
+        self.tokens = array("q")
+        self.counts = array("q")
+        self._index_by_token: dict[int, int] = {}
+
+    def add(self, token: int) -> None:
+        """Count a token once more."""
+        if token not in self._index_by_token:
+            self._index_by_token[token] = len(self.tokens)
+            self.tokens.append(token)
+            self.counts.append(0)
+        self.counts[self._index_by_token[token]] += 1
 
 
 class Sequence:
@@ -19,7 +36,6 @@ class Sequence:
         self.choice = choice
         self.owner = request.owner
         self.prompt = request.prompts[choice // request.n]
-        self.tokens = list(self.prompt.tokens)
         self.state = SequenceState.NEW
         self.block_table: list[PageRef] = []
         self.computed_tokens = 0  # those whose keys and values are in the block table
@@ -31,11 +47,26 @@ class Sequence:
         self.last_prefill_turn = 0
         self.blocked_turn: int | None = None  # when it was first in line, and did not fit
 
+        self.generated = TokenCounts()  # kept only if the request has a penalty
         self.chain = PrefixChain(request.partition.root)
         self.text = TextStream(request.sampling.stop)
-        self.constraint: Constraint | None = None
-        if request.sampling.constraint is not None:
-            self.constraint = request.sampling.constraint.copy()
+
+        # With a grammar, a sampled token waits here until the grammar has taken it and the next mask has come.
+        self.pending_sample: Sample | None = None
+        self.awaits_grammar = False
+        self.mask: bytes | None = None  # None without a grammar, or once the grammar allows no further token
+        if request.constraint is not None:
+            self.mask = request.constraint.first_mask
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The prompt and then the generated tokens. It is made at first use, so a refused request copies nothing."""
+        return list(self.prompt.tokens)
+
+    @cached_property
+    def distinct_prompt_tokens(self) -> "array[int]":
+        """Each token that the prompt has, once."""
+        return array("q", set(self.prompt.tokens))
 
     @cached_property
     def random(self) -> Random:
@@ -46,14 +77,16 @@ class Sequence:
         return Random(f"{seed}/{self.choice % self.request.n}")
 
     @property
-    def generated_tokens(self) -> list[int]:
-        """The tokens after the prompt."""
-        return self.tokens[len(self.prompt.tokens) :]
-
-    @property
     def reached_max_tokens(self) -> bool:
         """Whether it has generated all the tokens that it may."""
         return len(self.tokens) >= len(self.prompt.tokens) + self.prompt.max_tokens
+
+    def append(self, token: int) -> None:
+        """Add a generated token."""
+        self.tokens.append(token)
+        sampling = self.request.sampling
+        if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
+            self.generated.add(token)
 
     def transition_to(self, state: SequenceState) -> None:
         """Change state, or raise `InvariantError` if the state machine does not allow it."""

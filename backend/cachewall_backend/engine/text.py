@@ -1,6 +1,7 @@
 """Turning token bytes into text that is safe to send: whole characters, and nothing of a stop string."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
@@ -32,7 +33,10 @@ def find_first(text: str, needles: Sequence[str]) -> int | None:
 
 def length_before_partial_match(text: str, needles: Sequence[str]) -> int:
     """Return the length of the text without its longest tail that more text could complete to a needle."""
+    ordered = sorted(needles)
     for index in range(len(text)):
-        if any(needle.startswith(text[index:]) for needle in needles):
+        tail = text[index:]
+        nearest = bisect_left(ordered, tail)  # If any needle starts with the tail, this one does.
+        if nearest < len(ordered) and ordered[nearest].startswith(tail):
             return index
     return len(text)

@@ -1,83 +1,85 @@
 """Constrained decoding: keeping a reply within a JSON schema, by llguidance.
 
-Nothing compiled is kept from one request for another.
+A schema can make any call here take seconds and gigabytes, so all of this runs in helper processes.
 """
 
-import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cachewall_wire.errors import ApiError, invalid
+import msgspec
+
+from cachewall_wire.errors import invalid
 
 # Whitespace is fixed, so that a model cannot write blanks without end.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-# The compiler recurses along references, and a stack that overflows ends the process.
 _MAX_SCHEMA_OBJECTS = 5000
-STACK_BYTES = 256 * 1024 * 1024  # for the threads that compile or follow a grammar; only what is used takes memory
 
 
-class Constraint:
-    """One sequence's position in a grammar."""
+class Schema(NamedTuple):
+    """A JSON schema that a reply must meet."""
 
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
-
-    def copy(self) -> "Constraint":
-        """Return a constraint at the same position that advances independently."""
-        return Constraint(self._matcher.deep_copy())
-
-    def token_mask(self) -> bytes:
-        """Return a byte for each token of the vocabulary, which is 0 if that token may not come next."""
-        return bytes(self._matcher.compute_logit_bias())
-
-    def advance(self, token: int) -> ApiError | None:
-        """Move past a token. Returns the error to fail the request with if the grammar cannot go on."""
-        accepted = self._matcher.consume_token(token)
-        if accepted and not self._matcher.is_error():
-            return None
-        return invalid("The schema is too complex to follow, or no reply can meet it.", "response_format")
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether the grammar allows no further token."""
-        return bool(self._matcher.is_stopped())
+    json: bytes
+    param: str  # the request's parameter that it came from
 
 
-class GrammarCompiler:
-    """Compiles JSON schemas for one model's vocabulary, which it loads when the first one is asked for."""
+class Grammar:
+    """A compiled schema, and the position in it of each choice of one request.
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._tokenizer_file = folder / "tokenizer.json"
-        self._vocab_size = vocab_size
-        self._vocabulary: Any = None
-        self._loading_lock = threading.Lock()
+    A *mask* has a bit for each token of the vocabulary, the lowest first, which is 1 if that token may come next.
+    """
 
-    def compile(self, schema: Mapping[str, Any], eos_tokens: Collection[int], param: str) -> Constraint:
-        """Return a constraint at the start of the schema, or raise a 400 that blames `param`. This blocks."""
-        from llguidance import LLMatcher
+    def __init__(self, schema: Schema, vocabulary: Any) -> None:
+        """Compile a schema, or raise a 400."""
+        from llguidance import LLMatcher, LLParserLimits
 
-        if _count_objects(schema) > _MAX_SCHEMA_OBJECTS:
-            raise invalid(f"A schema may have at most {_MAX_SCHEMA_OBJECTS} objects.", param)
-        vocabulary = self._load_vocabulary(eos_tokens)
+        self._param = schema.param
         try:
-            grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides=_JSON_STYLE)
+            source = LLMatcher.grammar_from_json_schema(schema.json.decode(), overrides=_JSON_STYLE)
         except ValueError as error:
-            raise invalid(f"The schema cannot be used: {str(error)[:300]}", param) from None
-        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+            raise invalid(f"The schema cannot be used: {str(error)[:300]}", self._param) from None
+        limits = LLParserLimits(verbose_errors=False)  # A verbose error quotes the reply.
+        self._start = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        self._matchers: dict[int, Any] = {}  # by choice
+        self._check(self._start, "The schema cannot be used")
+        self.first_mask = self._mask(self._start)
+
+    def advance(self, choice: int, token: int) -> bytes | None:
+        """Move a choice past a token. Returns its next mask, or None if the grammar allows no further token."""
+        if choice not in self._matchers:
+            self._matchers[choice] = self._start.deep_copy()
+        matcher = self._matchers[choice]
+        matcher.consume_token(token)
+        self._check(matcher, "The schema is too complex to follow, or no reply can meet it")
+        if matcher.is_stopped():
+            del self._matchers[choice]
+            return None
+        return self._mask(matcher)
+
+    def _mask(self, matcher: Any) -> bytes:
+        mask = bytes(matcher.compute_bitmask())
+        self._check(matcher, "The schema is too complex to follow, or no reply can meet it")
+        return mask
+
+    def _check(self, matcher: Any, problem: str) -> None:
         if matcher.is_error():
-            raise invalid(f"The schema cannot be used: {matcher.get_error()[:300]}", param)
-        return Constraint(matcher)
+            reason = matcher.get_error().partition("\n")[0]
+            raise invalid(f"{problem}: {reason[:300]}", self._param)
 
-    def _load_vocabulary(self, eos_tokens: Collection[int]) -> Any:
-        from llguidance import LLTokenizer
 
-        with self._loading_lock:
-            if self._vocabulary is None:
-                tokenizer_json = self._tokenizer_file.read_text("utf-8")
-                self._vocabulary = LLTokenizer(tokenizer_json, self._vocab_size, sorted(eos_tokens) or None)
-            return self._vocabulary
+def load_vocabulary(folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> Any:
+    """Load a model's tokens in the form that a `Grammar` needs. Raises `ValueError` if llguidance cannot use them."""
+    from llguidance import LLTokenizer
+
+    return LLTokenizer((folder / "tokenizer.json").read_text("utf-8"), vocab_size, sorted(eos_tokens) or None)
+
+
+def encode_schema(schema: dict[str, Any], param: str) -> Schema:
+    """Return a schema as JSON, or raise a 400 if it has too many objects."""
+    if _count_objects(schema) > _MAX_SCHEMA_OBJECTS:
+        raise invalid(f"A schema may have at most {_MAX_SCHEMA_OBJECTS} objects.", param)
+    return Schema(msgspec.json.encode(schema), param)
 
 
 def _count_objects(value: object) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.files import read_json
-from cachewall_backend.model.grammar import GrammarCompiler
 from cachewall_wire.chat_template import ChatTemplate
 from cachewall_wire.errors import UnsupportedLibraryError, invalid
 from cachewall_wire.tokenizer import TokenizerFile
@@ -25,7 +24,7 @@ class Tokenizer:
             self._tokenizer = TokenizerFile(folder / "tokenizer.json")
         except (ValueError, UnsupportedLibraryError) as error:
             raise StartupError(str(error)) from error
-        self.grammars = GrammarCompiler(folder, vocab_size)
+        self.folder = folder
         self.special_tokens = frozenset(token for token, entry in self._tokenizer.added.items() if entry.special)
 
         # Each token's own bytes: a character can be split between two, and log probabilities report them.

@@ -1,21 +1,15 @@
-import copy
 import json
+import shutil
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 from cachewall_backend.api.tools import ToolCallParser, detect_tool_format
-from cachewall_wire.chat_template import ChatTemplate
+from cachewall_backend.model.tokenizer import Tokenizer
 from tests.support.model import serve_engine
+from tests.support.tiny import TOOL_TEMPLATE
 
-TEMPLATE = """{% if tools %}<|im_start|>system
-Call one of these in <tool_call> tags: {{ tools | tojson }}<|im_end|>
-{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for c in m.tool_calls or [] -%}
-<tool_call>{{ c.function.arguments.city }}</tool_call>{% endfor %}<|im_end|>
-{% endfor %}<|im_start|>assistant
-"""
 CITY = {
     "type": "object",
     "properties": {"city": {"$ref": "#/$defs/city"}},
@@ -58,11 +52,18 @@ def test_each_familys_calls_are_read_and_other_text_is_kept(template, text, cont
     assert [call["function"] for call in parser.calls] == [{"name": "weather", "arguments": '{"city": "Lima"}'}] * calls
 
 
+@pytest.fixture(scope="module")
+def tokenizer_with_tools(loaded, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    shutil.copy(loaded.tokenizer.folder / "tokenizer.json", folder)
+    (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    return Tokenizer(folder, loaded.model.config.vocab_size)
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_forced_call_and_its_result_go_through_the_template(new_engine, cleanup, stream):
+def test_a_forced_call_and_its_result_go_through_the_template(new_engine, tokenizer_with_tools, cleanup, stream):
     engine = new_engine()
-    engine.tokenizer = copy.copy(engine.tokenizer)
-    engine.tokenizer.template = ChatTemplate(TEMPLATE, {})
+    engine.tokenizer = tokenizer_with_tools
     backend = cleanup.enter_context(serve_engine(engine))
     options = {
         "model": "served",

@@ -1,0 +1,125 @@
+"""The jobs that helper processes do for the API. Nothing here may import torch, since the fork server loads it."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cachewall_backend.api import prompts
+from cachewall_backend.api.prompts import PromptContext
+from cachewall_backend.api.schema import Body, ChatRequest, CompletionRequest, TokenizeRequest, owner_of, validate
+from cachewall_backend.api.tools import CallableTools
+from cachewall_backend.engine.request import Prompt, SamplingParams
+from cachewall_backend.model.grammar import Grammar, Schema, load_vocabulary
+from cachewall_backend.model.tokenizer import Tokenizer
+from cachewall_wire.body import parse_object
+from cachewall_wire.errors import ApiError, invalid
+
+
+class HelperState:
+    """What the fork server loads for a model, and so what each helper starts with."""
+
+    def __init__(self, folder: Path, vocab_size: int, eos_tokens: frozenset[int]) -> None:
+        self.tokenizer = Tokenizer(folder, vocab_size)
+        self.eos_tokens = eos_tokens
+        self.vocabulary: Any = None
+        self.vocabulary_error = ""
+        try:
+            self.vocabulary = load_vocabulary(folder, vocab_size, eos_tokens)
+        except ValueError as error:
+            self.vocabulary_error = str(error)[:300]
+        self.grammar: Grammar | None = None  # only in a helper that serves one request
+
+        # The libraries build some tables at their first use. Here that is done once, and not in each helper.
+        self.tokenizer.encode("Warm up.", add_special=True)
+        if self.vocabulary is not None:
+            with suppress(ApiError):
+                Grammar(Schema(b'{"type": "object"}', ""), self.vocabulary)
+
+
+class Served(NamedTuple):
+    """What the backend serves at present."""
+
+    name: str
+    max_model_len: int
+
+
+class PreparedRequest(NamedTuple):
+    """All that the backend needs of a request for generation, once its body has been checked and tokenized."""
+
+    prompts: list[Prompt]
+    n: int
+    sampling: SamplingParams
+    schema: Schema | None
+    tools: CallableTools | None  # if the reply may have tool calls
+    cache_salt: str | None
+    cache_owner: str
+    stream: bool
+    include_usage: bool
+
+
+def prepare(
+    state: HelperState, data: bytes, body_type: type[ChatRequest | CompletionRequest], served: Served
+) -> PreparedRequest:
+    """Parse, check and tokenize a request for generation."""
+    body = _parse(data, body_type, served)
+    if body.stream_options and not body.stream:
+        raise invalid("`stream_options` needs `stream: true`.", "stream_options")
+    context = PromptContext(state.tokenizer, state.eos_tokens, served.max_model_len)
+    return PreparedRequest(
+        prompts=prompts.build_prompts(body, context),
+        n=body.n,
+        sampling=prompts.build_sampling(body, context),
+        schema=prompts.reply_schema(body, context),
+        tools=_callable_tools(body, context),
+        cache_salt=body.cache_salt,
+        cache_owner=body.cache_owner,
+        stream=body.stream,
+        include_usage=bool(body.stream_options and body.stream_options.include_usage),
+    )
+
+
+def tokenize(state: HelperState, data: bytes, served: Served) -> bytes:
+    """Return the body of the reply to a `/tokenize` request."""
+    body = _parse(data, TokenizeRequest, served)
+    tokens = prompts.tokenize(body, PromptContext(state.tokenizer, state.eos_tokens, served.max_model_len))
+    return msgspec.json.encode({"count": len(tokens), "max_model_len": served.max_model_len, "tokens": tokens})
+
+
+def find_owner(state: HelperState, data: bytes) -> str:
+    """Return the `cache_owner` of a body that is too large to be searched on the event loop."""
+    return owner_of(data)
+
+
+def compile_grammar(state: HelperState, schema: Schema) -> bytes:
+    """Compile a request's schema, keep it in this helper, and return the mask of the first token."""
+    if state.vocabulary is None:
+        raise invalid(f"This model's tokenizer cannot be used with a schema: {state.vocabulary_error}", schema.param)
+    state.grammar = Grammar(schema, state.vocabulary)
+    return state.grammar.first_mask
+
+
+def advance_grammar(state: HelperState, choice: int, token: int) -> bytes | None:
+    """Move a choice past a token. Returns its next mask, or None if its reply is complete."""
+    if state.grammar is None:
+        raise RuntimeError("this helper has compiled no grammar")
+    return state.grammar.advance(choice, token)
+
+
+def _parse(data: bytes, body_type: type[Body], served: Served) -> Body:
+    fields = parse_object(data)
+    body = validate(fields, body_type)
+    if fields.get("model") not in (None, served.name):
+        raise ApiError("model_not_found", f"This server has only the model {served.name}.", param="model")
+    return body
+
+
+def _callable_tools(body: ChatRequest | CompletionRequest, context: PromptContext) -> CallableTools | None:
+    if not isinstance(body, ChatRequest):
+        return None
+    tool_format = prompts.reply_tool_format(body, context)
+    if tool_format is None:
+        return None
+    tool_names = [tool.function.name for tool in body.tools]
+    return CallableTools(tool_format, tool_names, body.parallel_tool_calls)
