@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from cachewall.state.sqlite import FILE_NAME
+from cachewall.state.sqlite_file import FILE_NAME
 from tests.support.engine import words
 from tests.support.redis import RedisServer
 from tests.support.requests import PATHS, plain

@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from cachewall_wire.connection import Connection
+from cachewall_wire.own_troubles import check_descriptors
 
 # Longer than the idle time of common load balancers and of our own client, so that the peer closes first.
 KEEP_ALIVE_S = 75
@@ -35,13 +36,21 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _AcceptedConnection(Connection):
+    """A connection that reports it if it has taken the process's last descriptor."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        check_descriptors()
+
+
 class Server(uvicorn.Server):
     """uvicorn without its signal handling, so that one process can run several and exit with its own code."""
 
     def __init__(self, app: ASGIApp, drain_s: int) -> None:
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=_AcceptedConnection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -24,6 +24,7 @@ from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
 from cachewall_wire.body import read_body
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError, invalid, openai_error
+from cachewall_wire.job_thread import JobThread
 
 _MAX_FORM_BYTES = 8192
 _MAX_PAGE_SIZE = 10_000
@@ -48,6 +49,8 @@ class AdminApp:
         self._sibling_urls = sibling_urls
         self._levels = levels
         self._token_checker = login.TokenChecker()
+        self._console_thread = JobThread("console")
+        self._metrics_thread = JobThread("metrics")
 
     def router(self) -> ASGIApp:
         """Return the ASGI app with all routes."""
@@ -81,7 +84,7 @@ class AdminApp:
     async def _console(self, request: Request) -> Response:
         query = _parse_query(request)._replace(limit=PAGE_SIZE)
         status = await status_of(self._gateway, query)
-        page = await asyncio.to_thread(render_console, status, query)
+        page = await self._console_thread.run(partial(render_console, status, query))
         return HTMLResponse(page, headers=_PRIVATE_HEADERS)
 
     async def _status(self, request: Request) -> Response:
@@ -117,7 +120,7 @@ class AdminApp:
         await self._levels.refresh()
         pages = []
         if metrics := self._gateway.telemetry.metrics:
-            pages.append(await asyncio.to_thread(metrics.exposition))
+            pages.append(await self._metrics_thread.run(metrics.exposition))
         if "own" not in request.query_params:
             pages += await asyncio.gather(*(self._sibling_metrics(url, request) for url in self._sibling_urls))
         return Response(_merge_metrics(pages), media_type=_PROMETHEUS_MEDIA_TYPE)

@@ -15,7 +15,7 @@ from cachewall.isolation.report import report_of
 from cachewall.probes.costs import DayOfProbes, day_of_probes
 from cachewall.probes.prober import Prober
 from cachewall.proxy.gateway import Gateway
-from cachewall.state.sqlite import FILE_NAME
+from cachewall.state.sqlite_file import FILE_NAME
 from cachewall.state.store import StoreDownError
 from cachewall.upstreams.routes import Route
 

@@ -27,7 +27,7 @@ _READY_POLL_EVERY_S = 0.1
 def run_serve(path: Path, log_level: str, workers: int) -> int:
     """Serve until a signal stops it, and return the exit status."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    _raise_open_file_limit()
+    raise_open_file_limit()
     config = load_config(path)
     load_tokenizers(config)
     if workers > 1 and not isinstance(config.settings.state, RedisUrl):
@@ -53,6 +53,16 @@ def open_listener(address: Address, remedy: str) -> socket.socket:
         return listen(*address)
     except ListenError as error:
         raise UsageError(f"{error}; {remedy}") from None
+
+
+def raise_open_file_limit() -> None:
+    """Allow as many open files as the system does. Each stream takes two, and the usual soft limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft_limit = hard_limit
+    if hard_limit == resource.RLIM_INFINITY:
+        soft_limit = _MAX_OPEN_FILES
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
 
 
 def _open_listeners(settings: Settings, path: Path, workers: int) -> Listeners:
@@ -81,16 +91,6 @@ async def _wait_for_state(service: Service) -> None:
     """Keep a restarted worker from taking requests that it would refuse, while its siblings serve through an outage."""
     while not service.gateway.state.ready and not service.server.should_exit:  # noqa: ASYNC110
         await asyncio.sleep(_READY_POLL_EVERY_S)
-
-
-def _raise_open_file_limit() -> None:
-    """Allow as many open files as the system does. Each stream takes two, and the usual soft limit is 1,024."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft_limit = hard_limit
-    if hard_limit == resource.RLIM_INFINITY:
-        soft_limit = _MAX_OPEN_FILES
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
 
 
 def _tune_garbage_collector() -> None:

@@ -14,7 +14,7 @@ import uvloop
 from cachewall.cli.backend import LocalBackend, listen_on_or_near, local_backend, running_backend, wait_until_ready
 from cachewall.cli.init import ADMIN_TOKEN_NAME, CONFIG_NAME, initialize, key_file
 from cachewall.cli.output import print_error, printable
-from cachewall.cli.serve import open_listener
+from cachewall.cli.serve import open_listener, raise_open_file_limit
 from cachewall.config.document import read_text
 from cachewall.config.load import Config, load_config
 from cachewall.config.policy import Policy
@@ -31,6 +31,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # SIGHUP comes w
 
 def run_up(folder: Path, port: int | None) -> int:
     """Run both servers until a signal or the backend's end stops them, and return the exit status."""
+    raise_open_file_limit()
     if initialize(folder):
         print(f"Wrote a configuration, two tenants and their keys to {folder.resolve()}")
     config = load_config(folder / CONFIG_NAME)

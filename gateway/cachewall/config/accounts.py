@@ -6,6 +6,7 @@ Such a configuration was once accepted, so it is corrected with a warning rather
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -69,7 +70,7 @@ def shared_upstreams(policy: Policy, settings: Settings) -> set[str]:
 
 
 def _find_false_dedications(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[_FalseDedication]:
-    if not any(_dedicated_upstreams(policy) for policy in policies.values()):
+    if not any(_dedicated_upstreams(policy) for policy in policies.values() if policy.credentials):
         return
     upstream_by_account = _operator_accounts(settings)
     tenants_by_account = _tenant_accounts(settings, policies)
@@ -105,10 +106,17 @@ def _operator_accounts(settings: Settings) -> dict[_Account, str]:
 
 def _tenant_accounts(settings: Settings, policies: Mapping[str, Policy]) -> dict[_Account, list[str]]:
     """Map each account to the tenants whose requests can reach it."""
+    operator_accounts = {name: _accounts_of(settings, None, name) for name in settings.upstreams}
+    upstreams_by_models: dict[tuple[str, ...] | None, set[str]] = {}  # Many tenants have the same list.
     tenants_by_account = defaultdict(list)
     for tenant, policy in policies.items():
-        for upstream_name in _allowed_upstreams(policy, settings):
-            for account in _accounts_of(settings, policy, upstream_name):
+        if policy.models not in upstreams_by_models:
+            upstreams_by_models[policy.models] = _allowed_upstreams(policy, settings)
+        for upstream_name in upstreams_by_models[policy.models]:
+            accounts = operator_accounts[upstream_name]
+            if upstream_name in policy.credentials:
+                accounts = _accounts_of(settings, policy, upstream_name)
+            for account in accounts:
                 tenants_by_account[account].append(tenant)
     return tenants_by_account
 
@@ -149,13 +157,13 @@ def _dedicated_upstreams(policy: Policy) -> list[str]:
     return [name for name, credential in policy.credentials.items() if credential.dedicated]
 
 
-def _accounts_of(settings: Settings, policy: Policy, upstream_name: str) -> list[_Account]:
-    """List the accounts that a tenant's requests to an upstream go to."""
+def _accounts_of(settings: Settings, policy: Policy | None, upstream_name: str) -> list[_Account]:
+    """List the accounts that a tenant's requests to an upstream go to or, with no policy, the operator's."""
     upstream = settings.upstreams[upstream_name]
     key = upstream.api_key
     replicas = upstream.urls
-    credential = policy.credentials.get(upstream_name)
-    if credential is not None:
+    if policy is not None and upstream_name in policy.credentials:
+        credential = policy.credentials[upstream_name]
         key = credential.api_key
         if credential.urls:
             replicas = credential.urls
@@ -172,6 +180,7 @@ def _servers_of(upstream: Upstream, replicas: Iterable[ReplicaConfig]) -> Iterat
             yield _canonical_server(url, self_hosted=self_hosted)
 
 
+@lru_cache(maxsize=16384)
 def _canonical_server(url: str, *, self_hosted: bool) -> str:
     parts = urlsplit(url)
     host = parts.hostname or ""

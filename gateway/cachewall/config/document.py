@@ -1,16 +1,20 @@
 """Reads a YAML file, in whichever way an editor saved it, and points to places in it."""
 
 import codecs
+import errno
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
 
 from cachewall.config.nodes import Node, parse_yaml
-from cachewall.config.problems import ConfigError, Problem
+from cachewall.config.problems import ConfigError, OwnTroubleError, Problem
+from cachewall.config.scanner import MAX_FILE_BYTES, READ_TIMEOUT_S, Content, read_content
+from cachewall_wire.own_troubles import own_trouble
 
-MAX_FILE_BYTES = 4 * 1024 * 1024
-
+ReadFile = Callable[[str], Content]  # takes a path
 KeyPath = tuple[str | int, ...]  # the keys and list indexes that lead from a document's root to a value
 
 _ENCODING_BY_BOM = {  # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
@@ -33,7 +37,14 @@ class Document:
 
     path: Path
     root: Node
-    secret_files: set[Path] = field(default_factory=set)  # those that reading it has opened
+    read_file: ReadFile  # for the secret files that it names
+    secret_files: dict[str, Content] = field(default_factory=dict, repr=False)  # those that were read, by path
+
+    def read_secret_file(self, path: Path) -> str:
+        """Read a file that the document names. Raises as `read_text` does."""
+        content = self.read_file(str(path))
+        self.secret_files[str(path)] = content
+        return _decode(content)
 
     def problem(self, keys: KeyPath, message: str) -> Problem:
         """Make a problem with the value at `keys`, on the line of the deepest of those keys that the file has."""
@@ -55,10 +66,10 @@ class Document:
         return node
 
 
-def read_document(path: Path) -> Document:
-    """Read a file that holds exactly one YAML document. Raises `ConfigError`."""
+def parse_document(path: Path, content: Content, read_file: ReadFile = read_content) -> Document:
+    """Parse the content of a file that holds exactly one YAML document. Raises `ConfigError`."""
     try:
-        text = read_text(path)
+        text = _decode(content)
     except ValueError as error:
         raise ConfigError(Problem(str(path), None, str(error))) from None
     try:
@@ -69,7 +80,7 @@ def read_document(path: Path) -> Document:
         raise ConfigError(Problem(str(path), None, "is empty"))
     if len(roots) > 1:
         raise ConfigError(Problem(str(path), roots[1].line, "a second YAML document; keep one in each file"))
-    return Document(path, roots[0])
+    return Document(path, roots[0], read_file)
 
 
 def read_text(path: Path) -> str:
@@ -77,18 +88,18 @@ def read_text(path: Path) -> str:
 
     Raises `ValueError` with a reason that can follow the file's name in a sentence.
     """
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot be read: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"is larger than {MAX_FILE_BYTES} bytes")
-    try:
-        return data.decode(_detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"is not UTF-8 or UTF-16 text (see line {line}); save it as UTF-8") from None
+    return _decode(read_content(str(path)))
+
+
+def describe_failure(error_number: int) -> str:
+    """Say why a file or a folder could not be read. Raises `OwnTroubleError` if that was not its fault."""
+    reason = os.strerror(error_number)
+    trouble = own_trouble(OSError(error_number, reason))
+    if trouble is not None:
+        raise OwnTroubleError(trouble)
+    if error_number == errno.ETIMEDOUT:
+        return f"no answer in {READ_TIMEOUT_S} s"
+    return reason
 
 
 def describe_lookalike(text: str) -> str | None:
@@ -99,6 +110,18 @@ def describe_lookalike(text: str) -> str | None:
         if character in text:
             return description
     return None
+
+
+def _decode(data: Content) -> str:
+    if isinstance(data, int):
+        raise ValueError(f"cannot be read: {describe_failure(data)}")
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"is larger than {MAX_FILE_BYTES} bytes")
+    try:
+        return data.decode(_detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"is not UTF-8 or UTF-16 text (see line {line}); save it as UTF-8") from None
 
 
 def _detect_encoding(data: bytes) -> str:

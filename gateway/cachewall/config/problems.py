@@ -35,6 +35,14 @@ class SetupError(Exception):
     """Something outside the files is wrong, and the operator has to mend it."""
 
 
+class OwnTroubleError(SetupError):
+    """A file cannot be read because this process is out of descriptors or memory. The file may well be valid."""
+
+    def __init__(self, trouble: str) -> None:
+        super().__init__(f"the configuration cannot be read: cachewall is {trouble}")
+        self.trouble = trouble
+
+
 def quoted(text: str) -> str:
     """Quote a user's text for a message. What looks like a credential in the wrong place is not repeated."""
     if len(text) > _MAX_QUOTED_CHARACTERS or text.startswith(_KEY_PREFIXES):

@@ -1,13 +1,26 @@
 """Resolves profiles, the named sets of defaults that a policy or another profile starts from."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import is_dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from cachewall.config.document import Document, KeyPath
 from cachewall.config.policy import BUILT_IN_PROFILES, Policy, Profile
 from cachewall.config.problems import ConfigError, quoted, suggest
 from cachewall.config.reader import read_as
 from cachewall.config.settings import Settings
+
+_INHERITED: Any = object()  # stands for a value that a policy's file leaves to its profile
+# The class of each key, such as `limits`, that has keys of its own.
+_SECTIONS: dict[str, Any] = {name: type(value) for name, value in vars(Profile()).items() if is_dataclass(value)}
+
+
+class WrittenPolicy(NamedTuple):
+    """What a policy's file itself says. With this, a changed profile is applied without parsing the file again."""
+
+    profile_name: str
+    values: dict[str, Any]  # by key; a section is a tuple of its own keys and values
 
 
 def resolve_profiles(document: Document, settings: Settings) -> dict[str, Profile]:
@@ -32,11 +45,45 @@ def resolve_profiles(document: Document, settings: Settings) -> dict[str, Profil
     return resolved
 
 
-def read_policy(document: Document, profiles: Mapping[str, Profile]) -> Policy:
-    """Read a tenant's policy, and fill in what it leaves out from the profile that it names."""
-    name = _check_profile_name(document, (), _named_profile(document), profiles)
-    policy = read_as(Policy, document, defaults=vars(profiles[name]))
-    return replace(policy, profile=name)
+def read_written_policy(document: Document, profile_names: Collection[str]) -> WrittenPolicy:
+    """Read a tenant's policy, all but what it leaves to the profile that it names."""
+    name = _check_profile_name(document, (), _named_profile(document), profile_names)
+    values = _written_values(read_as(Policy, document, defaults=_all_inherited()))
+    for key in _SECTIONS:
+        section = _written_values(values.pop(key))
+        if section:
+            values[key] = tuple(section.items())
+    values["profile"] = name
+    return WrittenPolicy(name, values)
+
+
+def apply_profile(written: WrittenPolicy, profile: Profile) -> Policy:
+    """Fill in what a policy leaves out from a profile. A section is filled in key by key."""
+    inherited = vars(profile)
+    values = inherited | written.values
+    for key in _SECTIONS:
+        if key in written.values:
+            values[key] = _override(inherited[key], written.values[key])
+    return Policy(**values)
+
+
+@lru_cache(maxsize=1024)
+def _override(section: Any, entries: tuple[tuple[str, Any], ...]) -> Any:
+    """Return a section with some of its values replaced. Many policies replace the same ones."""
+    return type(section)(**(vars(section) | dict(entries)))
+
+
+@cache
+def _all_inherited() -> dict[str, Any]:
+    """Return the fields of a profile that has `_INHERITED` for every value."""
+    values = dict.fromkeys(vars(Profile()), _INHERITED)
+    for key, section_type in _SECTIONS.items():
+        values[key] = section_type(**dict.fromkeys(vars(section_type()), _INHERITED))
+    return values
+
+
+def _written_values(section: object) -> dict[str, Any]:
+    return {key: value for key, value in vars(section).items() if value is not _INHERITED}
 
 
 def _named_profile(document: Document) -> str:

@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from cachewall.config.document import Document, KeyPath, describe_lookalike, read_text
+from cachewall.config.document import Document, KeyPath, describe_lookalike
 from cachewall.config.nodes import Node, as_list
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
 from cachewall.config.values import Secret, StateLocation, parse_boolean, parse_redis_url
@@ -115,8 +115,7 @@ class _Reader:
         if "env" in node.value:
             return _secret_from_environment(_scalar_text(node.value["env"]))
         path = self._read_path(node.value["file"])
-        self._document.secret_files.add(path)
-        return _secret_from_file(path)
+        return _secret_from_file(self._document, path)
 
     def _read_state_location(self, node: Node) -> StateLocation:
         """Read a folder or a Redis URL. A URL with a password in it can come from where secrets do."""
@@ -228,10 +227,10 @@ def _secret_from_environment(variable: str) -> Secret:
     return _parse_secret(text, source)
 
 
-def _secret_from_file(path: Path) -> Secret:
+def _secret_from_file(document: Document, path: Path) -> Secret:
     source = f"the file {path}"
     try:
-        text = read_text(path)
+        text = document.read_secret_file(path)
     except ValueError as error:
         raise ValueError(f"{source} {error}") from None
     return _parse_secret(text, source)

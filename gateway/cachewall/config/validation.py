@@ -4,11 +4,10 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 from cachewall.config.accounts import shared_upstreams
 from cachewall.config.document import Document, KeyPath
-from cachewall.config.policy import Policy
+from cachewall.config.policy_files import PolicyFile
 from cachewall.config.problems import Problem, quoted, suggest
 from cachewall.config.settings import Settings
 from cachewall.config.values import Secret
@@ -17,13 +16,6 @@ MIN_SECRET_CHARACTERS = 32
 MIN_TOKEN_CHARACTERS = 12  # of the admin token; a shorter one opens nothing
 
 _ENTRA_VARIABLES = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
-
-
-class PolicyFile(NamedTuple):
-    """A policy, with the document in which its problems are pointed out."""
-
-    document: Document
-    policy: Policy
 
 
 def settings_problems(document: Document, settings: Settings) -> Iterator[Problem]:
@@ -51,26 +43,29 @@ def settings_problems(document: Document, settings: Settings) -> Iterator[Proble
 
 def policy_problems(files: Sequence[PolicyFile], settings: Settings) -> Iterator[Problem]:
     """Yield what is wrong with the policies, when they are taken together and with the settings."""
-    document_by_tenant: dict[str, Document] = {}
-    document_by_key_hash: dict[str, Document] = {}
-    for document, policy in files:
-        first = document_by_tenant.setdefault(policy.tenant, document)
-        if first is not document:
-            yield document.problem(("tenant",), f"{policy.tenant!r} already has a policy in {first.path}")
+    file_by_tenant: dict[str, PolicyFile] = {}
+    file_by_key_hash: dict[str, PolicyFile] = {}
+    known_models = set(settings.models)
+    for file in files:
+        policy = file.policy
+        first = file_by_tenant.setdefault(policy.tenant, file)
+        if first is not file:
+            yield file.problem(("tenant",), f"{policy.tenant!r} already has a policy in {first.path}")
 
         for index, key_hash in enumerate(policy.api_keys):
-            first = document_by_key_hash.setdefault(key_hash, document)
-            if first is not document:
-                yield document.problem(("api_keys", index), f"the same key is in {first.path}; one key, one tenant")
+            first = file_by_key_hash.setdefault(key_hash, file)
+            if first is not file:
+                yield file.problem(("api_keys", index), f"the same key is in {first.path}; one key, one tenant")
 
-        yield from _check_allowed_models(document, ("models",), policy.models, settings)
+        if policy.models and not known_models.issuperset(policy.models):
+            yield from _check_allowed_models(file, ("models",), policy.models, settings)
         for upstream in policy.credentials:
-            yield from _check_reference(document, ("credentials", upstream), "upstream", upstream, settings.upstreams)
+            yield from _check_reference(file, ("credentials", upstream), "upstream", upstream, settings.upstreams)
 
         has_group_scope = policy.cache.scope == "group"
         names_a_group = policy.cache.group is not None
         if has_group_scope != names_a_group:
-            yield document.problem(("cache", "group"), "`scope: group` and a group's name go together")
+            yield file.problem(("cache", "group"), "`scope: group` and a group's name go together")
     yield from _check_timing_conflicts(files, settings)
 
 
@@ -97,7 +92,7 @@ def _check_tokenizer(document: Document, keys: KeyPath, path: Path) -> Iterator[
 
 
 def _check_allowed_models(
-    document: Document, keys: KeyPath, models: tuple[str, ...] | None, settings: Settings
+    document: Document | PolicyFile, keys: KeyPath, models: tuple[str, ...] | None, settings: Settings
 ) -> Iterator[Problem]:
     if models is None:
         return
@@ -106,7 +101,7 @@ def _check_allowed_models(
 
 
 def _check_reference(
-    document: Document, keys: KeyPath, noun: str, name: str, known_names: Collection[str]
+    document: Document | PolicyFile, keys: KeyPath, noun: str, name: str, known_names: Collection[str]
 ) -> Iterator[Problem]:
     """Yield a problem if `name` refers to something that is not defined."""
     if name in known_names:
@@ -120,17 +115,18 @@ def _check_timing_conflicts(files: Sequence[PolicyFile], settings: Settings) -> 
 
     A hold blinds the tenant that is held, so one unheld tenant undoes it for its neighbours.
     """
+    never_held = [file for file in files if file.policy.timing == "off"]
+    if not never_held:
+        return
     held_tenant_by_upstream: dict[str, str] = {}
-    for _, policy in files:
-        if policy.timing == "always":
-            for upstream in shared_upstreams(policy, settings):
-                held_tenant_by_upstream.setdefault(upstream, policy.tenant)
+    for file in files:
+        if file.policy.timing == "always":
+            for upstream in shared_upstreams(file.policy, settings):
+                held_tenant_by_upstream.setdefault(upstream, file.policy.tenant)
 
-    for document, policy in files:
-        if policy.timing != "off":
-            continue
-        for upstream in sorted(shared_upstreams(policy, settings)):
+    for file in never_held:
+        for upstream in sorted(shared_upstreams(file.policy, settings)):
             neighbour = held_tenant_by_upstream.get(upstream)
             if neighbour is not None:
                 reason = f"the upstream {upstream} is shared with {neighbour}, which has `timing: always`"
-                yield document.problem(("timing",), f"cannot be off: {reason}")
+                yield file.problem(("timing",), f"cannot be off: {reason}")

@@ -8,6 +8,7 @@ from cachewall.proxy.body_budget import BodyBudget
 from cachewall.proxy.hold import Holds
 from cachewall.state.state import State
 from cachewall.telemetry.telemetry import Telemetry
+from cachewall.telemetry.watchdog import Watchdog
 from cachewall.tenants.jwks import KeySets
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.upstreams.client import UpstreamClient
@@ -21,6 +22,7 @@ class Gateway:
         self.state = state
         self.telemetry = telemetry
         self.draining: Callable[[], bool] = lambda: False
+        self.watchdog = Watchdog()
         self.replica_pool = ReplicaPool(client.transport)
         self.key_sets = KeySets(client.transport.fetch)
         self.upstream_client = client

@@ -11,10 +11,18 @@ def health_routes(gateway: Gateway) -> list[Route]:
     """Return `/healthz` and `/readyz`, which both ports serve."""
 
     async def readiness(_: Request) -> JSONResponse:
+        overdue = gateway.watchdog.overdue
         if gateway.draining():
-            return JSONResponse({"status": "draining"}, 503)
-        if not gateway.state.ready:
-            return JSONResponse({"status": "waiting for the state"}, 503)
-        return JSONResponse({"status": "ready"})
+            status = "draining"
+        elif not gateway.state.ready:
+            status = "waiting for the state"
+        elif any(job.essential for job in overdue):
+            status = "stalled"
+        else:
+            status = "ready"
+        body: dict[str, object] = {"status": status}
+        if overdue:
+            body["overdue"] = [job.name for job in overdue]
+        return JSONResponse(body, 200 if status == "ready" else 503)
 
     return [Route("/healthz", JSONResponse({"status": "ok"})), Route("/readyz", readiness)]

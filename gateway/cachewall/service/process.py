@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
 from cachewall.admin.app import AdminApp
@@ -17,13 +18,15 @@ from cachewall.proxy.gateway import Gateway
 from cachewall.service.gauges import add_gauges
 from cachewall.service.reload import AdjustConfig, Reloader
 from cachewall.state.state import State
-from cachewall.telemetry.logs import fields, log
+from cachewall.telemetry.logs import fields, log, log_writer
 from cachewall.telemetry.telemetry import Telemetry
+from cachewall.telemetry.watchdog import Job
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.llhttp_transport import LlhttpTransport
 from cachewall.upstreams.queues import WorkerShare
 from cachewall.upstreams.replicas import CHECK_EVERY_S
+from cachewall_wire.own_troubles import log_own_trouble, own_trouble
 from cachewall_wire.selfcheck import check_uvicorn
 from cachewall_wire.server import Server, url_of
 
@@ -32,6 +35,13 @@ _FIRST_READING_WAIT_S = 1.0
 _LEVELS_EVERY_S = 15.0
 _PAUSE_AFTER_FAILURE_S = 1.0
 _ADMIN_DRAIN_S = 1
+_LOOP_CHECK_EVERY_S = 0.25
+
+# A job is overdue when it has made no progress for this long.
+_LOOP_OVERDUE_S = 2.0
+_LOG_OVERDUE_S = 5.0
+_LOCAL_JOB_OVERDUE_S = 10.0
+_NETWORK_JOB_OVERDUE_S = 120.0  # more than the timeouts of all its calls together
 
 
 class Listeners(NamedTuple):
@@ -77,12 +87,14 @@ async def gateway_service(
         server = Server(create_app(gateway), gateway.snapshot.settings.drain_seconds)
         gateway.draining = lambda: server.should_exit
         reloader = Reloader(config, gateway, server, adjust)
+        stack.callback(reloader.watcher.close)
         await _start_background_work(stack, gateway, reloader)
 
         levels = LevelGauge(gateway)
         add_gauges(gateway, reloader, levels)
         if telemetry.exports_metrics:  # A scrape refreshes the levels itself.
-            await stack.enter_async_context(_repeating(levels.refresh, _LEVELS_EVERY_S))
+            job = gateway.watchdog.watch(Job("isolation levels", _LEVELS_EVERY_S + _NETWORK_JOB_OVERDUE_S))
+            await stack.enter_async_context(_repeating(levels.refresh, _LEVELS_EVERY_S, job.note_progress))
 
         urls = {"url": url_of(listeners.tenants)}
         if listeners.admin:
@@ -92,6 +104,7 @@ async def gateway_service(
             admin_app = AdminApp(gateway, client.transport, sibling_urls, levels)
             admin_server = Server(admin_app.router(), drain_s=_ADMIN_DRAIN_S)
             await stack.enter_async_context(admin_server.serving([listeners.admin, *own_private]))
+        await _start_watchdog(stack, gateway)
         log.info("listening", extra=fields(**urls, tenants=len(config.policies)))
         yield Service(gateway, server, reloader)
 
@@ -126,24 +139,53 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
     scheduler = await stack.enter_async_context(aclosing(ProbeScheduler(Prober(gateway))))
     await engines.read_due(gateway.snapshot.all_routes, _FIRST_READING_WAIT_S)
 
-    await stack.enter_async_context(_repeating(reloader.watch, pause_s=0))  # It does its own waiting.
-    for work in (discover_replicas, check_health, refresh_signing_keys):
-        await stack.enter_async_context(_repeating(work, CHECK_EVERY_S))
-    for work in (read_engines, scheduler.tick, post_incidents):
-        await stack.enter_async_context(_repeating(work, _TICK_S))
+    gateway.watchdog.watch(reloader.job)
+    await stack.enter_async_context(_repeating(reloader.watch, pause_s=0))  # It does its own waiting and reporting.
+    for name, work, pause_s, overdue_s in (
+        ("replica discovery", discover_replicas, CHECK_EVERY_S, _NETWORK_JOB_OVERDUE_S),
+        ("health checks", check_health, CHECK_EVERY_S, _LOCAL_JOB_OVERDUE_S),
+        ("signing keys", refresh_signing_keys, CHECK_EVERY_S, _NETWORK_JOB_OVERDUE_S),
+        ("engine readings", read_engines, _TICK_S, _LOCAL_JOB_OVERDUE_S),
+        ("probes", scheduler.tick, _TICK_S, _LOCAL_JOB_OVERDUE_S),
+        ("webhook", post_incidents, _TICK_S, _NETWORK_JOB_OVERDUE_S),
+    ):
+        job = gateway.watchdog.watch(Job(name, overdue_s))
+        await stack.enter_async_context(_repeating(work, pause_s, job.note_progress))
+
+
+async def _start_watchdog(stack: AsyncExitStack, gateway: Gateway) -> None:
+    """Add the state's jobs, the log and the event loop itself to the watchdog, and run it until `stack` closes."""
+    watchdog = gateway.watchdog
+    for job in gateway.state.jobs:
+        watchdog.watch(job)
+
+    log_job = watchdog.watch(Job("log", _LOG_OVERDUE_S), is_idle=lambda: log_writer.is_idle)
+    log_writer.on_progress = log_job.note_progress
+
+    loop_job = watchdog.watch(Job("event loop", _LOOP_OVERDUE_S))
+    await stack.enter_async_context(_repeating(partial(asyncio.sleep, 0), _LOOP_CHECK_EVERY_S, loop_job.note_progress))
+    stack.enter_context(watchdog.running())
 
 
 @asynccontextmanager
-async def _repeating(work: Callable[[], Awaitable[None]], pause_s: float) -> AsyncIterator[None]:
+async def _repeating(
+    work: Callable[[], Awaitable[None]], pause_s: float, on_success: Callable[[], None] = lambda: None
+) -> AsyncIterator[None]:
     """Run `work` again and again while the block runs. A failure is logged, and does not end the loop."""
 
     async def repeat() -> None:
         while True:
             try:
                 await work()
-            except Exception:
-                log.exception("background work failed unexpectedly")
+            except Exception as error:
+                trouble = own_trouble(error)
+                if trouble is None:
+                    log.exception("background work failed unexpectedly")
+                else:
+                    log_own_trouble(trouble, "background work is put off")
                 await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
+            else:
+                on_success()
             await asyncio.sleep(pause_s)
 
     task = asyncio.create_task(repeat())

@@ -12,8 +12,10 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 
 from cachewall.config.load import Config
+from cachewall.config.problems import OwnTroubleError
 from cachewall.config.watch import Watcher
-from cachewall.telemetry.logs import fields, log
+from cachewall.telemetry.logs import fields, flush_log, log
+from cachewall_wire.own_troubles import log_own_trouble
 
 WorkerMain = Callable[[int, Config, bool], None]  # takes the worker's index, the configuration, and whether it restarts
 
@@ -31,7 +33,7 @@ class Supervisor:
     """
 
     def __init__(self, config: Config, worker_main: WorkerMain, on_stop: Callable[[], None]) -> None:
-        self._watcher = Watcher(config)
+        self._watcher = Watcher(config, in_child=False)
         self._worker_main = worker_main
         self._on_stop = on_stop
         self._workers: dict[int, BaseProcess] = {}
@@ -48,11 +50,17 @@ class Supervisor:
         while self._workers:
             sentinels = [process.sentinel for process in self._workers.values()]
             ended = wait(sentinels, self._watcher.pause_seconds)
-            self._watcher.poll()
+            self._poll_files()
             for index, process in list(self._workers.items()):
                 if process.sentinel in ended:
                     self._on_worker_exit(index)
         return self._exit_status
+
+    def _poll_files(self) -> None:
+        try:
+            self._watcher.poll()
+        except OwnTroubleError as error:
+            log_own_trouble(error.trouble, "the configuration cannot be read just now, and is tried again")
 
     def _forward_signal(self, signal_number: int, _: FrameType | None = None) -> None:
         if signal_number != signal.SIGHUP:
@@ -85,7 +93,7 @@ class Supervisor:
             return
         log.error("a worker died, and is restarted", extra=fields(worker=index, status=process.exitcode))
         time.sleep(_RESTART_PAUSE_S)
-        self._watcher.poll()
+        self._poll_files()
         self._start_worker(index, restarted=True)
 
 
@@ -98,7 +106,10 @@ def _run_worker(main: Callable[[], None], supervisor_pid: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     threading.Thread(target=_stop_when_orphaned, args=(supervisor_pid,), daemon=True).start()
-    main()
+    try:
+        main()
+    finally:
+        flush_log()  # A forked process does not run Python's exit handlers.
 
 
 def _stop_when_orphaned(supervisor_pid: int) -> None:

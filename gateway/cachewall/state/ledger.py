@@ -7,13 +7,15 @@ the store or from a spool file adds nothing twice. A sequence number shows when 
 import asyncio
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey, day_of
-from cachewall.state.spool import claim_spool, list_spools, save_spool
+from cachewall.state.spool import claim_spool, list_spools, remove_spool, save_spool
 from cachewall.state.store import Store
+from cachewall_wire.job_thread import JobThread
 
 _MAX_WAITING_RECORDS = 100_000
 _ROWS_PER_BATCH = 1000
@@ -31,6 +33,7 @@ class Ledger:
         self._store = store
         self._writer = writer
         self._spool_path = spool_folder / f"{writer}.json"
+        self._spool_thread = JobThread("spool")
         self._sequence = 0  # of the last batch that the store acknowledged
         self._totals: dict[UsageKey, Counts] = {}
         self._unsent_keys: dict[UsageKey, None] = {}  # an ordered set of the totals that the store lacks
@@ -59,23 +62,26 @@ class Ledger:
         self.record_added.set()
         return total
 
-    async def flush(self) -> None:
+    async def flush(self, after_each_batch: Callable[[], Awaitable[None]] | None = None) -> None:
         """Write all that is waiting. With nothing waiting, an empty batch checks that the store has lost nothing."""
         waiting_rows = max(len(self._unsent_records), len(self._unsent_keys))
         for _ in range(waiting_rows // _ROWS_PER_BATCH + 1):
             await self._write_next_batch()
+            if after_each_batch is not None:
+                await after_each_batch()
         if self._spooled_count:
             self._spooled_count = 0
-            with suppress(OSError):
-                self._spool_path.unlink()
+            self._spool_thread.submit(partial(remove_spool, self._spool_path))  # Its folder may be stuck.
 
     async def spool(self) -> None:
         """Put what is waiting on disk, so that it outlives this process. Raises `OSError`."""
-        added_count = self._added_count
-        if not self.waiting or self._spooled_count == added_count:
+        if not self.waiting:
             return
+        if self._spooled_count == self._added_count and await self._spool_thread.run(self._spool_path.exists):
+            return
+        added_count = self._added_count
         batch = Batch(self._writer, sequence=0, totals=list(self._totals.items()), records=list(self._unsent_records))
-        await asyncio.to_thread(save_spool, self._spool_path, batch)
+        await self._spool_thread.run(partial(save_spool, self._spool_path, batch))
         self._spooled_count = added_count
 
     async def adopt_spools(self) -> None:
@@ -83,13 +89,17 @@ class Ledger:
 
         A process that still runs loses nothing by this: it has it all in memory, and spools it again.
         """
-        for path in await asyncio.to_thread(list_spools, self._spool_path.parent):
+        for path in await self._spool_thread.run(partial(list_spools, self._spool_path.parent)):
             if path == self._spool_path:
                 continue
-            claimed = await asyncio.to_thread(claim_spool, path, self._writer)
+            claimed = await self._spool_thread.run(partial(claim_spool, path, self._writer))
             if claimed is not None:
                 await self._write_in_parts(claimed.batch)
-                claimed.path.unlink(missing_ok=True)
+                await self._spool_thread.run(partial(remove_spool, claimed.path))
+
+    def resend_all_totals(self) -> None:
+        """Have the next flush write every total again, for a store that may have lost some."""
+        self._unsent_keys = dict.fromkeys(self._totals)
 
     def forget_old_days(self) -> None:
         """Drop the totals of days long past from memory, unless the store still lacks them."""
@@ -114,7 +124,7 @@ class Ledger:
             stored_sequence = await self._store.write_ledger(batch, self.keep)
         except BaseException:
             # The reply that tells of lost writes may be the one that did not arrive.
-            self._resend_all_totals()
+            self.resend_all_totals()
             raise
 
         for key, sent_total in totals:
@@ -127,8 +137,5 @@ class Ledger:
         store_lost_writes = stored_sequence < self._sequence
         self._sequence += 1
         if store_lost_writes:
-            self._resend_all_totals()
+            self.resend_all_totals()
             self.record_added.set()
-
-    def _resend_all_totals(self) -> None:
-        self._unsent_keys = dict.fromkeys(self._totals)

@@ -1,6 +1,6 @@
 """Small shared documents, mirrored in every process so that the request path never waits for the store."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -64,6 +64,8 @@ class MirroredCollection(Mapping[str, Document]):
             self.resend_all()  # The store went back to an older snapshot.
         if self._unsent:
             await self._write_changes(store)
+            if store_revision == self._revision:  # The copy was current, so it need not be read back.
+                self._revision += 1
             store_revision += 1
         if store_revision != self._revision:
             await self._read_all(store)
@@ -131,8 +133,8 @@ class Mirror:
             self._collections[name] = MirroredCollection(name, document_type, if_unreadable)
         return self._collections[name]
 
-    async def sync(self) -> None:
-        """Exchange every collection's changes with the store."""
+    async def sync(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        """Exchange every collection's changes with the store. `on_progress` is called before each."""
         revisions = await self._store.revisions()
         store_lost_data = self._epoch is not None and self._epoch != revisions.epoch
         if store_lost_data:
@@ -140,4 +142,5 @@ class Mirror:
                 collection.resend_all()
         self._epoch = revisions.epoch
         for name, collection in self._collections.items():
+            on_progress()
             await collection.sync(self._store, revisions.by_collection.get(name, 0))

@@ -6,6 +6,7 @@ write its contents to the store. Every function here blocks.
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,12 @@ def save_spool(path: Path, batch: Batch) -> None:
 def list_spools(folder: Path) -> list[Path]:
     """List the spool files in a folder, claimed or not."""
     return list(folder.glob("*.json"))
+
+
+def remove_spool(path: Path) -> None:
+    """Delete a spool file whose batch the store has. If that fails, the batch is written again, which adds nothing."""
+    with suppress(OSError):
+        path.unlink()
 
 
 def claim_spool(path: Path, claimant: str) -> ClaimedSpool | None:

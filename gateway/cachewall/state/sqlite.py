@@ -1,13 +1,10 @@
 """The embedded store: one SQLite file, used from a thread of its own."""
 
-import asyncio
 import fcntl
 import os
-import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from itertools import chain
 from pathlib import Path
@@ -16,36 +13,21 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import msgspec
 
 from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
-from cachewall.state.store import FORMAT_VERSION, Revisions, StoreDownError, StoreFormatError, check_version
+from cachewall.state.sqlite_file import COUNT_MAXIMA, DatabaseFile
+from cachewall.state.store import Revisions, StoreDownError
+from cachewall_wire.job_thread import JobThread
+from cachewall_wire.own_troubles import descriptor_trouble, own_trouble
 
-FILE_NAME = "cachewall.sqlite3"
-
-_BUSY_TIMEOUT_S = 5
 _ROWS_PER_STATEMENT = (256, 64, 16, 4, 1)  # only these sizes, so that only a few statements are ever compiled
 _RECORD_DECODER = msgspec.json.Decoder(RequestRecord)
 
-# The `usage` table has a column for each field of `Counts`.
-_COUNT_COLUMNS = ", ".join(f"{column} INTEGER NOT NULL" for column in Counts._fields)
-_COUNT_MAXIMA = ", ".join(f"{column} = max({column}, excluded.{column})" for column in Counts._fields)
 _COUNT_SUMS = ", ".join(f"sum({column})" for column in Counts._fields)
-
-_SCHEMA = f"""
-    CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-    CREATE TABLE writers (writer TEXT PRIMARY KEY, sequence INTEGER NOT NULL);
-    CREATE TABLE usage (
-        day TEXT, tenant TEXT, model TEXT, writer TEXT, {_COUNT_COLUMNS},
-        PRIMARY KEY (day, tenant, model, writer)
-    ) WITHOUT ROWID;
-    CREATE TABLE requests (ended REAL NOT NULL, id TEXT NOT NULL, record BLOB NOT NULL, UNIQUE (ended, id));
-    CREATE TABLE documents (collection TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (collection, key));
-    CREATE TABLE revisions (collection TEXT PRIMARY KEY, changes INTEGER NOT NULL);
-    CREATE TABLE lease (one INTEGER PRIMARY KEY, holder TEXT NOT NULL, until REAL NOT NULL)
-"""
-_RAISE_TOTALS = "INSERT INTO usage VALUES {rows} ON CONFLICT DO UPDATE SET " + _COUNT_MAXIMA
+_RAISE_TOTALS = "INSERT INTO usage VALUES {rows} ON CONFLICT DO UPDATE SET " + COUNT_MAXIMA
 _SUM_TOTALS = f"""
     SELECT day, tenant, model, {_COUNT_SUMS}
     FROM usage WHERE day BETWEEN ? AND ? GROUP BY day, tenant, model
 """
+_READ_DOCUMENTS = "SELECT group_concat(hex(key) || ':' || hex(value), ' ') FROM documents WHERE collection = ?"
 _TAKE_LEASE = """
     INSERT INTO lease VALUES (1, :holder, :now + :seconds)
     ON CONFLICT DO UPDATE SET holder = :holder, until = excluded.until WHERE holder = :holder OR until <= :now
@@ -76,33 +58,28 @@ class SqliteStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="state")
-        self._connection: sqlite3.Connection | None = None
+        self._thread = JobThread("state")
+        self._file: DatabaseFile | None = None
         self._folder_descriptor: int | None = None
 
     async def connect(self) -> None:
         """Open the file and check its format. A missing folder or file is created."""
-        if self._connection is None:
-            self._connection = await self._run_on_thread(lambda: _open_database(self._folder))
+        if self._file is None:
+            self._file = await self._run_on_thread(lambda: DatabaseFile(self._folder))
 
-    def lock_folder(self) -> bool:
+    async def restore_if_lost(self) -> bool:
+        """If the file has been removed or replaced, write the state into the folder again. Returns whether it did."""
+        return await self._run_on_thread(self._open_file.restore_if_lost)
+
+    async def lock_folder(self) -> bool:
         """Lock the folder until the store is closed. Returns False if another gateway already serves from it."""
-        self._folder_descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(self._folder_descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass  # The file system has no locks.
-        return True
+        return await self._run_on_thread(self._lock_folder)
 
     async def aclose(self) -> None:
-        """Unlock the folder, close the file and stop the thread."""
-        if self._folder_descriptor is not None:
-            os.close(self._folder_descriptor)
-        if self._connection:
-            await self._run_on_thread(self._connection.close)
-        self._thread.shutdown()
+        """Unlock the folder, and close the file."""
+        self._unlock_folder()
+        if self._file:
+            await self._run_on_thread(self._db.close)
 
     @_transaction
     def write_ledger(self, batch: Batch, keep: Retention) -> int:
@@ -142,8 +119,16 @@ class SqliteStore:
 
     @_transaction
     def read_documents(self, collection: str) -> dict[str, bytes]:
-        """Return all of a collection's encoded documents, by key."""
-        return dict(self._db.execute("SELECT key, value FROM documents WHERE collection = ?", [collection]))
+        """Return all of a collection's encoded documents, by key.
+
+        They come as one row, since the thread would have to win the GIL back for each.
+        """
+        (joined,) = self._db.execute(_READ_DOCUMENTS, [collection]).fetchone()
+        documents = {}
+        for pair in (joined or "").split():
+            key, _, value = pair.partition(":")
+            documents[bytes.fromhex(key).decode(errors="replace")] = bytes.fromhex(value)
+        return documents
 
     @_transaction
     def write_documents(self, collection: str, values: Mapping[str, bytes], delete: Collection[str] = ()) -> None:
@@ -162,10 +147,30 @@ class SqliteStore:
         return cursor.rowcount == 1
 
     @property
-    def _db(self) -> sqlite3.Connection:
-        if self._connection is None:
+    def _open_file(self) -> DatabaseFile:
+        if self._file is None:
             raise StoreDownError("it is not open")
-        return self._connection
+        return self._file
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        return self._open_file.connection
+
+    def _lock_folder(self) -> bool:
+        self._unlock_folder()
+        self._folder_descriptor = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._folder_descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # The file system has no locks.
+        return True
+
+    def _unlock_folder(self) -> None:
+        if self._folder_descriptor is not None:
+            os.close(self._folder_descriptor)
+            self._folder_descriptor = None
 
     def _stored_sequence(self, writer: str) -> int:
         row = self._db.execute("SELECT sequence FROM writers WHERE writer = ?", [writer]).fetchone()
@@ -175,40 +180,12 @@ class SqliteStore:
 
     async def _run_on_thread(self, work: Callable[[], Result]) -> Result:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except (sqlite3.Error, OSError) as error:
-            raise StoreDownError(str(error)) from None
-
-
-def _open_database(folder: Path) -> sqlite3.Connection:
-    if not folder.is_dir():
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
-    db = sqlite3.connect(folder / FILE_NAME, timeout=_BUSY_TIMEOUT_S)
-    try:
-        db.execute("BEGIN IMMEDIATE")
-        _check_or_create_schema(db)
-        db.commit()
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
-    except BaseException:
-        db.close()
-        raise
-    return db
-
-
-def _check_or_create_schema(db: sqlite3.Connection) -> None:
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version:
-        check_version(version)
-        return
-    (object_count,) = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
-    if object_count:
-        raise StoreFormatError(f"{FILE_NAME} is another program's database")
-    for statement in _SCHEMA.split(";"):
-        db.execute(statement)
-    db.execute("INSERT INTO meta VALUES ('epoch', ?)", [secrets.token_hex(8)])
-    db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            return await self._thread.run(work)
+        except (sqlite3.Error, OSError, MemoryError) as error:
+            trouble = own_trouble(error)
+            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_CANTOPEN"):  # SQLite does not say why.
+                trouble = descriptor_trouble()
+            raise StoreDownError(str(error), own_trouble=trouble) from None
 
 
 def _insert_rows(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[object, ...]]) -> None:

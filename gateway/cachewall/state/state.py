@@ -19,6 +19,8 @@ from cachewall.state.records import RequestRecord, Retention, day_of, month_of
 from cachewall.state.sqlite import SqliteStore
 from cachewall.state.store import StoreDownError, StoreError
 from cachewall.telemetry.logs import fields, log
+from cachewall.telemetry.watchdog import Job
+from cachewall_wire.own_troubles import log_own_trouble, own_trouble
 
 if TYPE_CHECKING:
     from cachewall.state.redis import RedisStore
@@ -28,6 +30,8 @@ _FLUSH_INTERVAL_S = 0.05  # between writes of the ledger under load
 _FLUSH_OVERDUE_S = _SYNC_INTERVAL_S + 2 * _FLUSH_INTERVAL_S  # after which waiting usage is spooled
 _MAINTENANCE_INTERVAL_S = SLOT_SECONDS / 4
 _LEASE_S = 15
+_SYNC_OVERDUE_S = 12.0  # more than two calls that time out: a store that is down does not make the sync overdue
+_SPOOL_OVERDUE_S = 30.0
 
 
 class State:
@@ -50,12 +54,17 @@ class State:
         self.mirror = Mirror(self.store)
         self.probe_results = ProbeResults(self.mirror, self.writer)
         self._spool_error_logged = False
+        self._outage_logged = False
+        self._sync_job = Job("state sync", _SYNC_OVERDUE_S, essential=True)
+        self._spool_job = Job("spool", _SPOOL_OVERDUE_S)
+        self.jobs = (self._sync_job, self._spool_job)  # for the watchdog
 
         # These times are on the monotonic clock.
         self._lease_until = 0.0
         self._flushed_at = -math.inf
         self._mirror_synced_at = -math.inf
         self._maintained_at = -math.inf
+        self._file_checked_at = -math.inf
 
     @property
     def holds_lease(self) -> bool:
@@ -82,11 +91,14 @@ class State:
                 self._note_failure(error)
             stopping = asyncio.Event()
             loops = asyncio.gather(self._sync_loop(stopping), self._spool_loop(stopping))
+            adoption = asyncio.create_task(self._adoption_loop())
             try:
                 yield
             finally:
                 stopping.set()
                 self.ledger.record_added.set()  # to wake the sync loop
+                adoption.cancel()
+                await asyncio.wait([adoption])
                 await loops
                 await self._final_sync()
 
@@ -127,44 +139,73 @@ class State:
             self.ledger.record_added.clear()
             try:
                 await self._sync()
+                self._sync_job.note_progress()
             except StoreError as error:
                 self._note_failure(error)
+                if error.own_trouble is None:  # An outage is the same for every process, and is ridden out.
+                    self._sync_job.note_progress()
             except Exception:
                 log.exception("keeping the state failed unexpectedly")
+                await _wait_at_most(_SYNC_INTERVAL_S, stopping)
             pause_seconds = _SYNC_INTERVAL_S if self.failure else _FLUSH_INTERVAL_S
             await _wait_at_most(pause_seconds, stopping)
 
     async def _sync(self) -> None:
         """Do whichever work with the store is due. After a failure, all of it is."""
         await self.store.connect()
+        if time.monotonic() - self._file_checked_at >= _SYNC_INTERVAL_S or self.failure:
+            await self._restore_lost_file()
         now = time.monotonic()
         maintenance_due = bool(self.failure) or now - self._maintained_at >= _MAINTENANCE_INTERVAL_S
 
+        await self._sync_mirror_if_due()
         if maintenance_due or self.ledger.waiting:
-            await self.ledger.flush()
+            await self.ledger.flush(after_each_batch=self._after_ledger_batch)  # A backlog delays no quarantine.
         self._flushed_at = time.monotonic()
-
-        if maintenance_due or now - self._mirror_synced_at >= _SYNC_INTERVAL_S:
-            await self.mirror.sync()
-            self._mirror_synced_at = now
 
         if maintenance_due:
             await self._maintain(now)
             self._maintained_at = now
 
         if not self.ready:
+            await self.ledger.adopt_spools()
             if isinstance(self.store, SqliteStore):
                 await self._start_local_limits(self.store)
+            else:
+                await self.limiter.refresh_budgets(day_of(time.time()))
             self.ready = True
 
-        if self.failure:
-            self.failure = None
+        self.failure = None
+        if self._outage_logged:
+            self._outage_logged = False
             log.warning("the state store is back")
+
+    async def _after_ledger_batch(self) -> None:
+        self._sync_job.note_progress()
+        await self._sync_mirror_if_due()
+
+    async def _sync_mirror_if_due(self) -> None:
+        now = time.monotonic()
+        if now - self._mirror_synced_at >= _SYNC_INTERVAL_S:
+            await self.mirror.sync(on_progress=self._sync_job.note_progress)
+            self._mirror_synced_at = now
+
+    async def _restore_lost_file(self) -> None:
+        """If the SQLite file has been removed or replaced, have everything written again."""
+        self._file_checked_at = time.monotonic()
+        if not isinstance(self.store, SqliteStore) or not await self.store.restore_if_lost():
+            return
+        log.error("the state file was removed or replaced, and has been written again")
+        self.ledger.resend_all_totals()
+        self._mirror_synced_at = -math.inf
+        self._maintained_at = -math.inf
+        await self._lock_folder(self.store)
 
     async def _maintain(self, now: float) -> None:
         await self.limiter.renew_slots()
+        self._sync_job.note_progress()
         await self.limiter.refresh_budgets(day_of(time.time()))
-        await self.ledger.adopt_spools()
+        self._sync_job.note_progress()
         self.ledger.forget_old_days()
         if await self.store.hold_lease(self.writer, _LEASE_S):
             self._lease_until = now + _LEASE_S
@@ -176,23 +217,30 @@ class State:
         today = day_of(time.time())
         first_of_month = f"{month_of(today)}-01"
         self.limiter.load_usage(await store.usage(first_of_month, today))
-        if not store.lock_folder():
+        await self._lock_folder(store)
+
+    async def _lock_folder(self, store: SqliteStore) -> None:
+        if not await store.lock_folder():
             log.warning("another gateway uses this state folder; each enforces limits alone unless they share Redis")
 
     def _note_failure(self, error: StoreError) -> None:
-        """Remember that the store is down. Only the start of an outage is logged."""
-        if self.failure is None:
+        """Remember that the store cannot be used. Only the start of an outage is logged."""
+        if error.own_trouble is not None:
+            log_own_trouble(error.own_trouble, "the state cannot be kept in step just now")
+        elif not self._outage_logged:
             if self.ready:
                 message = "the state store cannot be used: limits are local, and usage is kept for later"
             else:
                 message = "the state store cannot be used: the gateway is not ready"
             log.error(message, extra=fields(reason=error.reason))
+            self._outage_logged = True
         self.failure = error.reason
 
     async def _final_sync(self) -> None:
         """Write what is left and give up the lease. If the store is down, leave the usage in a spool file."""
         try:
             await self.store.connect()
+            await self._restore_lost_file()
             await self.ledger.flush()
             await self.mirror.sync()
             if self.ledger.waiting:  # The flush may have found that the store had lost writes.
@@ -210,11 +258,27 @@ class State:
             if flush_overdue and not stopping.is_set():
                 await self._spool()
 
+    async def _adoption_loop(self) -> None:
+        """Take over the spool files that other processes leave. The sync loop must not wait for their folder."""
+        while True:
+            await asyncio.sleep(_MAINTENANCE_INTERVAL_S)
+            try:
+                if self.ready and not self.failure:
+                    await self.ledger.adopt_spools()
+            except StoreError:
+                pass  # The sync loop reports it.
+            except Exception:
+                log.exception("reading the spool failed unexpectedly")
+            self._spool_job.note_progress()
+
     async def _spool(self) -> None:
         try:
             await self.ledger.spool()
         except OSError as error:
-            if not self._spool_error_logged:
+            trouble = own_trouble(error)
+            if trouble is not None:
+                log_own_trouble(trouble, "usage waits in memory only")
+            elif not self._spool_error_logged:
                 message = "usage waits in memory only: set `ledger.spool` to a writable folder"
                 log.error(message, extra=fields(reason=str(error)))
                 self._spool_error_logged = True

@@ -10,11 +10,14 @@ FORMAT_VERSION = 1
 
 
 class StoreError(SetupError):
-    """The store cannot be used."""
+    """The store cannot be used. With `own_trouble`, that is because this process has run out of something."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, *, own_trouble: str | None = None) -> None:
+        if own_trouble is not None:
+            reason = f"this process is {own_trouble}"
         super().__init__(f"the state store cannot be used: {reason}")
         self.reason = reason
+        self.own_trouble = own_trouble
 
 
 class StoreDownError(StoreError):

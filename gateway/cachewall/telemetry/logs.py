@@ -1,24 +1,30 @@
 """Writes logs to standard error, as one JSON object a line."""
 
-import asyncio
 import logging
 import time
 import traceback
-from contextlib import suppress
 from functools import lru_cache
-from typing import TextIO
 
 import msgspec
 
+from cachewall.telemetry.log_writer import LogWriter
+from cachewall_wire.own_troubles import own_trouble
+
 log = logging.getLogger("cachewall")
 
-_LINES_PER_WRITE = 6  # Workers share one pipe, which keeps only short writes whole.
+_STANDARD_ERROR = 2
+_FLUSH_WAIT_S = 2.0
 
 
 def configure_logging(level: str) -> None:
     """Send all logs to standard error as JSON: cachewall's from `level` up, and other libraries' from warnings up."""
-    logging.basicConfig(handlers=[_BatchingHandler()], level=logging.WARNING, force=True)
+    logging.basicConfig(handlers=[_QueuingHandler()], level=logging.WARNING, force=True)
     log.setLevel(level.upper())
+
+
+def flush_log() -> None:
+    """Wait a moment for the queued lines to be written. Python does so itself at a normal exit."""
+    log_writer.flush(_FLUSH_WAIT_S)
 
 
 def fields(**values: object) -> dict[str, object]:
@@ -29,8 +35,9 @@ def fields(**values: object) -> dict[str, object]:
 def log_request(moment: float, values: dict[str, object]) -> None:
     """Log a finished request. This bypasses `logging`, for speed, unless someone else has set up a handler."""
     handlers = logging.root.handlers
-    if len(handlers) == 1 and isinstance(handlers[0], _BatchingHandler):
-        handlers[0].queue_line({"time": _format_time(moment), "level": "info", "message": "request", **values})
+    if len(handlers) == 1 and isinstance(handlers[0], _QueuingHandler):
+        line = {"time": _format_time(moment), "level": "info", "message": "request", **values}
+        log_writer.write(msgspec.json.encode(line) + b"\n", important=False)
     else:
         log.info("request", extra=fields(**values))
 
@@ -47,36 +54,43 @@ class JsonFormatter(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if record.exc_info:
-            exception_type, _, stack = record.exc_info
-            if exception_type is not None:
-                frames = traceback.extract_tb(stack)
-                line["exception"] = exception_type.__name__
-                line["frames"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
+            _, error, stack = record.exc_info
+            if error is not None:
+                line["exception"] = type(error).__name__
+                line["frames"] = [
+                    f"{frame.f_code.co_filename}:{line_number} {frame.f_code.co_name}"
+                    for frame, line_number in traceback.walk_tb(stack)
+                ]
+                trouble = own_trouble(error)
+                if trouble is not None:
+                    line["reason"] = f"this process is {trouble}"
         return msgspec.json.encode(line, enc_hook=str).decode()
 
 
-class _BatchingHandler(logging.StreamHandler[TextIO]):
-    """A stream handler that can also take lines without a `LogRecord`, and writes those together."""
+class _QueuingHandler(logging.Handler):
+    """Hands each record to `log_writer`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(JsonFormatter())
-        self._queued_lines: list[bytes] = []
 
-    def queue_line(self, line: dict[str, object]) -> None:
-        """Have a line written on the event loop's next turn."""
-        if not self._queued_lines:
-            asyncio.get_running_loop().call_soon(self._write_queued_lines)
-        self._queued_lines.append(msgspec.json.encode(line))
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            log_writer.write(self.format(record).encode() + b"\n", important=True)
+        except Exception:  # noqa: BLE001 (as every handler of `logging` does)
+            self.handleError(record)
 
-    def _write_queued_lines(self) -> None:
-        lines = self._queued_lines
-        self._queued_lines = []
-        with suppress(OSError, ValueError):  # A closed stream must not stop the gateway.
-            for start in range(0, len(lines), _LINES_PER_WRITE):
-                text = b"\n".join(lines[start : start + _LINES_PER_WRITE]).decode()
-                self.stream.write(text + "\n")
-                self.stream.flush()
+    def flush(self) -> None:
+        flush_log()
+
+
+def _describe_loss(dropped_lines: int) -> bytes:
+    message = "the log was not read in time, and lines were dropped"
+    line = {"time": _format_time(time.time()), "level": "error", "message": message, "lines": dropped_lines}
+    return msgspec.json.encode(line) + b"\n"
+
+
+log_writer = LogWriter(_STANDARD_ERROR, _describe_loss)
 
 
 def _format_time(moment: float) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
+from importlib import import_module
 from typing import NamedTuple
 
 from cachewall.config.load import Config
@@ -40,6 +41,8 @@ class Authenticator:
             for key_hash in policy.api_keys:
                 self._callers_by_key_hash[key_hash] = Caller(policy)
         self._token_cache: OrderedDict[str, _CachedToken] = OrderedDict()  # by the token's hash, oldest first
+        if config.settings.issuers:  # A request must not wait for the import, nor need a descriptor for it.
+            import_module("cachewall.tenants.tokens")
 
     async def authenticate(self, headers: Iterable[tuple[bytes, bytes]], key_sets: KeySets) -> Caller:
         """Return the caller that a request's headers name, or raise `ApiError`.

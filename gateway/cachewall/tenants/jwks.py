@@ -12,6 +12,7 @@ import msgspec
 from cachewall.config.settings import Issuer
 from cachewall.telemetry.logs import fields, log
 from cachewall_wire.errors import ApiError
+from cachewall_wire.own_troubles import descriptor_trouble, log_own_trouble, own_trouble
 
 Fetch = Callable[[str], Awaitable[bytes]]  # gets a URL's body, or raises `ApiError`
 Jwk = dict[str, Any]  # a JSON Web Key
@@ -38,6 +39,7 @@ class _CachedKeys:
     keys: list[Jwk] | None = None  # None until a fetch has succeeded
     attempted_at: float = 0
     cooldown_until: float = 0
+    own_trouble: str | None = None  # what the gateway itself lacked for the last fetch
     fetch_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def matching(self, key_id: str | None) -> list[Jwk]:
@@ -64,16 +66,21 @@ class KeySets:
             async with cached.fetch_lock:
                 await self._fetch_unknown_key(issuer, cached, key_id)
         if cached.keys is None:
-            raise ApiError("upstream_unavailable", "The issuer's keys cannot be fetched.", headers={"retry-after": "2"})
+            message = "The issuer's keys cannot be fetched."
+            if cached.own_trouble is not None:
+                message = "The gateway is short of resources, and cannot check the token just now."
+            raise ApiError("upstream_unavailable", message, headers={"retry-after": "2"})
         return cached.matching(key_id)
 
     async def refresh_stale(self, issuers: tuple[Issuer, ...]) -> None:
         """Fetch old key sets again, so that a key which its issuer has withdrawn stops working."""
-        for issuer in issuers:
-            cached = self._cached_keys(issuer)
-            if cached.keys is not None and time.monotonic() - cached.attempted_at > REFRESH_S:
-                async with cached.fetch_lock:
-                    await self._refresh(issuer, cached)
+        await asyncio.gather(*(self._refresh_if_stale(issuer) for issuer in issuers))
+
+    async def _refresh_if_stale(self, issuer: Issuer) -> None:
+        cached = self._cached_keys(issuer)
+        if cached.keys is not None and time.monotonic() - cached.attempted_at > REFRESH_S:
+            async with cached.fetch_lock:
+                await self._refresh(issuer, cached)
 
     def _cached_keys(self, issuer: Issuer) -> _CachedKeys:
         return self._cache[issuer.issuer, issuer.jwks_url]
@@ -86,17 +93,25 @@ class KeySets:
             return
         had_keys = cached.keys is not None
         await self._refresh(issuer, cached)
-        if cached.keys is None:
+        if cached.keys is None or cached.own_trouble is not None:
             cached.cooldown_until = time.monotonic() + _COOLDOWN_WITHOUT_KEYS_S
         elif had_keys or not cached.matching(key_id):  # A first fetch that finds its key starts no cooldown.
             cached.cooldown_until = time.monotonic() + COOLDOWN_S
 
     async def _refresh(self, issuer: Issuer, cached: _CachedKeys) -> None:
-        cached.attempted_at = time.monotonic()
+        started_at = time.monotonic()
+        keys = []
+        cached.own_trouble = None
         try:
             keys = await self._fetch_signing_keys(issuer)
-        except (ApiError, msgspec.DecodeError, ValueError):
-            keys = []
+        except ApiError as error:
+            cached.own_trouble = own_trouble(error) or descriptor_trouble()
+        except (msgspec.DecodeError, ValueError):
+            pass
+        if cached.own_trouble is not None:  # This is no attempt, so stale keys are tried again at the next turn.
+            log_own_trouble(cached.own_trouble, "an issuer's keys cannot be fetched just now")
+            return
+        cached.attempted_at = started_at
         if keys:
             cached.keys = keys
         else:

@@ -42,6 +42,23 @@ class ConfigSnapshot:
                     routes.append(route)
         return routes
 
+    def prepare(self, previous: "ConfigSnapshot") -> None:
+        """Work out ahead what takes a pass over all tenants, so that the event loop does not have to. This blocks.
+
+        The routes of tenants' own accounts are taken over from `previous` where nothing behind them has changed.
+        """
+        unchanged_models = {
+            model
+            for model, route in self._shared_routes_by_model.items()
+            if route == previous._shared_routes_by_model.get(model)
+        }
+        for (tenant, model), route in previous._tenant_routes.copy().items():
+            if model in unchanged_models and self.config.policies.get(tenant) is previous.config.policies.get(tenant):
+                self._tenant_routes[tenant, model] = route
+        for route in self.all_routes:
+            if not route.owner:
+                self.users(route)
+
     def route(self, policy: Policy, model: str) -> Route:
         """Return the route that a tenant's requests for a model take, or raise `ApiError`."""
         shared_route = self._shared_routes_by_model.get(model)
@@ -101,8 +118,8 @@ class ConfigSnapshot:
         else:
             policies = self.config.policies.values()
             on_account = [policy for policy in policies if route.upstream_name not in policy.credentials]
-        models = self.names_of(route)
-        return [policy for policy in on_account if _allows_any(policy, models)]
+        models = set(self.names_of(route))
+        return [policy for policy in on_account if policy.models is None or not models.isdisjoint(policy.models)]
 
     @cached_property
     def _members_by_group(self) -> dict[str, list[str]]:
@@ -125,7 +142,3 @@ def _effective_group(policy: Policy) -> str | None:
     if policy.cache.partition == "none":
         return None
     return policy.cache.group
-
-
-def _allows_any(policy: Policy, models: list[str]) -> bool:
-    return any(policy.allows(model) for model in models)

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from cachewall.isolation import engines
-from cachewall.state.sqlite import FILE_NAME
+from cachewall.state.sqlite_file import FILE_NAME
 from tests.support.engine import Engine, words
 from tests.support.requests import PATHS, plain
 from tests.support.servers import eventually

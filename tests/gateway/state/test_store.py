@@ -12,7 +12,7 @@ from cachewall.config.load import load_settings
 from cachewall.state.ledger import Ledger
 from cachewall.state.mirror import Mirror
 from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
-from cachewall.state.sqlite import FILE_NAME
+from cachewall.state.sqlite_file import FILE_NAME
 from cachewall.state.state import open_store
 from tests.support.redis import RedisServer
 from tests.support.servers import eventually
