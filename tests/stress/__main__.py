@@ -19,7 +19,7 @@ def main():
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)  # of the stand-ins, whose callers hang up
     options, started = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        results = traffic.run(Path(folder), options.requests, options.seed, altered="short-memory")
+        results = traffic.run(Path(folder), options.requests, options.seed)
     if results.megabytes[-1] > MOST_GROWTH * results.megabytes[2]:
         results.problems["memory grows"] += 1
     print(f"{options.requests} requests in {time.monotonic() - started:.0f} s: {dict(results.counts)}")

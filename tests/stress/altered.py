@@ -3,8 +3,9 @@
 import sys
 
 from cachewall.cli.main import main
-from cachewall.upstreams import replicas
-from cachewall.upstreams.connection import Connection
+from cachewall.upstreams import llhttp_transport
+from cachewall.upstreams.idle_pool import PoolKey
+from cachewall.walls.partition import Partition
 from cachewall_wire import body, connection
 
 
@@ -12,22 +13,28 @@ def impatient():
     connection.HEAD_TIMEOUT_S = body.BODY_TIMEOUT_S = connection.SEND_TIMEOUT_S = 3
 
 
-def short_memory():
-    """The table of recent conversations, which is bounded, fills before the run's memory is first compared."""
-    replicas._MAX_CONVERSATIONS = 2000
+def shared_pool():
+    """All partitions share the connections to an upstream."""
+    everyone = Partition("everyone", ("tenant", "everyone"))
+    llhttp_transport.PoolKey = lambda partition, origin: PoolKey(everyone, origin)
 
 
 def broken_pool():
     """The connection of a cancelled request goes back with its reply still to come, as redis-py's did in 2023."""
 
-    def finish_request(self):
-        if self.reply_started and not self.is_drained:
-            self.close()
-        return self.is_open
+    async def give_back(request, *_):
+        if request._in_use:
+            key, upstream = request._in_use
+            request._in_use = None
+            if upstream.reply_started and not upstream.is_drained:
+                upstream.close()
+            if upstream.is_open:
+                request.transport.pool.put(key, upstream)
 
-    Connection.finish_request = finish_request
+    shared_pool()
+    llhttp_transport._Request.__aexit__ = give_back
 
 
 if __name__ == "__main__":
-    {"impatient": impatient, "short-memory": short_memory, "broken-pool": broken_pool}[sys.argv.pop(1)]()
+    {"impatient": impatient, "shared-pool": shared_pool, "broken-pool": broken_pool}[sys.argv.pop(1)]()
     main()

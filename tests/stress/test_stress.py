@@ -11,8 +11,9 @@ def test_no_reply_strays_nothing_leaks_and_the_ledger_adds_up(tmp_path):
     assert all(results.counts[name] for name in ("whole", "cancelled", "failed cleanly", "restarts", "reloads"))
 
 
-def test_a_broken_connection_pool_fails_it(tmp_path):
-    assert traffic.run(tmp_path, 2000, altered="broken-pool").problems["a reply or a header reached the wrong caller"]
+@pytest.mark.parametrize("altered", ["broken-pool", "shared-pool"])
+def test_a_broken_connection_pool_fails_it(tmp_path, altered):
+    assert traffic.run(tmp_path, 2000, altered=altered).problems["a reply or a header reached the wrong caller"]
 
 
 def test_every_attack_is_refused_while_a_well_behaved_tenant_is_served(tmp_path):

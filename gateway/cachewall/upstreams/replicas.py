@@ -4,7 +4,7 @@ import asyncio
 import math
 import socket
 import time
-from collections import OrderedDict
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,7 +30,7 @@ _MAX_SILENT_CHECKS = 2  # after which a replica's requests that have not begun g
 _MAX_HEALTH_PAGE_BYTES = 65536
 _LOAD_FACTOR = 1.25
 _LOAD_SLACK_REQUESTS = 2  # so that light traffic never moves
-_MAX_CONVERSATIONS = 50_000
+_CONVERSATION_SLOTS = 2**19  # of four bytes
 
 
 @dataclass(eq=False)
@@ -104,6 +104,15 @@ class Affinity(NamedTuple):
     prefix: bytes  # of its partition and the start of its prompt
     conversation: bytes  # of its partition and the start of its conversation
 
+    @property
+    def slot(self) -> int:
+        """The conversation's place in the table of last replicas. Each process has other places."""
+        return hash(self.conversation) % _CONVERSATION_SLOTS
+
+    def checksum_with(self, replica: Replica) -> int:
+        """Return 32 bits that stand for this conversation on a replica."""
+        return hash((self.conversation, replica.name)) & 0xFFFFFFFF
+
 
 class _Entry(NamedTuple):
     """One URL in the configuration. With `discover: dns`, it stands for a replica at each address of its host."""
@@ -122,7 +131,9 @@ class ReplicaPool:
         self._replicas: dict[_Entry, list[Replica]] = {}
         self._health_checks = BackgroundTasks()
         self._lookups = BackgroundTasks()
-        self._last_replica: OrderedDict[bytes, str] = OrderedDict()  # by conversation
+        # A table of fixed size: a conversation's slot has a checksum of it and of the replica that served it last.
+        # A newer conversation may take the slot, and then the older one goes by its prefix alone.
+        self._last_replicas = array("I", [0]) * _CONVERSATION_SLOTS
 
     def __iter__(self) -> Iterator[Replica]:
         for replicas in list(self._replicas.values()):
@@ -144,20 +155,18 @@ class ReplicaPool:
         candidates = [replica for replica in replicas if replica.healthy] or replicas
         mean_load = (sum(replica.open_requests for replica in candidates) + 1) / len(candidates)
         load_bound = math.ceil(mean_load * _LOAD_FACTOR) + _LOAD_SLACK_REQUESTS
-        last_name = self._last_replica.get(affinity.conversation)
+        last_checksum = self._last_replicas[affinity.slot]
 
         def sort_key(replica: Replica) -> tuple[bool, bool, bool, bytes]:
             weight = blake2b(affinity.prefix + replica.name.encode(), digest_size=8).digest()
-            return not replica.healthy, replica.open_requests >= load_bound, replica.name != last_name, weight
+            is_new_to_it = affinity.checksum_with(replica) != last_checksum
+            return not replica.healthy, replica.open_requests >= load_bound, is_new_to_it, weight
 
         return sorted(replicas, key=sort_key)
 
     def remember(self, affinity: Affinity, replica: Replica) -> None:
         """Note which replica served a conversation, so that its next turn goes there too."""
-        self._last_replica[affinity.conversation] = replica.name
-        self._last_replica.move_to_end(affinity.conversation)
-        if len(self._last_replica) > _MAX_CONVERSATIONS:
-            self._last_replica.popitem(last=False)
+        self._last_replicas[affinity.slot] = affinity.checksum_with(replica)
 
     async def discover(self, routes: Iterable[Route]) -> None:
         """Look up the hosts of `discover: dns`, and forget the replicas of routes that are gone."""
