@@ -18,13 +18,15 @@ from typing import Any
 from cachewall.config import scanner
 from cachewall.config.scanner import Changes, Contents, Key
 
+_SILENCE_S = 3 * scanner.READ_TIMEOUT_S  # after which a child counts as stuck
 _EXIT_WAIT_S = 1
 
 
 class ScannerProcess:
-    """A `FileScanner` in a child process, which is started again if it dies. Calls block, and may raise `OSError`.
+    """A `FileScanner` in a child process, which is replaced if it dies or falls silent.
 
-    The caller keeps `known` up to date with what the calls return, since a new child starts from it.
+    Calls block, and may raise `OSError`. The caller keeps `known` up to date with what they return, since a new child
+    starts from it.
     """
 
     def __init__(self, known: Contents, on_progress: Callable[[], None]) -> None:
@@ -97,6 +99,7 @@ class _Child:
         except BaseException:
             self._socket.close()
             raise
+        self._socket.settimeout(_SILENCE_S)
         self._replies = self._socket.makefile("rb")
 
     def send(self, message: object) -> None:

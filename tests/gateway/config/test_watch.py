@@ -249,13 +249,15 @@ def test_a_lack_of_descriptors_is_not_blamed_on_a_file(deployment, watch, monkey
     assert watcher.config.policies["c"].api_keys == ()
 
 
-def test_a_child_that_is_killed_is_replaced_and_misses_no_change(deployment, cleanup):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_child_is_replaced_and_no_change_is_missed(deployment, cleanup, monkeypatch, fate):
+    monkeypatch.setattr("cachewall.config.scanner_process._SILENCE_S", 2)
     others = set(psutil.Process().children())
     watcher = Watcher(load_config(deployment.path))
     cleanup.callback(watcher.close)
     watcher.poll()
     [child] = set(psutil.Process().children()) - others
-    child.kill()
+    child.send_signal(fate)
     (deployment.folder / "policies/a.yaml").unlink()
     (deployment.folder / "new.key").write_text("new")
     deployment.write_policy("c", credentials={"pool": {"api_key": {"file": "../new.key"}}})
