@@ -7,7 +7,7 @@ from dataclasses import replace
 from cachewall.config.files import FileCopies, Scanner
 from cachewall.config.load import Config, Loader
 from cachewall.config.problems import ConfigError, OwnTroubleError
-from cachewall.config.scanner import SETTLE_S, FileScanner
+from cachewall.config.scanner import FileScanner
 from cachewall.config.scanner_process import ScannerProcess
 from cachewall.config.settings import Settings
 from cachewall_wire.own_troubles import own_trouble
@@ -46,8 +46,8 @@ class Watcher:
     @property
     def pause_seconds(self) -> float:
         """The time between polls. It grows with the files, so that looking at them takes a fixed share of a core."""
-        if self._last_poll_saw_changes:  # More may have followed.
-            return SETTLE_S
+        if self._last_poll_saw_changes:  # More may have followed, and a poll that sees any waits by itself.
+            return 0
         return max(_MIN_PAUSE_S, len(self.config.policies) / _FILES_PER_SECOND)
 
     def poll(self, *, force: bool = False) -> None:
