@@ -73,11 +73,11 @@ def install_peers() -> None:
         subprocess.run([npm, "install", "--ignore-scripts"], cwd=PEERS_FOLDER, check=True)
 
 
-def start_upstream(stack: ExitStack, folder: Path) -> str:
+def start_upstream(stack: ExitStack, folder: Path, directives: str = "") -> str:
     """Start nginx as an upstream with fixed replies, and return its URL.
 
     Under `/whole` it answers at once, under `/stream` it flushes each event by itself, and under `/slow` it sends one
-    event a second.
+    event a second. `directives` go into its `server` block.
     """
     common = {"object": "chat.completion.chunk", "model": "served"}
     words = [" The", " lazy", " dog", " sleeps", "."] * (STREAM_CHUNKS // 5)
@@ -93,7 +93,7 @@ def start_upstream(stack: ExitStack, folder: Path) -> str:
         location /slow/ {{ {opening} {"echo_sleep 1;".join(word_events[:60])} {ending} }}
         location ~ /(tokenize|models|metrics|version)$ {{ return 404; }}
         location ~ /health$ {{ return 200; }}"""
-    return _start_nginx(stack, folder, "upstream", locations).url
+    return _start_nginx(stack, folder, "upstream", directives + locations).url
 
 
 def start_plain_proxy(stack: ExitStack, folder: Path, upstream_url: str) -> RunningServer:

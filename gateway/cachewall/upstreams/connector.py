@@ -13,8 +13,10 @@ from cachewall.upstreams.resolver import Address, Resolver
 from cachewall.upstreams.threads import FairThreads
 from cachewall.upstreams.tls import TlsLayer, TrustStore
 from cachewall.upstreams.transport import Origin, failure_to_connect, gateway_is_short
+from cachewall_wire.fair_queue import FairQueue
 
 _NEXT_ADDRESS_AFTER_S = 0.25
+_OPENED_AT_ONCE = 32  # in one turn of the event loop
 _HANDSHAKE_THREADS = 2
 _MAX_THREAD_WAIT_S = 30
 
@@ -22,17 +24,21 @@ _Protocol = TypeVar("_Protocol", bound=asyncio.Protocol)
 
 
 class Connector:
-    """Opens connections. Tenants take turns at the processor time of TLS handshakes."""
+    """Opens connections. In a burst, tenants take turns at opening sockets and at the work of TLS handshakes."""
 
     def __init__(self) -> None:
         self._resolver = Resolver()
         self._trust_store = TrustStore()
+        self._openings = FairQueue(_OPENED_AT_ONCE)
         self._handshake_threads = FairThreads("handshake", _HANDSHAKE_THREADS)
 
     async def connect(
         self, origin: Origin, tenant: str, on_closed: Callable[[Connection], object], timeout_s: float
     ) -> Connection:
         """Open a connection for one of a tenant's calls. Raises `UnreachableError` or `OwnTroubleError`."""
+        await self._openings.acquire(tenant)
+        asyncio.get_running_loop().call_soon(self._openings.release, tenant)
+
         new_connection = partial(Connection, origin, on_closed)
         own_wait = _OwnWait(tenant, self._handshake_threads, asyncio.timeout(timeout_s))
         try:
