@@ -99,10 +99,12 @@ def schema_abuses():
     forced = {"messages": HELLO, "tool_choice": "required", "max_tokens": 16}
     return {
         "a regex that blows up": Abuse(CHAT, blow_up, copies=8),
-        "the same, from 8 owners": Abuse(CHAT, blow_up, copies=8, owners=8),
-        "the same, after a quick start": Abuse(CHAT, with_schema(pattern("^[ab]((a{1000}){1000}){1000}$"))),
+        "a regex that blows up, from 8 owners": Abuse(CHAT, blow_up, copies=8, owners=8),
+        "a regex that blows up later": Abuse(CHAT, with_schema(pattern("^[ab]((a{1000}){1000}){1000}$"))),
         "100,000 required names": Abuse(CHAT, with_schema(required(100_000))),
-        "the same, from clients that leave": Abuse(CHAT, with_schema(required(100_000)), copies=16, manner="leaves"),
+        "100,000 names, and clients that leave": Abuse(
+            CHAT, with_schema(required(100_000)), copies=16, manner="leaves"
+        ),
         "4,000 optional properties": Abuse(CHAT, with_schema(optional)),
         "an enum of 200,000": Abuse(CHAT, with_schema({"enum": [f"w{n}x{n * 7919}" for n in range(200_000)]})),
         "2^24 combinations of anyOf": Abuse(CHAT, with_schema({"type": "object", "allOf": either})),

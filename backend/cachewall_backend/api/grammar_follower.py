@@ -29,14 +29,14 @@ class GrammarFollower:
     async def compile(self) -> Constraint:
         """Compile the schema, or raise a 400."""
         job = Job(jobs.compile_grammar, (self._schema,), budgets.for_compiling(self._schema.param))
-        self._helper, answer = await self._pool.start_own_helper(self._holding.owner, job)
-        self._count_memory(answer.grown_bytes)
+        self._helper, first_mask = await self._pool.start_own_helper(self._holding.owner, job)
+        self._count_memory(self._helper.usage.grown_bytes)
         loop = asyncio.get_running_loop()
 
         def on_sampled(choice: int, token: int) -> None:
             loop.call_soon_threadsafe(self._sampled.put_nowait, (choice, token))
 
-        return Constraint(answer.value, on_sampled)
+        return Constraint(first_mask, on_sampled)
 
     @asynccontextmanager
     async def following(self, resume: Callable[[int, bytes | None], None]) -> AsyncIterator[None]:
@@ -70,12 +70,13 @@ class GrammarFollower:
             choice, token = await self._sampled.get()
             saved_seconds = min(max(saved_seconds, 0) + budgets.TOKEN_SECONDS, budgets.MAX_SAVED_TOKEN_SECONDS)
             job = Job(jobs.advance_grammar, (choice, token), budgets.for_following(saved_seconds, self._schema.param))
-            answer = await self._pool.run_in_own_helper(self._holding.owner, self._helper, job)
-            if answer.grown_bytes > job.budget.memory_bytes:
+            cpu_seconds_before = self._helper.usage.cpu_seconds
+            mask = await self._pool.run_in_own_helper(self._holding.owner, self._helper, job)
+            if self._helper.usage.grown_bytes > job.budget.memory_bytes:
                 raise over_memory(job.budget)
-            saved_seconds -= answer.cpu_seconds
-            self._count_memory(answer.grown_bytes)
-            resume(choice, answer.value)
+            saved_seconds -= self._helper.usage.cpu_seconds - cpu_seconds_before
+            self._count_memory(self._helper.usage.grown_bytes)
+            resume(choice, mask)
 
     def _count_memory(self, grown_bytes: int) -> None:
         size_bytes = budgets.HELPER_BYTES + grown_bytes

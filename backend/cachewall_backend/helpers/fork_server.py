@@ -38,13 +38,18 @@ class ForkServer:
     def fork(self, connection: socket.socket) -> int:
         """Ask for a helper that answers on a copy of this socket, and return its number. Raises `OSError`."""
         number = next(self._numbers)
-        socket.send_fds(self._control, [COMMAND.pack(Command.FORK, number)], [connection.fileno()])
+        socket.send_fds(self._control, [COMMAND.pack(Command.FORK, number, 0)], [connection.fileno()])
         return number
 
-    def tell(self, command: Command, number: int) -> None:
-        """Demote or kill a helper. If the command is lost, its budget and the closing of its socket still end it."""
+    def demote(self, number: int, after_cpu_seconds: float) -> None:
+        """Lower a helper's priority, if it has used that much CPU time since it was forked."""
         with suppress(OSError):
-            self._control.send(COMMAND.pack(command, number))
+            self._control.send(COMMAND.pack(Command.DEMOTE, number, after_cpu_seconds))
+
+    def kill(self, number: int) -> None:
+        """Kill a helper. If the command is lost, its budget and the closing of its socket still end it."""
+        with suppress(OSError):
+            self._control.send(COMMAND.pack(Command.KILL, number, 0))
 
     def restart(self) -> None:
         """Replace the process, and kill all of its helpers. Raises `OSError`."""

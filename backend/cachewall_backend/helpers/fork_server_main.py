@@ -16,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+import psutil
+
 from cachewall_backend.errors import StartupError
 from cachewall_backend.helpers import messages
 from cachewall_backend.helpers.helper_main import answer_calls, set_soft_limit
@@ -49,11 +51,14 @@ class _Children:
             self._become_helper(connection)
         self._by_number[number] = _Child(pid, connection)
 
-    def demote(self, number: int) -> None:
-        """Lower a helper's priority for the rest of its life."""
+    def demote(self, number: int, after_cpu_seconds: float) -> None:
+        """Lower a helper's priority for the rest of its life, if it has used that much CPU time."""
         if child := self._by_number.get(number):
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, child.pid, os.nice(0) + _DEMOTED_NICENESS)
+            with suppress(psutil.Error):
+                process = psutil.Process(child.pid)
+                times = process.cpu_times()
+                if times.user + times.system >= after_cpu_seconds:
+                    process.nice(os.nice(0) + _DEMOTED_NICENESS)
 
     def kill(self, number: int) -> None:
         """Kill a helper, unless it is gone already."""
@@ -119,11 +124,11 @@ def _obey_commands(control: socket.socket, state: object) -> None:
             data, descriptors, _, _ = socket.recv_fds(control, COMMAND.size, 1)
             if not data:
                 return
-            command, number = COMMAND.unpack(data)
+            command, number, cpu_seconds = COMMAND.unpack(data)
             if command == Command.FORK and descriptors:  # None arrives if this process has too many.
                 children.fork(number, socket.socket(fileno=descriptors[0]))
             elif command == Command.DEMOTE:
-                children.demote(number)
+                children.demote(number, cpu_seconds)
             elif command == Command.KILL:
                 children.kill(number)
 

@@ -5,18 +5,19 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from cachewall_backend.helpers import messages
 from cachewall_backend.helpers.fork_server import ForkServer
-from cachewall_backend.helpers.messages import Answer, Bug, Call, Command, Exit, Refusal
+from cachewall_backend.helpers.messages import Answer, Bug, Call, Exit, Refusal, Usage
 from cachewall_wire.errors import ApiError
 
 Value = TypeVar("Value")
 
 log = logging.getLogger(__name__)
 
-_DEMOTE_AFTER_S = 0.05
+_DEMOTE_AFTER_CPU_S = 0.05
+_MAX_DEMOTION_DELAY_S = 1.0
 _ANSWER_TIMEOUT_S = 120  # for a helper that is stuck without using the CPU, or that gets none
 _EXIT_TIMEOUT_S = 5
 _OUT_OF_MEMORY_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)  # The last two are a stack that overflowed.
@@ -51,14 +52,14 @@ class Helper(asyncio.Protocol):
     """One helper process, which takes one call at a time. `close` ends it."""
 
     def __init__(self, fork_server: ForkServer) -> None:
-        self.grown_bytes = 0
-        self.is_demoted = False
+        self.usage = Usage()  # as of its last answer
         self._fork_server = fork_server
         self._number = -1
         self._received = bytearray()
-        self._outcome: asyncio.Future[Answer[Any] | Refusal | Bug | Exit | None] | None = None
+        self._outcome: asyncio.Future[Answer | Refusal | Bug | Exit | None] | None = None
         self._gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transport: asyncio.Transport
+        self._demotion: asyncio.TimerHandle
 
     @classmethod
     async def start(cls, fork_server: ForkServer) -> "Helper":
@@ -84,7 +85,7 @@ class Helper(asyncio.Protocol):
         """Whether it can take another call, as far as is known."""
         return not self._transport.is_closing()
 
-    async def call(self, job: Job[Value]) -> Answer[Value]:
+    async def call(self, job: Job[Value]) -> Value:
         """Run a job, or raise an `ApiError`. If this is cancelled, the helper is dead by the time that it returns.
 
         A job that is not quick goes on at a lower priority, so that the engine and quick jobs get the CPU first.
@@ -97,7 +98,7 @@ class Helper(asyncio.Protocol):
         self._transport.write(
             messages.encode(Call(job.function, job.arguments, budget.cpu_seconds, budget.memory_bytes))
         )
-        demotion = loop.call_later(_DEMOTE_AFTER_S, self._demote)
+        self._demote_later(_DEMOTE_AFTER_CPU_S)
         try:
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                 outcome = await self._outcome
@@ -108,14 +109,14 @@ class Helper(asyncio.Protocol):
             await self._kill()
             raise
         finally:
-            demotion.cancel()
+            self._demotion.cancel()
             self._outcome = None
         if isinstance(outcome, Answer | Refusal):
-            self.grown_bytes = outcome.grown_bytes
+            self.usage = outcome.usage
         else:
             self.close()
         if isinstance(outcome, Answer):
-            return outcome
+            return cast(Value, outcome.value)
         raise _error_for(outcome, budget)
 
     def close(self) -> None:
@@ -131,18 +132,22 @@ class Helper(asyncio.Protocol):
         self._set_outcome(None)
         self._gone.set_result(None)
 
-    def _set_outcome(self, outcome: Answer[Any] | Refusal | Bug | Exit | None) -> None:
+    def _set_outcome(self, outcome: Answer | Refusal | Bug | Exit | None) -> None:
         if self._outcome is not None and not self._outcome.done():
             self._outcome.set_result(outcome)
 
-    def _demote(self) -> None:
-        if not self.is_demoted:
-            self.is_demoted = True
-            self._fork_server.tell(Command.DEMOTE, self._number)
+    def _demote_later(self, delay_s: float) -> None:
+        """Have the present call demoted once it has used its CPU time. On a busy machine that takes several tries."""
+
+        def try_now() -> None:
+            self._fork_server.demote(self._number, self.usage.cpu_seconds + _DEMOTE_AFTER_CPU_S)
+            self._demote_later(min(delay_s * 1.5, _MAX_DEMOTION_DELAY_S))
+
+        self._demotion = asyncio.get_running_loop().call_later(delay_s, try_now)
 
     async def _kill(self) -> None:
         """Kill the helper and wait until it is gone, so that its owner's turn lasts as long as its work."""
-        self._fork_server.tell(Command.KILL, self._number)
+        self._fork_server.kill(self._number)
         try:
             await asyncio.wait([self._gone], timeout=_EXIT_TIMEOUT_S)
         finally:

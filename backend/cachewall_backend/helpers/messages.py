@@ -5,9 +5,7 @@ import socket
 import struct
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, Generic, NamedTuple, TypeVar
-
-Value = TypeVar("Value")
+from typing import Any, NamedTuple
 
 _LENGTH = struct.Struct("!Q")
 
@@ -16,11 +14,11 @@ class Command(IntEnum):
     """What the fork server can be told to do."""
 
     FORK = 1  # The new helper's end of a socket comes with it.
-    DEMOTE = 2
+    DEMOTE = 2  # if the helper has used that much CPU time
     KILL = 3
 
 
-COMMAND = struct.Struct("!BQ")  # a command, and the number that the backend gave to the helper
+COMMAND = struct.Struct("!BQd")  # a command, the number that the backend gave to the helper, and CPU seconds
 
 
 class Call(NamedTuple):
@@ -32,12 +30,19 @@ class Call(NamedTuple):
     memory_bytes: int  # beyond what the helper holds already
 
 
-class Answer(NamedTuple, Generic[Value]):
-    """The result of a call, and what it cost."""
+class Usage(NamedTuple):
+    """What a helper has used since it was forked."""
 
-    value: Value
-    cpu_seconds: float
-    grown_bytes: int  # how much the helper's memory has grown since it was forked
+    cpu_seconds: float = 0.0
+    grown_bytes: int = 0
+    is_demoted: bool = False
+
+
+class Answer(NamedTuple):
+    """The result of a call."""
+
+    value: Any
+    usage: Usage
 
 
 class Refusal(NamedTuple):
@@ -47,7 +52,7 @@ class Refusal(NamedTuple):
     message: str
     status: int
     param: str | None
-    grown_bytes: int
+    usage: Usage
 
 
 class Bug(NamedTuple):

@@ -9,7 +9,6 @@ from typing import TypeVar
 from cachewall_backend.engine.capacity import queue_full
 from cachewall_backend.helpers.fork_server import ForkServer
 from cachewall_backend.helpers.helper import Budget, Helper, Job, OverBudgetError
-from cachewall_backend.helpers.messages import Answer
 from cachewall_wire.errors import ApiError
 from cachewall_wire.fair_queue import FairQueue
 
@@ -46,7 +45,6 @@ class HelperPool:
         self._max_waiting_per_owner = max_waiting_per_owner
         self._owner_turns = FairQueue(None, slots_per_owner=TURNS_PER_OWNER)
         self._full_turns = FairQueue(FULL_TURNS)
-        self._full_turns_wanted = 0  # taken or waited for
         self._short_turns = FairQueue(SHORT_TURNS)
         self._token_turns = FairQueue(TOKEN_TURNS, slots_per_owner=TURNS_PER_OWNER)
         self._idle: list[Helper] = []  # at most one for each full or short turn
@@ -55,13 +53,13 @@ class HelperPool:
         """Run a job that leaves nothing behind in its helper, which then serves any owner."""
         return await self._take_turns(owner, job, self._run_in_any_helper)
 
-    async def start_own_helper(self, owner: str, job: Job[Value]) -> tuple[Helper, Answer[Value]]:
+    async def start_own_helper(self, owner: str, job: Job[Value]) -> tuple[Helper, Value]:
         """Run a job in a new helper that keeps its state for one request. The caller must close the helper."""
         return await self._take_turns(owner, job, self._run_in_new_helper)
 
-    async def run_in_own_helper(self, owner: str, helper: Helper, job: Job[Value]) -> Answer[Value]:
+    async def run_in_own_helper(self, owner: str, helper: Helper, job: Job[Value]) -> Value:
         """Run the job for one token in a helper from `start_own_helper`."""
-        async with self._turn(self._token_turns, owner):
+        async with _turn(self._token_turns, owner):
             return await helper.call(job)
 
     async def wait_until_loaded(self) -> None:
@@ -93,47 +91,32 @@ class HelperPool:
         """Run the job for a new request in a full turn, or in a short one if that comes sooner and is enough."""
         if self._owner_turns.waiting(owner) >= self._max_waiting_per_owner:
             raise queue_full()
-        async with self._turn(self._owner_turns, owner):
-            if self._full_turns_wanted >= FULL_TURNS:
+        async with _turn(self._owner_turns, owner):
+            if not self._full_turns.try_acquire(owner):
                 short_budget = job.budget._replace(cpu_seconds=SHORT_TURN_SECONDS, memory_bytes=SHORT_TURN_BYTES)
                 with suppress(OverBudgetError):
-                    async with self._turn(self._short_turns, owner):
+                    async with _turn(self._short_turns, owner):
                         return await run(job._replace(budget=short_budget))
-            self._full_turns_wanted += 1
+                await _wait_for_turn(self._full_turns, owner)
             try:
-                async with self._turn(self._full_turns, owner):
-                    return await run(job)
+                return await run(job)
             finally:
-                self._full_turns_wanted -= 1
+                self._full_turns.release(owner)
 
     async def _run_in_any_helper(self, job: Job[Value]) -> Value:
         helper = self._take_idle() or await Helper.start(self._fork_server)
         try:
-            answer = await helper.call(job)
+            return await helper.call(job)
         finally:
             self._keep_or_close(helper)
-        return answer.value
 
-    async def _run_in_new_helper(self, job: Job[Value]) -> tuple[Helper, Answer[Value]]:
+    async def _run_in_new_helper(self, job: Job[Value]) -> tuple[Helper, Value]:
         helper = await Helper.start(self._fork_server)
         try:
             return helper, await helper.call(job)
         except BaseException:
             helper.close()
             raise
-
-    @asynccontextmanager
-    async def _turn(self, turns: FairQueue, owner: str) -> AsyncIterator[None]:
-        """Hold one of the turns during the block, or raise a 503 if the wait for it is too long."""
-        try:
-            async with asyncio.timeout(_TURN_TIMEOUT_S):
-                await turns.acquire(owner)
-        except TimeoutError:
-            raise queue_full() from None
-        try:
-            yield
-        finally:
-            turns.release(owner)
 
     def _take_idle(self) -> Helper | None:
         while self._idle:
@@ -144,7 +127,7 @@ class HelperPool:
 
     def _keep_or_close(self, helper: Helper) -> None:
         """Keep a helper for the next job, unless its last one has left it large or at a low priority."""
-        if helper.is_alive and not helper.is_demoted and helper.grown_bytes <= _MAX_IDLE_GROWTH_BYTES:
+        if helper.is_alive and not helper.usage.is_demoted and helper.usage.grown_bytes <= _MAX_IDLE_GROWTH_BYTES:
             self._idle.append(helper)
         else:
             helper.close()
@@ -170,3 +153,23 @@ class HelperPool:
             log.error("the fork server cannot be started: %s", error.strerror)
             return
         await self.wait_until_loaded()
+
+
+async def _wait_for_turn(turns: FairQueue, owner: str) -> None:
+    """Take one of the turns, or raise a 503 if the wait for it is too long."""
+    if turns.try_acquire(owner):
+        return
+    try:
+        async with asyncio.timeout(_TURN_TIMEOUT_S):
+            await turns.acquire(owner)
+    except TimeoutError:
+        raise queue_full() from None
+
+
+@asynccontextmanager
+async def _turn(turns: FairQueue, owner: str) -> AsyncIterator[None]:
+    await _wait_for_turn(turns, owner)
+    try:
+        yield
+    finally:
+        turns.release(owner)
