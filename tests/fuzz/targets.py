@@ -17,6 +17,7 @@ from cachewall.dialects.plain_chat import as_plain_chat
 from cachewall.dialects.sse import EventParser
 from cachewall.dialects.table import DIALECTS
 from cachewall.providers.unsafe_fields import UNSAFE_FIELDS
+from cachewall.sharing.resources import Resources, Sharing
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.walls.canary import LeakError, canary_of
 from cachewall.walls.canary_scanner import CanaryScanner
@@ -113,7 +114,7 @@ def requests(given):
         assert not sent.keys() & UNSAFE_FIELDS.keys() - dialect.request_fields.keys()
         assert not dialect.markable or canary_of(OWN, KEYRING) in json.dumps(as_plain_chat(dialect.name, sent))
         dialect.opening(request)
-        loop.run_until_complete(estimate(call))
+        loop.run_until_complete(estimate(call, Resources(Sharing(), "a")))
 
 
 def policies(given):

@@ -12,6 +12,7 @@ from cachewall.config.settings import HoldSettings
 from cachewall.proxy.hold import Holds
 from cachewall.proxy.hold_terms import HoldTerms
 from cachewall.proxy.reply_writer import ReplyWriter
+from cachewall.sharing.resources import Resources, Sharing
 from cachewall.walls.curve_fitting import fit
 
 
@@ -53,12 +54,16 @@ class Seen(NamedTuple):
     error: Exception | None
 
 
+SHARING = Sharing()
+
+
 class TimedClient:
     """Stands for the client's side of a request, and notes when each write reaches it."""
 
     def __init__(self, loop, bounds=None):
         self.snapshot = SimpleNamespace(settings=SimpleNamespace(hold=bounds or HoldSettings()))
         self.log = SimpleNamespace()
+        self.resources = Resources(SHARING, "a")
         self.writes = []
         self._loop = loop
 

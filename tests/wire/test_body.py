@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cachewall_wire.body import MAX_CONTAINERS, parse_object
+from cachewall_wire.body import VALUE_LIMITS, parse_object
 from cachewall_wire.errors import ApiError
 
 
@@ -39,6 +39,6 @@ def test_only_what_is_outside_strings_counts_towards_the_bound_on_values(shift):
     def body(lists):
         return json.dumps({"x" * shift: '[,\\"{' * 300_000, "lists": [[]] * lists}).encode()
 
-    assert len(parse_object(body(MAX_CONTAINERS - 2))["lists"]) == MAX_CONTAINERS - 2
+    assert len(parse_object(body(VALUE_LIMITS.containers - 2))["lists"]) == VALUE_LIMITS.containers - 2
     with pytest.raises(ApiError, match="250,000 objects and arrays"):
-        parse_object(body(MAX_CONTAINERS - 1))
+        parse_object(body(VALUE_LIMITS.containers - 1))

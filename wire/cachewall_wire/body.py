@@ -5,47 +5,69 @@ import codecs
 import re
 import zlib
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from io import BytesIO
+from typing import Any, NamedTuple
 
 import msgspec
 from starlette.types import Receive, Scope
 
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError, invalid
+from cachewall_wire.large_json.decode import WHOLE_BYTES, PieceError, TooManyValuesError, ValueLimits, decode_json
+from cachewall_wire.large_json.footprint import Footprint, footprint_of
+from cachewall_wire.long_job import checkpoint
 
 MAX_BODY_BYTES = 32 * 1024 * 1024
 MAX_DEPTH = 128
-MAX_VALUES, MAX_CONTAINERS = 1_200_000, 250_000  # Parsing holds the interpreter for as long as these take.
+VALUE_LIMITS = ValueLimits(values=1_200_000, containers=250_000)
 BODY_TIMEOUT_S = 60.0
-LARGE_BODY_BYTES = 480 * 1024  # It is worked on by a thread. A smaller one cannot have too many values.
+LARGE_BODY_BYTES = WHOLE_BYTES  # It is worked on by a thread. A smaller one cannot have too many values.
 
-_SLICE_BYTES = 64 * 1024
-_PIECE_COST_BYTES = 64
-_SHORT_BYTES = 4096  # up to which counting brackets is quicker than walking
+_GZIP_PIECE_BYTES = 256 * 1024
+_SHORT_BYTES = 4096  # up to which a body is not measured, unless it has brackets enough to nest too deep
 
 _LONE_SURROGATE = re.compile(
-    rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab][0-9a-f]{2})\\ud[c-f][0-9a-f]{2}", re.IGNORECASE
+    rb"""\\u[dD] (?: [89abAB][0-9a-fA-F]{2} (?!\\u[dD][c-fC-F])     # a first half with no second
+                  | (?<!\\u[dD][89abAB]..\\u[dD]) [c-fC-F][0-9a-fA-F]{2} )  # a second with no first""",
+    re.VERBOSE,
 )
 
 
-Result = TypeVar("Result")
+class RawBody(NamedTuple):
+    """A request's body as it arrived."""
+
+    data: bytes
+    is_gzip: bool
+    limit_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        """The most that `decompressed` returns. A gzip stream ends with its size, and is held to that."""
+        if not self.is_gzip:
+            return len(self.data)
+        return min(int.from_bytes(self.data[-4:], "little"), self.limit_bytes)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether decompressing or parsing it may take too long for the event loop."""
+        return max(len(self.data), self.size_bytes) > LARGE_BODY_BYTES
+
+    def decompressed(self) -> bytes:
+        """Return the body without its encoding. Raises `ApiError` if it is not valid, or too large."""
+        if not self.is_gzip:
+            return self.data
+        return _gunzip(self.data, self.size_bytes, self.limit_bytes)
 
 
-async def off_loop_if(is_large: bool, work: Callable[[], Result]) -> Result:
-    """Do `work` on a thread if its input is large, so that other requests do not wait for it."""
-    if is_large:
-        return await asyncio.to_thread(work)
-    return work()
+class ParsedBody(NamedTuple):
+    """A body's JSON object, and how large that is."""
+
+    fields: dict[str, Any]
+    footprint: Footprint
 
 
-async def read_body(
-    scope: Scope, receive: Receive, limit_bytes: int = MAX_BODY_BYTES, charge: Callable[[int], object] = int
-) -> bytes:
-    """Read a request's body and decompress it. The limit holds both before and after that.
-
-    `charge` is given the size of each piece that is kept in memory, and may raise to refuse it.
-    """
+async def receive_body(scope: Scope, receive: Receive, limit_bytes: int, charge: Callable[[int], object]) -> RawBody:
+    """Read a request's body as it is. `charge` is given the size of each piece, and may raise to refuse it."""
     headers = dict(scope["headers"])
     encoding = headers.get(b"content-encoding", b"").strip().lower()
     if encoding not in (b"", b"identity", b"gzip"):
@@ -55,113 +77,101 @@ async def read_body(
         raise _too_large(limit_bytes)
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            body = await _collect(receive, limit_bytes, charge)
+            data = await _collect(receive, limit_bytes, charge)
     except TimeoutError:
         message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
         raise ApiError("invalid_request", message, status=408, headers={"connection": "close"}) from None
-    if encoding != b"gzip":
-        return body
-    stated_bytes = int.from_bytes(body[-4:], "little")  # A gzip stream ends with its inflated size.
-    inflated_bytes = min(stated_bytes, limit_bytes)
-    charge(inflated_bytes)
-    return await off_loop_if(inflated_bytes > LARGE_BODY_BYTES, partial(_gunzip, body, inflated_bytes, limit_bytes))
+    return RawBody(data, encoding == b"gzip", limit_bytes)
+
+
+async def read_body(
+    scope: Scope, receive: Receive, limit_bytes: int = MAX_BODY_BYTES, charge: Callable[[int], object] = int
+) -> bytes:
+    """Receive a request's body and decompress it, on a thread if it is large. The limit holds before and after."""
+    body = await receive_body(scope, receive, limit_bytes, charge)
+    if body.is_gzip:
+        charge(body.size_bytes)
+        if body.is_large:
+            return await asyncio.to_thread(body.decompressed)
+    return body.decompressed()
 
 
 async def parse_body(body: bytes) -> dict[str, Any]:
     """Parse a body as `parse_object` does, on a thread if it is large."""
-    return await off_loop_if(len(body) > LARGE_BODY_BYTES, partial(parse_object, body))
+    if len(body) > LARGE_BODY_BYTES:
+        return await asyncio.to_thread(parse_object, body)
+    return parse_object(body)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """Parse a JSON object. Raises `ApiError` if the body is anything else, or has too many or too deep values."""
-    if len(body) > LARGE_BODY_BYTES:
-        _check_value_count(body)
+    return parse_and_measure(body).fields
+
+
+def parse_and_measure(body: bytes) -> ParsedBody:
+    """Parse a body as `parse_object` does. The footprint of a short one is given as nothing."""
+    fields = _decode(body.removeprefix(codecs.BOM_UTF8))
+    if not isinstance(fields, dict):
+        raise invalid("The request body must be a JSON object.")
+    if len(body) <= _SHORT_BYTES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+        return ParsedBody(fields, Footprint(0, 0, 0))
+    footprint = footprint_of(fields)
+    if footprint.depth > MAX_DEPTH:
+        raise _too_deep()
+    return ParsedBody(fields, footprint)
+
+
+def _decode(body: bytes) -> Any:
     try:
-        value = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        return decode_json(body, limits=VALUE_LIMITS)
     except RecursionError:
         raise _too_deep() from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        if _LONE_SURROGATE.search(body):
+    except TooManyValuesError:
+        limits = f"{VALUE_LIMITS.values:,} values or {VALUE_LIMITS.containers:,} objects and arrays"
+        raise ApiError("too_large", f"The request body has more than {limits}.") from None
+    except msgspec.DecodeError as error:
+        faulty_part = error.piece if isinstance(error, PieceError) else body
+        if _LONE_SURROGATE.search(faulty_part):
             raise invalid("The request body holds a lone surrogate escape, which is not text.") from None
         raise invalid(f"The request body is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise invalid("The request body must be a JSON object.")
-    if len(body) > _SHORT_BYTES or _count_containers(body) > MAX_DEPTH:
-        _check_depth(value)
-    return value
+    except UnicodeError as error:
+        raise invalid(f"The request body is not valid JSON: {error}") from None
 
 
 async def _collect(receive: Receive, limit_bytes: int, charge: Callable[[int], object]) -> bytes:
-    pieces = []
-    size = 0
+    body = BytesIO()  # It grows in place, where joining the pieces would copy them all at once.
     while True:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientGoneError
         piece = message.get("body", b"")
-        size += len(piece)
-        if size > limit_bytes:
+        if body.tell() + len(piece) > limit_bytes:
             raise _too_large(limit_bytes)
-        charge(len(piece) + _PIECE_COST_BYTES)
-        pieces.append(piece)
+        charge(len(piece))
+        body.write(piece)
         if not message.get("more_body"):
-            return b"".join(pieces)
+            return body.getvalue()
 
 
 def _gunzip(data: bytes, most_bytes: int, limit_bytes: int) -> bytes:
     inflater = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
-    try:
-        body = inflater.decompress(data, most_bytes + 1)
-    except zlib.error:
-        raise invalid("The request body is not valid gzip.") from None
-    if len(body) > limit_bytes:
+    source = BytesIO(data)
+    body = BytesIO()
+    while not inflater.eof and body.tell() <= most_bytes:
+        compressed = inflater.unconsumed_tail or source.read(_GZIP_PIECE_BYTES)
+        try:
+            piece = inflater.decompress(compressed, _GZIP_PIECE_BYTES)
+        except zlib.error:
+            raise invalid("The request body is not valid gzip.") from None
+        if not piece and not compressed:
+            break
+        body.write(piece)
+        checkpoint()
+    if body.tell() > limit_bytes:
         raise _too_large(limit_bytes)
-    if not inflater.eof or inflater.unused_data:
+    if not inflater.eof or inflater.unused_data or source.read(1):
         raise invalid("The request body is not one whole gzip stream.")
-    return body
-
-
-def _check_value_count(body: bytes) -> None:
-    """Refuse a body with too many values before any is built, by counting the commas and brackets outside strings.
-
-    It goes a slice at a time, so that the interpreter is never held for long.
-    """
-    values = containers = 0
-    in_string = False
-    open_escape = b""  # a backslash that ended the last slice
-    for start in range(0, len(body), _SLICE_BYTES):
-        piece = open_escape + body[start : start + _SLICE_BYTES]
-        piece = piece.replace(b"\\\\", b"")
-        open_escape = b"\\" if piece.endswith(b"\\") else b""
-        parts = piece.replace(b'\\"', b"").split(b'"')  # They are inside and outside a string in turn.
-        first_outside = 1 if in_string else 0
-        outside = b"".join(parts[first_outside::2])
-        quotes = len(parts) - 1
-        if quotes % 2:
-            in_string = not in_string
-        values += outside.count(b",")
-        containers += _count_containers(outside)
-        if values > MAX_VALUES or containers > MAX_CONTAINERS:
-            limits = f"{MAX_VALUES:,} values or {MAX_CONTAINERS:,} objects and arrays"
-            raise ApiError("too_large", f"The request body has more than {limits}.")
-
-
-def _count_containers(text: bytes) -> int:
-    return text.count(b"[") + text.count(b"{")
-
-
-def _check_depth(value: dict[str, Any]) -> None:
-    """Raise if objects and arrays nest more than `MAX_DEPTH` deep."""
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        next_level: list[Any] = []
-        for parent in level:
-            children = parent.values() if type(parent) is dict else parent
-            next_level += [child for child in children if type(child) is dict or type(child) is list]
-        if not next_level:
-            return
-        level = next_level
-    raise _too_deep()
+    return body.getvalue()
 
 
 def _too_deep() -> ApiError:

@@ -1,22 +1,47 @@
 """uvicorn's HTTP connection, with the few things that an ASGI app cannot do for itself.
 
-It bounds clients that are slow to send a request's head or to read a reply, tells every pipelined request that its
-client has left, and keeps the body of a request that asks for a protocol upgrade.
+It bounds clients that are slow to send a request's head or to read a reply, and what one can send ahead of its turn.
+It tells every pipelined request that its client has left, and keeps the body of one that asks for a protocol upgrade.
 """
 
 import asyncio
 from collections import deque
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
+
+from cachewall_wire.spare_connections import SpareConnections
 
 HEAD_TIMEOUT_S = 15.0
 SEND_TIMEOUT_S = 60.0
 MAX_HEAD_BYTES = 128 * 1024
+MAX_HEADERS = 1000
+MAX_PIPELINED_BYTES = 64 * 1024  # of the requests that are parsed ahead, with what each takes beside its bytes
 
+_REQUEST_BYTES = 4096  # what a parsed request takes
+_HEADER_BYTES = 128  # and each of its headers
+_SHORTEST_SLICE_BYTES = 512
+_LONGEST_SLICE_BYTES = 16 * 1024
+_TURN_BYTES = 512 * 1024  # After parsing this much, a connection waits for the others.
+_BODY_PIECE_BYTES = 512  # A piece of a body takes as long to parse as this many bytes.
 _CHECKS_PER_SEND_TIMEOUT = 10
 _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+
+_SPARE_BY_SERVER: WeakKeyDictionary[ServerState, SpareConnections] = WeakKeyDictionary()
+
+
+class _Flow(FlowControl):
+    """Flow control that can keep reading paused. uvicorn resumes it whenever a request listens for its client."""
+
+    is_blocked = False
+
+    def resume_reading(self) -> None:
+        if not self.is_blocked:
+            super().resume_reading()
 
 
 class _Parser(httptools.HttpRequestParser):
@@ -41,59 +66,129 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.parser = self._parser = _Parser(self)
+        self.flow = self._flow = _Flow(transport)
         self._open_requests: deque[RequestResponseCycle] = deque()
         self._head_without_upgrade = b""
         self._head_bytes = 0  # received since the last complete head or piece of a body
+        self._last_head_bytes = 0  # uvicorn keeps a head until the next.
         self._head_timer: asyncio.TimerHandle | None = self.loop.call_later(HEAD_TIMEOUT_S, transport.abort)
+        self._unparsed = b""
+        self._pipelined_bytes = 0
+        self._turn_bytes = 0
         self._unsent_bytes = 0
         self._check_sending()
+        if self.server_state not in _SPARE_BY_SERVER:
+            _SPARE_BY_SERVER[self.server_state] = SpareConnections()
+        self._spare = _SPARE_BY_SERVER[self.server_state]
+        self._spare.put(transport, 0, is_idle=False)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_head_timer()
         self._send_timer.cancel()
+        self._spare.remove(self.transport)
         for request in self._open_requests:  # uvicorn tells only the newest.
             request.disconnected = True
             request.message_event.set()
         self._open_requests.clear()
+        self.pipeline.clear()
         del self._parser  # They refer to each other, and a cycle would wait for the collector.
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        """Parse what has arrived, within the limits on a head. Its timeout also bounds the rest of a refused body."""
-        self._head_bytes += len(data)
-        self._parse(data)
-        if self._head_bytes > MAX_HEAD_BYTES:
-            if not self._open_requests:
-                self.transport.write(_TOO_LARGE)
-            self.transport.close()
-        elif self._head_timer is None and not self._open_requests:
+        """Parse what has arrived, as far as the limits allow. The rest waits, and no more is read until it is done."""
+        data = self._unparsed + data
+        start = 0
+        while start < len(data) and not self._must_wait() and not self.transport.is_closing():
+            end = _end_of_slice(data, start)
+            self._parse_slice(data[start:end])
+            start = end
+        self._unparsed = data[start:]
+        if self._must_wait():
+            self._flow.is_blocked = True
+            self._flow.pause_reading()
+            if self._turn_bytes > _TURN_BYTES:
+                self.loop.call_soon(self._take_next_turn)
+        if self._head_timer is None and not self._open_requests:  # It also bounds the rest of a refused body.
             self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
+        self._report_spare_memory()
 
     def on_headers_complete(self) -> None:
+        if len(self.headers) > MAX_HEADERS:
+            self._refuse_head()
+        if self.transport.is_closing():
+            return
         if self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT":
             self._head_without_upgrade = self._rebuild_head()
             return
         super().on_headers_complete()
+        if self._open_requests:
+            self._pipelined_bytes += _REQUEST_BYTES + _HEADER_BYTES * len(self.headers) + self._head_bytes
         self._open_requests.append(self.cycle)
+        self._last_head_bytes = self._head_bytes
         self._head_bytes = 0
         self._stop_head_timer()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_body(body)
+        self._turn_bytes += _BODY_PIECE_BYTES
+        if len(self._open_requests) > 1:
+            self._pipelined_bytes += len(body)
+        if not self.transport.is_closing():
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._head_without_upgrade:
+        if not self._head_without_upgrade and not self.transport.is_closing():
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        if self._open_requests:
-            self._open_requests.popleft()
+        if not self._open_requests:  # The connection is lost.
+            return
+        self._open_requests.popleft().body = bytearray()  # what the request left unread
         super().on_response_complete()
+        if len(self._open_requests) <= 1 and self._pipelined_bytes:
+            self._pipelined_bytes = 0
+            self.loop.call_soon(self._take_next_turn)
+        self._report_spare_memory()
 
     def resume_writing(self) -> None:
         self._last_progress = self.loop.time()
         super().resume_writing()
+
+    def _must_wait(self) -> bool:
+        return self._pipelined_bytes > MAX_PIPELINED_BYTES or self._turn_bytes > _TURN_BYTES
+
+    def _take_next_turn(self) -> None:
+        """Go on with what was left unparsed, and then read again."""
+        self._turn_bytes = 0
+        if self.transport.is_closing() or not self._flow.is_blocked:
+            return
+        self._flow.is_blocked = False
+        self.data_received(b"")
+        body_is_unread = bool(self._open_requests) and len(self.cycle.body) > HIGH_WATER_LIMIT
+        if not body_is_unread and not self.transport.is_closing():
+            self._flow.resume_reading()
+
+    def _report_spare_memory(self) -> None:
+        """Tell the server what this connection holds beyond the one request that is being served."""
+        waiting_bytes = self._head_bytes + len(self._unparsed) + self._pipelined_bytes
+        if len(self._open_requests) == 1 and (self.cycle.more_body or waiting_bytes < _SHORTEST_SLICE_BYTES):
+            self._spare.remove(self.transport)
+            return
+        kept_bytes = self._last_head_bytes + _HEADER_BYTES * len(self.headers or ())
+        held_bytes = waiting_bytes + kept_bytes + self.transport.get_write_buffer_size()
+        self._spare.put(self.transport, held_bytes, is_idle=not self._open_requests and not self._head_timer)
+
+    def _parse_slice(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        self._turn_bytes += len(data)
+        self._parse(data)
+        if self._head_bytes > MAX_HEAD_BYTES or len(self.headers or ()) > MAX_HEADERS:
+            self._refuse_head()
+
+    def _refuse_head(self) -> None:
+        if not self._open_requests and not self.transport.is_closing():
+            self.transport.write(_TOO_LARGE)
+        self.transport.close()
 
     def _parse(self, data: bytes) -> None:
         """Parse `data`, declining any upgrade.
@@ -134,3 +229,12 @@ class Connection(HttpToolsProtocol):
         if self.loop.time() - self._last_progress >= SEND_TIMEOUT_S:
             self.transport.abort()
         self._send_timer = self.loop.call_later(SEND_TIMEOUT_S / _CHECKS_PER_SEND_TIMEOUT, self._check_sending)
+
+
+def _end_of_slice(data: bytes, start: int) -> int:
+    """Return how far to parse in one call: to the end of a head, so that few requests are parsed past a limit."""
+    limit = start + _LONGEST_SLICE_BYTES
+    head_end = data.find(b"\r\n\r\n", start + _SHORTEST_SLICE_BYTES, limit)
+    if head_end < 0:
+        return limit
+    return head_end + 4

@@ -1,15 +1,19 @@
 """Turning an upstream's error into one that a tenant may see."""
 
 import re
+from functools import partial
 
 from cachewall.calls.outbound import WalledCall
+from cachewall.calls.relay import SHORT_REPLY_BYTES
 from cachewall.dialects.upstream_errors import ErrorText, RawUpstreamError, error_text
+from cachewall.sharing.resources import Resources
 from cachewall.walls.canary_scanner import CanaryScanner
 from cachewall.walls.scrub import scrub
 from cachewall_wire.errors import ApiError
 
 RATE_LIMITED = "The upstream's rate limit is reached."
 
+_MANY_SECRETS = 100  # to scrub, as a request with many sealed ids has
 _TOO_LONG = re.compile(r"context (length|size|window)|maximum allowed length|prompt is too long", re.IGNORECASE)
 _ABOUT_THE_ACCOUNT = re.compile(
     r"\b(organi[sz]ation|(your|the|this|for|in) (account|workspace|project|subscription|plan)|billing|credits?|quota"
@@ -41,8 +45,15 @@ class AccountRefusedError(ApiError):
     """The upstream refused the gateway's credential, which is no fault of the tenant's."""
 
 
-def tenant_error(raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner) -> ApiError:
+async def tenant_error(
+    raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner, resources: Resources
+) -> ApiError:
     """Return the upstream's error, less what the gateway added. Raises `LeakError` if it has a foreign canary."""
+    is_long = len(raw.body) > SHORT_REPLY_BYTES or len(call.injected) > _MANY_SECRETS
+    return await resources.run(partial(_reworded, raw, call, scanner), is_long=is_long)
+
+
+def _reworded(raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner) -> ApiError:
     text = error_text(raw.body)
     status = _status_of(raw, text)
     scanner.whole(raw.body.decode(errors="replace"))

@@ -1,9 +1,11 @@
 """Measuring a call's prompt by the best means there is: the upstream, a configured tokenizer, or an estimate."""
 
 import asyncio
+import heapq
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.size import (
@@ -20,11 +22,12 @@ from cachewall.calls.size import (
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.plain_chat import prompts_of
 from cachewall.dialects.upstream_errors import RawUpstreamError
+from cachewall.sharing.resources import Resources
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.counting import NoCounterError, TokenCounter
 from cachewall.upstreams.transport import Endpoint
-from cachewall_wire.body import off_loop_if
 from cachewall_wire.errors import ApiError
+from cachewall_wire.long_job import checkpoint
 
 _MAX_COUNTED_PROMPTS = 2048  # of a batch
 _COUNTS_AT_ONCE = 8
@@ -32,10 +35,17 @@ _SHORT_PROMPT_BYTES = 256
 _CHOICES_OF_ANY_TOOL = (None, "auto", "required", {"type": "auto"}, {"type": "any"})
 
 
+class _Batch(NamedTuple):
+    largest: list[str | list[int]]  # the prompts that are worth counting and the next one, in falling order
+    bounds: list[int]  # on the tokens of each of those
+    most_tokens: int  # of all prompts together
+
+
 async def measure(
     client: UpstreamClient,
     call: WalledCall,
     endpoints: Sequence[Endpoint],
+    resources: Resources,
     *,
     router: bool = False,
     ask_history: bool = True,
@@ -47,7 +57,10 @@ async def measure(
     """
     failure: Exception = NoCounterError()
     partition = call.connection_partition()
-    counters = [TokenCounter(client, partition, call.route, endpoint, call.http.headers) for endpoint in endpoints]
+    counters = [
+        TokenCounter(client, partition, call.route, endpoint, call.http.headers, resources, is_large(call))
+        for endpoint in endpoints
+    ]
     for counter in counters:
         try:
             return await _count_upstream(counter, call, ask_history=ask_history)
@@ -62,11 +75,11 @@ async def measure(
     if counters and ask_history:
         history_tokens = await _history_tokens(counters[0], call)
     if call.route.tokenizer:
-        size = await asyncio.to_thread(count_locally, call.route.tokenizer, call)
+        size = await count_locally(call.route.tokenizer, call, resources)
         return with_history(size, call, history_tokens)
     if not isinstance(failure, NoCounterError):
         raise failure
-    return await estimate(call, history_tokens)
+    return await estimate(call, resources, history_tokens)
 
 
 def _is_refusal(error: NoCounterError | RawUpstreamError | ApiError) -> bool:
@@ -90,14 +103,14 @@ async def _count_upstream(counter: TokenCounter, call: WalledCall, *, ask_histor
             size = PromptSize.of_count(await counter.count_request(call.dialect.name, request), exact=exact)
             if kind.counts_media:
                 return size
-            return await _add_uncounted_parts(size, call)
+            return await _add_uncounted_parts(counter, size, call)
 
     if call.dialect.name == "chat":
         prompt = {key: request[key] for key in ("messages", "tools") if request.get(key)}
         size = PromptSize.of_count(await counter.tokenize(prompt), exact=exact)
         if kind.counts_media and kind.tokenizer != "llamacpp":  # Its /apply-template discards files.
             return size
-        return await _add_uncounted_parts(size, call)
+        return await _add_uncounted_parts(counter, size, call)
 
     size = await _count_as_chat(counter, call)
     history_tokens = None
@@ -110,35 +123,52 @@ async def _count_as_chat(counter: TokenCounter, call: WalledCall) -> PromptSize:
     """Count a prompt of another dialect by a tokenizing route, which takes only chat messages."""
     if not call.route.kind.tokenizer:
         raise NoCounterError
-    transcript = await off_loop_if(is_large(call), partial(transcript_for, call))
+    transcript = await counter.resources.run(partial(transcript_for, call), is_long=counter.is_large)
     prompt: Json = {"messages": transcript.messages}
     if transcript.tools:
         prompt["tools"] = transcript.tools
-    size = PromptSize.of_count(await counter.tokenize(prompt), exact=is_plain_text(call))
-    return await _add_uncounted_parts(size, call)
+    exact = await counter.resources.run(partial(is_plain_text, call), is_long=counter.is_large)
+    size = PromptSize.of_count(await counter.tokenize(prompt), exact=exact)
+    return await _add_uncounted_parts(counter, size, call)
 
 
 async def _count_batch(counter: TokenCounter, request: Json) -> PromptSize:
     """Count a batch's largest prompts. Each of the rest is taken at a token a byte, which is never too few."""
-    prompts = sorted(prompts_of(request), key=token_bound, reverse=True)
-    slots = asyncio.Semaphore(_COUNTS_AT_ONCE)
+    sorting = partial(_largest_prompts, request)
+    prompts, bounds, most_tokens = await counter.resources.run(sorting, is_long=counter.is_large)
+    sizes = list(bounds)
+    if isinstance(prompts[0], str):  # alone and however short, in case there is no such route
+        sizes[0] = await counter.tokenize({"prompt": prompts[0]}) or bounds[0]
+    indexes = iter(range(1, min(len(prompts), _MAX_COUNTED_PROMPTS)))
 
-    async def count(prompt: str | list[int], *, however_short: bool = False) -> int:
-        bound = token_bound(prompt)
-        if isinstance(prompt, list) or (bound <= _SHORT_PROMPT_BYTES and not however_short):
-            return bound
-        async with slots:
-            return await counter.tokenize({"prompt": prompt}) or bound
+    async def count_some() -> None:
+        for index in indexes:
+            if isinstance(prompts[index], str) and bounds[index] > _SHORT_PROMPT_BYTES:
+                sizes[index] = await counter.tokenize({"prompt": prompts[index]}) or bounds[index]
 
-    sizes = [await count(prompts[0], however_short=True)]  # alone, in case there is no such route
-    sizes += await asyncio.gather(*map(count, prompts[1:_MAX_COUNTED_PROMPTS]))
-    sizes += map(token_bound, prompts[_MAX_COUNTED_PROMPTS:])
+    counting = [asyncio.create_task(count_some()) for _ in range(min(_COUNTS_AT_ONCE, len(prompts) - 1))]
+    try:
+        await asyncio.gather(*counting)
+    finally:
+        for task in counting:
+            task.cancel()
     exact = len(prompts) == 1 and not request.get("suffix")
-    return PromptSize.of_count(sum(sizes), exact=exact)._replace(longest_prompt=max(sizes))
+    size = PromptSize.of_count(most_tokens - sum(bounds) + sum(sizes), exact=exact)
+    return size._replace(longest_prompt=max(sizes))
 
 
-async def _add_uncounted_parts(size: PromptSize, call: WalledCall) -> PromptSize:
-    return await off_loop_if(is_large(call), partial(with_uncounted_parts, size, call))
+def _largest_prompts(request: Json) -> _Batch:
+    prompts = prompts_of(request)
+    most_tokens = 0
+    for prompt in prompts:
+        most_tokens += token_bound(prompt)
+        checkpoint()
+    largest = heapq.nlargest(_MAX_COUNTED_PROMPTS + 1, prompts, key=token_bound)
+    return _Batch(largest, [token_bound(prompt) for prompt in largest], most_tokens)
+
+
+async def _add_uncounted_parts(counter: TokenCounter, size: PromptSize, call: WalledCall) -> PromptSize:
+    return await counter.resources.run(partial(with_uncounted_parts, size, call), is_long=counter.is_large)
 
 
 async def _history_tokens(counter: TokenCounter, call: WalledCall) -> int | None:

@@ -25,6 +25,7 @@ from cachewall.walls.ownership import Origin, Sealer
 from cachewall.walls.partition import Partition
 from cachewall.walls.redaction import Redactor
 from cachewall_wire.errors import invalid
+from cachewall_wire.large_json.encode import encode_json
 
 TOKENS_PER_MEDIA = 1000  # a guess, for each image, sound or file
 
@@ -157,11 +158,11 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
     output_tokens = 0
     if dialect.runs_model:
         partition_fields = _partition_fields(rebuilt, route, walls)
-        body = msgspec.json.encode(request | partition_fields)
+        body = encode_json(request | partition_fields)
         estimated_tokens = _rough_tokens(len(body) - len(msgspec.json.encode(partition_fields)), visitor.media_parts)
         output_tokens = min(max(0, dialect.output_tokens(request)), _MAX_OUTPUT_TOKENS)
     else:
-        body = msgspec.json.encode(request)
+        body = encode_json(request)
     return WalledCall(
         route=route,
         dialect=dialect,

@@ -7,6 +7,7 @@ import math
 import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from msgspec import Struct
 
@@ -14,8 +15,9 @@ from cachewall.calls.outbound import WalledCall
 from cachewall.dialects.events import ReplyEvent, WholeReply
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
-from cachewall.dialects.sse import Event, EventParser
+from cachewall.dialects.sse import EventParser
 from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
+from cachewall.sharing.resources import Resources, Use
 from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.transport import MAX_REPLY_BYTES, Response
 from cachewall.walls.ownership import Sealer, origin_of
@@ -23,7 +25,10 @@ from cachewall_wire.errors import ApiError
 
 Write = Callable[[bytes, ReplyBuilder], Awaitable[None]]
 
+SHORT_REPLY_BYTES = 32 * 1024  # Work on more of a reply than this is long work.
+
 _MAX_ERROR_BYTES = 1024 * 1024
+_COPIES_OF_EVENT = 4  # while it is parsed, rebuilt and encoded
 _DECIMAL = re.compile(r"[0-9]{1,8}(\.[0-9]+)?")
 
 
@@ -74,67 +79,114 @@ def builder_for(
 class Relay:
     """Carries one reply from the upstream through a builder and an encoder, and notes its times in `attempt`."""
 
-    def __init__(self, call: WalledCall, builder: ReplyBuilder, encoder: ReplyEncoder, attempt: Attempt) -> None:
+    def __init__(
+        self,
+        call: WalledCall,
+        builder: ReplyBuilder,
+        encoder: ReplyEncoder,
+        attempt: Attempt,
+        resources: Resources,
+        before_long_ending: Callable[[], Awaitable[Resources]] | None = None,
+    ) -> None:
+        """`before_long_ending` is awaited once a large reply has arrived, and returns the resources to finish with."""
         self._call = call
         self._builder = builder
         self._encoder = encoder
         self._attempt = attempt
+        self._resources = resources
+        self._before_long_ending = before_long_ending
 
     async def run(self, response: Response, write: Write) -> Ending:
         """Read the reply to its end. A stream's events go to `write` as they come, all but the closing ones.
 
         Raises `RawUpstreamError` if the upstream reports an error, and `ApiError` if its reply cannot be used.
         """
-        builder = self._builder
-        if not 200 <= response.status < 300:
-            raise RawUpstreamError(await response.body(_MAX_ERROR_BYTES), response.status, _retry_after(response))
-        if not self._call.request.get("stream"):
-            return self._ending([builder.whole(await response.body())])
-        if response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-            return await self._relay_stream(response, write)
+        resources = self._resources
+        response.report_backlog(partial(resources.set_memory, Use.UNREAD))
+        try:
+            if not 200 <= response.status < 300:
+                body = await response.body(_MAX_ERROR_BYTES, resources.make_room_for_reply)
+                raise RawUpstreamError(body, response.status, _retry_after(response))
+            if self._call.request.get("stream") and _is_event_stream(response):
+                return await self._relay_stream(response, write)
+            body = await response.body(make_room=resources.make_room_for_reply)
+            return await self._end(partial(self._rebuild_whole, body), len(body))
+        finally:
+            resources.end_reply()
 
-        # The upstream answered a request for a stream all at once. That will do if the client wants no stream.
-        whole = builder.whole(await response.body())
-        if builder.request.get("stream"):
+    def _rebuild_whole(self, body: bytes) -> Sequence[ReplyEvent]:
+        whole = self._builder.whole(body)
+        # The upstream may answer a request for a stream all at once. That will do if the client wants no stream.
+        if self._call.request.get("stream") and self._builder.request.get("stream"):
             raise malformed_reply()
-        return self._ending([whole])
+        return [whole]
 
     async def _relay_stream(self, response: Response, write: Write) -> Ending:
         builder = self._builder
+        resources = self._resources
         parser = EventParser()
         assembled_bytes = 0
+        largest_event_bytes = 0
         while not builder.done:
             chunk = await response.chunk()
             if not chunk:
                 break
-            size_bytes = await self._relay_events(parser.feed(chunk), response, write)
-            if builder.context.assemble:
-                assembled_bytes += size_bytes
-                if assembled_bytes > MAX_REPLY_BYTES:
-                    raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+            for start in range(0, len(chunk), SHORT_REPLY_BYTES):
+                piece = chunk[start : start + SHORT_REPLY_BYTES]
+                largest_event_bytes = max(largest_event_bytes, parser.pending_bytes)
+                event_bytes = _COPIES_OF_EVENT * parser.pending_bytes
+                resources.set_memory(Use.REPLY, 2 * len(chunk) + event_bytes + builder.kept_bytes)
+                size_bytes = await self._relay_piece(parser, piece, response, write)
+                if builder.context.assemble:
+                    assembled_bytes += size_bytes
+            if assembled_bytes > MAX_REPLY_BYTES:
+                raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+
         closing = builder.finish()
         await response.read_trailer()
         if builder.context.assemble:
-            return self._ending(builder.assembled())
-        return self._ending(closing)
+            return await self._end(builder.assembled, max(assembled_bytes, largest_event_bytes))
+        return await self._end(lambda: closing, largest_event_bytes)
 
-    async def _relay_events(self, upstream_events: list[Event], response: Response, write: Write) -> int:
-        """Rebuild the events of one read and write them together. Returns how many bytes they became."""
+    async def _relay_piece(self, parser: EventParser, piece: bytes, response: Response, write: Write) -> int:
+        """Rebuild the events that a piece of the stream completes, and write them together. Returns their size."""
         builder = self._builder
-        pieces = []
-        try:
-            for upstream_event in upstream_events:
-                if not builder.done:
-                    pieces.append(self._encode(builder.feed(upstream_event)))
-        finally:  # What came before an error in the same read is still the client's.
-            encoded = b"".join(pieces)
-            if encoded:
-                self._note_times()
-                await write(encoded, builder)
-                response.made_progress()
-            elif builder.has_textless_token and not builder.has_first_token:
-                await write(b"", builder)  # The hold needs to know when a token with no text came.
+        is_long = parser.pending_bytes > SHORT_REPLY_BYTES or self._encoder.is_slow
+        rebuilding = partial(self._rebuild_events, parser, piece)
+        encoded, errors = await self._resources.run(rebuilding, is_long=is_long, keeps_decoded=True)
+        if encoded:
+            self._note_times()
+            if len(encoded) > 2 * SHORT_REPLY_BYTES:
+                self._resources.add_memory(Use.REPLY, len(encoded))
+            await write(encoded, builder)
+            response.made_progress()
+        elif builder.has_textless_token and not builder.has_first_token:
+            await write(b"", builder)  # The hold needs to know when a token with no text came.
+        if errors:
+            raise errors.pop()  # It is taken out of the list, so that raising it makes no cycle.
         return len(encoded)
+
+    def _rebuild_events(self, parser: EventParser, piece: bytes) -> tuple[bytes, list[Exception]]:
+        """Return the encoded events, and the error that ended them if one did. What came before it is the client's."""
+        builder = self._builder
+        encoded = []
+        try:
+            for upstream_event in parser.feed(piece):
+                if not builder.done:
+                    encoded.append(self._encode(builder.feed(upstream_event)))
+        except (ApiError, RawUpstreamError) as error:
+            return b"".join(encoded), [error.with_traceback(None)]
+        return b"".join(encoded), []
+
+    async def _end(self, last_events: Callable[[], Sequence[ReplyEvent]], size_bytes: int) -> Ending:
+        """Make the reply's ending from its last events, which come of about `size_bytes` from the upstream."""
+        is_long = size_bytes > SHORT_REPLY_BYTES or self._encoder.is_slow
+        resources = self._resources
+        if is_long:
+            resources.add_memory(Use.REPLY, size_bytes)  # for their encoding
+            if self._before_long_ending:
+                resources = await self._before_long_ending()
+        return await resources.run(lambda: self._ending(last_events()), is_long=is_long)
 
     def _encode(self, events: Sequence[ReplyEvent]) -> bytes:
         """Encode events, and scan the very bytes that will leave, for a canary in a field that is not text."""
@@ -151,6 +203,10 @@ class Relay:
             self._attempt.first_chunk = time.time()
         if self._attempt.first_token is None and self._builder.has_first_token:
             self._attempt.first_token = time.time()
+
+
+def _is_event_stream(response: Response) -> bool:
+    return response.headers.get("content-type", "").lower().startswith("text/event-stream")
 
 
 def _retry_after(response: Response) -> str | None:

@@ -10,9 +10,11 @@ from cachewall.config.load import Config
 from cachewall.dialects import media
 from cachewall.dialects.plain_chat import PlainChat, as_plain_chat, flat_text, framing_tokens, prompts_of
 from cachewall.dialects.token_estimates import estimate_tokens, likely_tokens
-from cachewall_wire.body import off_loop_if
+from cachewall.sharing.resources import Resources, Use
+from cachewall_wire.long_job import checkpoint
 
-_LARGE_CALL_BYTES = 128 * 1024
+_LARGE_CALL_BYTES = 32 * 1024
+_TOKENIZER_MEMORY_PER_BYTE = 100  # of text, while it is being tokenized
 _TEMPLATE_TOKENS = 64  # the most that a template adds to a prompt which has a system text
 _TOOLS_TEMPLATE_TOKENS = 256  # and more if it has tools
 _ENCRYPTED_BYTES_PER_TOKEN = 3
@@ -33,21 +35,32 @@ class PromptSize(NamedTuple):
         return cls(tokens, tokens, tokens, tokens, counted=True, exact=exact)
 
 
-async def estimate(call: WalledCall, history_tokens: int | None = None) -> PromptSize:
+async def estimate(call: WalledCall, resources: Resources, history_tokens: int | None = None) -> PromptSize:
     """Estimate the size from the text alone."""
-    size = await off_loop_if(is_large(call), partial(_estimate, call))
+    size = await resources.run(partial(_estimate, call), is_long=is_large(call))
     return with_history(size, call, history_tokens)
 
 
-def count_locally(tokenizer_path: Path, call: WalledCall) -> PromptSize:
-    """Count with the tokenizer that the operator has configured. This blocks."""
+async def count_locally(tokenizer_path: Path, call: WalledCall, resources: Resources) -> PromptSize:
+    """Count with the tokenizer that the operator has configured."""
+
+    def before_tokenizing(text_bytes: int) -> None:
+        resources.set_memory(Use.COUNTING, text_bytes * _TOKENIZER_MEMORY_PER_BYTE)
+
+    try:
+        return await resources.run(partial(_count_locally, tokenizer_path, call, before_tokenizing), is_long=True)
+    finally:
+        resources.set_memory(Use.COUNTING, 0)
+
+
+def _count_locally(tokenizer_path: Path, call: WalledCall, before_tokenizing: Callable[[int], None]) -> PromptSize:
     from cachewall.upstreams.local_tokenizer import tokenizer_at  # an optional extra
 
     tokenizer = tokenizer_at(tokenizer_path)
     if not call.dialect.markable:
-        size = _size_of_batch(call, tokenizer.count_text)
+        size = _size_of_batch(call, partial(tokenizer.count_text, before=before_tokenizing))
         return size._replace(counted=True, exact=not call.request.get("suffix"))
-    tokens = tokenizer.count_chat(transcript_for(call))
+    tokens = tokenizer.count_chat(transcript_for(call), before_tokenizing)
     exact = tokenizer.template is not None and is_plain_text(call)
     return with_uncounted_parts(PromptSize.of_count(tokens, exact=exact), call)
 
@@ -61,7 +74,7 @@ def load_tokenizers(config: Config) -> None:
 
 
 def is_large(call: WalledCall) -> bool:
-    """Whether measuring the call takes long enough to be done on a thread."""
+    """Whether measuring the call is long work."""
     return len(call.http.body or b"") + sum(map(len, call.reasoning_texts)) > _LARGE_CALL_BYTES
 
 
@@ -155,6 +168,7 @@ def _size_of_batch(call: WalledCall, count_text: Callable[[str], int]) -> Prompt
     """Measure the prompts of a completion or an embedding, each of which is a text or a list of token ids."""
     sizes = []
     for prompt in prompts_of(call.request):
+        checkpoint()
         if isinstance(prompt, str):
             sizes.append(count_text(prompt))
         else:

@@ -68,6 +68,11 @@ class Limits:
     concurrency: Limit = 256
     max_prompt_tokens: Limit = None
 
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether any limit is on the tokens of all requests together."""
+        return bool(self.tokens_per_minute or self.tokens_per_day or self.tokens_per_month)
+
 
 @dataclass(frozen=True)
 class Credential:

@@ -27,6 +27,8 @@ from cachewall.providers.kinds import KINDS
 from cachewall.providers.unsafe_fields import UNSAFE_FIELDS
 from cachewall_wire.body import MAX_BODY_BYTES
 
+LEAST_DEFAULT_MEMORY_BYTES = 2**30
+
 _JWT_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
 
@@ -180,6 +182,14 @@ class HoldSettings:
 
 
 @dataclass(frozen=True)
+class MemorySettings:
+    """The memory that all requests and replies in one process may take."""
+
+    total_bytes: Annotated[int, integer_parser(64 * 2**20, 2**44)] | None = None  # see `Settings.memory_total_bytes`
+    tenant_percent: Annotated[int, integer_parser(1, 100)] = 50  # of what the other tenants have left
+
+
+@dataclass(frozen=True)
 class LedgerSettings:
     """Where usage waits while the store is down, and how many request records the store keeps."""
 
@@ -202,6 +212,7 @@ class Settings:
     admin: Admin | None = None
     webhook: Webhook | None = None
     hold: HoldSettings = HoldSettings()
+    memory: MemorySettings = MemorySettings()
     max_body_bytes: PositiveInt = MAX_BODY_BYTES
     drain_seconds: NonNegativeInt = 300
     heartbeat_seconds: Seconds = 15
@@ -209,3 +220,11 @@ class Settings:
     models: Mapping[str, Model]
     issuers: tuple[Issuer, ...] = ()
     profiles: Mapping[str, Profile] = field(default_factory=dict)
+
+    @property
+    def memory_total_bytes(self) -> int:
+        """The budget for requests and replies. Unless it is given, it has room for the other limits on size."""
+        if self.memory.total_bytes:
+            return self.memory.total_bytes
+        largest_bytes = max(self.max_body_bytes, self.hold.request_bytes)
+        return max(LEAST_DEFAULT_MEMORY_BYTES, 32 * largest_bytes, 2 * self.hold.total_bytes)

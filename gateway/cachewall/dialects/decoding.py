@@ -6,6 +6,7 @@ import msgspec
 
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
+from cachewall_wire.large_json.decode import decode_json
 
 Decoded = TypeVar("Decoded")
 
@@ -15,7 +16,7 @@ _OBJECT_DECODER = msgspec.json.Decoder(dict[str, Any])
 def decode(decoder: msgspec.json.Decoder[Decoded], body: bytes) -> Decoded:
     """Decode `body` into the decoder's type."""
     try:
-        return decoder.decode(body)
+        return decode_json(body, decoder)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise malformed_reply() from None
 

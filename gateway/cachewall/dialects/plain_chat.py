@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import msgspec
-
 from cachewall.dialects.json_values import Json, object_at, text_of
+from cachewall_wire.large_json.encode import encode_json
 
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_PROMPT = 8
@@ -127,4 +126,4 @@ def _json_text(value: object) -> str:
     """Return a value as JSON, or nothing if it is empty."""
     if not value:
         return ""
-    return msgspec.json.encode(value).decode()
+    return encode_json(value).decode()

@@ -19,6 +19,9 @@ import msgspec
 from cachewall.dialects.json_values import Json, is_word
 from cachewall.dialects.media import MediaKind
 from cachewall.dialects.visitors import DROP, Visitor
+from cachewall_wire.large_json.decode import decode_json
+from cachewall_wire.large_json.encode import encode_json
+from cachewall_wire.long_job import checkpoint
 
 Rebuilder = Callable[[Any, Visitor], Any]
 
@@ -70,6 +73,7 @@ def array_of(item: Rebuilder, *, non_empty: bool = False) -> Rebuilder:
         path = visitor.path
         path.append(0)
         for index, element in enumerate(value):
+            checkpoint()
             path[-1] = index
             rebuilt.append(item(element, visitor))
         path.pop()
@@ -110,6 +114,7 @@ def object_of(fields: Mapping[str, Rebuilder], required: Collection[str] = ()) -
             if (key, type(element)) in copied and key not in withheld:
                 rebuilt[key] = element
             elif key in withheld or key not in fields:
+                checkpoint()
                 if element is not None:
                     visitor.note_dropped(key)
             elif element is None:
@@ -233,6 +238,7 @@ def free_json(value: Any, visitor: Visitor) -> Any:
     """Rebuild the tenant's own JSON, such as a tool's schema. Any key is allowed, and keys and strings are all text."""
     if not visitor.reads_text:
         return value
+    checkpoint()
     if type(value) is str:
         return visitor.text(value)
     if type(value) is list:
@@ -258,13 +264,13 @@ def _json_in_string(value: str, visitor: Visitor) -> str:
     if not visitor.reads_text:
         return value
     try:
-        decoded = msgspec.json.decode(value)
+        decoded: Any = decode_json(value.encode())
         rebuilt = free_json(decoded, visitor)
     except (msgspec.DecodeError, RecursionError):
         return visitor.text(value)
     if rebuilt == decoded:
         return visitor.text(value)
-    return msgspec.json.encode(rebuilt).decode()
+    return encode_json(rebuilt).decode()
 
 
 def _text(value: str, visitor: Visitor) -> str:

@@ -13,6 +13,8 @@ from cachewall.dialects.usage import BYTES_PER_TOKEN, Usage
 from cachewall.dialects.visitors import ReplyVisitor
 from cachewall.walls.canary_scanner import CanaryScanner
 from cachewall_wire.errors import ApiError
+from cachewall_wire.large_json.encode import encode_json
+from cachewall_wire.long_job import checkpoint
 
 # Encodes an error as the dialect's own event.
 ErrorEncoder = Callable[[ApiError], bytes]
@@ -64,6 +66,7 @@ class ReplyBuilder(ABC):
         self.has_first_token = False  # A token has come, which a role or an empty block is not.
         self.has_textless_token = False  # A chunk has come that seems to stand for a token with no text.
         self.began_with_reasoning = False  # The first token was reasoning.
+        self.kept_bytes = 0  # the memory of what it keeps, to assemble the reply from
         self.done = False  # The upstream has marked the end of its stream.
 
     @property
@@ -110,6 +113,8 @@ class ReplyEncoder:
     This class encodes only whole replies. A dialect that streams has a subclass.
     """
 
+    is_slow = False  # Any of its events may be large, however small the upstream's was.
+
     def __init__(self, error_event: ErrorEncoder) -> None:
         self._error_event = error_event
 
@@ -117,7 +122,11 @@ class ReplyEncoder:
         """Return the JSON of a `WholeReply`, or the server-sent events for anything else."""
         if len(events) == 1:  # as nearly always
             return self._encode_event(events[0])
-        return b"".join(map(self._encode_event, events))
+        encoded = []
+        for reply_event in events:
+            checkpoint()
+            encoded.append(self._encode_event(reply_event))
+        return b"".join(encoded)
 
     def encode_error(self, error: ApiError) -> bytes:
         """Return the ending of a stream that has begun and then failed."""
@@ -126,4 +135,4 @@ class ReplyEncoder:
     def _encode_event(self, reply_event: ReplyEvent) -> bytes:
         if not isinstance(reply_event, WholeReply):
             raise TypeError(f"{type(self).__name__} cannot encode a {type(reply_event).__name__}")
-        return msgspec.json.encode(reply_event.body)
+        return encode_json(reply_event.body)

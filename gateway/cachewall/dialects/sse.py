@@ -10,6 +10,7 @@ from cachewall_wire.reply import event
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 
+_MAX_NAME_BYTES = 256  # No name that means anything is as long.
 _LINE_OVERHEAD_BYTES = 64  # what a line costs in a list, so that empty lines count towards the limit too
 
 
@@ -32,6 +33,11 @@ class EventParser:
         self._data_lines: list[bytes] = []
         self._event_bytes = 0
 
+    @property
+    def pending_bytes(self) -> int:
+        """The size of the event that has not ended yet."""
+        return self._event_bytes + len(self._partial_line)
+
     def feed(self, chunk: bytes) -> list[Event]:
         """Return the events that `chunk` completes. Raises if the unfinished one has grown too large."""
         events = []
@@ -48,8 +54,8 @@ class EventParser:
                 self._data_lines.append(value.removeprefix(b" "))
                 self._event_bytes += len(line) + _LINE_OVERHEAD_BYTES
             elif key == b"event":
-                self._event_name = value.strip()
-        if self._event_bytes + len(self._partial_line) > self._max_event_bytes:
+                self._event_name = value.strip()[:_MAX_NAME_BYTES]
+        if self.pending_bytes > self._max_event_bytes:
             raise ApiError("upstream_error", "The upstream sent an event that is too large.")
         return events
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from cachewall_wire.errors import ApiError
+from cachewall_wire.large_json.decode import decode_json
 
 
 class RawUpstreamError(Exception):
@@ -29,7 +30,7 @@ class ErrorText(NamedTuple):
 def error_text(body: bytes) -> ErrorText:
     """Read an error body in any of the forms that upstreams use: nested, flat, in an array or as plain text."""
     try:
-        error: Any = msgspec.json.decode(body)
+        error: Any = decode_json(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return _plain_error_text(body)
     if isinstance(error, list) and error:

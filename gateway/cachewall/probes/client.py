@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import msgspec
-
 from cachewall.calls.errors import AccountRefusedError, tenant_error
 from cachewall.calls.measure import measure
 from cachewall.calls.outbound import WalledCall, Walls, build_call
-from cachewall.calls.relay import Relay, builder_for
+from cachewall.calls.relay import SHORT_REPLY_BYTES, Relay, builder_for
 from cachewall.calls.size import PromptSize, estimate
 from cachewall.config.settings import Timeouts
 from cachewall.dialects.base import Dialect
@@ -20,6 +18,7 @@ from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.dialects.usage import Usage
 from cachewall.probes.budget import Allowance
 from cachewall.probes.prompts import Turns, request_of, text_in
+from cachewall.sharing.resources import Resources
 from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.replicas import Replica
@@ -29,6 +28,7 @@ from cachewall.walls.canary import CanaryMatch, LeakError
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
+from cachewall_wire.large_json.decode import decode_json
 
 _TRIES = 2  # for a connection that broke
 _MIN_TIMEOUT_S = 30
@@ -94,10 +94,11 @@ class ProbeClient:
         """Return the size of a request's prompt: counted if that can be done, and otherwise estimated."""
         call = self._build_call(request, walls, stream=False)
         endpoints = self.counting or [self.replica.endpoint]
-        try:
-            return await measure(self.client, call, endpoints, router=self.router)
-        except (RawUpstreamError, ApiError):
-            return await estimate(call)
+        with self.client.resources_for_checks(self.route) as resources:
+            try:
+                return await measure(self.client, call, endpoints, resources, router=self.router)
+            except (RawUpstreamError, ApiError):
+                return await estimate(call, resources)
 
     async def send(
         self, request: Json, walls: Walls, *, stream: bool = True, leave: bool = False, once: bool = False
@@ -108,7 +109,8 @@ class ProbeClient:
         the first try may have filled the cache.
         """
         call = self._build_call(request, walls, stream=stream)
-        size = await estimate(call)
+        with self.client.resources_for_checks(self.route) as resources:
+            size = await estimate(call, resources)
         if once and self.closes_once:
             call = call.with_http(call.http._replace(headers={**call.http.headers, "connection": "close"}))
         reserved_tokens = size.high_estimate + call.output_tokens
@@ -143,15 +145,18 @@ class ProbeClient:
         """Wait for a slot at the upstream, and then send a call once. The wait is no part of the reply's times."""
         try:
             async with self.client.queues.probe_slot(self.route):
-                return await self._attempt(request, call, timeouts, leave=leave)
+                with self.client.resources_for_checks(self.route) as resources:
+                    return await self._attempt(request, call, timeouts, resources, leave=leave)
         except ApiError as error:
             return ProbeReply(error=error)
 
-    async def _attempt(self, request: Json, call: WalledCall, timeouts: Timeouts, *, leave: bool) -> ProbeReply:
+    async def _attempt(
+        self, request: Json, call: WalledCall, timeouts: Timeouts, resources: Resources, *, leave: bool
+    ) -> ProbeReply:
         """Send a call once, and record its times, its usage and any failure."""
         builder = builder_for(call, request, self.replica.name, "probe", time.time())
         attempt = Attempt("", "", "", self.replica.name, "")
-        relay = Relay(call, builder, self.dialect.encoder(request, builder.context), attempt)
+        relay = Relay(call, builder, self.dialect.encoder(request, builder.context), attempt, resources)
         reply = ProbeReply()
 
         async def on_events(events: bytes, builder: ReplyBuilder) -> None:
@@ -168,10 +173,12 @@ class ProbeClient:
                     response.copy = reply.body
                     ending = await relay.run(response, on_events)
                     if not ending.is_stream:
-                        reply.text = text_in(msgspec.json.decode(ending.body))
+                        is_long = len(ending.body) > SHORT_REPLY_BYTES
+                        reply.text = await resources.run(lambda: text_in(decode_json(ending.body)), is_long=is_long)
             except RawUpstreamError as raw_error:
                 # This has a `try` of its own, because scanning the upstream's error may raise `LeakError`.
-                raise _explained(tenant_error(raw_error, call, builder.scanner), raw_error) from None
+                failure = await tenant_error(raw_error, call, builder.scanner, resources)
+                raise _explained(failure, raw_error) from None
         except _HangUpError:
             pass
         except LeakError as leak:

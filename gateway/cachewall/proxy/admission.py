@@ -1,8 +1,10 @@
-"""The admit stage: taking a request's share of its tenant's limits, and settling it however the request ends."""
+"""Admitting a request under its tenant's limits, and settling them however the request ends."""
 
 import asyncio
 import math
+from dataclasses import replace
 
+from cachewall.config.policy import Policy
 from cachewall.proxy.accounting import ledger_record
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.plan import Plan
@@ -15,42 +17,59 @@ from cachewall_wire.errors import ApiError
 
 
 class Admission:
-    """Reserves a request's quota on entry, or raises a 429. On exit it settles the quota and writes the ledger."""
+    """Counts a request on entry, before its body is read, or raises a 429. On exit it settles the tenant's quota.
 
-    def __init__(self, state: State, client: Downstream, request: ValidatedRequest, plan: Plan) -> None:
+    A request that has entered counts as one, whatever is wrong with it. It gets into the ledger only once
+    `reserve_tokens` has let it through.
+    """
+
+    def __init__(self, state: State, client: Downstream, policy: Policy) -> None:
         self._state = state
         self._client = client
-        self._request = request
-        self._model = plan.call.route.model
-        self._reservation = Reservation(
-            id=request.log.id,
-            tenant=request.policy.tenant,
-            limits=request.policy.limits,
-            day=day_of(request.log.arrived),
-            prompt_tokens=plan.call.estimated_tokens,
-            output_tokens=plan.call.output_tokens,
-        )
+        self._reservation = Reservation(client.log.id, policy.tenant, policy.limits, day_of(client.log.arrived))
+        self._with_tokens: Reservation | None = None
 
-    async def __aenter__(self) -> None:
+    async def __aenter__(self) -> "Admission":
         if not self._state.ready:
             raise ApiError("upstream_unavailable", "The gateway is not ready.", headers={"retry-after": "1"})
-        log = self._request.log
-        log.model = self._model
-        log.streamed = self._request.streamed
         usage, refusal = await self._state.limiter.admit(self._reservation)
-        self._client.reply.headers.update(rate_headers(self._reservation, usage, taken=refusal is None))
-        if refusal:
-            log.limit = refusal.limit
-            raise _limit_error(self._reservation, refusal)
+        request_debt = usage.request_debt if refusal else usage.request_debt + 1
+        self._answer(self._reservation, request_debt, usage.token_debt, refusal)
+        return self
+
+    async def reserve_tokens(self, request: ValidatedRequest, plan: Plan) -> None:
+        """Set aside the tokens that a planned call may use, or raise a 429."""
+        call = plan.call
+        request.log.model = call.route.model
+        request.log.streamed = request.streamed
+        reservation = replace(self._reservation, prompt_tokens=call.estimated_tokens, output_tokens=call.output_tokens)
+        if reservation.limits.counts_tokens and reservation.tokens:
+            usage, refusal = await self._state.limiter.admit_tokens(self._reservation, reservation)
+            token_debt = usage.token_debt if refusal else usage.token_debt + reservation.tokens
+            self._answer(reservation, usage.request_debt, token_debt, refusal)
+            self._reservation = reservation
+        self._with_tokens = reservation
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._with_tokens is None:
+            await self._state.limiter.settle(self._reservation, tokens=0, model="", writer_total=0)
+            return
         status: int | None = 200
         if error:
-            self._request.log.outcome = _outcome_of(error)
+            self._client.log.outcome = _outcome_of(error)
             status = self._client.reply.status
             if status is None and isinstance(error, ApiError):
                 status = error.status
-        await self._state.settle(self._reservation, ledger_record(self._client, self._reservation, status))
+        await self._state.settle(self._reservation, ledger_record(self._client, self._with_tokens, status))
+
+    def _answer(
+        self, reservation: Reservation, request_debt: float, token_debt: float, refusal: Refusal | None
+    ) -> None:
+        """Tell the client what is left of its limits, and raise if one has refused the request."""
+        self._client.reply.headers.update(rate_headers(reservation.limits, request_debt, token_debt))
+        if refusal:
+            self._client.log.limit = refusal.limit
+            raise _limit_error(reservation, refusal)
 
 
 def _limit_error(reservation: Reservation, refusal: Refusal) -> ApiError:

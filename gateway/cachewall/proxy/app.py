@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from starlette.routing import Route, Router
@@ -16,6 +17,7 @@ from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.health import health_routes
 from cachewall.proxy.models import list_models, show_model
 from cachewall.proxy.pipeline import serve_model_request, serve_stored_response
+from cachewall.sharing.memory import MemoryFullError
 from cachewall.telemetry.logs import fields, log
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
@@ -23,6 +25,7 @@ from cachewall_wire.errors import ApiError
 Handler = Callable[[Gateway, Downstream], Awaitable[None]]
 
 _BASE_PATHS = ("/v1", "/openai/v1", "/openai", "/openai/deployments/{deployment}")  # All but the first are Azure's.
+_NO_TENANT = "no tenant"  # No tenant's name has a space.
 
 
 class _RouteSpec(NamedTuple):
@@ -50,14 +53,25 @@ class _Endpoint:
         except asyncio.CancelledError:  # by the server, at the end of its drain
             await client.write_error(ApiError("upstream_unavailable", "The gateway is shutting down."))
         except ApiError as error:
-            await client.write_error(error)
+            await self._write_in_turn(client, error)
         except Exception:
             log.exception("a request failed unexpectedly", extra=fields(request_id=client.log.id))
             await client.write_error(ApiError("internal_error", "The gateway failed. Its log has the request id."))
         finally:
+            if client.has_account:
+                client.resources.close()
             client.log.ended = time.time()
             client.log.status = client.reply.status
             self._gateway.telemetry.record(client.log)
+
+    async def _write_in_turn(self, client: Downstream, error: ApiError) -> None:
+        """Write an error. All who have shown no credential take their turns as one tenant."""
+        if isinstance(error, MemoryFullError):
+            client.log.limit = "memory"
+        if not client.has_account:
+            with suppress(MemoryFullError):
+                await client.open_account(self._gateway.sharing, _NO_TENANT)
+        await client.write_error(error)
 
 
 def create_app(gateway: Gateway) -> ASGIApp:

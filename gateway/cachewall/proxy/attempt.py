@@ -49,12 +49,13 @@ async def attempt_on(
             sending = gateway.upstream_client.send(call.connection_partition(), route, replica.endpoint, call.http)
             with OpenRequest(replica, lambda: not writer.begun):
                 async with sending as response:
-                    ending = await Relay(call, builder, encoder, attempt).run(response, writer.write)
+                    relay = Relay(call, builder, encoder, attempt, writer.resources, writer.before_long_ending)
+                    ending = await relay.run(response, writer.write)
                     _note_end(attempt, call, builder)
                     _check_reply(gateway, request, call, count, attempt)  # here, so that a doubt ends the connection
         except RawUpstreamError as raw:
             attempt.error = str(raw.status or "upstream_error")
-            raise tenant_error(raw, call, builder.scanner) from None
+            raise await tenant_error(raw, call, builder.scanner, writer.resources) from None
         finally:
             _note_end(attempt, call, builder)
     except OwnTroubleError:

@@ -9,6 +9,7 @@ from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.plan import Plan
 from cachewall.proxy.request import ValidatedRequest
+from cachewall.sharing.resources import Resources
 from cachewall.walls.door import Door, most_tokens
 from cachewall_wire.errors import ApiError
 
@@ -35,7 +36,7 @@ async def pass_door(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> 
     if surely_fits and not plan.held and not plan.hides_counts:
         return PromptCount()
 
-    size = await _measure(gateway, plan, must_count=not surely_fits)
+    size = await _measure(gateway, request.resources, plan, must_count=not surely_fits)
     if not surely_fits:
         door.check(size.longest_prompt, call.output_tokens, exact=size.counted and not call.media)
     # On a held route, show our own exact count unless a probe has seen that the upstream's is the same on a hit.
@@ -56,19 +57,24 @@ def _surely_fits(door: Door, plan: Plan) -> bool:
     return door.admits(upper_bound, call.output_tokens)
 
 
-async def _measure(gateway: Gateway, plan: Plan, *, must_count: bool) -> PromptSize:
+async def _measure(gateway: Gateway, resources: Resources, plan: Plan, *, must_count: bool) -> PromptSize:
     """Count the prompt, or estimate it if counting fails and an estimate is safe."""
     call = plan.call
     endpoints = gateway.isolation.engines.counting_endpoints(call.route, plan.replicas)
     try:
         return await measure(
-            gateway.upstream_client, call, endpoints, router=plan.status.router, ask_history=not plan.hides_counts
+            gateway.upstream_client,
+            call,
+            endpoints,
+            resources,
+            router=plan.status.router,
+            ask_history=not plan.hides_counts,
         )
     except RawUpstreamError as raw:
-        error = tenant_error(raw, call, call.new_scanner())
+        error = await tenant_error(raw, call, call.new_scanner(), resources)
     except ApiError as failure:
         error = failure
     # An estimate can be too low, and an engine must never get more than it holds.
     if error.code == "context_length_exceeded" or (call.route.kind.self_hosted and must_count):
         raise error
-    return await estimate(call)
+    return await estimate(call, resources)

@@ -2,20 +2,28 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
 from cachewall.calls.relay import Ending
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.replies import ReplyEncoder
+from cachewall.sharing.resources import Resources, Sharing, Use
 from cachewall.telemetry.request_log import RequestLog
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall_wire.errors import ApiError
-from cachewall_wire.reply import Reply
+from cachewall_wire.reply import PIECE_BYTES, Reply
+
+_REQUEST_BYTES = 96 * 1024  # its own objects, two connections, and what a socket takes before a write must wait
+_HEADER_BYTES = 128
+_MOST_EARLY_BODY_BYTES = 320 * 1024  # that the server reads before it is asked for any
 
 
 class Downstream:
     """One HTTP request as it arrived, and what its client has been given so far."""
+
+    resources: Resources  # from `open_account` on
 
     def __init__(
         self,
@@ -36,15 +44,24 @@ class Downstream:
         self.path_params: dict[str, str] = scope["path_params"]
 
         self.log = RequestLog(self.method, http_route, dialect.operation)
+        self.declared_bytes: int | None = 0  # of the body; None if it comes in chunks
+        self._head_bytes = len(scope["raw_path"]) + len(scope["query_string"])
         for name, value in self.headers:
+            self._head_bytes += _HEADER_BYTES + len(name) + len(value)
             if name == b"traceparent":
                 self.log.traceparent = value.decode("latin-1")
+            elif name == b"content-length":
+                self.declared_bytes = int(value.lstrip(b"0") or 0)  # The server has checked it.
+            elif name == b"transfer-encoding":
+                self.declared_bytes = None
+        self.has_account = False
 
         self.reply = Reply(send)
         self.reply.headers["x-request-id"] = self.log.id
         if dialect.name == "messages":
             self.reply.headers["request-id"] = self.log.id
         self.encoder: ReplyEncoder | None = None  # of the latest attempt, which knows how to end its stream
+        self._has_begun_ending = False
         self.output_tokens = 0  # an estimate of those that the client has been given
         self.own_prompt_tokens: int | None = None  # shown to it in place of the upstream's count
         self.before_cancel: Callable[[], Awaitable[None]] | None = None  # awaited if the client leaves
@@ -53,6 +70,17 @@ class Downstream:
     def has_output(self) -> bool:
         """Whether the client has been given any of a model's reply, so that no other can take its place."""
         return self.log.first_byte is not None
+
+    async def open_account(self, sharing: Sharing, tenant: str) -> None:
+        """Count the request's memory and time as the tenant's, and wait for its turn. Raises `MemoryFullError`."""
+        self.resources = Resources(sharing, tenant)
+        self.has_account = True
+        early_body_bytes = _MOST_EARLY_BODY_BYTES
+        if self.declared_bytes is not None:
+            early_body_bytes = min(self.declared_bytes, early_body_bytes)
+        self.resources.set_memory(Use.CONNECTION, _REQUEST_BYTES + self._head_bytes)
+        self.resources.set_memory(Use.BODY, early_body_bytes)
+        await self.resources.wait_for_turn()
 
     def header(self, name: str) -> str:
         """Return a request header's values, joined by commas. It is empty if there is no such header."""
@@ -70,12 +98,18 @@ class Downstream:
         self.note_output(tokens_so_far)
         await self.reply.events(events)
 
-    async def write_ending(self, ending: Ending) -> None:
-        """Send a stream's last events, or a whole reply."""
-        if ending.is_stream:
-            await self.reply.events(ending.body, last=True)
-        else:
-            await self.reply.whole(ending.body, "application/json")
+    async def write_most_of(self, ending: Ending) -> None:
+        """Send all but the last piece of a large ending, as fast as the client reads it."""
+        if len(ending.body) <= PIECE_BYTES:
+            return
+        self.resources.set_memory(Use.UNSENT, len(ending.body))
+        await self._start(ending)
+        await self.reply.write(ending.body, end=len(ending.body) - PIECE_BYTES)
+
+    async def write_rest_of(self, ending: Ending) -> None:
+        """Send what `write_most_of` has left of a stream's last events, or of a whole reply."""
+        await self._start(ending)
+        await self.reply.write(ending.body, start=max(0, len(ending.body) - PIECE_BYTES), last=True)
 
     async def write_error(self, error: ApiError) -> None:
         """End the reply with an error: under its own status, or as an event if a stream has begun."""
@@ -83,8 +117,11 @@ class Downstream:
         if not self.reply.started:
             self.reply.headers.update(error.headers)
             await self.reply.json(self.dialect.error_body(error), error.status)
+        elif self._has_begun_ending:  # Nothing can follow a part of it, so the server will drop the connection.
+            return
         elif self.encoder and self.has_output:
-            await self.reply.events(self.encoder.encode_error(error), last=True)
+            events = await self.resources.run(partial(self.encoder.encode_error, error), is_long=self.encoder.is_slow)
+            await self.reply.events(events, last=True)
         else:  # Only heartbeats have been sent.
             await self.reply.events(self.dialect.error_event(error), last=True)
 
@@ -92,3 +129,12 @@ class Downstream:
         """Wait, once the client has left, until its upstream request may be cancelled."""
         if self.before_cancel:
             await self.before_cancel()
+
+    async def _start(self, ending: Ending) -> None:
+        """Send the reply's head, unless it has been sent."""
+        if not self.reply.started:
+            if ending.is_stream:
+                await self.reply.start_events()
+            else:
+                await self.reply.start_whole(len(ending.body), "application/json")
+        self._has_begun_ending = True

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from cachewall.isolation.isolation import Isolation
 from cachewall.proxy.alarms import Alarms
-from cachewall.proxy.body_budget import BodyBudget
 from cachewall.proxy.hold import Holds
 from cachewall.state.state import State
 from cachewall.telemetry.telemetry import Telemetry
@@ -26,10 +25,10 @@ class Gateway:
         self.replica_pool = ReplicaPool(client.transport)
         self.key_sets = KeySets(client.transport.fetch)
         self.upstream_client = client
+        self.sharing = client.sharing
         self.snapshot = snapshot
         self.probe_results = state.probe_results
         self.isolation = Isolation(self.probe_results, self.replica_pool, client)
-        self.body_budget = BodyBudget()
         self.holds = Holds()
         self.alarms = Alarms(self.probe_results)
 
@@ -42,3 +41,4 @@ class Gateway:
     def snapshot(self, snapshot: ConfigSnapshot) -> None:
         self._snapshot = snapshot
         self.upstream_client.queues.configure(snapshot.settings.upstreams)
+        self.sharing.configure(snapshot.settings)

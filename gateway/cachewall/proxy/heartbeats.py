@@ -43,5 +43,6 @@ class Heartbeats:
         self._start_interval()
 
     async def _send(self) -> None:
-        await self._client.reply.events(self._client.dialect.heartbeat)
+        if not self._client.reply.open_writes:  # It would land inside an event.
+            await self._client.reply.events(self._client.dialect.heartbeat)
         self._writes_seen = self._client.reply.writes

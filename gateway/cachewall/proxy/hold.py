@@ -14,6 +14,7 @@ from cachewall.dialects.replies import ReplyBuilder
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.hold_terms import Gather, HoldTerms
 from cachewall.proxy.reply_writer import Attempts, ReplyWriter
+from cachewall.sharing.resources import Resources, Use
 from cachewall.walls.timing import Escalation, Schedule, most_dither, rounded_wait
 from cachewall_wire.errors import ApiError
 
@@ -103,6 +104,7 @@ class HeldWriter(ReplyWriter):
     ) -> None:
         super().__init__(client)
         self.gathers = terms.gather is Gather.ALWAYS
+        self.resources = client.resources.for_held_reply()
         self._tenant = tenant
         self._holds = holds
         self._schedule = schedule
@@ -114,6 +116,7 @@ class HeldWriter(ReplyWriter):
         self._unseen_token_at: float | None = None  # the first chunk that seemed to stand for a token with no text
         self._ended_at: float | None = None
         self._changed = asyncio.Event()
+        self._end_is_due = asyncio.Event()
 
     async def deliver(self, attempts: Attempts) -> Ending:
         reading = asyncio.create_task(self._read(attempts))
@@ -124,7 +127,8 @@ class HeldWriter(ReplyWriter):
                 ended_at = await self._wait_for_end()
                 await self._sleep_until(ended_at + delay)
             await self._pass_on(delay)
-            return reading.result()
+            self._end_is_due.set()
+            return await reading
         except ForwardedUpstreamError as error:
             raise _without_load_details(error) from None
         finally:
@@ -132,6 +136,7 @@ class HeldWriter(ReplyWriter):
                 self._client.log.held_seconds = self._seconds_held_so_far()
             reading.cancel()
             self._give_back(self._held_bytes)
+            self.resources.close()
             await asyncio.gather(reading, return_exceptions=True)
 
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
@@ -148,7 +153,18 @@ class HeldWriter(ReplyWriter):
             self.begun = True
         self._changed.set()
 
+    async def before_long_ending(self) -> Resources:
+        """Take the reply as ended now, and wait until its end is due.
+
+        The tenant can make long work wait behind its own. If that wait began sooner for a hit, so would its end.
+        """
+        self.begun = True
+        self._note_end()
+        await self._end_is_due.wait()
+        return self._client.resources
+
     def reserve(self, size_bytes: int) -> None:
+        self.resources.set_memory(Use.HELD, self._held_bytes + size_bytes)
         self._holds.take(self._tenant, size_bytes, self._held_bytes, self._client.snapshot.settings.hold)
         self._held_bytes += size_bytes
 
@@ -165,6 +181,10 @@ class HeldWriter(ReplyWriter):
         try:
             return await attempts()
         finally:
+            self._note_end()
+
+    def _note_end(self) -> None:
+        if self._ended_at is None:
             self._ended_at = self._holds.clock()
             self._changed.set()
 
@@ -174,7 +194,7 @@ class HeldWriter(ReplyWriter):
         release_at = self._schedule.release(prefilled_at) + generation_s
         await self._sleep_until(release_at)
 
-        if self._first_token_at is None and reading.exception():
+        if self._first_token_at is None and reading.done() and reading.exception():
             self._queue.clear()  # The tenant gets a plain error, with its status.
         overran = self._schedule.overruns(prefilled_at)
         self._client.log.held_seconds = release_at - ready_at
@@ -265,6 +285,7 @@ class HeldWriter(ReplyWriter):
     def _give_back(self, size_bytes: int) -> None:
         self._holds.give_back(self._tenant, size_bytes)
         self._held_bytes -= size_bytes
+        self.resources.set_memory(Use.HELD, self._held_bytes)
 
 
 def _without_load_details(error: ForwardedUpstreamError) -> ApiError:

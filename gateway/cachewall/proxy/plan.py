@@ -8,12 +8,12 @@ from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_wa
 from cachewall.isolation.status import Decision, RouteStatus, decide
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.request import ValidatedRequest
+from cachewall.sharing.resources import Use
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 from cachewall.walls.ownership import WrongReplicaError, origin_of
 from cachewall.walls.partition import Partition
 from cachewall.walls.redaction import redactor_for
-from cachewall_wire.body import off_loop_if
 from cachewall_wire.errors import invalid
 
 NO_LOGPROBS = "Log probabilities can show a cache hit, so they are available only while your cache is proven apart."
@@ -54,7 +54,10 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route) -
 
     redactor = redactor_for(request.policy.redact)
     rebuilding = partial(rebuild, dialect, request.fields, route, request.snapshot.keyring, request.partition, redactor)
-    rebuilt = await off_loop_if(request.is_large, rebuilding)
+    resources = request.resources
+    expected_bytes = request.memory_bytes + request.size_bytes  # for a copy of the fields, and their encoding
+    resources.add_memory(Use.CALL, expected_bytes)
+    rebuilt = await resources.run(rebuilding, is_long=request.is_large)
 
     status = isolation.statuses.of(route, dialect)
     decision = decide(request.policy, route, dialect, status, rebuilt.form)
@@ -68,7 +71,10 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route) -
     walls = _choose_walls(request, rebuilt, decision, held=held)
     needs_first_token = held or status.disaggregated  # Only a stream shows when that comes.
     force_stream = needs_first_token and dialect.streams and not rebuilt.request.get("background")
-    call = await off_loop_if(request.is_large, partial(apply_walls, rebuilt, route, walls, force_stream=force_stream))
+    walling = partial(apply_walls, rebuilt, route, walls, force_stream=force_stream)
+    call = await resources.run(walling, is_long=request.is_large)
+    growth_bytes = len(call.http.body or b"") - request.size_bytes  # Redaction can make a text longer.
+    resources.add_memory(Use.CALL, 2 * max(0, growth_bytes))
     return Plan(
         call=call.with_http(request.version.apply_to(call.http)),
         replicas=allowed_replicas(gateway, call, status),

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from cachewall.calls.relay import Ending
 from cachewall.dialects.replies import ReplyBuilder, ReplyEncoder
 from cachewall.proxy.downstream import Downstream
+from cachewall.sharing.resources import Resources
 
 Attempts = Callable[[], Awaitable[Ending]]
 
@@ -19,6 +20,7 @@ class ReplyWriter:
 
     def __init__(self, client: Downstream) -> None:
         self.begun = False  # Some of a reply has come, so the call cannot be tried again.
+        self.resources = client.resources  # with which the reply is read
         self._client = client
         self._builder: ReplyBuilder | None = None
         self._first_token_out = asyncio.Event()  # The client has had the first token, or could have had it.
@@ -47,6 +49,10 @@ class ReplyWriter:
         if events and not builder.context.assemble:
             self.begun = True
             await self._client.write_events(events, builder.output_tokens)
+
+    async def before_long_ending(self) -> Resources:
+        """Wait until long work on a reply that has all arrived may begin, and return the resources for it."""
+        return self._client.resources
 
     def reserve(self, size_bytes: int) -> None:
         """Reserve memory for bytes that wait to be sent. It does nothing unless the reply is held."""

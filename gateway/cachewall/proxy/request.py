@@ -1,7 +1,8 @@
-"""The validate stage: from a request's bytes to a request for a model that its tenant may use."""
+"""The read and validate stages: from a request's bytes to a request for a model that its tenant may use."""
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec import Struct
 from starlette.datastructures import QueryParams
@@ -10,14 +11,21 @@ from cachewall.config.policy import Policy
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.json_values import Json
 from cachewall.proxy.downstream import Downstream
+from cachewall.sharing.resources import Resources, Use
 from cachewall.telemetry.request_log import RequestLog
 from cachewall.tenants.authenticator import Caller
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.upstreams.client import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.walls.partition import Partition, partition_of
-from cachewall_wire.body import LARGE_BODY_BYTES, parse_body
+from cachewall_wire.body import ParsedBody, RawBody, parse_and_measure, receive_body
 from cachewall_wire.errors import invalid
+
+_COPIES = 3  # of a body that are in memory once it has been parsed, rebuilt and encoded
+
+# Beyond these, rebuilding a request may take too long for the event loop.
+_MANY_VALUES = 4000
+_MUCH_TO_REDACT_BYTES = 32 * 1024
 
 _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _AZURE_API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
@@ -54,7 +62,10 @@ class ValidatedRequest(Struct, frozen=True, kw_only=True):
     fields: Json  # as the client sent them
     version: ApiVersion
     log: RequestLog  # where the stages note what they did
-    is_large: bool = False  # Work on it is done on a thread.
+    resources: Resources
+    size_bytes: int = 0  # of its JSON
+    memory_bytes: int = 0  # of its fields
+    is_large: bool = False  # Work on it is long work.
 
     @property
     def streamed(self) -> bool:
@@ -62,9 +73,29 @@ class ValidatedRequest(Struct, frozen=True, kw_only=True):
         return self.dialect.streams and self.fields.get("stream") is True
 
 
-async def validate(client: Downstream, caller: Caller, body: bytes) -> ValidatedRequest:
+async def read(client: Downstream) -> RawBody:
+    """Receive the body. The room to serve one of a declared length is taken first, so that none is read in vain."""
+    limit_bytes = client.snapshot.settings.max_body_bytes
+    resources = client.resources
+    received_bytes = 0
+
+    def charge(size_bytes: int) -> None:
+        nonlocal received_bytes
+        received_bytes += size_bytes
+        resources.set_memory(Use.BODY, _COPIES * max(received_bytes, client.declared_bytes or 0))
+
+    body = await receive_body(client.scope, client.receive, limit_bytes, charge)
+    if body.is_gzip:
+        resources.set_memory(Use.BODY, len(body.data) + _COPIES * body.size_bytes)
+    return body
+
+
+async def validate(client: Downstream, caller: Caller, body: RawBody) -> ValidatedRequest:
     """Parse the body, and find the request's route and partition. Raises `ApiError` if it has none."""
-    fields = await parse_body(body)
+    fields, footprint = await client.resources.run(partial(_parse, body), is_long=body.is_large)
+    client.resources.set_memory(Use.BODY, footprint.memory_bytes)
+    redact = caller.policy.redact
+    has_much_to_redact = body.size_bytes > _MUCH_TO_REDACT_BYTES and bool(redact.detect or redact.patterns)
     if "deployment" in client.path_params:  # Azure's clients name the model in the path.
         fields["model"] = client.path_params["deployment"]
     model = fields.get("model")
@@ -81,8 +112,15 @@ async def validate(client: Downstream, caller: Caller, body: bytes) -> Validated
         fields=fields,
         version=read_api_version(client),
         log=client.log,
-        is_large=len(body) > LARGE_BODY_BYTES,
+        resources=client.resources,
+        size_bytes=body.size_bytes,
+        memory_bytes=footprint.memory_bytes,
+        is_large=body.is_large or footprint.values > _MANY_VALUES or has_much_to_redact,
     )
+
+
+def _parse(body: RawBody) -> ParsedBody:
+    return parse_and_measure(body.decompressed())
 
 
 def read_api_version(client: Downstream) -> ApiVersion:

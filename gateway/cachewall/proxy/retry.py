@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cachewall.calls.errors import AccountRefusedError
 from cachewall.proxy.alarms import ShortCountError
 from cachewall.proxy.hold import HoldFullError
+from cachewall.sharing.memory import MemoryFullError
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.transport import TimedOutError, UnreachableError
 from cachewall.walls.canary import LeakError
@@ -103,7 +104,7 @@ class ReplicaQueue:
 
 def _is_transient(error: ApiError) -> bool:
     """Whether the failure is the upstream's, so that the same request may succeed elsewhere or later."""
-    if isinstance(error, ShortCountError | HoldFullError):
+    if isinstance(error, ShortCountError | HoldFullError | MemoryFullError):
         return False
     return error.status in (408, 429) or error.code.startswith("upstream_")
 

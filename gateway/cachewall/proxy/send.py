@@ -103,12 +103,15 @@ async def _send_to_model(
     request.log.model = plan.call.route.model
     client.reply.set_or_clear("x-cachewall-dropped", plan.call.dropped)
     client.own_prompt_tokens = count.own_tokens
+    affinity = None
+    if len(plan.replicas) > 1:  # Nothing may wait for a turn once the hold's deadline counts.
+        affinity = await request.resources.run(partial(_affinity, request, plan.call.route), is_long=request.is_large)
 
     writer = _held_writer(gateway, client, request, plan, count) if plan.held else ReplyWriter(client)
     # Cancelling during the hand-off from prefill to decode is what trips SGLang's late writes.
     client.before_cancel = partial(writer.linger, for_first_token=plan.status.disaggregated)
     try:
-        ending = await writer.deliver(partial(_try_replicas, gateway, request, plan, count, writer, turn))
+        ending = await writer.deliver(partial(_try_replicas, gateway, request, plan, count, writer, turn, affinity))
     finally:
         client.before_cancel = None
     client.note_output(writer.output_tokens)
@@ -116,13 +119,17 @@ async def _send_to_model(
 
 
 async def _try_replicas(
-    gateway: Gateway, request: ValidatedRequest, plan: Plan, count: PromptCount, writer: ReplyWriter, turn: Turn
+    gateway: Gateway,
+    request: ValidatedRequest,
+    plan: Plan,
+    count: PromptCount,
+    writer: ReplyWriter,
+    turn: Turn,
+    affinity: Affinity | None,
 ) -> Ending:
     """Attempt the call on one replica after another, for as long as `next_action` says so."""
     replicas = turn.open_among(plan.replicas)
-    affinity = None
-    if len(replicas) > 1:
-        affinity = _affinity(request, plan.call.route)
+    if affinity:
         replicas = gateway.replica_pool.rank(replicas, affinity)
     queue = ReplicaQueue(replicas, plan.call.route.upstream.retries)
 

@@ -64,6 +64,7 @@ def validate_stored(client: Downstream, caller: Caller) -> StoredRequest:
         fields=fields,
         version=read_api_version(client),
         log=client.log,
+        resources=client.resources,
     )
     _, _, action = (client.http_route or "").partition("{id}")
     parameters = [(name, value) for name, value in query.multi_items() if name in _FORWARDED_PARAMETERS]

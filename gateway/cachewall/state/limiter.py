@@ -3,11 +3,10 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from cachewall.state.local_quota import LocalQuota
-from cachewall.state.quota import QuotaUsage, Refusal, Reservation, check_limits
+from cachewall.state.quota import QuotaUsage, Refusal, Reservation, check_limits, check_tokens
 from cachewall.state.records import Counts, UsageKey, month_of
 from cachewall.state.store import StoreDownError
 
@@ -17,8 +16,11 @@ _MAX_UNFREED_SLOTS = 10_000  # Beyond this, a slot is left to expire.
 class SharedLimits(Protocol):
     """A store in which several processes enforce limits together. Any call may raise `StoreDownError`."""
 
-    async def admit(self, reservation: Reservation) -> QuotaUsage:
-        """Take the reservation if it is within the limits. Returns what the tenant had used before."""
+    async def admit(self, reservation: Reservation, replacing: Reservation | None = None) -> QuotaUsage:
+        """Take the reservation if it is within the limits. Returns what the tenant had used before.
+
+        One that is `replacing` another has been counted as a request already, so only its tokens are checked.
+        """
 
     async def settle(self, reservation: Reservation, tokens: int, writer: str, model: str, writer_total: int) -> None:
         """Free the reservation's slot, and charge the tokens that the request really used."""
@@ -55,20 +57,20 @@ class Limiter:
 
     async def admit(self, reservation: Reservation) -> Admission:
         """Take the reservation, or say which limit refuses it. The caller must settle one that is not refused."""
-        quota = self._quotas[reservation.tenant]
-        shared_usage = None
-        if self._shared:
-            with suppress(StoreDownError):
-                shared_usage = await self._shared.admit(reservation)
-
-        usage = quota.usage_before(reservation, time.monotonic())
-        if shared_usage is not None:
-            quota.adopt(shared_usage)
-            usage = shared_usage
-
+        usage = await self._usage_before(reservation)
         refusal = check_limits(reservation, usage, time.time())
         if refusal is None:
-            quota.reserve(reservation)
+            self._quotas[reservation.tenant].reserve(reservation)
+            self._running.add(reservation)
+        return Admission(usage, refusal)
+
+    async def admit_tokens(self, admitted: Reservation, reservation: Reservation) -> Admission:
+        """Replace a reservation that had no tokens with one that has. If that is refused, the first still stands."""
+        usage = await self._usage_before(reservation, replacing=admitted)
+        refusal = check_tokens(reservation, usage, time.time())
+        if refusal is None:
+            self._quotas[reservation.tenant].reserve_tokens(reservation)
+            self._running.remove(admitted)
             self._running.add(reservation)
         return Admission(usage, refusal)
 
@@ -110,3 +112,20 @@ class Limiter:
         ended_meanwhile = [reservation for reservation in running if reservation not in self._running]
         if ended_meanwhile:
             await self._shared.update_slots(renew=[], free=ended_meanwhile)
+
+    async def _usage_before(self, reservation: Reservation, replacing: Reservation | None = None) -> QuotaUsage:
+        """Return what the tenant has used. A shared store also takes the reservation, if it fits."""
+        shared_usage = None
+        if self._shared:
+            try:
+                shared_usage = await self._shared.admit(reservation, replacing)
+            except StoreDownError:
+                if replacing:
+                    self._unfreed.append(replacing)
+
+        quota = self._quotas[reservation.tenant]
+        usage = quota.usage_before(reservation, time.monotonic())
+        if shared_usage is None:
+            return usage
+        quota.adopt(shared_usage)
+        return shared_usage

@@ -48,8 +48,12 @@ class LocalQuota:
     def reserve(self, reservation: Reservation) -> None:
         """Count a request that has been admitted."""
         self.request_debt += 1
-        self.token_debt += reservation.tokens
         self.running += 1
+        self.reserve_tokens(reservation)
+
+    def reserve_tokens(self, reservation: Reservation) -> None:
+        """Set a running request's tokens aside."""
+        self.token_debt += reservation.tokens
         self.reserved_tokens += reservation.tokens
 
     def settle(self, reservation: Reservation, tokens: int, now: float) -> None:

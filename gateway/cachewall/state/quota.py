@@ -24,8 +24,8 @@ class Reservation:
     tenant: str
     limits: Limits
     day: str
-    prompt_tokens: int
-    output_tokens: int  # the most that it asks for
+    prompt_tokens: int = 0  # Neither is known until the body has been read.
+    output_tokens: int = 0  # the most that it asks for
     tokens: int = field(init=False)  # what is set aside
 
     def __post_init__(self) -> None:
@@ -63,28 +63,34 @@ class Refusal(NamedTuple):
 def check_limits(reservation: Reservation, usage: QuotaUsage, now: float) -> Refusal | None:
     """Return None if the reservation fits, or else the refusal of the limit that would keep it waiting longest."""
     limits = reservation.limits
-    results = (
+    return _longest(
         _check_request_rate(limits.requests_per_minute, usage),
-        _check_token_rate(limits.tokens_per_minute, reservation, usage),
         _check_concurrency(limits.concurrency, usage),
+        check_tokens(reservation, usage, now),
+    )
+
+
+def check_tokens(reservation: Reservation, usage: QuotaUsage, now: float) -> Refusal | None:
+    """Check only the limits on tokens, as `check_limits` does."""
+    limits = reservation.limits
+    if not limits.counts_tokens:
+        return None
+    return _longest(
+        _check_token_rate(limits.tokens_per_minute, reservation, usage),
         _check_budget("day", limits.tokens_per_day, reservation, usage, now),
         _check_budget("month", limits.tokens_per_month, reservation, usage, now),
     )
+
+
+def _longest(*results: Refusal | None) -> Refusal | None:
     refusals = [refusal for refusal in results if refusal is not None]
     if not refusals:
         return None
     return max(refusals, key=lambda refusal: refusal.wait_seconds)
 
 
-def rate_headers(reservation: Reservation, usage: QuotaUsage, *, taken: bool) -> dict[str, str]:
-    """Build a reply's `x-ratelimit-*` headers. `taken` says whether the reservation was admitted, and so counts."""
-    limits = reservation.limits
-    request_debt = usage.request_debt
-    token_debt = usage.token_debt
-    if taken:
-        request_debt += 1
-        token_debt += reservation.tokens
-
+def rate_headers(limits: Limits, request_debt: float, token_debt: float) -> dict[str, str]:
+    """Build a reply's `x-ratelimit-*` headers."""
     headers: dict[str, str] = {}
     if limits.requests_per_minute:
         headers |= _bucket_headers("requests", limits.requests_per_minute, request_debt)

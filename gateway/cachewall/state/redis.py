@@ -99,10 +99,11 @@ class RedisStore:
         milliseconds = round(seconds * 1000)
         return bool(await self._client.run_script(redis_scripts.HOLD_LEASE, holder, milliseconds))
 
-    async def admit(self, reservation: Reservation) -> QuotaUsage:
+    async def admit(self, reservation: Reservation, replacing: Reservation | None = None) -> QuotaUsage:
         """Take the reservation if it is within the limits. Returns what the tenant had used before.
 
-        It has been taken exactly if `check_limits` finds nothing against it with that usage.
+        It has been taken exactly if `check_limits` finds nothing against it with that usage or, if it is
+        `replacing` another, `check_tokens`.
         """
         limits = reservation.limits
         numbers = [
@@ -121,6 +122,7 @@ class RedisStore:
             reservation.slot,
             reservation.day,
             msgspec.json.encode(numbers),
+            replacing.slot if replacing else "",
             timeout_seconds=_REQUEST_PATH_TIMEOUT_S,
         )
         return _USAGE_DECODER.decode(reply)

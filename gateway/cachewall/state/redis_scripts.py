@@ -123,8 +123,10 @@ return stored_sequence
 
 # Takes a reservation if it fits, and returns the `QuotaUsage` from before it as JSON.
 # It must make the same tests as `quota.check_limits`, which then says why a request was refused.
+# With a `replaced_slot`, the request is running already, and only its tokens are tested and added.
 ADMIT = _script("""
-local tenant, slot, day, numbers_json = unpack(ARGV)
+local tenant, slot, day, numbers_json, replaced_slot = unpack(ARGV)
+local is_new = replaced_slot == ''
 local prompt_tokens, tokens, slot_seconds,
     requests_per_minute, tokens_per_minute, concurrency, tokens_per_day, tokens_per_month =
     unpack(cjson.decode(numbers_json))
@@ -151,15 +153,16 @@ local function fits(used, limit)
     return limit == 0 or used <= limit
 end
 
-local admitted = fits(request_debt + 1, requests_per_minute)
+local request_fits = fits(request_debt + 1, requests_per_minute) and fits(running + 1, concurrency)
+local admitted = (request_fits or not is_new)
     and fits(token_debt + tokens, tokens_per_minute)
-    and fits(running + 1, concurrency)
     and fits(tokens_today + reserved_tokens + prompt_tokens, tokens_per_day)
     and fits(tokens_this_month + reserved_tokens + prompt_tokens, tokens_per_month)
 if admitted then
     if requests_per_minute > 0 or tokens_per_minute > 0 then
-        write_debts(tenant, now, request_debt + 1, token_debt + tokens)
+        write_debts(tenant, now, request_debt + (is_new and 1 or 0), token_debt + tokens)
     end
+    if not is_new then redis.call('ZREM', slots_key, replaced_slot) end
     put_slot(tenant, slot, now + slot_seconds)
 end
 return string.format('[%.17g,%.17g,%.0f,%.0f,%.0f,%.0f]',

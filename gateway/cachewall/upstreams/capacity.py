@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from hashlib import sha256
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 
+from cachewall.sharing.resources import Use
 from cachewall.state.probe_results import Reading
 from cachewall.upstreams.client import HttpCall, UpstreamClient
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
+from cachewall_wire.large_json.decode import WHOLE_BYTES, ValueLimits, decode_json
 
 _MAX_PAGE_BYTES = 16 * 1024 * 1024
+_PAGE_LIMITS = ValueLimits(values=100_000, containers=25_000)
+_MAX_METRIC_LINE_BYTES = 8192
 _MAX_WORKERS = 256
 _OLLAMA_MIN_CONTEXT_TOKENS = 4096
 _SGLANG_FIXED_RELEASE = (0, 5, 23)  # the first with every fix to the hand-off
@@ -35,8 +41,9 @@ class EngineServer(NamedTuple):
         call = HttpCall(path, method="GET", query=query, at_root=True)
         if body:
             call = call._replace(body=msgspec.json.encode(body), method="POST")
-        async with self.client.send_control(self.route, self.endpoint, call, CONTROL_TIMEOUTS) as response:
-            page = await response.body(_MAX_PAGE_BYTES)
+        with self.client.resources_for_checks(self.route) as resources:
+            async with self.client.send_control(self.route, self.endpoint, call, CONTROL_TIMEOUTS) as response:
+                page = await response.body(_MAX_PAGE_BYTES, resources.make_room_for_reply)
         if response.status == 200:
             return page
         if response.status >= 500 and response.status != 501:
@@ -47,8 +54,11 @@ class EngineServer(NamedTuple):
         """Return a page as a JSON object, which is empty if the page is anything else."""
         page = await self.page(path, body, query)
         try:
-            return _as_object(msgspec.json.decode(page))
-        except (msgspec.DecodeError, RecursionError):
+            with self.client.resources_for_checks(self.route) as resources:
+                resources.set_memory(Use.REPLY, len(page))
+                decoding = partial(decode_json, page, limits=_PAGE_LIMITS)
+                return _as_object(await resources.run(decoding, is_long=len(page) > WHOLE_BYTES))
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
             return {}
 
     async def all_models(self) -> list[JsonObject]:
@@ -107,15 +117,16 @@ async def _read_vllm(server: EngineServer) -> Reading:
 def _vllm_pool_tokens(metrics: bytes) -> int | None:
     """Return the size of the smallest KV pool on vLLM's metrics page."""
     pools = []
-    for labels in re.findall(rb"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE):
-        sizes = {name: int(value) for name, value in re.findall(rb'(\w+)="(\d{1,15})"', labels)}
+    for labels in _metric_lines(metrics, b"vllm:cache_config_info{"):
+        sizes = {name: int(value) for name, value in re.findall(rb'\b(\w+)="(\d{1,15})"', labels)}
         tokens_in_blocks = sizes.get(b"num_gpu_blocks", 0) * sizes.get(b"block_size", 0)
         pools.append(sizes.get(b"kv_cache_size_tokens") or tokens_in_blocks)
     return min_positive(pools)
 
 
 def _process_start_time(metrics: bytes) -> float:
-    match = re.search(rb"^process_start_time_seconds (\d+(\.\d+)?(e\+?\d\d?)?)$", metrics, re.MULTILINE)
+    lines = _metric_lines(metrics, b"process_start_time_seconds ")
+    match = re.fullmatch(rb"(\d+(\.\d+)?(e\+?\d\d?)?)", lines[0]) if lines else None
     if match is None:
         return 0
     return float(match[1])
@@ -263,3 +274,9 @@ def _version_text(value: object) -> str:
     if isinstance(value, str):
         return re.sub(r"[^\w.+-]", "", value)[:64]
     return ""
+
+
+def _metric_lines(metrics: bytes, start: bytes) -> list[bytes]:
+    """Return the rest of each line that begins with `start`. Both the lines and their number are bounded."""
+    pattern = b"\n%b(.{0,%d})" % (re.escape(start), _MAX_METRIC_LINE_BYTES)
+    return [match[1] for match in islice(re.finditer(pattern, b"\n" + metrics), _MAX_WORKERS)]

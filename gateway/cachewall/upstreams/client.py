@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlencode
 
 from cachewall.config.settings import Timeouts
+from cachewall.sharing.resources import Resources, Sharing
 from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.queues import UpstreamQueues, WorkerShare
 from cachewall.upstreams.routes import Route
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from cachewall.upstreams.entra import EntraTokens
 
 _AZURE_DEPLOYMENT_PATHS = ("/chat/completions", "/completions", "/embeddings")
+_GATEWAY_ACCOUNT = "the gateway"  # No tenant's name has a space.
 _ONLY_WORKER = WorkerShare()
 
 _Send = Callable[[Endpoint, str, str, Mapping[str, str], bytes | None, Timeouts], AbstractAsyncContextManager[Response]]
@@ -40,6 +42,7 @@ class UpstreamClient:
     def __init__(self, model_transport: Transport, share: WorkerShare = _ONLY_WORKER) -> None:
         self.transport = HttpxTransport()
         self.queues = UpstreamQueues(share)
+        self.sharing = Sharing()
         self._model_transport = model_transport
         self._entra: EntraTokens | None = None
 
@@ -59,6 +62,10 @@ class UpstreamClient:
         """
         send = partial(self._model_transport.send_for, partition)
         return self._send(send, route, endpoint, call, timeouts or route.upstream.timeouts)
+
+    def resources_for_checks(self, route: Route) -> Resources:
+        """Open resources for one of the gateway's own calls. What a tenant's own server sends is that tenant's."""
+        return Resources(self.sharing, route.owner or _GATEWAY_ACCOUNT)
 
     def send_control(
         self, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts

@@ -1,7 +1,8 @@
 """Asking an upstream how many tokens a prompt has."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -13,10 +14,13 @@ from cachewall.dialects.messages.request import MessagesCount
 from cachewall.dialects.responses.request import ResponsesCount
 from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
 from cachewall.dialects.usage import Tokens
+from cachewall.sharing.resources import Resources, Use
 from cachewall.upstreams.client import HttpCall, UpstreamClient
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import Endpoint
 from cachewall.walls.partition import Partition
+from cachewall_wire.large_json.decode import WHOLE_BYTES
+from cachewall_wire.large_json.encode import encode_json
 
 _T = TypeVar("_T")
 
@@ -38,7 +42,7 @@ class _Reply(msgspec.Struct):
 
     count: Tokens | None = None
     input_tokens: Tokens | None = None
-    tokens: msgspec.Raw = msgspec.Raw()  # Raw, so that a million ids are counted without being built.
+    tokens: list[Any] | None = None
     prompt: str | None = None
     usage: _Usage | None = None
 
@@ -47,9 +51,9 @@ class _Reply(msgspec.Struct):
             return self.count
         if self.input_tokens is not None:
             return self.input_tokens
-        if not self.tokens:
+        if self.tokens is None:
             raise malformed_reply()
-        return bytes(self.tokens).count(b",") + 1
+        return max(1, len(self.tokens))
 
     def used_tokens(self) -> int:
         if self.usage is None:
@@ -73,6 +77,8 @@ class TokenCounter(NamedTuple):
     route: Route
     endpoint: Endpoint
     headers: Mapping[str, str]
+    resources: Resources
+    is_large: bool  # Encoding the prompt is long work.
 
     async def count_request(self, dialect: str, request: Json) -> int:
         """Count a request with its dialect's own counting route."""
@@ -110,14 +116,28 @@ class TokenCounter(NamedTuple):
 
     async def _ask(self, path: str, body: Json | None, use: Callable[[_Reply], _T], *, at_root: bool = False) -> _T:
         """Make one call, and return what `use` takes from its reply. If that raises, the connection is closed."""
-        if body:
-            call = HttpCall(path, msgspec.json.encode(body), headers=self.headers, at_root=at_root)
-        else:
-            call = HttpCall(path, method="GET", headers=self.headers, at_root=at_root)
-        async with self.client.send(self.partition, self.route, self.endpoint, call, _TIMEOUTS) as response:
-            reply_body = await response.body()
-            if response.status in (404, 405, 501):
-                raise NoCounterError
-            if response.status != 200:
-                raise RawUpstreamError(reply_body, response.status)
-            return use(decode(_REPLY_DECODER, reply_body))
+        resources = self.resources
+        call = HttpCall(path, method="GET", headers=self.headers, at_root=at_root)
+        counted_bytes = 0
+
+        async def make_room(reply_bytes: int) -> None:
+            nonlocal counted_bytes
+            size_bytes = len(call.body or b"") + reply_bytes
+            resources.add_memory(Use.COUNTING, size_bytes - counted_bytes)  # Several counts may run at once.
+            counted_bytes = size_bytes
+
+        try:
+            if body:
+                encoded = await resources.run(partial(encode_json, body), is_long=self.is_large)
+                call = call._replace(body=encoded, method="POST")
+                await make_room(0)
+            async with self.client.send(self.partition, self.route, self.endpoint, call, _TIMEOUTS) as response:
+                reply_body = await response.body(make_room=make_room)
+                if response.status in (404, 405, 501):
+                    raise NoCounterError
+                if response.status != 200:
+                    raise RawUpstreamError(reply_body, response.status)
+                is_long = len(reply_body) > WHOLE_BYTES
+                return await resources.run(lambda: use(decode(_REPLY_DECODER, reply_body)), is_long=is_long)
+        finally:
+            resources.add_memory(Use.COUNTING, -counted_bytes)

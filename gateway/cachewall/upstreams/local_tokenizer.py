@@ -1,6 +1,7 @@
 """Counting tokens with a tokenizer that the operator has configured. All of this blocks, so run it on a thread."""
 
 import json
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
@@ -27,15 +28,19 @@ class LocalTokenizer:
         except (ValueError, OSError) as error:
             raise SetupError(f"the tokenizer {path} cannot be used: {error}") from error
 
-    def count_text(self, text: str, *, special: bool = True) -> int:
-        """Count the tokens of a text. With `special`, those that the tokenizer adds around it count too."""
+    def count_text(self, text: str, before: Callable[[int], object] = int, *, special: bool = True) -> int:
+        """Count the tokens of a text. With `special`, those that the tokenizer adds around it count too.
+
+        `before` is told the text's size in bytes first, and may raise.
+        """
+        before(len(text.encode()))
         return len(self._tokenizer.encode(text, add_special=special))
 
-    def count_chat(self, chat: PlainChat) -> int:
+    def count_chat(self, chat: PlainChat, before: Callable[[int], object] = int) -> int:
         """Count the tokens of a chat. Without a template, those around each turn are estimated."""
         if self.template is None:
-            return self.count_text(flat_text(chat)) + framing_tokens(chat)
-        return self.count_text(self.template.render(chat.messages, chat.tools), special=False)
+            return self.count_text(flat_text(chat), before) + framing_tokens(chat)
+        return self.count_text(self.template.render(chat.messages, chat.tools), before, special=False)
 
 
 @lru_cache(maxsize=32)

@@ -11,9 +11,10 @@ import socket
 import ssl
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
+from io import BytesIO
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
@@ -132,18 +133,27 @@ class Response(ABC):
             headers[name] = value
         return headers
 
-    async def body(self, limit_bytes: int = MAX_REPLY_BYTES) -> bytes:
-        """Read the rest of the body. Raises if it is longer than `limit_bytes`."""
-        chunks = []
-        size_bytes = 0
+    async def body(
+        self, limit_bytes: int = MAX_REPLY_BYTES, make_room: Callable[[int], Awaitable[None]] | None = None
+    ) -> bytes:
+        """Read the rest of the body. Raises if it is longer than `limit_bytes`.
+
+        `make_room` is awaited with the size so far, before each chunk is kept.
+        """
+        body = BytesIO()  # It grows in place, where joining the chunks would copy them all at once.
         while True:
             chunk = await self.chunk()
-            size_bytes += len(chunk)
+            size_bytes = body.tell() + len(chunk)
             if size_bytes > limit_bytes:
                 raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
-            chunks.append(chunk)
+            if make_room:
+                await make_room(size_bytes)
+            body.write(chunk)
             if self._is_drained():
-                return b"".join(chunks)
+                return body.getvalue()
+
+    def report_backlog(self, on_backlog: Callable[[int], object]) -> None:  # noqa: B027
+        """Have `on_backlog` told of the bytes that pile up while nobody reads. If it raises, the reply fails so."""
 
     @abstractmethod
     async def chunk(self) -> bytes:

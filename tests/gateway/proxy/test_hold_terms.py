@@ -75,14 +75,19 @@ def times_seen(dialect, request, script, *, naive, curve=CURVE):
 
     headers = {"content-type": "text/event-stream"}
     response = SimpleNamespace(
-        status=200, headers=headers, chunk=next_chunk, made_progress=int, read_trailer=lambda: asyncio.sleep(0)
+        status=200,
+        headers=headers,
+        chunk=next_chunk,
+        made_progress=int,
+        report_backlog=bool,
+        read_trailer=lambda: asyncio.sleep(0),
     )
     client = TimedClient(loop)
 
     async def run():
         writer = Holds(loop.time, lambda: 0).new_writer(client, "a", "chat", terms, bool)
         writer.start_attempt(builder, encoder)
-        relay = Relay(call, builder, encoder, Attempt("", "", "", "", ""))
+        relay = Relay(call, builder, encoder, Attempt("", "", "", "", ""), writer.resources, writer.before_long_ending)
         await writer.deliver(lambda: relay.run(response, writer.write))
 
     loop.run_until_complete(run())

@@ -10,6 +10,7 @@ from cachewall.dialects.chat.structs import ChunkChoice, Delta, Message, WholeCh
 from cachewall.dialects.choices.reply import ChoicesBuilder, join_logprobs, last_finish_reason
 from cachewall.dialects.choices.structs import Choice, SparseStruct, UpstreamReply
 from cachewall.dialects.json_values import Json
+from cachewall_wire.long_job import checkpoint
 
 _TOP_LEVEL_TEXTS = ("content", "refusal", "reasoning", "reasoning_content")
 _LABEL_KEYS = ("role", "type", "id", "format")  # strings that a stream may repeat, and that are not joined
@@ -90,6 +91,7 @@ class ChatBuilder(ChoicesBuilder):
         tokens = []
         ascii_codes = bytearray()
         for entry in entries:
+            checkpoint()
             tokens.append(entry.token)
             ascii_codes.extend(code for code in entry.bytes or () if 0 <= code < 128)
         self.scanner.watch((choice.index, "tokens"), "".join(tokens))
@@ -186,6 +188,7 @@ def _accumulate(pieces: list[Any], key: str = "") -> Any:
 def _accumulate_objects(objects: list[Json]) -> Json:
     pieces_by_key: dict[str, list[Any]] = {}
     for piece in objects:
+        checkpoint()
         for key, value in piece.items():
             pieces_by_key.setdefault(key, []).append(value)
     return {key: _accumulate(pieces, key) for key, pieces in pieces_by_key.items()}

@@ -95,7 +95,7 @@ class Message(Delta):
 class _TopLogprob(msgspec.Struct, gc=False):
     token: str
     logprob: float | None = None
-    bytes: list[int] | None = None
+    bytes: tuple[int, ...] | None = None  # The collector does not track a tuple of numbers.
 
 
 class _TokenLogprob(_TopLogprob):

@@ -14,6 +14,9 @@ from cachewall.dialects.events import ChoicesChunk, ReplyEvent, StreamEnd, Usage
 from cachewall.dialects.json_values import Json, object_at
 from cachewall.dialects.replies import ErrorEncoder, ReplyBuilder, ReplyContext, ReplyEncoder
 from cachewall.dialects.upstream_errors import RawUpstreamError, incomplete_stream, malformed_reply
+from cachewall_wire.large_json.encode import encode_json
+from cachewall_wire.large_json.footprint import footprint_of
+from cachewall_wire.long_job import checkpoint
 from cachewall_wire.reply import DONE, event
 
 
@@ -74,6 +77,7 @@ class ChoicesBuilder(ReplyBuilder):
         if not choices:
             raise malformed_reply()
         for choice in choices:
+            checkpoint()
             self._scan_whole(choice)
         return self._whole_reply(choices)
 
@@ -91,6 +95,7 @@ class ChoicesBuilder(ReplyBuilder):
         released_before: list[Choice] = []
         released_after: list[Choice] = []
         for choice in self._decode_choices(self.chunk_decoder, body):
+            checkpoint()
             channels = self._scan_chunk(choice)
             if channels is None and not choice.finish_reason and choice.index in self._is_finished:
                 if not self.has_first_token and not self._may_precede_prefill(choice):
@@ -161,6 +166,7 @@ class ChoicesBuilder(ReplyBuilder):
     def _emit(self, choices: list[Choice]) -> ReplyEvent:
         """Return the event for one chunk, and keep its choices if the reply is being assembled."""
         if self.context.assemble:
+            self.kept_bytes += footprint_of(choices).memory_bytes
             for choice in choices:
                 self._kept_chunks.setdefault(choice.index, []).append(choice)
         return ChoicesChunk(choices)
@@ -189,7 +195,7 @@ class ChoicesEncoder(ReplyEncoder):
 
     def _encode_event(self, reply_event: ReplyEvent) -> bytes:
         if isinstance(reply_event, ChoicesChunk):
-            return b"%b%b}\n\n" % (self._chunk_start, msgspec.json.encode(reply_event.choices))
+            return b"%b%b}\n\n" % (self._chunk_start, encode_json(reply_event.choices))
         if isinstance(reply_event, UsageChunk):
             return event(self._heading | {"choices": [], "usage": reply_event.usage})
         if isinstance(reply_event, StreamEnd):

@@ -2,14 +2,19 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from sys import getsizeof
 
 import msgspec
 
 from cachewall.dialects.json_values import Json, object_at, without
 from cachewall.dialects.upstream_errors import malformed_reply
+from cachewall_wire.large_json.decode import decode_json
+from cachewall_wire.large_json.footprint import footprint_of
 
 # The types of delta that bring the next piece of a text, each with the field that holds the piece.
 TEXT_FIELD_BY_DELTA_TYPE = {"text_delta": "text", "input_json_delta": "partial_json", "thinking_delta": "thinking"}
+
+_TEXT_PIECE_BYTES = 128  # for its place, which may be in a new list
 
 
 class MessageAssembler:
@@ -19,9 +24,18 @@ class MessageAssembler:
         self._blocks: list[Json] = [dict(block) for block in started_message["content"]]
         self._message = started_message | {"content": self._blocks}
         self._text_pieces: dict[tuple[int, str], list[str]] = defaultdict(list)  # by the block's index and the field
+        self._citations: dict[int, list[Json]] = {}  # by the block's index
 
-    def add(self, event: Json) -> None:
-        """Apply one event that follows `message_start`."""
+    def add(self, event: Json) -> int:
+        """Apply one event that follows `message_start`, and return the memory that it adds to the message."""
+        text_field = None
+        if event["type"] == "content_block_delta":
+            text_field = TEXT_FIELD_BY_DELTA_TYPE.get(event["delta"]["type"])
+        if text_field:
+            text = event["delta"][text_field]
+            self._text_pieces[event["index"], text_field].append(text)
+            return getsizeof(text) + _TEXT_PIECE_BYTES
+
         if event["type"] == "content_block_start":
             self._blocks.append(dict(object_at(event, "content_block")))
         elif event["type"] == "content_block_delta":
@@ -31,6 +45,7 @@ class MessageAssembler:
             for key in ("usage", "context_management"):
                 if key in event:
                     self._message[key] = event[key]
+        return footprint_of(event).memory_bytes
 
     def message(self) -> Json:
         """Return the whole message. Call it once, after the last event."""
@@ -40,18 +55,16 @@ class MessageAssembler:
             if field != "partial_json":
                 block[field] = (block.get(field) or "") + text
             elif text:
-                with suppress(msgspec.DecodeError):  # `max_tokens` may have cut it off.
-                    block["input"] = msgspec.json.decode(text)
+                with suppress(msgspec.DecodeError, RecursionError):  # `max_tokens` may have cut it off.
+                    block["input"] = decode_json(text.encode())
         return self._message
 
     def _add_delta(self, index: int, delta: Json) -> None:
-        text_field = TEXT_FIELD_BY_DELTA_TYPE.get(delta["type"])
-        if text_field:
-            self._text_pieces[index, text_field].append(delta[text_field])
-        elif "citation" in delta:
+        if "citation" in delta:
             block = self._block(index)
-            earlier_citations = block.get("citations") or ()
-            block["citations"] = [*earlier_citations, delta["citation"]]
+            if index not in self._citations:
+                self._citations[index] = block["citations"] = list(block.get("citations") or ())
+            self._citations[index].append(delta["citation"])
         else:
             self._block(index).update(without(delta, "type"))
 

@@ -4,8 +4,6 @@ from collections.abc import Hashable
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
-
 from cachewall.dialects import sse
 from cachewall.dialects.decoding import convert, decode_object
 from cachewall.dialects.events import MessagesEvent, ReplyEvent, WholeReply
@@ -26,6 +24,7 @@ from cachewall.dialects.rebuilders import (
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
 from cachewall.dialects.upstream_errors import incomplete_stream, malformed_reply
 from cachewall.dialects.usage import BYTES_PER_TOKEN
+from cachewall_wire.large_json.encode import encode_json
 
 _CONTAINER_LIFETIME_S = 3600
 
@@ -70,7 +69,7 @@ class MessageBuilder(ReplyBuilder):
         message = decode_object(body)
         if not isinstance(message.get("content"), list):
             raise malformed_reply()
-        self.output_tokens = len(msgspec.json.encode(message["content"])) // BYTES_PER_TOKEN
+        self.output_tokens = len(encode_json(message["content"])) // BYTES_PER_TOKEN
         return WholeReply(self._rebuild_message(message))
 
     def feed(self, sse_event: sse.Event) -> list[ReplyEvent]:
@@ -144,7 +143,7 @@ class MessageBuilder(ReplyBuilder):
         if self.context.assemble:
             if self._assembler is None:
                 raise malformed_reply()
-            self._assembler.add(event)
+            self.kept_bytes += self._assembler.add(event)
         return MessagesEvent(event)
 
     def _rebuild_message(self, upstream_message: Any) -> Json:

@@ -3,8 +3,12 @@
 from cachewall.dialects.events import ReplyEvent, ResponsesEvent
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.replies import ErrorEncoder, ReplyEncoder
+from cachewall.dialects.responses.fields import ECHOED_FIELDS, HINT_FIELDS
 from cachewall.dialects.sse import named_event
 from cachewall_wire.errors import ApiError, openai_error
+from cachewall_wire.large_json.footprint import footprint_of
+
+_LARGE_ECHO_BYTES = 1024 * 1024  # in memory, of the request's settings that a response repeats
 
 
 class ResponsesEncoder(ReplyEncoder):
@@ -13,8 +17,10 @@ class ResponsesEncoder(ReplyEncoder):
     The sequence numbers are the gateway's own, since a gap in the upstream's would show that something was left out.
     """
 
-    def __init__(self, error_event: ErrorEncoder, starting_after: int = -1) -> None:
+    def __init__(self, error_event: ErrorEncoder, request: Json, starting_after: int = -1) -> None:
         super().__init__(error_event)
+        echoed = [request[key] for key in (*ECHOED_FIELDS, *HINT_FIELDS) if key in request]
+        self.is_slow = footprint_of(echoed, _LARGE_ECHO_BYTES).memory_bytes > _LARGE_ECHO_BYTES
         self._starting_after = starting_after
         self._next_number = 0
         self._latest_response: Json | None = None

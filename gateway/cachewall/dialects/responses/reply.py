@@ -4,8 +4,6 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
-import msgspec
-
 from cachewall.dialects import sse
 from cachewall.dialects.decoding import convert, decode_object
 from cachewall.dialects.events import ReplyEvent, ResponsesEvent, WholeReply
@@ -29,6 +27,7 @@ from cachewall.dialects.responses.items import ANNOTATION, CONTENT_PART, LOGPROB
 from cachewall.dialects.responses.usage import ResponseUsage
 from cachewall.dialects.upstream_errors import RawUpstreamError, incomplete_stream, malformed_reply
 from cachewall.dialects.usage import BYTES_PER_TOKEN
+from cachewall_wire.large_json.encode import encode_json
 
 ECHOED_SETTINGS = object_of(ECHOED_FIELDS)
 
@@ -83,7 +82,7 @@ class ResponseBuilder(ReplyBuilder):
         self._visitor = context.visitor()
         self._opening_types_sent: set[str] = set()
         self._closing_event: ResponsesEvent | None = None  # kept back until `finish`
-        self._latest_deltas: dict[Hashable, ResponsesEvent] = {}  # by channel
+        self._latest_delta: ResponsesEvent | None = None  # Only its channel can have text held back.
 
     def whole(self, body: bytes) -> WholeReply:
         response = decode_object(body)
@@ -95,7 +94,7 @@ class ResponseBuilder(ReplyBuilder):
             requested_tokens = self.request.get("max_output_tokens") or 0
             self.output_tokens = min(max(0, requested_tokens), _MAX_OUTPUT_TOKENS)
         else:
-            self.output_tokens = len(msgspec.json.encode(rebuilt["output"])) // BYTES_PER_TOKEN
+            self.output_tokens = len(encode_json(rebuilt["output"])) // BYTES_PER_TOKEN
         return WholeReply(rebuilt)
 
     def feed(self, sse_event: sse.Event) -> list[ReplyEvent]:
@@ -114,7 +113,7 @@ class ResponseBuilder(ReplyBuilder):
         response = upstream_event.get("response")
         if event_type == "response.failed" and isinstance(response, dict):
             self._record_usage(response)
-            raise RawUpstreamError(msgspec.json.encode({"error": response.get("error")}))
+            raise RawUpstreamError(encode_json({"error": response.get("error")}))
         if event_type in _CLOSING_EVENT_TYPES:
             self._closing_event = ResponsesEvent(event_type, {"response": self._rebuild_response(response)})
             self.done = True
@@ -141,7 +140,7 @@ class ResponseBuilder(ReplyBuilder):
         if text:
             self._count_output(text)
         event.fields["delta"] = self.scanner.feed(channel, text)
-        self._latest_deltas[channel] = event
+        self._latest_delta = event
         return [*released, event]
 
     def _feed_other_content(self, event: ResponsesEvent) -> list[ReplyEvent]:
@@ -159,11 +158,11 @@ class ResponseBuilder(ReplyBuilder):
 
     def _release_held_text(self, except_channel: Hashable = None) -> list[ReplyEvent]:
         """Return the text that the scanner holds back, as one more delta for each channel."""
-        if not self.scanner.holding:
+        latest = self._latest_delta
+        if latest is None or not self.scanner.holding:
             return []
         events: list[ReplyEvent] = []
-        for channel, text in self.scanner.flush(lambda channel: channel != except_channel):
-            latest = self._latest_deltas[channel]
+        for _, text in self.scanner.flush(lambda channel: channel != except_channel):
             fields = latest.fields | {"delta": text}
             if "logprobs" in fields:
                 fields["logprobs"] = []

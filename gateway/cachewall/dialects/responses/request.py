@@ -123,7 +123,7 @@ class Responses(Dialect):
         return Form(shapes, layout.name, uncovered)
 
     def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
-        return ResponsesEncoder(self.error_event)
+        return ResponsesEncoder(self.error_event, request)
 
     def error_event(self, error: ApiError) -> bytes:
         return numbered_error_event(error, sequence_number=0)
@@ -159,7 +159,7 @@ class StoredResponse(Responses):
     runs_model = False
 
     def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
-        return ResponsesEncoder(self.error_event, starting_after=int(request.get("starting_after", -1)))
+        return ResponsesEncoder(self.error_event, request, starting_after=int(request.get("starting_after", -1)))
 
 
 def _turns(request: Json) -> list[Json]:

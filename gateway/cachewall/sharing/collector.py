@@ -1,0 +1,35 @@
+"""Keeping Python's cycle collector from stopping everyone while tenants' large documents are in memory."""
+
+import gc
+import time
+
+_BUSY_BYTES = 16 * 1024 * 1024
+_LONGEST_POSTPONEMENT_S = 600
+_NEVER = 2**30
+_USUAL_THRESHOLDS = gc.get_threshold()
+
+
+class FullCollections:
+    """Postpones full collections while requests hold much memory.
+
+    A full collection visits every object, and decoding a large document sets off several. They would find nothing,
+    since decoded JSON has no cycles. Young objects are collected as usual.
+    """
+
+    def __init__(self) -> None:
+        self._postponed_at: float | None = None
+
+    def adapt_to(self, used_bytes: int) -> None:
+        """Postpone full collections or allow them again, by the memory that requests hold now."""
+        postponed_at = self._postponed_at
+        if used_bytes <= _BUSY_BYTES:
+            if postponed_at is not None:
+                self._postponed_at = None
+                gc.set_threshold(*_USUAL_THRESHOLDS)
+        elif postponed_at is None:
+            self._postponed_at = time.monotonic()
+            young, middle, _ = _USUAL_THRESHOLDS
+            gc.set_threshold(young, middle, _NEVER)
+        elif time.monotonic() - postponed_at > _LONGEST_POSTPONEMENT_S:
+            self._postponed_at = time.monotonic()
+            gc.collect()
