@@ -1,159 +1,124 @@
-"""Hostile clients and upstreams, all at once, while a well-behaved tenant goes on calling."""
+"""Abusing a gateway that has a cap on its memory, while a quiet tenant goes on calling."""
 
 import asyncio
-import gzip
-import json
-import socket
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import aiohttp
 import psutil
 import uvloop
 
-from tests.support.deployment import HELLO, Deployment, key_of
-from tests.support.standin import StandIn, answer, chunk, frame, open_stream
+from tests.stress.abusers import abuses, costly_request, exchange, for_a_while, max_body_bytes, request_of
+from tests.stress.bystanders import quiet_tenant, upstreams
+from tests.stress.costly_inputs import EXCHANGES, chat
+from tests.support.deployment import Deployment
 
-PATH = "/v1/chat/completions"
-GIVE_UP_S = 150
-
-
-class Ending(NamedTuple):
-    said: str  # the status or the error's code, or `closed`
-    seconds: float
-
-
-async def hostile_upstream(request, body):
-    endless = {
-        "one endless event": b"data: " + b"x" * 65536,
-        "endless keep-alives": b": keep-alive\n\n",
-        "endless text": frame(chunk("x" * 65536)),
-    }
-    piece = next((piece for words, piece in endless.items() if words in str(body)), None)
-    if piece is None:
-        return await answer(request, body)
-    response = await open_stream(request)
-    for _ in range(100 * GIVE_UP_S):
-        await response.write(piece)
-        await asyncio.sleep(0.01 if len(piece) < 100 else 0)
-    return response
+MEMORY_CAP_BYTES = 1536 * 2**20  # what the manual gives for one worker with the default budget
+GIVE_UP_S = 300
+TENANTS = {
+    **{name: {} for name in ("quiet", "hostile", "hoarder", "bomber", "flooder", "revoked")},
+    "strict": {"redact": {"detect": ["secrets", "cards", "emails"]}},
+    "limited": {"redact": {"detect": ["cards"]}, "limits": {"requests_per_minute": 1}},
+    "unheld": {"timing": "off"},
+    "single": {"timing": "off", "limits": {"concurrency": 1}},
+}
 
 
-def head_of(length, key=None, more=""):
-    headers = f"host: x\r\nx-api-key: {key or key_of('hostile')}\r\n{more}content-length: {length}"
-    return f"POST {PATH} HTTP/1.1\r\n{headers}\r\n\r\n".encode()
+class Outcome(NamedTuple):
+    said: str  # the statuses that the abuser got
+    calls: list  # the quiet tenant's, meanwhile
+    cpu_seconds: float  # of the gateway
+
+    @property
+    def lost(self):
+        return sum(call.status != 200 for call in self.calls)
+
+    @property
+    def peak_bytes(self):
+        return max(call.gateway_bytes for call in self.calls)
+
+    def percentile(self, percent):
+        seconds = sorted(call.seconds for call in self.calls)
+        return seconds[min(len(seconds) - 1, len(seconds) * percent // 100)]
 
 
-def request_of(body, **options):
-    body = body if isinstance(body, bytes) else json.dumps({"model": "chat", **body}).encode()
-    return head_of(len(body), **options) + body
+class Siege(NamedTuple):
+    said: dict  # by abuse
+    outcome: Outcome
+    revoked_after_s: float
+    quarantined_after_s: float
 
 
-def asking(text):
-    return request_of({"messages": [{"role": "user", "content": text}], "stream": True}, more="connection: close\r\n")
+class Target:
+    """A gateway with the default walls and limits, but for short timeouts, and its quiet tenant."""
+
+    def __init__(self, gateway, take_calls, replica_urls, scale):
+        url = urlsplit(gateway.url)
+        self.address = (url.hostname, url.port)
+        self.gateway = gateway
+        self.abuses = abuses(self.address, scale)
+        self._scale = scale
+        self._take_calls = take_calls
+        self._replica_urls = replica_urls
+        self._process = psutil.Process(gateway.process.pid)
+
+    def observe(self, abuse):
+        """Run a coroutine, and return what it returned with what the quiet tenant saw meanwhile."""
+        self._take_calls()
+        cpu_before = sum(self._process.cpu_times()[:2])
+        said = uvloop.run(for_a_while(GIVE_UP_S, abuse))
+        return Outcome(said, self._take_calls(), sum(self._process.cpu_times()[:2]) - cpu_before)
+
+    def besiege(self):
+        """Run all abuses at once, and meanwhile revoke a key and quarantine a replica."""
+        for name in EXCHANGES:
+            costly_request(name, self._scale)
+
+        async def all_at_once():
+            running = {name: asyncio.create_task(abuse()) for name, abuse in self.abuses.items()}
+            await asyncio.sleep(1)
+            revoked_after_s = await self._revoke()
+            await asyncio.to_thread(self.gateway.deployment.command, "quarantine", "second")
+            quarantined_at = time.monotonic()
+            await asyncio.sleep(3)
+            return {name: await task for name, task in running.items()}, revoked_after_s, quarantined_at
+
+        outcome = self.observe(all_at_once())
+        said, revoked_after_s, quarantined_at = outcome.said
+        port = str(urlsplit(self._replica_urls[1]).port)
+        last_served = max(call.started for call in outcome.calls if call.replica == port)
+        return Siege(said, outcome, revoked_after_s, max(0, last_served - quarantined_at))
+
+    async def _revoke(self):
+        """Return how long after its revocation a key was last accepted."""
+        self.gateway.deployment.write_policy("revoked", api_keys=[])
+        revoked_at = last_accepted = time.monotonic()
+        while True:
+            sent = time.monotonic()
+            if await exchange(self.address, request_of(chat("Hello"), "revoked")) == "401":
+                return last_accepted - revoked_at
+            last_accepted = sent
+            await asyncio.sleep(0.05)
 
 
-async def exchange(address, first, drip=b"", *, reads=True, until_closed=False):
-    """Send `first`, then `drip` five times a second. Gives the reply's status, or `closed` if there is none."""
-    raw = socket.socket()
-    raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
-    raw.connect(address)
-    reader, writer = await asyncio.open_connection(sock=raw)
-    writer.write(first)
-
-    async def dripping():
-        with suppress(OSError):
-            while not writer.is_closing():
-                await asyncio.sleep(0.2)
-                writer.write(drip)
-                await writer.drain()
-
-    sending, said = asyncio.create_task(dripping()), b""
-    try:
-        with suppress(OSError):
-            if not reads:
-                await sending
-            else:
-                said = await reader.readline()
-                while until_closed and await reader.read(65536):
-                    pass
-    finally:
-        sending.cancel()
-        writer.transport.abort()
-    return said.split()[1].decode() if said else "closed"
-
-
-async def flood(address):
-    statuses = set()
-    async with aiohttp.ClientSession(f"http://{address[0]}:{address[1]}") as session:
-
-        async def guess(number):
-            key = f"cw_{number:043}" if number % 2 else f"eyJhbGciOiJSUzI1NiJ9.e30.{number}"
-            async with session.post(PATH, json={"messages": HELLO}, headers={"x-api-key": key}) as reply:
-                statuses.add(str(reply.status))
-
-        for start in range(0, 3000, 50):
-            await asyncio.gather(*map(guess, range(start, start + 50)))
-    return " ".join(sorted(statuses))
-
-
-async def several(count, *args, **options):
-    return " ".join(sorted(set(await asyncio.gather(*(exchange(*args, **options) for _ in range(count))))))
-
-
-def attacks(address, limit):
-    bomb = gzip.compress(bytes(2**27), 6)
-    return {
-        "200 connections that send nothing": several(200, address, b""),
-        "200 that drip their headers": several(200, address, f"POST {PATH} HTTP/1.1\r\nx: ".encode(), b"x"),
-        "100 that drip their bodies": several(100, address, head_of(10**6), b" "),
-        "a refused body that never ends": exchange(address, head_of(10**9, "wrong"), b" ", until_closed=True),
-        "endless headers": exchange(address, f"POST {PATH} HTTP/1.1\r\nx: ".encode(), b"x" * 2**17),
-        "8 large bodies that stop short": several(8, address, head_of(limit, key_of("hoarder")) + bytes(limit - 1)),
-        "10 readers that never read": several(10, address, asking("endless text"), b"\r\n", reads=False),
-        "10 compression bombs": several(
-            10, address, request_of(bomb, key=key_of("bomber"), more="content-encoding: gzip\r\n")
-        ),
-        "a million empty lists": exchange(address, request_of(b'{"messages": [' + b"[]," * 10**6 + b"[]]}")),
-        "an upstream's endless event": exchange(address, asking("one endless event")),
-        "an upstream's endless keep-alives": exchange(address, asking("endless keep-alives")),
-        "3,000 bad credentials": flood(address),
-    }
-
-
-async def besiege(url, limit):
-    address, statuses, slowest = (urlsplit(url).hostname, urlsplit(url).port), [], 0
-
-    async def timed(attack):
-        started = time.monotonic()
-        with suppress(TimeoutError):
-            return Ending(await asyncio.wait_for(attack, GIVE_UP_S), time.monotonic() - started)
-        return Ending("never refused", GIVE_UP_S)
-
-    running = {name: asyncio.create_task(timed(attack)) for name, attack in attacks(address, limit).items()}
-    async with aiohttp.ClientSession(headers={"x-api-key": key_of("good")}) as session:
-        while not all(task.done() for task in running.values()):
-            started = time.monotonic()
-            async with session.post(url + PATH, json={"model": "chat", "messages": HELLO}) as reply:
-                statuses.append(reply.status)
-            slowest = max(slowest, time.monotonic() - started)
-            await asyncio.sleep(0.02)
-    return {name: task.result() for name, task in running.items()}, statuses, slowest
-
-
-def run(folder, altered=None, limit=2**25):
-    """How each attack ended, the well-behaved tenant's statuses and its slowest call, and the gateway's memory."""
+@contextmanager
+def target(folder, scale, altered="impatient"):
     with ExitStack() as stack:
-        upstream = stack.enter_context(StandIn(hostile_upstream))
-        deployment = Deployment(
-            folder,
-            upstream.url,
-            tenants={name: {} for name in ("good", "hostile", "hoarder", "bomber")},
-            upstream={"timeouts": {"first_byte_seconds": 10}, "retries": 0},
-            quick_hold=True,
-        )
-        deployment.write_settings(max_body_bytes=limit)
+        urls = stack.enter_context(upstreams(3))
+        pool = {"kind": "vllm", "urls": [{"url": urls[0], "name": "first"}, {"url": urls[1], "name": "second"}]}
+        settings = {
+            "upstreams": {
+                "pool": pool | {"timeouts": {"first_byte_seconds": 6 * scale}, "retries": 0},
+                "limited": {"kind": "vllm", "urls": urls[2], "concurrency": 8},
+            },
+            "models": {"chat": {"upstream": "pool"}, "limited": {"upstream": "limited"}},
+            "max_body_bytes": max_body_bytes(scale),
+        }
+        deployment = Deployment(folder, urls[0], tenants=TENANTS, settings=settings, quick_hold=True)
         gateway = stack.enter_context(deployment.serving(altered=altered))
-        return *uvloop.run(besiege(gateway.url, limit)), psutil.Process(gateway.process.pid).memory_info().rss / 1e6
+        if hasattr(psutil, "RLIMIT_DATA"):  # Linux
+            psutil.Process(gateway.process.pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+        url = urlsplit(gateway.url)
+        take_calls = stack.enter_context(quiet_tenant((url.hostname, url.port), gateway.process.pid))
+        yield Target(gateway, take_calls, urls, scale)

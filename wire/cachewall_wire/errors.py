@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from typing import TypeVar
+
+Error = TypeVar("Error", bound=BaseException)
 
 STATUS = {
     "invalid_request": 400,
@@ -73,3 +76,9 @@ def openai_error(error: ApiError) -> dict[str, object]:
             "code": error.code,
         }
     }
+
+
+def detached(error: Error) -> Error:
+    """Return the error without its traceback and its context, which keep every frame and its buffers alive."""
+    error.__context__ = None
+    return error.with_traceback(None)

@@ -8,6 +8,7 @@ until it is given the next. Between checkpoints Python still switches threads, s
 import asyncio
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -43,14 +44,14 @@ class LongJob:
         _thread.job = self
         try:
             self._wait_for_slice()
-            result = work()
-            while self._pieces:
-                self._pieces.pop()
-                checkpoint()
-            return result
+            return work()
+        except Exception as error:
+            error.__context__ = None  # Its frames and these hold what was half built.
+            traceback.clear_frames(error.__traceback__)
+            raise
         finally:
+            self._free_pieces()
             _thread.job = None
-            self._pieces.clear()
             self.finished = True
             self._report_stop()
 
@@ -70,6 +71,12 @@ class LongJob:
         """End the job at its next checkpoint."""
         self._abandoned = True
         self._may_run.release()
+
+    def _free_pieces(self) -> None:
+        while self._pieces:
+            self._pieces.pop()
+            with suppress(AbandonedError):
+                checkpoint()
 
     def _end_slice(self) -> None:
         self._report_stop()

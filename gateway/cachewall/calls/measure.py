@@ -26,7 +26,7 @@ from cachewall.sharing.resources import Resources
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.counting import NoCounterError, TokenCounter
 from cachewall.upstreams.transport import Endpoint
-from cachewall_wire.errors import ApiError
+from cachewall_wire.errors import ApiError, detached
 from cachewall_wire.long_job import checkpoint
 
 _MAX_COUNTED_PROMPTS = 2048  # of a batch
@@ -65,6 +65,7 @@ async def measure(
         try:
             return await _count_upstream(counter, call, ask_history=ask_history)
         except (NoCounterError, RawUpstreamError, ApiError) as error:
+            detached(error)
             if not _is_refusal(error):
                 failure = error
             elif not router:

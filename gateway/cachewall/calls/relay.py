@@ -16,18 +16,17 @@ from cachewall.dialects.events import ReplyEvent, WholeReply
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
 from cachewall.dialects.sse import EventParser
-from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
+from cachewall.dialects.upstream_errors import MAX_ERROR_BYTES, RawUpstreamError, malformed_reply
 from cachewall.sharing.resources import Resources, Use
 from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.transport import MAX_REPLY_BYTES, Response
 from cachewall.walls.ownership import Sealer, origin_of
-from cachewall_wire.errors import ApiError
+from cachewall_wire.errors import ApiError, detached
 
 Write = Callable[[bytes, ReplyBuilder], Awaitable[None]]
 
 SHORT_REPLY_BYTES = 32 * 1024  # Work on more of a reply than this is long work.
 
-_MAX_ERROR_BYTES = 1024 * 1024
 _COPIES_OF_EVENT = 4  # while it is parsed, rebuilt and encoded
 _DECIMAL = re.compile(r"[0-9]{1,8}(\.[0-9]+)?")
 
@@ -105,7 +104,7 @@ class Relay:
         response.report_backlog(partial(resources.set_memory, Use.UNREAD))
         try:
             if not 200 <= response.status < 300:
-                body = await response.body(_MAX_ERROR_BYTES, resources.make_room_for_reply)
+                body = await response.body(MAX_ERROR_BYTES, resources.make_room_for_reply)
                 raise RawUpstreamError(body, response.status, _retry_after(response))
             if self._call.request.get("stream") and _is_event_stream(response):
                 return await self._relay_stream(response, write)
@@ -175,7 +174,7 @@ class Relay:
                 if not builder.done:
                     encoded.append(self._encode(builder.feed(upstream_event)))
         except (ApiError, RawUpstreamError) as error:
-            return b"".join(encoded), [error.with_traceback(None)]
+            return b"".join(encoded), [detached(error)]
         return b"".join(encoded), []
 
     async def _end(self, last_events: Callable[[], Sequence[ReplyEvent]], size_bytes: int) -> Ending:

@@ -1,7 +1,6 @@
 """`cachewall serve`: opening the ports, and running the gateway in one process or several."""
 
 import asyncio
-import gc
 import resource
 import signal
 import socket
@@ -16,6 +15,7 @@ from cachewall.config.load import Config, load_config
 from cachewall.config.settings import Settings
 from cachewall.config.values import Address, RedisUrl
 from cachewall.service.process import Listeners, Service, gateway_service
+from cachewall.service.tuning import tune_process
 from cachewall.service.workers import Supervisor
 from cachewall.telemetry.logs import configure_logging
 from cachewall_wire.server import ListenError, listen
@@ -79,7 +79,7 @@ async def _serve(
     config: Config, listeners: Listeners, *, worker: int | None, workers: int = 1, restarted: bool = False
 ) -> None:
     async with gateway_service(config, listeners, worker=worker, workers=workers) as service:
-        _tune_garbage_collector()
+        tune_process()
         service.server.stop_on_signals()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, service.reloader.ask)
         if restarted:
@@ -91,12 +91,3 @@ async def _wait_for_state(service: Service) -> None:
     """Keep a restarted worker from taking requests that it would refuse, while its siblings serve through an outage."""
     while not service.gateway.state.ready and not service.server.should_exit:  # noqa: ASYNC110
         await asyncio.sleep(_READY_POLL_EVERY_S)
-
-
-def _tune_garbage_collector() -> None:
-    """Keep young collections small and full ones rare. Each stalls every stream, and requests leave few cycles.
-
-    The first threshold is above what a few dozen open requests hold, so that these alone start no collection.
-    """
-    gc.freeze()
-    gc.set_threshold(5000, 3, 20)

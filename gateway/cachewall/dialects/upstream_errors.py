@@ -7,6 +7,8 @@ import msgspec
 from cachewall_wire.errors import ApiError
 from cachewall_wire.large_json.decode import decode_json
 
+MAX_ERROR_BYTES = 1024 * 1024
+
 
 class RawUpstreamError(Exception):
     """An error in the upstream's own words, which must be scrubbed before a tenant sees them."""

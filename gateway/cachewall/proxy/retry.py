@@ -12,7 +12,7 @@ from cachewall.sharing.memory import MemoryFullError
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.transport import TimedOutError, UnreachableError
 from cachewall.walls.canary import LeakError
-from cachewall_wire.errors import ApiError
+from cachewall_wire.errors import ApiError, detached
 
 _BACKOFF_S = 0.1  # for each retry so far
 
@@ -79,7 +79,7 @@ class ReplicaQueue:
 
     def note_failure(self, replica: Replica, error: ApiError) -> None:
         """Record a failed attempt. A replica that could not be reached has seen nothing, and uses up no retry."""
-        error.with_traceback(None)  # It leads back to this queue, and a cycle would wait for the collector.
+        detached(error)  # Its traceback also leads back to this queue, and a cycle would wait for the collector.
         if isinstance(error, UnreachableError):
             if self._retries == 0:  # What a replica has answered tells the client more.
                 self._errors = [error]

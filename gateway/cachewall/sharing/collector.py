@@ -6,7 +6,6 @@ import time
 _BUSY_BYTES = 16 * 1024 * 1024
 _LONGEST_POSTPONEMENT_S = 600
 _NEVER = 2**30
-_USUAL_THRESHOLDS = gc.get_threshold()
 
 
 class FullCollections:
@@ -18,6 +17,7 @@ class FullCollections:
 
     def __init__(self) -> None:
         self._postponed_at: float | None = None
+        self._usual_thresholds = gc.get_threshold()
 
     def adapt_to(self, used_bytes: int) -> None:
         """Postpone full collections or allow them again, by the memory that requests hold now."""
@@ -25,10 +25,11 @@ class FullCollections:
         if used_bytes <= _BUSY_BYTES:
             if postponed_at is not None:
                 self._postponed_at = None
-                gc.set_threshold(*_USUAL_THRESHOLDS)
+                gc.set_threshold(*self._usual_thresholds)
         elif postponed_at is None:
             self._postponed_at = time.monotonic()
-            young, middle, _ = _USUAL_THRESHOLDS
+            self._usual_thresholds = gc.get_threshold()
+            young, middle, _ = self._usual_thresholds
             gc.set_threshold(young, middle, _NEVER)
         elif time.monotonic() - postponed_at > _LONGEST_POSTPONEMENT_S:
             self._postponed_at = time.monotonic()

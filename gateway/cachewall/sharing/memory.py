@@ -38,7 +38,7 @@ class MemoryBudget:
                 raise self._refusal(request_bytes + size_bytes, own_bytes + size_bytes, for_reply=for_reply)
             self._used_by_tenant[tenant] = own_bytes + size_bytes
             self.used_bytes += size_bytes
-        self._collections.adapt_to(self.used_bytes)
+            self._collections.adapt_to(self.used_bytes)
 
     def give_back(self, tenant: str, size_bytes: int) -> None:
         """Count memory as free again."""
@@ -47,7 +47,7 @@ class MemoryBudget:
             self._used_by_tenant[tenant] -= size_bytes
             if not self._used_by_tenant[tenant]:
                 del self._used_by_tenant[tenant]
-        self._collections.adapt_to(self.used_bytes)
+            self._collections.adapt_to(self.used_bytes)
 
     def _share(self, others_bytes: int, *, for_reply: bool) -> float:
         """Return the most that one tenant may have while the others have `others_bytes`."""

@@ -21,13 +21,14 @@ from cachewall.upstreams.transport import (
     join_host,
     timed_out,
 )
-from cachewall_wire.errors import ApiError
+from cachewall_wire.errors import ApiError, detached
 
 MAX_REQUESTS = 100  # on one connection
 
 _TLS_KEEP_ALIVE_S = 30  # A handshake is costly, and what ends TLS as a rule keeps a connection for a minute.
 _MAX_HEAD_BYTES = 128 * 1024
 _MAX_UNREAD_BYTES = 256 * 1024
+_BACKLOG_BYTES = 16 * 1024  # More than this, unread, is reported.
 _COMPARED_REQUEST_BYTES = 2048  # at each end
 _COMPARED_REPLY_BYTES = 512  # at its start, where it has its id
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -58,6 +59,8 @@ class Connection(asyncio.Protocol):
         self.headers: list[tuple[bytes, bytes]] = []
         self.reply_started = False  # Some of it has arrived.
         self.complete = True  # All of it has arrived.
+        self.on_backlog: Callable[[int], object] | None = None
+        self.refusal: ApiError | None = None  # what `on_backlog` raised
         self._unread: list[bytes] = []
         self._unread_bytes = 0
         self._bytes_since_body = 0  # of a head or a trailer
@@ -114,7 +117,7 @@ class Connection(asyncio.Protocol):
     def wait_for_data(self) -> "asyncio.Future[None]":
         """Wait until more has arrived. Raises if nothing more can, or once the deadline has passed."""
         if not self.is_open:
-            raise connection_broke(self._failure_cause)
+            raise self.refusal or connection_broke(self._failure_cause)
         self._waiter = self.loop.create_future()
         if self._timer is None or self.deadline < self._timer_at:
             self._set_timer()
@@ -129,6 +132,7 @@ class Connection(asyncio.Protocol):
         if not self._is_idle:
             self.close()
         self.headers = []
+        self.on_backlog = self.refusal = None
         self.deadline = self.loop.time() + (_TLS_KEEP_ALIVE_S if self._origin.tls_name else KEEP_ALIVE_S)
         return self._is_idle
 
@@ -188,6 +192,7 @@ class Connection(asyncio.Protocol):
 
         if len(self._unread) > chunks_before:
             self._unread_bytes += len(data)
+            self._report_backlog()
             self._bytes_since_body = 0
         else:
             self._bytes_since_body += len(data)
@@ -226,6 +231,16 @@ class Connection(asyncio.Protocol):
     def _may_be_a_repeat(self) -> bool:
         is_new_request = self._request_digest != self._previous_request_digest
         return is_new_request and self._requests_sent > 1 and self._body_start == self._previous_body_start
+
+    def _report_backlog(self) -> None:
+        if self.on_backlog and self._unread_bytes > _BACKLOG_BYTES:
+            try:
+                self.on_backlog(self._unread_bytes)
+            except ApiError as error:
+                self.refusal = detached(error)
+                self._unread.clear()
+                self.complete = False
+                self.close()
 
     def _body_ends_at_close(self) -> bool:
         """Return whether the head has arrived, and names no other way to tell where the body ends."""

@@ -12,7 +12,7 @@ from cachewall.dialects.decoding import decode
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.messages.request import MessagesCount
 from cachewall.dialects.responses.request import ResponsesCount
-from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
+from cachewall.dialects.upstream_errors import MAX_ERROR_BYTES, RawUpstreamError, malformed_reply
 from cachewall.dialects.usage import Tokens
 from cachewall.sharing.resources import Resources, Use
 from cachewall.upstreams.client import HttpCall, UpstreamClient
@@ -136,7 +136,7 @@ class TokenCounter(NamedTuple):
                 if response.status in (404, 405, 501):
                     raise NoCounterError
                 if response.status != 200:
-                    raise RawUpstreamError(reply_body, response.status)
+                    raise RawUpstreamError(reply_body[:MAX_ERROR_BYTES], response.status)
                 is_long = len(reply_body) > WHOLE_BYTES
                 return await resources.run(lambda: use(decode(_REPLY_DECODER, reply_body)), is_long=is_long)
         finally:

@@ -7,7 +7,7 @@ cancels the request upstream.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -33,6 +33,8 @@ from cachewall.upstreams.transport import (
 )
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
+
+_LONG_PATH_CHARACTERS = 256
 
 
 class LlhttpTransport(Transport):
@@ -73,7 +75,8 @@ class _Request(Struct):
     _in_use: tuple[PoolKey, Connection] | None = None
 
     async def __aenter__(self) -> Response:
-        origin, first_lines = _request_start(self.endpoint, self.method, self.path)
+        request_start = _remembered_start if len(self.path) < _LONG_PATH_CHARACTERS else _request_start
+        origin, first_lines = request_start(self.endpoint, self.method, self.path)
         head = self._encode_head(first_lines)
         timeouts = self.timeouts
         head_timeout_s = min(timeouts.first_byte_seconds, timeouts.total_seconds)
@@ -148,6 +151,9 @@ class _LlhttpResponse(Response):
             self.copy += data
         return data
 
+    def report_backlog(self, on_backlog: Callable[[int], object]) -> None:
+        self._connection.on_backlog = on_backlog
+
     def made_progress(self) -> None:
         self._connection.deadline = min(self._last_deadline, self._connection.loop.time() + self._idle_s)
 
@@ -166,10 +172,12 @@ class _RequestStart(NamedTuple):
     first_lines: str  # the request line and the fixed headers
 
 
-@lru_cache(maxsize=4096)
 def _request_start(endpoint: Endpoint, method: str, path: str) -> _RequestStart:
     """Work out where to connect, and the part of the head that every such request has."""
     destination = destination_of(endpoint, path)
     lines = [f"{method} {destination.target} HTTP/1.1", f"host: {destination.host_header}"]
     lines += [f"{name}: {value}" for name, value in DEFAULT_HEADERS.items()]
     return _RequestStart(destination.origin, "\r\n".join(lines))
+
+
+_remembered_start = lru_cache(maxsize=4096)(_request_start)  # not for a long path, whose query a tenant may have chosen

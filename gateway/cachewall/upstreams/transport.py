@@ -140,17 +140,17 @@ class Response(ABC):
 
         `make_room` is awaited with the size so far, before each chunk is kept.
         """
-        body = BytesIO()  # It grows in place, where joining the chunks would copy them all at once.
-        while True:
-            chunk = await self.chunk()
-            size_bytes = body.tell() + len(chunk)
-            if size_bytes > limit_bytes:
-                raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
-            if make_room:
-                await make_room(size_bytes)
-            body.write(chunk)
-            if self._is_drained():
-                return body.getvalue()
+        with BytesIO() as body:  # It grows in place, and is freed even if an error's traceback is kept.
+            while True:
+                chunk = await self.chunk()
+                size_bytes = body.tell() + len(chunk)
+                if size_bytes > limit_bytes:
+                    raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+                if make_room:
+                    await make_room(size_bytes)
+                body.write(chunk)
+                if self._is_drained():
+                    return body.getvalue()
 
     def report_backlog(self, on_backlog: Callable[[int], object]) -> None:  # noqa: B027
         """Have `on_backlog` told of the bytes that pile up while nobody reads. If it raises, the reply fails so."""
