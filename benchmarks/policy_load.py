@@ -70,14 +70,14 @@ def serve_busily(config_path: Path, workers: int) -> None:
         asyncio.get_running_loop().call_soon(keep_the_loop_busy)
 
     def when_serving() -> None:
-        tune_garbage_collector()
+        tune_process()
         sys.setswitchinterval(0.001)
         for _ in range(BUSY_THREADS):
             threading.Thread(target=spin, daemon=True).start()
         keep_the_loop_busy()
 
-    tune_garbage_collector = serve._tune_garbage_collector
-    serve._tune_garbage_collector = when_serving
+    tune_process = serve.tune_process
+    serve.tune_process = when_serving
     serve.run_serve(config_path, "info", workers)
 
 

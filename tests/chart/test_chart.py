@@ -255,3 +255,23 @@ def test_the_manuals_install_line(cluster):
     run_example(line, {"REGISTRY": "registry.example.com"}, cwd=ROOT, env=env)
     [container] = space.get("deployment", "cachewall")["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "registry.example.com/cachewall:0.1.0"
+
+
+@pytest.mark.parametrize(
+    ("values", "limit"),
+    [
+        ("workers=1", "1536Mi"),
+        ("workers=3", "4608Mi"),
+        ("workers=2,config.memory.total_bytes=268435456", "1536Mi"),
+        ("workers=1,config.max_body_bytes=67108864", "2560Mi"),
+        ("workers=1,config.hold.total_bytes=1073741824", "2560Mi"),
+        ("workers=3,resources.limits.memory=2Gi", "2Gi"),
+        ("resources.limits=null", None),
+    ],
+)
+def test_the_memory_limit_follows_from_the_budget_unless_it_is_given(values, limit):
+    deployment = rendered(next(iter(EXAMPLES)), "--set", "redis.enabled=true", "--set", values)[
+        "Deployment", "cachewall"
+    ]
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert container["resources"].get("limits", {}).get("memory") == limit

@@ -1,14 +1,17 @@
-"""Abusing a gateway that has a cap on its memory, while a quiet tenant goes on calling."""
+"""Abusing a gateway that has a cap on its memory, while a quiet tenant goes on calling. It needs Linux."""
 
 import asyncio
+import re
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 import uvloop
 
+from cachewall.cli.serve import raise_open_file_limit
 from tests.stress.abusers import abuses, costly_request, exchange, for_a_while, max_body_bytes, request_of
 from tests.stress.bystanders import quiet_tenant, upstreams
 from tests.stress.costly_inputs import EXCHANGES, chat
@@ -29,14 +32,11 @@ class Outcome(NamedTuple):
     said: str  # the statuses that the abuser got
     calls: list  # the quiet tenant's, meanwhile
     cpu_seconds: float  # of the gateway
+    peak_bytes: int  # resident
 
     @property
     def lost(self):
         return sum(call.status != 200 for call in self.calls)
-
-    @property
-    def peak_bytes(self):
-        return max(call.gateway_bytes for call in self.calls)
 
     def percentile(self, percent):
         seconds = sorted(call.seconds for call in self.calls)
@@ -51,24 +51,38 @@ class Siege(NamedTuple):
 
 
 class Target:
-    """A gateway with the default walls and limits, but for short timeouts, and its quiet tenant."""
+    """A gateway with the default walls and limits, but for short timeouts."""
 
-    def __init__(self, gateway, take_calls, replica_urls, scale):
+    def __init__(self, gateway, replica_urls, scale):
         url = urlsplit(gateway.url)
         self.address = (url.hostname, url.port)
         self.gateway = gateway
         self.abuses = abuses(self.address, scale)
         self._scale = scale
-        self._take_calls = take_calls
         self._replica_urls = replica_urls
         self._process = psutil.Process(gateway.process.pid)
+
+    @contextmanager
+    def with_quiet_tenant(self):
+        with quiet_tenant(self.address) as self._take_calls:
+            yield
+
+    def measure(self, abuse):
+        """Run a coroutine, and return what it returned with the gateway's CPU time and added memory."""
+        resident_before = self._process.memory_info().rss
+        cpu_before = sum(self._process.cpu_times()[:2])
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")  # to start the peak again
+        said = uvloop.run(for_a_while(GIVE_UP_S, abuse))
+        return said, sum(self._process.cpu_times()[:2]) - cpu_before, self._peak_bytes() - resident_before
 
     def observe(self, abuse):
         """Run a coroutine, and return what it returned with what the quiet tenant saw meanwhile."""
         self._take_calls()
-        cpu_before = sum(self._process.cpu_times()[:2])
-        said = uvloop.run(for_a_while(GIVE_UP_S, abuse))
-        return Outcome(said, self._take_calls(), sum(self._process.cpu_times()[:2]) - cpu_before)
+        said, cpu_seconds, _ = self.measure(abuse)
+        return Outcome(said, self._take_calls(), cpu_seconds, self._peak_bytes())
+
+    def _peak_bytes(self):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())[1]) * 1024
 
     def besiege(self):
         """Run all abuses at once, and meanwhile revoke a key and quarantine a replica."""
@@ -104,6 +118,7 @@ class Target:
 
 @contextmanager
 def target(folder, scale, altered="impatient"):
+    raise_open_file_limit()
     with ExitStack() as stack:
         urls = stack.enter_context(upstreams(3))
         pool = {"kind": "vllm", "urls": [{"url": urls[0], "name": "first"}, {"url": urls[1], "name": "second"}]}
@@ -117,8 +132,5 @@ def target(folder, scale, altered="impatient"):
         }
         deployment = Deployment(folder, urls[0], tenants=TENANTS, settings=settings, quick_hold=True)
         gateway = stack.enter_context(deployment.serving(altered=altered))
-        if hasattr(psutil, "RLIMIT_DATA"):  # Linux
-            psutil.Process(gateway.process.pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
-        url = urlsplit(gateway.url)
-        take_calls = stack.enter_context(quiet_tenant((url.hostname, url.port), gateway.process.pid))
-        yield Target(gateway, take_calls, urls, scale)
+        psutil.Process(gateway.process.pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+        yield Target(gateway, urls, scale)

@@ -14,6 +14,34 @@ CLOSE = "connection: close\r\n"
 GZIP = "content-encoding: gzip\r\n"
 HEALTH = b"GET /healthz HTTP/1.1\r\nhost: a\r\n\r\n"
 
+# For each abuse, the answers that it must get, and those that it may. A full share of memory is a 429.
+ANSWERS = {
+    "connections that send nothing": ("closed", ""),
+    "connections that drip their headers": ("closed", ""),
+    "connections with a large, unfinished head": ("closed", ""),
+    "connections that drip their bodies": ("408", "429"),
+    "a refused body that never ends": ("401", ""),
+    "endless headers": ("", "431 closed"),
+    "pipelined requests that are never read": ("", "borne closed"),
+    "a body in chunks of one byte": ("", "400 408 429"),
+    "a flood of bad keys": ("401", ""),
+    "a flood of bad tokens": ("401", ""),
+    "a flood of small requests": ("200", "429"),
+    "a flood of small, costly requests": ("200", "429"),
+    "a flood at an upstream's concurrency": ("200", "429"),
+    "costly bodies from a tenant over its limit": ("429", ""),
+    "14 costly bodies at once": ("", "200 429"),
+    "large bodies that stop short": ("", "408 429"),
+    "large bodies at a stalled upstream": ("", "200 408 429"),
+    "compression bombs": ("413", "429"),
+    "a million empty lists": ("", "413 429"),
+    "unread replies, with a concurrency of 1": ("200 429", ""),
+    "unread replies": ("", "200 429"),
+    "streams that are never read": ("closed", ""),
+    "an upstream's endless event": ("", "502 429 200"),  # After a heartbeat, the error is an event.
+    "an upstream's endless keep-alives": ("", "502 429 200"),
+}
+
 
 def head_of(length, tenant="hostile", more="", path=CHAT):
     key = key_of(tenant) if "." not in tenant else tenant
@@ -163,3 +191,16 @@ def abuses(address, scale):
 
 def max_body_bytes(scale):
     return 2**25 if scale >= 10 else 2**22
+
+
+def unexpected(said_by_abuse):
+    """Return the abuses that got an answer which they should not, or lack one that they must get."""
+    wrong = {}
+    for name, said in said_by_abuse.items():
+        if name in EXCHANGES:
+            required, allowed = "", f"{EXCHANGES[name](0).status} 429"
+        else:
+            required, allowed = ANSWERS[name]
+        if not set(required.split()) <= set(said.split()) <= set(f"{required} {allowed}".split()):
+            wrong[name] = said
+    return wrong

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import NamedTuple
 
-import psutil
 import uvloop
 
 from cachewall_wire.server import listen, url_of
@@ -33,7 +32,6 @@ class Call(NamedTuple):
     seconds: float
     status: int | None
     replica: str  # the port that answered
-    gateway_bytes: int  # resident
 
 
 @contextmanager
@@ -49,7 +47,7 @@ def _process(target, *args):
 
 @contextmanager
 def upstreams(count):
-    """Yield the URLs of replicas that never parse a request. A prompt chooses its reply; an ordinary one is the port."""
+    """Yield the URLs of replicas that parse no request. A prompt may choose its reply, which is else the port."""
     listeners = [listen("127.0.0.1", 0) for _ in range(count)]
     with _process(_serve, listeners):
         urls = [url_of(listener) + "/v1" for listener in listeners]
@@ -116,7 +114,7 @@ def _costly_reply(name, scale):
 
 
 @contextmanager
-def quiet_tenant(address, gateway_pid, tenant="quiet"):
+def quiet_tenant(address, tenant="quiet"):
     """Call the gateway one request after another. Yields a function that returns the calls since it was last used."""
     ours, theirs = _PROCESSES.Pipe()
 
@@ -124,13 +122,13 @@ def quiet_tenant(address, gateway_pid, tenant="quiet"):
         ours.send(None)
         return ours.recv()
 
-    with _process(_call_quietly, address, gateway_pid, tenant, theirs):
+    with _process(_call_quietly, address, tenant, theirs):
         take_calls()
         yield take_calls
 
 
-def _call_quietly(address, gateway_pid, tenant, pipe):
-    gateway, connection, calls = psutil.Process(gateway_pid), http.client.HTTPConnection(*address, timeout=60), []
+def _call_quietly(address, tenant, pipe):
+    connection, calls = http.client.HTTPConnection(*address, timeout=60), []
     for number in itertools.count():
         body = chat(f"Question {number}", model="limited" if number % 4 == 3 else "chat", stream=number % 2 == 0)
         started, status, text = time.monotonic(), None, b""
@@ -145,7 +143,7 @@ def _call_quietly(address, gateway_pid, tenant, pipe):
         if status == 200 and not port:
             status = None
         seconds = time.monotonic() - started
-        calls.append(Call(started, seconds, status, port[1].decode() if port else "", gateway.memory_info().rss))
+        calls.append(Call(started, seconds, status, port[1].decode() if port else ""))
         if pipe.poll(PAUSE_S):
             pipe.recv()
             pipe.send(calls)

@@ -1,6 +1,8 @@
+import sys
+
 import pytest
 
-from tests.stress import abuse, traffic
+from tests.stress import abuse, abusers, traffic
 
 pytestmark = pytest.mark.slow
 
@@ -16,20 +18,8 @@ def test_a_broken_connection_pool_fails_it(tmp_path, altered):
     assert traffic.run(tmp_path, 2000, altered=altered).problems["a reply or a header reached the wrong caller"]
 
 
-def test_every_attack_is_refused_while_a_well_behaved_tenant_is_served(tmp_path):
-    endings, statuses, *_ = abuse.run(tmp_path, altered="impatient", limit=2**22)
-    said = {name: ending.said for name, ending in endings.items()}
-    assert "429" in said.pop("8 large bodies that stop short") and said.pop("endless headers") in ("431", "closed")
-    assert said.pop("10 compression bombs") in ("413", "413 429")
-    assert said == {
-        "200 connections that send nothing": "closed",
-        "200 that drip their headers": "closed",
-        "100 that drip their bodies": "408",
-        "a refused body that never ends": "401",
-        "10 readers that never read": "closed",
-        "a million empty lists": "413",
-        "an upstream's endless event": "502",
-        "an upstream's endless keep-alives": "502",
-        "3,000 bad credentials": "401",
-    }
-    assert set(statuses) == {200}
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps and reads a process's memory as only Linux can")
+def test_every_abuse_is_refused_or_served_while_a_quiet_tenant_loses_no_request(tmp_path):
+    with abuse.target(tmp_path, scale=1) as target, target.with_quiet_tenant():
+        siege = target.besiege()
+    assert siege.outcome.lost == 0 and abusers.unexpected(siege.said) == {}

@@ -2,11 +2,15 @@
 
 import json
 import re
+import select
 import socket
+import threading
 
 import httpx
 import pytest
 
+from cachewall_wire import spare_connections
+from cachewall_wire.connection import Connection
 from tests.support.deployment import HELLO, key_of
 from tests.support.servers import eventually
 
@@ -70,3 +74,60 @@ def test_a_client_that_leaves_cancels_its_request_though_another_is_pipelined(cl
     client.close()
     eventually(lambda: upstream.cancelled)
     assert len(upstream.seen) == 1
+
+
+HEALTH = b"GET /healthz HTTP/1.1\r\nhost: a\r\n\r\n"
+
+
+def test_requests_are_parsed_only_a_little_ahead_and_all_are_answered(client, upstream, monkeypatch):
+    depths, parse = [], Connection.on_headers_complete
+
+    def on_headers_complete(self):
+        parse(self)
+        depths.append(len(self.pipeline))
+
+    gate = upstream.waits()
+    monkeypatch.setattr(Connection, "on_headers_complete", on_headers_complete)
+    with socket.create_connection(client.getpeername(), timeout=30) as eager:
+        requests = post() + BODY + HEALTH * 3000 + post(b"connection: close\r\n") + BODY
+        sending = threading.Thread(target=eager.sendall, args=(requests,))
+        sending.start()
+        eventually(lambda: upstream.seen)
+        gate.set()
+        said = eager.makefile("rb").read()
+        sending.join()
+    assert said.count(b"HTTP/1.1 200") == len(depths) == 3002 and max(depths) <= 32
+
+
+def test_a_body_in_tiny_chunks_arrives_whole(client, upstream):
+    body = json.dumps({"model": "chat", "messages": [{"role": "user", "content": "ab" * 10_000}]}).encode()
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body)
+    client.sendall(CHUNKED + chunks + b"0\r\n\r\n" + post(b"connection: close\r\n") + BODY)
+    assert re.findall(rb"HTTP/1.1 (\d+)", client.makefile("rb").read()) == [b"200", b"200"]
+    assert upstream.seen[0].body["messages"][0]["content"].endswith("ab" * 10_000)
+
+
+@pytest.mark.parametrize(("headers", "status"), [(990, b"200"), (1001, b"431")])
+def test_the_number_of_headers_is_bounded(client, headers, status):
+    client.sendall(post(b"a: b\r\n" * headers) + BODY)
+    assert client.recv(12) == b"HTTP/1.1 " + status
+
+
+def test_unfinished_heads_push_out_each_other_and_no_other_connection(client, upstream, cleanup, monkeypatch):
+    def connect(data):
+        connection = cleanup.enter_context(socket.create_connection(client.getpeername(), timeout=30))
+        connection.sendall(data)
+        return connection
+
+    monkeypatch.setattr(spare_connections, "MAX_TOTAL_BYTES", 500_000)
+    gate = upstream.waits()
+    running, uploading = connect(post() + BODY), connect(post() + BODY[:10])
+    client.sendall(HEALTH)
+    assert client.recv(4096).startswith(b"HTTP/1.1 200")
+    unfinished = [connect(b"GET /healthz HTTP/1.1\r\na: " + b"x" * 100_000) for _ in range(20)]
+    eventually(lambda: len(select.select(unfinished, [], [], 0)[0]) >= 16, timeout=10)  # They have been dropped.
+
+    gate.set()
+    uploading.sendall(BODY[10:])
+    client.sendall(post(b"connection: close\r\n") + BODY)
+    assert running.recv(12) == uploading.recv(12) == b"HTTP/1.1 200" and b"Ready." in client.makefile("rb").read()

@@ -124,3 +124,17 @@ storageClassName: {{ . | quote }}
 -}}
 {{- toYaml (mergeOverwrite $config $own) -}}
 {{- end }}
+
+{{/* The gateway's resources. A memory limit of `auto` follows from its budget, whose default is the gateway's own. */}}
+{{- define "cachewall.resources" -}}
+{{- $resources := deepCopy (.Values.resources | default dict) }}
+{{- if eq (toString (get ($resources.limits | default dict) "memory")) "auto" }}
+  {{- $config := .Values.config | default dict }}
+  {{- $hold := $config.hold | default dict }}
+  {{- $largest := max (int64 $config.max_body_bytes) (int64 $hold.request_bytes) }}
+  {{- $budget := max 1073741824 (mul 32 $largest) (mul 2 (int64 $hold.total_bytes)) }}
+  {{- $budget = int64 ($config.memory | default dict).total_bytes | default $budget }}
+  {{- $_ := set $resources.limits "memory" (printf "%dMi" (mul .Values.workers (add (div $budget 1048576) 512))) }}
+{{- end }}
+{{- toJson $resources }}
+{{- end }}

@@ -73,7 +73,7 @@ spec:
           {{- if int .Values.preStopSeconds }}
           lifecycle: {preStop: {sleep: {seconds: {{ int .Values.preStopSeconds }}}}}
           {{- end }}
-          resources: {{ toJson .Values.resources }}
+          resources: {{ include "cachewall.resources" . }}
           {{- /* No subPath, which would never see an update. */}}
           volumeMounts:
             - {name: config, mountPath: /cachewall/config, readOnly: true}

@@ -16,6 +16,7 @@ _PLAIN_KEY = re.compile(r"[a-z0-9_]{1,32}")
 
 # The bounds on one setting.
 _MAX_WORDS = 12
+_MAX_WORD_CHARACTERS = 64
 _MAX_KEYS = 12
 _MAX_LIST_LENGTH = 4
 
@@ -71,7 +72,7 @@ def has_only_words(value: Any) -> bool:
     if value is None or isinstance(value, (int, float)):
         return True
     strings = strings_in(value)
-    if len(strings) > _MAX_WORDS:
+    if len(strings) > _MAX_WORDS or any(len(string) > _MAX_WORD_CHARACTERS for string in strings):
         return False
     return all(is_word(_DATE_SUFFIX.sub("", string)) for string in strings) and _is_small(value)
 

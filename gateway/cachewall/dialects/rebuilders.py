@@ -26,6 +26,7 @@ from cachewall_wire.long_job import checkpoint
 Rebuilder = Callable[[Any, Visitor], Any]
 
 _DATE_OR_END = re.compile(r"(_\d{4}_?\d\d_?\d\d)?$")  # as in `web_search_20250305`
+_MAX_TYPE_CHARACTERS = 128
 _SMALLEST_CARD_NUMBER = 10**12
 _TYPE_NAMES = {
     str: "a string",
@@ -152,7 +153,7 @@ def tagged_union(
 
     def rebuild(value: Any, visitor: Visitor) -> Any:
         type_name = OBJECT(value, visitor).get("type") or default_type
-        if isinstance(type_name, str):
+        if isinstance(type_name, str) and len(type_name) <= _MAX_TYPE_CHARACTERS:
             rebuilder = rebuilders.get(type_name) or rebuilders.get(_DATE_OR_END.sub("*", type_name, count=1))
             if rebuilder:
                 return rebuilder(value, visitor)

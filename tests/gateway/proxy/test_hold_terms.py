@@ -154,3 +154,38 @@ def test_reasoning_is_waited_out_on_an_upstream_that_is_silent_until_its_first_t
     request, curve = plain("chat", stream=True, reasoning_effort="high"), CURVE._replace(opens_late_on="chat")
     hit, miss = (times_seen("chat", request, script(one), naive=False, curve=curve) for one in (HIT_S, MISS_S))
     assert hit == pytest.approx(miss, abs=0.002)
+
+
+def end_of_a_large_reply(prefill_s, *, own_backlog_s, shares_account):
+    """When a large reply ends, if each turn on its tenant's first account waits behind that tenant's other work."""
+    loop = VirtualLoop()
+    request = {"model": "chat", "input": "text"}
+    call = build("embeddings", request)
+    builder = builder_for(call, request, "replica", "id", 1)
+    client = TimedClient(loop)
+
+    async def run_behind_backlog(work, **_):
+        await asyncio.sleep(own_backlog_s)
+        return work()
+
+    async def body(**_):
+        await asyncio.sleep(prefill_s)
+        return b'{"data":[{"embedding":"%b"}]}' % (b"A" * 100_000)
+
+    async def run():
+        client.resources.run = run_behind_backlog
+        writer = Holds(loop.time, lambda: 0).new_writer(client, "a", "chat", HoldTerms(1.0), bool)
+        how = (client.resources, None) if shares_account else (writer.resources, writer.before_long_ending)
+        relay = Relay(call, builder, call.dialect.encoder(request, builder.context), Attempt("", "", "", "", ""), *how)
+        response = SimpleNamespace(status=200, body=body, report_backlog=bool)
+        return await writer.deliver(lambda: relay.run(response, writer.write))
+
+    assert len(loop.run_until_complete(run()).body) > 100_000
+    loop.close()
+    return loop.time()
+
+
+@pytest.mark.parametrize("shares_account", [False, True], ids=["as built", "control"])
+def test_a_tenant_cannot_make_only_a_miss_overrun_by_keeping_its_own_turns_busy(shares_account):
+    hit, miss = (end_of_a_large_reply(s, own_backlog_s=0.5, shares_account=shares_account) for s in (HIT_S, MISS_S))
+    assert (hit == pytest.approx(miss, abs=0.002)) != shares_account
