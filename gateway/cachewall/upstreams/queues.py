@@ -9,7 +9,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -184,7 +184,7 @@ class Turn:
         while True:
             if not passed_throttles:
                 await self._wait_while_slowed(queue, replicas, deadline)
-            await _acquire(queue.slots, self._tenant, deadline, _no_slot_in_time())
+            await _acquire(queue.slots, self._tenant, deadline, _no_slot_in_time)
             self._has_slot = True
             # A 429 may have come meanwhile.
             now = time.monotonic()
@@ -197,7 +197,7 @@ class Turn:
 
     async def _wait_while_slowed(self, queue: UpstreamQueue, replicas: Sequence[Replica], deadline: float) -> None:
         line = f"{self._tenant}\t{self._route.upstream_model}"
-        await _acquire(queue.slowed, line, deadline, _slowed(_RETRY_AFTER_S))
+        await _acquire(queue.slowed, line, deadline, _slowed)
         try:
             while wait_s := self._pass_throttles(queue, replicas, time.monotonic()):
                 if time.monotonic() + wait_s > deadline:
@@ -252,7 +252,7 @@ class UpstreamQueues:
         if queue is None:
             yield
             return
-        await _acquire(queue.slots, _PROBES, time.monotonic() + _PROBE_WAIT_S, _no_slot_in_time())
+        await _acquire(queue.slots, _PROBES, time.monotonic() + _PROBE_WAIT_S, _no_slot_in_time)
         try:
             yield
         finally:
@@ -264,12 +264,12 @@ class UpstreamQueues:
         return self._queues.get(route.upstream_name)
 
 
-async def _acquire(queue: FairQueue, owner: str, deadline: float, error: ApiError) -> None:
+async def _acquire(queue: FairQueue, owner: str, deadline: float, make_error: Callable[[], ApiError]) -> None:
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
             await queue.acquire(owner)
     except TimeoutError:
-        raise error from None
+        raise make_error() from None
 
 
 def _no_slot_in_time() -> ApiError:
@@ -278,6 +278,6 @@ def _no_slot_in_time() -> ApiError:
     return error.because("none of the upstream's `concurrency` slots came free in time")
 
 
-def _slowed(wait_s: float) -> ApiError:
+def _slowed(wait_s: float = _RETRY_AFTER_S) -> ApiError:
     message = "The upstream's rate limit is reached, and your requests are slowed because they used the most of it."
     return ApiError("rate_limit_exceeded", message, headers={"retry-after": str(math.ceil(wait_s))})

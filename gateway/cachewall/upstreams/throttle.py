@@ -61,6 +61,7 @@ class Throttle:
         self._uses: dict[str, _Use] = {}
         self._heavy: dict[str, _Use] = {}
         self._ranked_at = -math.inf
+        self._paused_for_s = 0.0  # the longest wait that the heavy users were given since then
 
     @property
     def is_empty(self) -> bool:
@@ -86,14 +87,18 @@ class Throttle:
         own_use = self._uses.get(tenant)
         if own_use:
             own_use.accepted_requests = max(0, own_use.accepted_requests - 1)
-        if now - self._ranked_at >= _RANK_EVERY_S or not self._heavy:
+        wait_s = _wait_s(retry_after_s, held=held)
+        is_first_heavy = not self._heavy and own_use is not None and own_use.units >= _MIN_HEAVY_UNITS
+        if now - self._ranked_at >= _RANK_EVERY_S or is_first_heavy:
             self._rank(now)
-        for use in self._heavy.values():
-            pause_s = min(_wait_s(retry_after_s, held=held or use.is_held), _MAX_PAUSE_S)
-            use.pause(now + pause_s + _HEAD_START_S, now)
+        if wait_s > self._paused_for_s:
+            self._paused_for_s = wait_s
+            for use in self._heavy.values():
+                pause_s = min(_wait_s(retry_after_s, held=held or use.is_held), _MAX_PAUSE_S)
+                use.pause(now + pause_s + _HEAD_START_S, now)
         if not self._heavy or tenant in self._heavy:
             return None
-        return _wait_s(retry_after_s, held=held)
+        return wait_s
 
     def is_paused(self, tenant: str, now: float) -> bool:
         """Return whether a tenant may send nothing at all for now."""
@@ -126,6 +131,7 @@ class Throttle:
         threshold = max(_MIN_HEAVY_UNITS, most_units * _HEAVY_SHARE)
         self._heavy = {tenant: use for tenant, use in self._uses.items() if use.units >= threshold}
         self._ranked_at = now
+        self._paused_for_s = 0
 
 
 def _wait_s(retry_after_s: int | None, *, held: bool) -> float:
