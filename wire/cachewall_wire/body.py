@@ -25,6 +25,8 @@ LARGE_BODY_BYTES = WHOLE_BYTES  # It is worked on by a thread. A smaller one can
 
 _GZIP_PIECE_BYTES = 256 * 1024
 _SHORT_BYTES = 4096  # up to which a body is not measured, unless it has brackets enough to nest too deep
+_VALUE_BYTES = 64
+_CONTAINER_BYTES = 184
 
 _LONE_SURROGATE = re.compile(
     rb"""\\u[dD] (?: [89abAB][0-9a-fA-F]{2} (?!\\u[dD][c-fC-F])     # a first half with no second
@@ -109,12 +111,16 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 
 def parse_and_measure(body: bytes) -> ParsedBody:
-    """Parse a body as `parse_object` does. The footprint of a short one is given as nothing."""
+    """Parse a body as `parse_object` does. The footprint of a short one is only estimated."""
     fields = _decode(body.removeprefix(codecs.BOM_UTF8))
     if not isinstance(fields, dict):
         raise invalid("The request body must be a JSON object.")
-    if len(body) <= _SHORT_BYTES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
-        return ParsedBody(fields, Footprint(0, 0, 0))
+    if len(body) <= _SHORT_BYTES:
+        containers = body.count(b"[") + body.count(b"{")
+        if containers <= MAX_DEPTH:
+            values = body.count(b",") + 1
+            memory_bytes = len(body) + _VALUE_BYTES * values + _CONTAINER_BYTES * containers
+            return ParsedBody(fields, Footprint(memory_bytes, values, depth=containers))
     footprint = footprint_of(fields)
     if footprint.depth > MAX_DEPTH:
         raise _too_deep()

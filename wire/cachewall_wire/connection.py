@@ -22,6 +22,7 @@ MAX_HEAD_BYTES = 128 * 1024
 MAX_HEADERS = 1000
 MAX_PIPELINED_BYTES = 64 * 1024  # of the requests that are parsed ahead, with what each takes beside its bytes
 
+_MAX_UNSENT_BYTES = 16 * 1024  # Past this, the next write waits for the client.
 _REQUEST_BYTES = 4096  # what a parsed request takes
 _HEADER_BYTES = 128  # and each of its headers
 _SHORTEST_SLICE_BYTES = 512
@@ -66,6 +67,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.parser = self._parser = _Parser(self)
+        transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
         self.flow = self._flow = _Flow(transport)
         self._open_requests: deque[RequestResponseCycle] = deque()
         self._head_without_upgrade = b""

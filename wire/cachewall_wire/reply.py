@@ -68,7 +68,7 @@ class Reply:
         await self._start(200, _EVENT_STREAM)
 
     async def write(self, data: bytes, *, start: int = 0, end: int | None = None, last: bool = False) -> None:
-        """Send `data[start:end]` as fast as the client reads it. On return, at most two pieces are still unsent."""
+        """Send `data[start:end]` as fast as the client reads it. On return, about one piece may be unsent."""
         if end is None:
             end = len(data)
         self.open_writes += 1

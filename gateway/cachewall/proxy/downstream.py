@@ -15,7 +15,7 @@ from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall_wire.errors import ApiError
 from cachewall_wire.reply import PIECE_BYTES, Reply
 
-_REQUEST_BYTES = 96 * 1024  # its own objects, two connections, and what a socket takes before a write must wait
+_REQUEST_BYTES = 52 * 1024  # its own objects, two connections, and what a socket takes before a write must wait
 _HEADER_BYTES = 128
 _MOST_EARLY_BODY_BYTES = 320 * 1024  # that the server reads before it is asked for any
 
