@@ -19,11 +19,12 @@ from cachewall.providers.kinds import Kind
 from cachewall.upstreams.client import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.walls.canary import canary_of, line_of
-from cachewall.walls.canary_scanner import CanaryScanner
+from cachewall.walls.canary_scanner import CanaryScanner, candidates_in
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.ownership import Origin, Sealer
 from cachewall.walls.partition import Partition
 from cachewall.walls.redaction import Redactor
+from cachewall_wire.body import LARGE_BODY_BYTES
 from cachewall_wire.errors import invalid
 from cachewall_wire.large_json.encode import encode_json
 
@@ -77,6 +78,7 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
     refers_to_stored: bool = False  # The body does not show the size of what it refers to.
     account_bound: bool = False  # It makes sense only on this upstream's account.
     origin: Origin | None = None  # the replica that has what it refers to
+    canary_candidates: set[bytes] | None = None  # in a large body, so that no reply's scan has to read it
     stored_created_at: int | None = None  # when the stored response that it asks about was made
 
     def with_http(self, http: HttpCall) -> "WalledCall":
@@ -97,9 +99,10 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
     def new_scanner(self) -> CanaryScanner:
         """Return a canary scanner for one reply to this call."""
         walls = self.walls
-        return CanaryScanner(
-            walls.keyring, walls.partition, self.http.body or b"", scan=walls.scan, history=self.refers_to_stored
-        )
+        request: bytes | set[bytes] = self.http.body or b""
+        if self.canary_candidates is not None:
+            request = self.canary_candidates
+        return CanaryScanner(walls.keyring, walls.partition, request, scan=walls.scan, history=self.refers_to_stored)
 
 
 def build_call(
@@ -163,6 +166,9 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
         output_tokens = min(max(0, dialect.output_tokens(request)), _MAX_OUTPUT_TOKENS)
     else:
         body = encode_json(request)
+    canary_candidates = None
+    if walls.scan and len(body) > LARGE_BODY_BYTES:
+        canary_candidates = candidates_in(body, walls.keyring)
     return WalledCall(
         route=route,
         dialect=dialect,
@@ -180,6 +186,7 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
         refers_to_stored=visitor.refers_to_stored,
         account_bound=visitor.account_bound,
         origin=visitor.origin,
+        canary_candidates=canary_candidates,
     )
 
 

@@ -94,6 +94,9 @@ class Relay:
         self._attempt = attempt
         self._resources = resources
         self._before_long_ending = before_long_ending
+        # A response can hold compressed text, of which a tenant's own server could send a bomb.
+        may_have_bomb = call.route.has_own_servers and call.dialect.name == "responses"
+        self._is_all_long = encoder.is_slow or may_have_bomb
 
     async def run(self, response: Response, write: Write) -> Ending:
         """Read the reply to its end. A stream's events go to `write` as they come, all but the closing ones.
@@ -150,7 +153,7 @@ class Relay:
     async def _relay_piece(self, parser: EventParser, piece: bytes, response: Response, write: Write) -> int:
         """Rebuild the events that a piece of the stream completes, and write them together. Returns their size."""
         builder = self._builder
-        is_long = parser.pending_bytes > SHORT_REPLY_BYTES or self._encoder.is_slow
+        is_long = parser.pending_bytes > SHORT_REPLY_BYTES or self._is_all_long
         rebuilding = partial(self._rebuild_events, parser, piece)
         encoded, errors = await self._resources.run(rebuilding, is_long=is_long, keeps_decoded=True)
         if encoded:
@@ -179,7 +182,7 @@ class Relay:
 
     async def _end(self, last_events: Callable[[], Sequence[ReplyEvent]], size_bytes: int) -> Ending:
         """Make the reply's ending from its last events, which come of about `size_bytes` from the upstream."""
-        is_long = size_bytes > SHORT_REPLY_BYTES or self._encoder.is_slow
+        is_long = size_bytes > SHORT_REPLY_BYTES or self._is_all_long
         resources = self._resources
         if is_long:
             resources.add_memory(Use.REPLY, size_bytes)  # for their encoding

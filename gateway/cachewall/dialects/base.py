@@ -74,6 +74,10 @@ class Dialect:
                 return user
         return None
 
+    def has_compressed_text(self, request: Json) -> bool:
+        """Return whether rebuilding a request may take far longer than its size suggests. It need not be valid."""
+        return False
+
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
         """Return the shapes and the layout of a rebuilt request, and what the marker cannot cover in it."""
         return Form(("plain",), forms.TEXT)

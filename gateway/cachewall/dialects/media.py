@@ -9,6 +9,7 @@ import imagesize
 
 from cachewall.dialects import long_base64
 from cachewall.walls.slices import SLICE_LENGTH
+from cachewall_wire.long_job import checkpoint
 
 MediaKind = Literal["image", "audio", "video", "file"]
 
@@ -94,6 +95,7 @@ def _decoded(value: str) -> bytes:
 def _after_first_comma(value: str) -> int:
     """Return the position after the first comma, or the end if there is none."""
     for start in range(0, len(value), SLICE_LENGTH):
+        checkpoint()
         comma = value.find(",", start, start + SLICE_LENGTH)
         if comma >= 0:
             return comma + 1
@@ -133,6 +135,7 @@ def _count_pages(data: bytes) -> int:
     """Count the pages that a PDF declares in the clear. Nothing in it is decompressed."""
     pages = 0
     for start in range(0, len(data), SLICE_LENGTH):
+        checkpoint()
         end = start + SLICE_LENGTH
         pages += len(_PDF_PAGE.findall(data, start, end + _PDF_PAGE_BYTES))
         pages -= len(_PDF_PAGE.findall(data, end, end + _PDF_PAGE_BYTES))  # These start in the next slice.

@@ -1,10 +1,13 @@
 """Any rebuilt request as plain text, for counting its tokens. Nothing is ever generated from this."""
 
+import codecs
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cachewall.dialects.json_values import Json, object_at, text_of
+from cachewall.walls.slices import concatenate, slices_of
 from cachewall_wire.large_json.encode import encode_json
+from cachewall_wire.long_job import checkpoint
 
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_PROMPT = 8
@@ -62,6 +65,7 @@ def framing_tokens(chat: PlainChat) -> int:
 def _from_chat(request: Json) -> PlainChat:
     messages = []
     for message in request["messages"]:
+        checkpoint()
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
         messages.append(message | {"content": reasoning + text_of(message.get("content"))})
     schema = object_at(request, "response_format").get("json_schema")
@@ -87,6 +91,7 @@ def _from_messages_or_responses(request: Json) -> PlainChat:
 
 def _as_message(turn: Json) -> Json:
     """Turn a message or a Responses item into a chat message. A tool's output counts as the user's."""
+    checkpoint()
     if turn.get("role"):
         role = turn["role"]
     elif str(turn.get("type")).endswith("output"):
@@ -126,4 +131,5 @@ def _json_text(value: object) -> str:
     """Return a value as JSON, or nothing if it is empty."""
     if not value:
         return ""
-    return encode_json(value).decode()
+    encoded = encode_json(value)
+    return concatenate(codecs.iterdecode(slices_of(encoded), "utf-8"))

@@ -13,8 +13,13 @@ _SGLANG_PREFIX = "sglang-reasoning-v1."
 _MAX_TEXT_BYTES = 8 * 1024 * 1024
 
 
+def is_packed(value: object) -> bool:
+    """Return whether a value is compressed reasoning, which may unpack to a thousand times its size."""
+    return isinstance(value, str) and value.startswith(_SGLANG_PREFIX)
+
+
 class ReasoningState:
-    """Unpacks and packs the `encrypted_content` values of one request, within one bound on their total size."""
+    """Unpacks and packs the `encrypted_content` values of one request or reply, within a bound on their total size."""
 
     def __init__(self, *, is_plain: bool) -> None:
         self._is_plain = is_plain
@@ -24,7 +29,7 @@ class ReasoningState:
         """Return the text in a value, or None if it is really encrypted. Raises `ValueError` with the reason."""
         if self._is_plain:
             return value
-        if not value.startswith(_SGLANG_PREFIX):
+        if not is_packed(value):
             return None
         try:
             compressed = long_base64.decode(value, len(_SGLANG_PREFIX), url_safe=True)

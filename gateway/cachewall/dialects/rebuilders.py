@@ -27,6 +27,7 @@ Rebuilder = Callable[[Any, Visitor], Any]
 
 _DATE_OR_END = re.compile(r"(_\d{4}_?\d\d_?\d\d)?$")  # as in `web_search_20250305`
 _MAX_TYPE_CHARACTERS = 128
+_FEW_TEXTS = 8
 _SMALLEST_CARD_NUMBER = 10**12
 _TYPE_NAMES = {
     str: "a string",
@@ -243,6 +244,8 @@ def free_json(value: Any, visitor: Visitor) -> Any:
     if type(value) is str:
         return visitor.text(value)
     if type(value) is list:
+        if len(value) > _FEW_TEXTS and set(map(type, value)) == {str}:
+            return visitor.texts(value)
         return [free_json(element, visitor) for element in value]
     if type(value) is dict:
         rebuilt: Json = {}

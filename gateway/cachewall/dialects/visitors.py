@@ -1,6 +1,7 @@
 """What happens to the text, media and ids that rebuilders come upon, in a request and in a reply."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 from cachewall.dialects.json_values import Json
@@ -34,6 +35,10 @@ class Visitor:
     def text(self, value: str) -> str:
         """Handle text that a model reads or wrote."""
         return value
+
+    def texts(self, values: list[str]) -> list[str]:
+        """Handle each of many texts as `text` does."""
+        return list(map(self.text, values))
 
     def string(self, value: str) -> str:
         """Handle a name, a setting, or an id that refers to nothing stored."""
@@ -136,6 +141,13 @@ class RequestVisitor(Visitor):
             return self._redactor.apply(value)
         except SensitiveTextError as description:
             raise self.refusal(f"holds {description}, which this tenant's policy keeps out of prompts") from None
+
+    def texts(self, values: list[str]) -> list[str]:
+        """Redact many texts at once, which costs much less than one by one."""
+        if self._redactor is not None:
+            with suppress(SensitiveTextError):  # `text` will word the refusal.
+                return self._redactor.apply_all(values)
+        return super().texts(values)
 
     def string(self, value: str) -> str:
         """Redact a name as text, since it may reach the prompt too."""
@@ -268,7 +280,7 @@ class ReplyVisitor(Visitor):
         self._scanner = scanner
         self._seal = seal
         self._dedicated = dedicated
-        self._plain_reasoning = plain_reasoning
+        self._reasoning = ReasoningState(is_plain=plain_reasoning)
 
     def text(self, value: str) -> str:
         """Remove the partition's own canary, and raise at another's."""
@@ -281,7 +293,7 @@ class ReplyVisitor(Visitor):
     def encrypted(self, value: str) -> str:
         """Scan the reasoning inside, if the engine only packed it."""
         try:
-            text = ReasoningState(is_plain=self._plain_reasoning).unpack(value)
+            text = self._reasoning.unpack(value)
         except ValueError:
             raise malformed_reply() from None
         if text:

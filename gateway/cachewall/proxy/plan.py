@@ -74,6 +74,7 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route) -
     walling = partial(apply_walls, rebuilt, route, walls, force_stream=force_stream)
     call = await resources.run(walling, is_long=request.is_large)
     growth_bytes = len(call.http.body or b"") - request.size_bytes  # Redaction can make a text longer.
+    growth_bytes += sum(map(len, call.reasoning_texts))
     resources.add_memory(Use.CALL, 2 * max(0, growth_bytes))
     return Plan(
         call=call.with_http(request.version.apply_to(call.http)),

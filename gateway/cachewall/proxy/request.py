@@ -23,9 +23,8 @@ from cachewall_wire.errors import invalid
 
 _COPIES = 3  # of a body that are in memory once it has been parsed, rebuilt and encoded
 
-# Beyond these, rebuilding a request may take too long for the event loop.
 _MANY_VALUES = 4000
-_MUCH_TO_REDACT_BYTES = 32 * 1024
+_MUCH_TO_REDACT_BYTES = 4096
 
 _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _AZURE_API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
@@ -92,10 +91,9 @@ async def read(client: Downstream) -> RawBody:
 
 async def validate(client: Downstream, caller: Caller, body: RawBody) -> ValidatedRequest:
     """Parse the body, and find the request's route and partition. Raises `ApiError` if it has none."""
-    fields, footprint = await client.resources.run(partial(_parse, body), is_long=body.is_large)
+    parsed = await client.resources.run(partial(_parse, body), is_long=body.is_large)
+    fields, footprint = parsed
     client.resources.set_memory(Use.BODY, footprint.memory_bytes)
-    redact = caller.policy.redact
-    has_much_to_redact = body.size_bytes > _MUCH_TO_REDACT_BYTES and bool(redact.detect or redact.patterns)
     if "deployment" in client.path_params:  # Azure's clients name the model in the path.
         fields["model"] = client.path_params["deployment"]
     model = fields.get("model")
@@ -115,8 +113,17 @@ async def validate(client: Downstream, caller: Caller, body: RawBody) -> Validat
         resources=client.resources,
         size_bytes=body.size_bytes,
         memory_bytes=footprint.memory_bytes,
-        is_large=body.is_large or footprint.values > _MANY_VALUES or has_much_to_redact,
+        is_large=_is_large(body, parsed, caller.policy, client.dialect),
     )
+
+
+def _is_large(body: RawBody, parsed: ParsedBody, policy: Policy, dialect: Dialect) -> bool:
+    """Return whether rebuilding a request could take too long for the event loop, were it the worst of its size."""
+    if body.is_large or parsed.footprint.values > _MANY_VALUES:
+        return True
+    if body.size_bytes > _MUCH_TO_REDACT_BYTES and (policy.redact.detect or policy.redact.patterns):
+        return True
+    return dialect.has_compressed_text(parsed.fields)
 
 
 def _parse(body: RawBody) -> ParsedBody:

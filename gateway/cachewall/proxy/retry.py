@@ -12,6 +12,7 @@ from cachewall.sharing.memory import MemoryFullError
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.transport import TimedOutError, UnreachableError
 from cachewall.walls.canary import LeakError
+from cachewall.walls.canary_scanner import ScanLimitError
 from cachewall_wire.errors import ApiError, detached
 
 _BACKOFF_S = 0.1  # for each retry so far
@@ -104,7 +105,7 @@ class ReplicaQueue:
 
 def _is_transient(error: ApiError) -> bool:
     """Whether the failure is the upstream's, so that the same request may succeed elsewhere or later."""
-    if isinstance(error, ShortCountError | HoldFullError | MemoryFullError):
+    if isinstance(error, ShortCountError | HoldFullError | MemoryFullError | ScanLimitError):
         return False
     return error.status in (408, 429) or error.code.startswith("upstream_")
 

@@ -46,6 +46,11 @@ class Route:
         return self.owner
 
     @cached_property
+    def has_own_servers(self) -> bool:
+        """Whether the tenant runs the replicas itself, and so can make them send anything."""
+        return self.replicas != self.upstream.urls
+
+    @cached_property
     def rendering(self) -> Rendering:
         """How the upstream turns a request into a prompt."""
         return self.kind.rendering

@@ -23,6 +23,7 @@ from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 from cachewall.walls.slices import concatenate, encode, slices_of
 from cachewall_wire.errors import ApiError
+from cachewall_wire.long_job import checkpoint
 
 MAX_CANDIDATES = 1000  # different strings in one reply that start as a canary does. Each costs two HMACs.
 MAX_REQUEST_CANDIDATES = 16384  # the same in its request, where they are only remembered
@@ -62,9 +63,15 @@ class CanaryScanner:
     """
 
     def __init__(
-        self, keyring: Keyring, partition: Partition, request: bytes, *, scan: bool = True, history: bool = False
+        self,
+        keyring: Keyring,
+        partition: Partition,
+        request: bytes | set[bytes],
+        *,
+        scan: bool = True,
+        history: bool = False,
     ) -> None:
-        """Without `scan`, other partitions' canaries pass.
+        """`request` is its bytes, or what `candidates_in` found there. Without `scan`, foreign canaries pass.
 
         With `history`, the request continues something stored, which may hold the tenant's earlier canaries.
         """
@@ -73,7 +80,6 @@ class CanaryScanner:
         self._keyring = keyring
         self._partition = partition
         self._request = request
-        self._request_candidates: set[bytes] | None = None  # made when first needed
         self._stops_leaks = scan
         self._has_history = history
         self._candidates: set[bytes] = set()  # the digits of each that has been verified, rightly or not
@@ -136,27 +142,13 @@ class CanaryScanner:
         self.holding = bool(self._held_tails)
         return released
 
-    def read_request(self) -> set[bytes]:
-        """Return the digits of what may be canaries in the request, up to a little past `MAX_REQUEST_CANDIDATES`.
-
-        The first foreign canary in a reply causes this to be read, at a cost that follows the size of the request
-        and not of the reply. Calling it beforehand, on a thread, takes that cost out of the other methods.
-        """
-        if self._request_candidates is None:
-            candidates: set[bytes] = set()
-            for letters in letter_slices(self._request, lookalikes=False):
-                candidates.update(candidate_pattern(self._keyring).findall(letters))
-                if len(candidates) > MAX_REQUEST_CANDIDATES:
-                    break
-            self._request_candidates = candidates
-        return self._request_candidates
-
     def _scan(self, channel: Hashable, text: str, *, sent_characters: int, signed: bool, is_whole: bool) -> str:
         """Return the unsent part of `text` without the partition's own canaries, and hold back what may start one."""
         pieces = []
         copy_from = sent_characters
         search_from = 0
         for slice_start in range(0, len(text) - CANARY_LENGTH + 1, SCAN_SLICE_LENGTH):
+            checkpoint()
             kept = []
             for start, end, digits in self._canaries_in_slice(text, slice_start):
                 if start < search_from:
@@ -257,14 +249,28 @@ class CanaryScanner:
 
     def _raise_if_leaked(self, digits: bytes) -> None:
         """Raise at another partition's canary, unless the request itself holds it."""
-        if not self._stops_leaks or digits in self.read_request():
+        if not self._stops_leaks:
             return
-        if len(self.read_request()) > MAX_REQUEST_CANDIDATES:  # It may be in the part that was not read.
+        if isinstance(self._request, bytes):
+            self._request = candidates_in(self._request, self._keyring)
+        if digits in self._request:
+            return
+        if len(self._request) > MAX_REQUEST_CANDIDATES:  # It may be in the part that was not read.
             raise ScanLimitError(
                 f"its request has more than {MAX_REQUEST_CANDIDATES} different strings that look like canaries"
             )
         self.leaked = self._canaries[digits]
         raise LeakError(self.leaked)
+
+
+def candidates_in(request: bytes, keyring: Keyring) -> set[bytes]:
+    """Return the digits of what may be canaries in a request, up to a little past `MAX_REQUEST_CANDIDATES`."""
+    candidates: set[bytes] = set()
+    for letters in letter_slices(request, lookalikes=False):
+        candidates.update(candidate_pattern(keyring).findall(letters))
+        if len(candidates) > MAX_REQUEST_CANDIDATES:
+            break
+    return candidates
 
 
 def _prepend(start: str, text: str) -> str:

@@ -12,6 +12,7 @@ from itertools import compress
 
 from cachewall.walls.canary import CANARY_LENGTH, CANARY_PREFIX, key_digits
 from cachewall.walls.keyring import Keyring
+from cachewall_wire.long_job import checkpoint
 
 # What may stand between two characters of a canary. The escapes are for JSON inside a tool's arguments.
 _MAX_SEPARATORS = 32
@@ -87,6 +88,7 @@ def letter_slices(encoded: bytes, before: bytes = b"", *, lookalikes: bool = Tru
     table = _WITHOUT_LOOKALIKES if lookalikes else _LOWER_CASE
     start = 0
     while start < len(encoded):
+        checkpoint()
         end = start + SCAN_SLICE_LENGTH
         if encoded[end - 1 : end + 1] in _ESCAPES:
             end += 1

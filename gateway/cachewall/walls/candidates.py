@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import re2
 
+from cachewall_wire.long_job import checkpoint
+
 Span = tuple[int, int]  # the start and the end of a stretch of bytes
 
 _MAX_PATTERN_MEMORY_BYTES = 32 * 1024 * 1024
@@ -64,6 +66,7 @@ class Search(NamedTuple):
         position = 0
         window_bytes = _MIN_WINDOW_BYTES
         while position < len(data):
+            checkpoint()
             round_start = position
             spans, position = self._search_singly(data, position)
             if spans:

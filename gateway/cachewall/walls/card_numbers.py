@@ -14,6 +14,7 @@ from operator import add
 
 from cachewall.walls.candidates import Search, Span, compile_re2, window_search
 from cachewall.walls.escapes import ESCAPE, escape_for_re
+from cachewall_wire.long_job import checkpoint
 
 _MIN_DIGITS = 13
 _MAX_DIGITS = 19
@@ -181,6 +182,7 @@ def grouped_cards(data: bytes) -> Iterator[list[Span]]:
     position = 0
     window_bytes = _MIN_WINDOW_BYTES
     while True:
+        checkpoint()
         runs = _next_runs(data, position)
         yield _leading_cards(data, [(start, end) for start, end in runs if not data[start - 1 : start].isalnum()])
         if len(runs) < _SEARCHES_PER_ROUND:

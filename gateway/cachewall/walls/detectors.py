@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cachewall.walls import card_numbers, credentials, email_addresses
 from cachewall.walls.candidates import Span, compile_re2
+from cachewall_wire.long_job import checkpoint
 
 _MATCHES_PER_BATCH = 1024
 
@@ -72,6 +73,7 @@ def pattern_detector(pattern: str) -> Detector:
     def find(data: bytes) -> Iterator[list[Span]]:
         matches = compiled.finditer(data)
         while spans := [match.span() for match in islice(matches, _MATCHES_PER_BATCH)]:
+            checkpoint()
             yield [(start, end) for start, end in spans if start < end]
 
     return Detector("pattern", "a match of a configured pattern", find)

@@ -16,4 +16,4 @@ class Keyring:
         for part in (purpose, *parts):
             encoded = part.encode(errors="surrogatepass")
             message += len(encoded).to_bytes(4) + encoded
-        return hmac.digest(self._key, message, "sha256")
+        return hmac.new(self._key, message, "sha256").digest()  # `hmac.digest` would give the interpreter up.

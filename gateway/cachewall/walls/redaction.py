@@ -14,6 +14,7 @@ from cachewall.walls.candidates import Span, compile_re2
 from cachewall.walls.credentials import TEXT_SEPARATOR
 from cachewall.walls.detectors import DETECTORS, Detector, may_be_sensitive, pattern_detector
 from cachewall.walls.slices import SLICE_LENGTH, concatenate, encode
+from cachewall_wire.long_job import checkpoint
 
 _SHORTEST_BUILT_IN_MATCH_BYTES = 6
 _MAX_SHORT_TEXT_BYTES = 512
@@ -58,6 +59,7 @@ class Redactor:
         """Return what `apply` would for each text. Many short texts cost about as much as one of their total length."""
         redacted: list[str] = []
         for start in range(0, len(texts), _TEXTS_PER_BATCH):
+            checkpoint()
             redacted += self._apply_batch(texts[start : start + _TEXTS_PER_BATCH])
         return redacted
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from cachewall_wire.long_job import checkpoint
+
 MAX_CHARACTERS = 2000
 
 _FRAGMENT_CHARACTERS = 8
@@ -29,6 +31,7 @@ def _fragments_in(text: str, secrets: Iterable[str]) -> set[str]:
     runs_in_text = set(_runs_of(text))
     fragments: set[str] = set()
     for secret in filter(None, secrets):
+        checkpoint()
         if len(secret) >= _FRAGMENT_CHARACTERS:
             fragments.update(run for run in _runs_of(secret) if run in runs_in_text)
         elif secret in text:

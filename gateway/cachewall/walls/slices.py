@@ -6,12 +6,15 @@ One call into C keeps the interpreter until it returns, so even on a thread it s
 from collections.abc import Iterable, Iterator
 from typing import AnyStr
 
+from cachewall_wire.long_job import checkpoint
+
 SLICE_LENGTH = 256 * 1024
 
 
 def slices_of(text: AnyStr, start: int = 0) -> Iterator[AnyStr]:
     """Yield the text from `start` on, in slices that are quick to copy, encode or translate."""
     for offset in range(start, len(text), SLICE_LENGTH):
+        checkpoint()
         yield text[offset : offset + SLICE_LENGTH]
 
 
@@ -29,5 +32,6 @@ def concatenate(pieces: Iterable[str]) -> str:
     """
     joined = ""
     for piece in pieces:
+        checkpoint()
         joined += piece
     return joined

@@ -18,6 +18,7 @@ from cachewall.dialects.marking import (
     messages_to_mark,
     tools_to_mark,
 )
+from cachewall.dialects.reasoning_state import is_packed
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
 from cachewall.dialects.responses.encoder import ResponsesEncoder, numbered_error_event
 from cachewall.dialects.responses.fields import COMPACTION_FIELDS, COUNT_FIELDS, REQUEST_FIELDS
@@ -42,6 +43,12 @@ class Responses(Dialect):
     builder: ClassVar[type[ReplyBuilder]] = ResponseBuilder
     markable = True
     layouts = forms.LAYOUTS_WITH_SYSTEM
+
+    def has_compressed_text(self, request: Json) -> bool:
+        items = request.get("input")
+        if not isinstance(items, list):
+            return False
+        return any(isinstance(item, dict) and is_packed(item.get("encrypted_content")) for item in items)
 
     def opening(self, request: Json) -> Opening:
         system_text = request.get("instructions") or ""
