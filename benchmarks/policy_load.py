@@ -195,10 +195,15 @@ def report_revocations(deployment: Deployment, options: argparse.Namespace) -> N
                     time.sleep(0.7)
                     edit(tenant)
                     cpu_before = cpu_seconds(gateway.pid)
-                    results.append((*revoke(tenant), cpu_seconds(gateway.pid) - cpu_before))
-            delays, waits, cpu_times = zip(*results, strict=True)
+                    started = time.monotonic()
+                    delay_s, wait_s = revoke(tenant)
+                    cpu_s = cpu_seconds(gateway.pid) - cpu_before
+                    results.append((delay_s, wait_s, cpu_s, cpu_s / (time.monotonic() - started)))
+            delays, waits, cpu_times, cores = zip(*results, strict=True)
             line = f"Revoked {name}: median {statistics.median(delays):.2f} s, at most {max(delays):.2f} s"
-            if not options.busy:
+            if options.busy:  # Less than one core for each worker means that the machine was busy too.
+                line += f"; the gateway got {statistics.median(cores):.2f} cores"
+            else:
                 line += f"; {statistics.median(cpu_times):.2f} s of CPU; the slowest request took {max(waits):.3f} s"
             print(line, flush=True)
 
