@@ -67,7 +67,7 @@ class BackendApp:
         The fork server must have been given the `HelperState` of the engine's model.
         """
         settings = self._settings
-        self._helpers = HelperPool(fork_server, max_waiting_per_owner=engine.capacity.max_sequences)
+        self._helpers = HelperPool(fork_server)
         await self._helpers.wait_until_loaded()
         if not self._helpers.is_working:
             raise StartupError("cannot start the helper processes that tokenize prompts and follow grammars")

@@ -13,7 +13,7 @@ MAX_SAVED_TOKEN_SECONDS = 1.0
 
 OPEN_REQUESTS_BYTES = 512 * 2**20
 REQUEST_BYTES = 64 * 2**10  # for any open request: its connection, its task and its small objects
-HELPER_BYTES = 4 * 2**20  # the fork server's pages that a helper copies, which do not show as growth
+UNCOUNTED_GRAMMAR_BYTES = 8 * 2**20  # An ordinary grammar needs less, and the engine's queue bounds their number.
 
 _SECONDS_PER_PROMPT_TOKEN = 20e-6
 _BYTES_PER_PROMPT_TOKEN = 1024  # while it is being tokenized
@@ -42,8 +42,9 @@ def for_following(saved_seconds: float, param: str) -> Budget:
 
 
 def for_open_requests(capacity: Capacity) -> int:
-    """Return the bytes that all open requests may hold. It has room for a grammar for every sequence."""
-    return OPEN_REQUESTS_BYTES + capacity.max_sequences * 2 * HELPER_BYTES
+    """Return the bytes that all open requests may hold. It has room for a full queue of the longest prompts."""
+    longest_prompt_bytes = capacity.max_model_len * (_BYTES_PER_LIST_ITEM + _BYTES_PER_REFERENCE)
+    return OPEN_REQUESTS_BYTES + capacity.max_sequences * longest_prompt_bytes
 
 
 def size_of(request: PreparedRequest) -> int:

@@ -13,13 +13,14 @@ from cachewall_backend.api.jobs import PreparedRequest, Served
 from cachewall_backend.api.memory_budget import UNKNOWN_OWNER, Holding, MemoryBudget
 from cachewall_backend.api.outbox import Outbox
 from cachewall_backend.api.schema import ChatRequest, CompletionRequest, owner_of
+from cachewall_backend.engine.capacity import queue_full
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Output, Request
 from cachewall_backend.helpers.helper import Job
 from cachewall_backend.helpers.pool import HelperPool
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.settings import Settings
-from cachewall_wire.body import read_body
+from cachewall_wire.body import MAX_BODY_BYTES, RawBody, receive_body
 from cachewall_wire.disconnect import UntilClientLeaves
 from cachewall_wire.errors import ApiError
 from cachewall_wire.reply import Reply
@@ -41,22 +42,23 @@ class GenerationApi:
     async def generate(self, body_type: type[ChatRequest | CompletionRequest], http: HttpRequest, reply: Reply) -> None:
         """Serve a chat completion or a legacy completion."""
         with self.memory.hold() as holding:
-            data = await _read_body(http, holding)
+            body = await _receive_body(http, holding)
             with UntilClientLeaves(http.receive):
-                await self._find_owner(data, holding)
-                job = Job(jobs.prepare, (data, body_type, self._served()), budgets.for_preparing(self._engine.capacity))
+                await self._find_owner(body, holding)
+                job = Job(jobs.prepare, (body, body_type, self._served()), budgets.for_preparing(self._engine.capacity))
                 prepared = await self._helpers.run(holding.owner, job)
-                holding.add(budgets.size_of(prepared) - len(data))
-                del data, job
+                self._engine.check_lengths(prepared.prompts)
+                holding.add(budgets.size_of(prepared) - _size_of(body))
+                del body, job
                 await self._run(prepared, _FORMATTERS[body_type], holding, reply)
 
     async def tokenize(self, http: HttpRequest, reply: Reply) -> None:
         """Serve `/tokenize`."""
         with self.memory.hold() as holding:
-            data = await _read_body(http, holding)
+            body = await _receive_body(http, holding)
             with UntilClientLeaves(http.receive):
-                await self._find_owner(data, holding)
-                job = Job(jobs.tokenize, (data, self._served()), budgets.for_preparing(self._engine.capacity))
+                await self._find_owner(body, holding)
+                job = Job(jobs.tokenize, (body, self._served()), budgets.for_preparing(self._engine.capacity))
                 reply_body = await self._helpers.run(holding.owner, job)
                 holding.add(len(reply_body))
                 await reply.whole(reply_body, "application/json")
@@ -64,13 +66,18 @@ class GenerationApi:
     def _served(self) -> Served:
         return Served(self._settings.name, self._engine.capacity.max_model_len)
 
-    async def _find_owner(self, data: bytes, holding: Holding) -> None:
-        """Assign a request to the owner that its body names, before any other work is done on it."""
-        if len(data) <= _MAX_SEARCH_BYTES:
-            holding.assign_to(owner_of(data))
+    async def _find_owner(self, body: RawBody, holding: Holding) -> None:
+        """Assign a request to the owner that its body names, before any other work is done on it.
+
+        Raises a 503 if that owner has too many requests waiting for a helper.
+        """
+        if _size_of(body) <= _MAX_SEARCH_BYTES:
+            holding.assign_to(owner_of(body.decompressed()))
         else:
-            job = Job(jobs.find_owner, (data,), budgets.for_preparing(self._engine.capacity))
+            job = Job(jobs.find_owner, (body,), budgets.for_preparing(self._engine.capacity))
             holding.assign_to(await self._helpers.run(UNKNOWN_OWNER, job))
+        if self._helpers.waiting(holding.owner) >= self._engine.capacity.max_sequences:
+            raise queue_full()
 
     async def _run(
         self, prepared: PreparedRequest, formatter_type: type[ReplyFormatter], holding: Holding, reply: Reply
@@ -108,9 +115,13 @@ class GenerationApi:
             self._engine.cancel(request)
 
 
-async def _read_body(http: HttpRequest, holding: Holding) -> bytes:
-    """Read a body, and leave the holding at its final size, without the pieces that it came in."""
+async def _receive_body(http: HttpRequest, holding: Holding) -> RawBody:
     holding.add(budgets.REQUEST_BYTES)
-    data = await read_body(http.scope, http.receive, charge=holding.add)
-    holding.add(budgets.REQUEST_BYTES + len(data) - holding.size_bytes)
-    return data
+    body = await receive_body(http.scope, http.receive, MAX_BODY_BYTES, holding.add)
+    holding.add(_size_of(body) - len(body.data))
+    return body
+
+
+def _size_of(body: RawBody) -> int:
+    """Count a compressed body at its full size, so that the memory budget also bounds the work that is waiting."""
+    return max(len(body.data), body.size_bytes)

@@ -79,6 +79,6 @@ class GrammarFollower:
             resume(choice, mask)
 
     def _count_memory(self, grown_bytes: int) -> None:
-        size_bytes = budgets.HELPER_BYTES + grown_bytes
+        size_bytes = max(0, grown_bytes - budgets.UNCOUNTED_GRAMMAR_BYTES)
         self._holding.add(size_bytes - self._counted_bytes)
         self._counted_bytes = size_bytes

@@ -13,7 +13,7 @@ from cachewall_backend.api.tools import CallableTools
 from cachewall_backend.engine.request import Prompt, SamplingParams
 from cachewall_backend.model.grammar import Grammar, Schema, load_vocabulary
 from cachewall_backend.model.tokenizer import Tokenizer
-from cachewall_wire.body import parse_object
+from cachewall_wire.body import RawBody, parse_object
 from cachewall_wire.errors import ApiError, invalid
 
 
@@ -60,10 +60,10 @@ class PreparedRequest(NamedTuple):
 
 
 def prepare(
-    state: HelperState, data: bytes, body_type: type[ChatRequest | CompletionRequest], served: Served
+    state: HelperState, raw: RawBody, body_type: type[ChatRequest | CompletionRequest], served: Served
 ) -> PreparedRequest:
     """Parse, check and tokenize a request for generation."""
-    body = _parse(data, body_type, served)
+    body = _parse(raw, body_type, served)
     if body.stream_options and not body.stream:
         raise invalid("`stream_options` needs `stream: true`.", "stream_options")
     context = PromptContext(state.tokenizer, state.eos_tokens, served.max_model_len)
@@ -80,16 +80,16 @@ def prepare(
     )
 
 
-def tokenize(state: HelperState, data: bytes, served: Served) -> bytes:
+def tokenize(state: HelperState, raw: RawBody, served: Served) -> bytes:
     """Return the body of the reply to a `/tokenize` request."""
-    body = _parse(data, TokenizeRequest, served)
+    body = _parse(raw, TokenizeRequest, served)
     tokens = prompts.tokenize(body, PromptContext(state.tokenizer, state.eos_tokens, served.max_model_len))
     return msgspec.json.encode({"count": len(tokens), "max_model_len": served.max_model_len, "tokens": tokens})
 
 
-def find_owner(state: HelperState, data: bytes) -> str:
+def find_owner(state: HelperState, raw: RawBody) -> str:
     """Return the `cache_owner` of a body that is too large to be searched on the event loop."""
-    return owner_of(data)
+    return owner_of(raw.decompressed())
 
 
 def compile_grammar(state: HelperState, schema: Schema) -> bytes:
@@ -107,8 +107,8 @@ def advance_grammar(state: HelperState, choice: int, token: int) -> bytes | None
     return state.grammar.advance(choice, token)
 
 
-def _parse(data: bytes, body_type: type[Body], served: Served) -> Body:
-    fields = parse_object(data)
+def _parse(raw: RawBody, body_type: type[Body], served: Served) -> Body:
+    fields = parse_object(raw.decompressed())
     body = validate(fields, body_type)
     if fields.get("model") not in (None, served.name):
         raise ApiError("model_not_found", f"This server has only the model {served.name}.", param="model")

@@ -1,12 +1,13 @@
 """A request's reply, between the engine that makes it and the client that reads it."""
 
 import asyncio
+from collections import deque
 
 from cachewall_backend.api.formats import ReplyFormatter
 from cachewall_backend.api.memory_budget import Holding
 from cachewall_backend.engine.request import Output
 from cachewall_wire.errors import ApiError, invalid
-from cachewall_wire.reply import DONE, Reply, event
+from cachewall_wire.reply import DONE, PIECE_BYTES, Reply, event
 
 MAX_UNSENT_BYTES = 64 * 2**20
 
@@ -19,7 +20,7 @@ class Outbox:
         self._holding = holding
         self._stream = stream
         self._include_usage = include_usage
-        self._events = bytearray()
+        self._events: deque[bytes] = deque()
         self._unsent_bytes = 0
         self._error: Exception | None = None
         self._is_closed = False
@@ -66,7 +67,7 @@ class Outbox:
     def _encode(self, output: Output) -> None:
         if self._stream:
             chunk = event(self._formatter.chunk(output))
-            self._events += chunk
+            self._events.append(chunk)
             size_bytes = len(chunk)
         else:
             size_bytes = self._formatter.add_to_whole(output)
@@ -77,11 +78,15 @@ class Outbox:
             self._holding.end(self._error)
 
     async def _send_events(self, reply: Reply) -> None:
-        events = bytes(self._events)
-        self._events.clear()
-        await reply.events(events)
+        """Send as many whole events as go in one write, so that an error can follow wherever this is interrupted."""
+        events = bytearray(self._events.popleft())
+        while self._events and len(events) + len(self._events[0]) <= PIECE_BYTES:
+            events += self._events.popleft()
+        await reply.events(bytes(events))
         self._unsent_bytes -= len(events)
         self._holding.add(-len(events))
+        if self._events:
+            await asyncio.sleep(0)  # A client that reads at once would never make this wait.
 
     def _too_large(self) -> ApiError:
         limit = f"{MAX_UNSENT_BYTES / 2**20:g} MiB"

@@ -13,7 +13,7 @@ import torch
 from cachewall_backend.engine.capacity import Capacity, queue_full
 from cachewall_backend.engine.fairness import requests_to_displace
 from cachewall_backend.engine.inbox import Inbox, shutting_down
-from cachewall_backend.engine.request import FinishReason, Output, Request, Sample, too_long
+from cachewall_backend.engine.request import FinishReason, Output, Prompt, Request, Sample, too_long
 from cachewall_backend.engine.sampler import sample
 from cachewall_backend.engine.scheduler import Scheduler, Work
 from cachewall_backend.engine.sequence import Sequence
@@ -79,6 +79,14 @@ class Engine:
         if self._inbox.closed:
             return True
         return self._step_began is not None and time.monotonic() - self._step_began > STALLED_AFTER_S
+
+    def check_lengths(self, prompts: list[Prompt]) -> None:
+        """Raise if a prompt and its output would not fit, as `submit` does."""
+        max_model_len = self.capacity.max_model_len
+        for tokens, max_tokens in prompts:
+            if len(tokens) + max_tokens > max_model_len:
+                self.counts["refused_too_long"] += 1
+                raise too_long(max_model_len, len(tokens), max_tokens)
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise at once. No page is touched either way."""
@@ -197,10 +205,7 @@ class Engine:
     def _admit(self, request: Request) -> None:
         """Raise if the request must be refused, and make room for it otherwise. The caller holds the lock."""
         capacity = self.capacity
-        for tokens, max_tokens in request.prompts:
-            if len(tokens) + max_tokens > capacity.max_model_len:
-                self.counts["refused_too_long"] += 1
-                raise too_long(capacity.max_model_len, len(tokens), max_tokens)
+        self.check_lengths(request.prompts)
         if request.choices > capacity.max_sequences:
             raise invalid(f"A request may have at most {capacity.max_sequences} choices.", "n")
         if self._inbox.closed:

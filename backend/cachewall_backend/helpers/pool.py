@@ -39,15 +39,18 @@ class HelperPool:
     The jobs for the tokens of running requests have turns of their own.
     """
 
-    def __init__(self, fork_server: ForkServer, *, max_waiting_per_owner: int) -> None:
+    def __init__(self, fork_server: ForkServer) -> None:
         self.is_working = False  # as the last check found
         self._fork_server = fork_server
-        self._max_waiting_per_owner = max_waiting_per_owner
         self._owner_turns = FairQueue(None, slots_per_owner=TURNS_PER_OWNER)
         self._full_turns = FairQueue(FULL_TURNS)
         self._short_turns = FairQueue(SHORT_TURNS)
         self._token_turns = FairQueue(TOKEN_TURNS, slots_per_owner=TURNS_PER_OWNER)
         self._idle: list[Helper] = []  # at most one for each full or short turn
+
+    def waiting(self, owner: str) -> int:
+        """Return how many of an owner's jobs wait behind its own. The caller must bound that."""
+        return self._owner_turns.waiting(owner)
 
     async def run(self, owner: str, job: Job[Value]) -> Value:
         """Run a job that leaves nothing behind in its helper, which then serves any owner."""
@@ -89,8 +92,6 @@ class HelperPool:
 
     async def _take_turns(self, owner: str, job: Job[Value], run: Callable[[Job[Value]], Awaitable[Result]]) -> Result:
         """Run the job for a new request in a full turn, or in a short one if that comes sooner and is enough."""
-        if self._owner_turns.waiting(owner) >= self._max_waiting_per_owner:
-            raise queue_full()
         async with _turn(self._owner_turns, owner):
             if not self._full_turns.try_acquire(owner):
                 short_budget = job.budget._replace(cpu_seconds=SHORT_TURN_SECONDS, memory_bytes=SHORT_TURN_BYTES)

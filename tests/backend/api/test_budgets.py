@@ -1,6 +1,7 @@
 """No request can take the backend from the other owners. The model is tiny, and the helper processes are real."""
 
 import asyncio
+import gzip
 import json
 import select
 import signal
@@ -124,6 +125,21 @@ def test_too_much_memory_is_a_400(backend, monkeypatch, path, fields):
     reply = post(backend, fields, path=path)
     assert reply.status_code == 400 and "MiB of memory" in reply.json()["error"]["message"]
     assert post(backend, SMALL).status_code == 200
+
+
+@pytest.mark.parametrize("padding_bytes", [0, 2**21])
+def test_tokenize_takes_its_turn_as_the_owner_that_a_compressed_body_names(backend, monkeypatch, padding_bytes):
+    owners = []
+    run = pool.HelperPool.run
+
+    def recording(self, owner, job):
+        owners.append(owner)
+        return run(self, owner, job)
+
+    monkeypatch.setattr(pool.HelperPool, "run", recording)
+    body = gzip.compress(b'{"prompt": "Hello",' + b" " * padding_bytes + b'"cache_owner": "a"}')
+    reply = backend.http.post("/tokenize", content=body, headers={"content-encoding": "gzip"})
+    assert (reply.json()["count"], owners[-1]) == (1, "a")
 
 
 def test_a_long_chain_of_references_fits_the_stack(backend):
