@@ -78,7 +78,6 @@ class Connection(asyncio.Protocol):
         self._timer_at = 0.0
 
         self.on_body = self._unread.append  # The parser looks up its callbacks when it is made.
-        self._parser = httptools.HttpResponseParser(self)
 
     @property
     def is_drained(self) -> bool:
@@ -157,6 +156,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._parser = httptools.HttpResponseParser(self)  # only now, since `connection_lost` must follow to drop it
         self._socket: socket.socket = transport.get_extra_info("socket")
         self._poller = select.poll()
         self._poller.register(self._socket.fileno(), select.POLLIN)
