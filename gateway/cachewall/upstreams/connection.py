@@ -78,6 +78,8 @@ class Connection(asyncio.Protocol):
         self._timer_at = 0.0
 
         self.on_body = self._unread.append  # The parser looks up its callbacks when it is made.
+        self._parser = httptools.HttpResponseParser(self)
+        self._transport = asyncio.Transport()  # until there is one
 
     @property
     def is_drained(self) -> bool:
@@ -156,12 +158,13 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._parser = httptools.HttpResponseParser(self)  # only now, since `connection_lost` must follow to drop it
         self._socket: socket.socket = transport.get_extra_info("socket")
         self._poller = select.poll()
         self._poller.register(self._socket.fileno(), select.POLLIN)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if not hasattr(self, "_parser"):  # It has been called before.
+            return
         closed_by_server = self.is_open and exc is None
         if closed_by_server and self._body_ends_at_close():
             self.complete = True
@@ -170,7 +173,7 @@ class Connection(asyncio.Protocol):
             self._failure_cause = RESET
         if self._timer:
             self._timer.cancel()
-        del self._parser  # The two refer to each other, and would wait for the garbage collector.
+        del self._parser, self._transport  # Each refers back to this, and would wait for the garbage collector.
         self._on_closed(self)
         self._wake()
 

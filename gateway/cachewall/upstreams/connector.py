@@ -2,9 +2,9 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import aiohappyeyeballs
 
@@ -19,8 +19,6 @@ _NEXT_ADDRESS_AFTER_S = 0.25
 _OPENED_AT_ONCE = 32  # in one turn of the event loop
 _HANDSHAKE_THREADS = 2
 _MAX_THREAD_WAIT_S = 30
-
-_Protocol = TypeVar("_Protocol", bound=asyncio.Protocol)
 
 
 class Connector:
@@ -39,62 +37,52 @@ class Connector:
         await self._openings.acquire(tenant)
         asyncio.get_running_loop().call_soon(self._openings.release, tenant)
 
-        new_connection = partial(Connection, origin, on_closed)
-        own_wait = _OwnWait(tenant, self._handshake_threads, asyncio.timeout(timeout_s))
+        connection = Connection(origin, on_closed)
         try:
-            async with own_wait.timeout:
-                if origin.tls_name is None:
-                    return await self._open_socket(origin, new_connection)
-                context = await self._trust_store.context()
-                tls = await self._open_socket(origin, partial(TlsLayer, context, origin.tls_name))
-                connection = new_connection()
-                await tls.handshake(connection, own_wait.run_on_thread)
-                return connection
-        except (OSError, UnicodeError) as error:
-            raise failure_to_connect(error) from None
+            if origin.tls_name is None:
+                await self._open_socket(origin, connection, timeout_s)
+            else:
+                tls = TlsLayer(await self._trust_store.context(), origin.tls_name)
+                started = time.monotonic()
+                await self._open_socket(origin, tls, timeout_s)
+                left_s = timeout_s - (time.monotonic() - started)
+                await tls.handshake(connection, partial(self._run_handshake_step, tenant), left_s)
+        except BaseException as error:
+            connection.connection_lost(None)
+            if isinstance(error, OSError | UnicodeError):
+                raise failure_to_connect(error) from None
+            raise
+        return connection
 
     async def aclose(self) -> None:
         """Stop the lookups and the threads."""
         await self._resolver.aclose()
         self._handshake_threads.close()
 
-    async def _open_socket(self, origin: Origin, new_protocol: Callable[[], _Protocol]) -> _Protocol:
-        addresses = await self._resolver.resolve(origin.address, origin.owner)
+    async def _open_socket(self, origin: Origin, protocol: asyncio.Protocol, timeout_s: float) -> None:
         try:
-            return await _connect_to_any(addresses, origin.port, new_protocol)
-        except ConnectionError:
-            self._resolver.forget(origin.address, origin.owner)
+            async with asyncio.timeout(timeout_s):
+                addresses = await self._resolver.resolve(origin.address, origin.owner)
+                await _connect_to_any(addresses, origin.port, protocol)
+        except BaseException as error:
+            protocol.connection_lost(None)  # The event loop closes the socket, but does not say so.
+            if isinstance(error, ConnectionError):
+                self._resolver.forget(origin.address, origin.owner)
             raise
 
-
-class _OwnWait:
-    """Keeps a connection's wait for the gateway's own threads out of its timeout, which would blame the upstream."""
-
-    def __init__(self, tenant: str, threads: FairThreads, timeout: asyncio.Timeout) -> None:
-        self.timeout = timeout
-        self._tenant = tenant
-        self._threads = threads
-
-    async def run_on_thread(self, step: Callable[[], bool]) -> bool:
-        loop = asyncio.get_running_loop()
-        deadline = self.timeout.when() or 0
-        left_s = deadline - loop.time()
-        self.timeout.reschedule(None)
+    async def _run_handshake_step(self, tenant: str, step: Callable[[], bool]) -> bool:
         try:
             async with asyncio.timeout(_MAX_THREAD_WAIT_S):
-                result = await self._threads.run(self._tenant, step)
+                return await self._handshake_threads.run(tenant, step)
         except TimeoutError:
             raise gateway_is_short("out of processor time for TLS handshakes") from None
-        self.timeout.reschedule(loop.time() + left_s)
-        return result
 
 
-async def _connect_to_any(addresses: list[Address], port: int, new_protocol: Callable[[], _Protocol]) -> _Protocol:
+async def _connect_to_any(addresses: list[Address], port: int, protocol: asyncio.Protocol) -> None:
     loop = asyncio.get_running_loop()
     if len(addresses) == 1:
-        _, protocol = await loop.create_connection(new_protocol, addresses[0].ip, port)
-        return protocol
+        await loop.create_connection(lambda: protocol, addresses[0].ip, port)
+        return
     candidates = [(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (ip, port)) for family, ip in addresses]
     sock = await aiohappyeyeballs.start_connection(candidates, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S)
-    _, protocol = await loop.create_connection(new_protocol, sock=sock)
-    return protocol
+    await loop.create_connection(lambda: protocol, sock=sock)

@@ -51,6 +51,7 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=server_name)
+        self._transport = asyncio.Transport()  # until there is one
         self._protocol: asyncio.Protocol | None = None
         self._is_closed = False
 
@@ -61,12 +62,18 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
         self._unsent: deque[memoryview] = deque()
         self._is_writing_paused = False
 
-    async def handshake(self, protocol: asyncio.Protocol, run_on_thread: RunOnThread) -> None:
-        """Shake hands, and then connect `protocol`. If this raises, the connection is closed."""
+    async def handshake(self, protocol: asyncio.Protocol, run_on_thread: RunOnThread, timeout_s: float) -> None:
+        """Shake hands, and then connect `protocol`. If this raises, the connection is closed.
+
+        Only the waits for the server count against `timeout_s`, since the others are no fault of its.
+        """
         try:
             while not await run_on_thread(self._handshake_step):
                 self._flush()
-                await self._read_handshake_data()
+                started = self._loop.time()
+                async with asyncio.timeout(timeout_s):
+                    await self._read_handshake_data()
+                timeout_s -= self._loop.time() - started
             self._flush()
             if self._is_closed:
                 raise ConnectionResetError
@@ -101,9 +108,10 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
         self._transport.resume_reading()
 
     def abort(self) -> None:
-        self._is_closed = True
-        self._unsent.clear()
-        self._transport.abort()
+        if not self._is_closed:
+            self._is_closed = True
+            self._unsent.clear()
+            self._transport.abort()
 
     # Called by the event loop.
 
@@ -115,7 +123,9 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
         self._unsent.clear()
         self._wake_handshake()
         protocol = self._protocol
-        self._protocol = None  # The two refer to each other.
+        # Each of these refers back to this, and would wait for the garbage collector.
+        self._protocol = None
+        self._transport = asyncio.Transport()
         if protocol:
             protocol.connection_lost(exc)
 

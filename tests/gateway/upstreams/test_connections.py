@@ -1,6 +1,7 @@
 """A connection upstream belongs to one partition, and is not used again after any doubt."""
 
 import asyncio
+import gc
 import os
 import re
 import resource
@@ -356,3 +357,30 @@ def test_a_burst_of_handshakes_runs_off_the_event_loop_and_tenants_take_turns(tr
     assert threading.current_thread() not in threads
     assert len(threads) <= 2
     eventually(lambda: not any(thread.is_alive() for thread in threads))
+
+
+def test_a_call_that_is_cancelled_at_any_moment_frees_its_body_without_the_collector(certificate):
+    freed = []
+
+    class Body(bytes):
+        def __del__(self):
+            freed.append(1)
+
+    async def run():
+        async with connected(certificate=certificate) as (call, *_):
+            await call(Partition.single_use("a"))
+            for turns in range(1, 13):
+                calling = asyncio.create_task(call(Partition.single_use("a"), Body(b"text")))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                calling.cancel()
+                await asyncio.wait([calling])
+            del calling
+            await asyncio.sleep(0.05)
+            return len(freed)
+
+    gc.disable()
+    try:
+        assert uvloop.run(run()) == 12
+    finally:
+        gc.enable()
