@@ -48,7 +48,7 @@ class Route:
     @cached_property
     def has_own_servers(self) -> bool:
         """Whether the tenant runs the replicas itself, and so can make them send anything."""
-        return self.replicas != self.upstream.urls
+        return self.owner is not None and self.replicas != self.upstream.urls
 
     @cached_property
     def rendering(self) -> Rendering:

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from tests.support.deployment import HELLO, UPSTREAM_KEY, key_of
 from tests.support.servers import eventually, free_port
-from tests.support.standin import USAGE, chunk, completion, events_of, frame, open_stream
+from tests.support.standin import USAGE, chunk, completion, events_of, frame, json_route, open_stream
 
 pytestmark = pytest.mark.held_and_unheld
 
@@ -87,6 +87,7 @@ def test_a_stream_is_relayed_as_it_comes_and_its_connection_is_reused(gateway, u
         return response
 
     upstream.handler = wait_for_the_client
+    upstream.side_routes["/tokenize"] = json_route({"count": 9})  # A 404 there would end the connection.
     for _ in range(2):
         texts = []
         for event in gateway.sdk("a").chat.completions.create(model="chat", messages=HELLO, stream=True):
