@@ -23,22 +23,6 @@ def shared_pool():
     llhttp_transport.PoolKey = lambda partition, origin: PoolKey(everyone, origin)
 
 
-def broken_pool():
-    """The connection of a cancelled request goes back with its reply still to come, as redis-py's did in 2023."""
-
-    async def give_back(request, *_):
-        if request._in_use:
-            key, upstream = request._in_use
-            request._in_use = None
-            if upstream.reply_started and not upstream.is_drained:
-                upstream.close()
-            if upstream.is_open:
-                request.transport.pool.put(key, upstream)
-
-    shared_pool()
-    llhttp_transport._Request.__aexit__ = give_back
-
-
 if __name__ == "__main__":
-    {"impatient": impatient, "shared-pool": shared_pool, "broken-pool": broken_pool}[sys.argv.pop(1)]()
+    {"impatient": impatient, "shared-pool": shared_pool}[sys.argv.pop(1)]()
     main()

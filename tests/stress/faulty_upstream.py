@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+from weakref import WeakKeyDictionary
 
 import aiohttp
 import httptools
@@ -52,6 +53,7 @@ class FaultyUpstream:
         self._faults = [name for name, share in FAULTS.items() for _ in range(share)]
         self._faults += [None] * (1000 - len(self._faults))
         self._tenants_by_salt = {}
+        self._before_next_reply = WeakKeyDictionary()  # by connection
         self._forwarding = set()
         self._listener = listen("127.0.0.1", 0)
         self._port = self._listener.getsockname()[1]
@@ -77,6 +79,8 @@ class FaultyUpstream:
         self._results.counts["restarts"] += 1
 
     def handle(self, connection, method, path, body, *, has_cookie):
+        if connection in self._before_next_reply:
+            self._reply(connection, self._before_next_reply.pop(connection))
         match = NONCE.search(body)
         if match is None:
             task = asyncio.create_task(self._forward(connection, method, path, body))
@@ -110,16 +114,23 @@ class FaultyUpstream:
                 later(delay_s, connection.abort)
             case "late":
                 connection.write(_GATEWAY_TIMEOUT)
-                later(uniform(0.002, 0.15), self._reply, connection, template.reply(LATE + nonce))
+                self._reply_unasked(connection, template.reply(LATE + nonce), within_s=0.15)
             case "repeated":
                 self._reply(connection, template.reply(nonce))
-                later(uniform(0, 0.02), self._reply, connection, template.reply(nonce))
+                self._reply_unasked(connection, template.reply(nonce), within_s=0.02)
             case "stray":  # It is unlike the reply before it, as if a proxy had sent the request twice.
                 self._reply(connection, template.reply(nonce))
                 stray = self._rng.choice([template.reply(b"again " + nonce), _IDLE_TIMEOUT])
-                later(uniform(0, 0.02), self._reply, connection, stray)
+                self._reply_unasked(connection, stray, within_s=0.02)
         if fault in ("late", "repeated", "stray"):
             self._results.counts[f"{fault} replies"] += 1
+
+    def _reply_unasked(self, connection, reply, *, within_s):
+        """Send one reply too many: soon, or at the worst moment, when the connection's next request has come."""
+        if self._rng.random() < 0.3:
+            self._loop.call_later(self._rng.uniform(0, within_s), self._reply, connection, reply)
+        else:
+            self._before_next_reply[connection] = reply
 
     def _reply(self, connection, reply):
         if connection.write(reply):

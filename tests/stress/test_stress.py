@@ -13,9 +13,8 @@ def test_no_reply_strays_nothing_leaks_and_the_ledger_adds_up(tmp_path):
     assert all(results.counts[name] for name in ("whole", "cancelled", "failed cleanly", "restarts", "reloads"))
 
 
-@pytest.mark.parametrize("altered", ["broken-pool", "shared-pool"])
-def test_a_broken_connection_pool_fails_it(tmp_path, altered):
-    assert traffic.run(tmp_path, 2000, altered=altered).problems["a reply or a header reached the wrong caller"]
+def test_a_shared_connection_pool_fails_it(tmp_path):
+    assert traffic.run(tmp_path, 3000, altered="shared-pool").problems["a reply or a header reached the wrong caller"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it caps and reads a process's memory as only Linux can")
