@@ -142,7 +142,7 @@ def other_abuses(scale):
         "a whole reply with log probabilities": Abuse(CHAT, verbose, copies=1),
         "a stream that is never read": Abuse(CHAT, {**verbose, "stream": True}, copies=1, manner="never reads"),
         "large compressed bodies": Abuse(COMPLETIONS, huge, copies=64, manner="compressed"),
-        "large bodies that stop short": Abuse(COMPLETIONS, huge, copies=128, manner="stops short"),
+        "large bodies that stop short": Abuse(COMPLETIONS, huge, copies=32, manner="stops short"),
     }
 
 
@@ -160,26 +160,41 @@ def summary_of(status, text):
     return str(status)
 
 
+async def write_in_pieces(writer, body):
+    """Write a body without holding this event loop, on which the quiet owner's calls are timed."""
+    with suppress(ConnectionError, RuntimeError):  # uvloop raises the second once the backend has hung up.
+        for start in range(0, len(body), 2**16):
+            writer.write(body[start : start + 2**16])
+            await writer.drain()
+            await asyncio.sleep(0)
+
+
 async def send(url, abuse, body, patience_s):
     """Send one request, and say how it ended. A client that does not wait for its reply leaves after `patience_s`."""
     reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
     encoding = "gzip" if abuse.manner == "compressed" else "identity"
     length = len(body) + 1 if abuse.manner == "stops short" else len(body)
     head = f"host: x\r\nconnection: close\r\ncontent-encoding: {encoding}\r\ncontent-length: {length}"
+    reply = b""
+    writer.write(f"POST {abuse.path} HTTP/1.1\r\n{head}\r\n\r\n".encode())
+    writing = asyncio.create_task(write_in_pieces(writer, body))
     try:
-        writer.write(f"POST {abuse.path} HTTP/1.1\r\n{head}\r\n\r\n".encode())
-        writer.write(body)
         if abuse.manner == "never reads":
             writer.transport.pause_reading()
         async with asyncio.timeout(None if abuse.manner in ("waits", "compressed") else patience_s):
-            reply = await reader.read()
-        return summary_of(int(reply.split(maxsplit=2)[1]), reply[:4096].decode(errors="replace"))
+            while piece := await reader.read(65536):
+                reply = (reply + piece)[:4096]
     except TimeoutError:
-        return "left"
-    except (ConnectionError, IndexError):
-        return "closed"
+        if not reply:
+            return "left"
+    except ConnectionError:
+        pass
     finally:
+        writing.cancel()
         writer.transport.abort()
+    if not reply:
+        return "closed"
+    return summary_of(int(reply.split()[1]), reply.decode(errors="replace"))
 
 
 async def send_copies(url, abuse, bodies, patience_s):

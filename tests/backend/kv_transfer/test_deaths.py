@@ -64,6 +64,7 @@ def test_a_death_touches_only_its_pairs_and_a_restarted_worker_rejoins(tiny, tmp
         and decode.log.read_text().count(f"joined the prefill worker {steady.url}") == 1
     )
 
+    eventually(lambda: decode.stats()["prefill_workers"] == 1, timeout=120)
     doomed.start("--kv-tokens", 300)
     eventually(lambda: decode.stats()["prefill_workers"] == 2, timeout=120)
     assert decode.http.get("/v1/models").json()["data"][0]["max_model_len"] == 300
