@@ -38,7 +38,7 @@ drainSeconds: 300         # how long a stopping pod lets open streams finish
 preStopSeconds: 10        # how long before that it still takes new ones, while load balancers catch up
 resources:
   requests: {cpu: 500m, memory: 256Mi}
-  limits: {memory: auto}  # auto: for each worker, config.memory.total_bytes and 512Mi more, which is 1536Mi by default
+  limits: {memory: auto}  # auto: for each worker, config's memory.total_bytes and hold.total_bytes, and 512Mi more: 2048Mi
 podAnnotations: {}
 podLabels: {}
 nodeSelector: {}

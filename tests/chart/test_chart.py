@@ -260,10 +260,10 @@ def test_the_manuals_install_line(cluster):
 @pytest.mark.parametrize(
     ("values", "limit"),
     [
-        ("workers=1", "1536Mi"),
-        ("workers=3", "4608Mi"),
-        ("workers=2,config.memory.total_bytes=268435456", "1536Mi"),
-        ("workers=1,config.max_body_bytes=67108864", "2560Mi"),
+        ("workers=1", "2048Mi"),
+        ("workers=3", "6144Mi"),
+        ("workers=2,config.memory.total_bytes=268435456", "2560Mi"),
+        ("workers=1,config.max_body_bytes=67108864", "3072Mi"),
         ("workers=1,config.hold.total_bytes=1073741824", "2560Mi"),
         ("workers=3,resources.limits.memory=2Gi", "2Gi"),
         ("resources.limits=null", None),

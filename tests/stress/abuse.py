@@ -17,7 +17,7 @@ from tests.stress.bystanders import quiet_tenant, upstreams
 from tests.stress.costly_inputs import EXCHANGES, chat
 from tests.support.deployment import Deployment
 
-MEMORY_CAP_BYTES = 1536 * 2**20  # what the manual gives for one worker with the default budget
+MEMORY_CAP_BYTES = 2048 * 2**20  # what the manual gives for one worker with the default budget
 GIVE_UP_S = 300
 TENANTS = {
     **{name: {} for name in ("quiet", "hostile", "hoarder", "bomber", "flooder", "revoked")},

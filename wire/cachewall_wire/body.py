@@ -5,6 +5,7 @@ import codecs
 import re
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ VALUE_LIMITS = ValueLimits(values=1_200_000, containers=250_000)
 BODY_TIMEOUT_S = 60.0
 LARGE_BODY_BYTES = WHOLE_BYTES  # It is worked on by a thread. A smaller one cannot have too many values.
 
+_DISCARD_TIMEOUT_S = 5.0
+_NEVER_LARGE_BYTES = 16 * 1024
+_MANY_CONTAINERS = 8000
 _GZIP_PIECE_BYTES = 256 * 1024
 _SHORT_BYTES = 4096  # up to which a body is not measured, unless it has brackets enough to nest too deep
 _VALUE_BYTES = 64
@@ -49,10 +53,14 @@ class RawBody(NamedTuple):
             return len(self.data)
         return min(int.from_bytes(self.data[-4:], "little"), self.limit_bytes)
 
-    @property
     def is_large(self) -> bool:
         """Whether decompressing or parsing it may take too long for the event loop."""
-        return max(len(self.data), self.size_bytes) > LARGE_BODY_BYTES
+        size_bytes = max(len(self.data), self.size_bytes)
+        if size_bytes <= _NEVER_LARGE_BYTES:
+            return False
+        if size_bytes > LARGE_BODY_BYTES or self.is_gzip:
+            return True
+        return self.data.count(b"[") + self.data.count(b"{") > _MANY_CONTAINERS
 
     def decompressed(self) -> bytes:
         """Return the body without its encoding. Raises `ApiError` if it is not valid, or too large."""
@@ -86,6 +94,14 @@ async def receive_body(scope: Scope, receive: Receive, limit_bytes: int, charge:
     return RawBody(data, encoding == b"gzip", limit_bytes)
 
 
+async def discard_body(receive: Receive) -> None:
+    """Read the rest of a request's body without keeping it, for a short time at most."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_DISCARD_TIMEOUT_S):
+            while (await receive()).get("more_body"):
+                pass
+
+
 async def read_body(
     scope: Scope, receive: Receive, limit_bytes: int = MAX_BODY_BYTES, charge: Callable[[int], object] = int
 ) -> bytes:
@@ -93,16 +109,9 @@ async def read_body(
     body = await receive_body(scope, receive, limit_bytes, charge)
     if body.is_gzip:
         charge(body.size_bytes)
-        if body.is_large:
+        if body.is_large():
             return await asyncio.to_thread(body.decompressed)
     return body.decompressed()
-
-
-async def parse_body(body: bytes) -> dict[str, Any]:
-    """Parse a body as `parse_object` does, on a thread if it is large."""
-    if len(body) > LARGE_BODY_BYTES:
-        return await asyncio.to_thread(parse_object, body)
-    return parse_object(body)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0  # received since the last complete head or piece of a body
         self._last_head_bytes = 0  # uvicorn keeps a head until the next.
         self._head_timer: asyncio.TimerHandle | None = self.loop.call_later(HEAD_TIMEOUT_S, transport.abort)
+        self._began_behind_unread_reply = False  # Then even a health check has to wait, and no tenant pays for it.
         self._unparsed = b""
         self._pipelined_bytes = 0
         self._turn_bytes = 0
@@ -125,6 +126,8 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         if self._open_requests:
             self._pipelined_bytes += _REQUEST_BYTES + _HEADER_BYTES * len(self.headers) + self._head_bytes
+        else:
+            self._began_behind_unread_reply = self.flow.write_paused
         self._open_requests.append(self.cycle)
         self._last_head_bytes = self._head_bytes
         self._head_bytes = 0
@@ -141,11 +144,15 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._head_without_upgrade and not self.transport.is_closing():
             super().on_message_complete()
+            if not self._open_requests:  # A refused body has ended, so the connection is idle as after any request.
+                self._stop_head_timer()
+                self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
     def on_response_complete(self) -> None:
         if not self._open_requests:  # The connection is lost.
             return
         self._open_requests.popleft().body = bytearray()  # what the request left unread
+        self._began_behind_unread_reply = self.flow.write_paused
         super().on_response_complete()
         if len(self._open_requests) <= 1 and self._pipelined_bytes:
             self._pipelined_bytes = 0
@@ -155,6 +162,9 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         self._last_progress = self.loop.time()
         super().resume_writing()
+        if self._began_behind_unread_reply and not self.transport.is_closing():
+            self._began_behind_unread_reply = False
+            self._report_spare_memory()
 
     def _must_wait(self) -> bool:
         return self._pipelined_bytes > MAX_PIPELINED_BYTES or self._turn_bytes > _TURN_BYTES
@@ -173,10 +183,15 @@ class Connection(HttpToolsProtocol):
     def _report_spare_memory(self) -> None:
         """Tell the server what this connection holds beyond the one request that is being served."""
         waiting_bytes = self._head_bytes + len(self._unparsed) + self._pipelined_bytes
-        if len(self._open_requests) == 1 and (self.cycle.more_body or waiting_bytes < _SHORTEST_SLICE_BYTES):
+        has_nothing_ahead = len(self._open_requests) == 1 and (
+            self.cycle.more_body or waiting_bytes < _SHORTEST_SLICE_BYTES
+        )
+        if has_nothing_ahead and not self._began_behind_unread_reply:
             self._spare.remove(self.transport)
             return
         kept_bytes = self._last_head_bytes + _HEADER_BYTES * len(self.headers or ())
+        if self._open_requests:
+            kept_bytes += len(self._open_requests[0].body)
         held_bytes = waiting_bytes + kept_bytes + self.transport.get_write_buffer_size()
         self._spare.put(self.transport, held_bytes, is_idle=not self._open_requests and not self._head_timer)
 

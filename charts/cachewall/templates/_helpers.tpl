@@ -132,8 +132,9 @@ storageClassName: {{ . | quote }}
   {{- $config := .Values.config | default dict }}
   {{- $hold := $config.hold | default dict }}
   {{- $largest := max (int64 $config.max_body_bytes) (int64 $hold.request_bytes) }}
-  {{- $budget := max 1073741824 (mul 32 $largest) (mul 2 (int64 $hold.total_bytes)) }}
+  {{- $budget := max 1073741824 (mul 32 $largest) }}
   {{- $budget = int64 ($config.memory | default dict).total_bytes | default $budget }}
+  {{- $budget = add $budget (max 67108864 (int64 $hold.total_bytes | default 536870912)) }}
   {{- $_ := set $resources.limits "memory" (printf "%dMi" (mul .Values.workers (add (div $budget 1048576) 512))) }}
 {{- end }}
 {{- toJson $resources }}

@@ -22,6 +22,7 @@ from cachewall.calls.size import (
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.plain_chat import prompts_of
 from cachewall.dialects.upstream_errors import RawUpstreamError
+from cachewall.sharing.memory import MemoryFullError
 from cachewall.sharing.resources import Resources
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.counting import NoCounterError, TokenCounter
@@ -64,6 +65,8 @@ async def measure(
     for counter in counters:
         try:
             return await _count_upstream(counter, call, ask_history=ask_history)
+        except MemoryFullError:
+            raise
         except (NoCounterError, RawUpstreamError, ApiError) as error:
             detached(error)
             if not _is_refusal(error):
@@ -176,6 +179,10 @@ async def _history_tokens(counter: TokenCounter, call: WalledCall) -> int | None
     """Ask for the size of the stored response that a call continues. Returns None if it cannot be had."""
     previous_id = call.request.get("previous_response_id")
     if previous_id:
-        with suppress(NoCounterError, RawUpstreamError, ApiError):
+        try:
             return await counter.count_stored_response(previous_id)
+        except MemoryFullError:
+            raise
+        except (NoCounterError, RawUpstreamError, ApiError):
+            return None
     return None

@@ -85,15 +85,15 @@ class Relay:
         encoder: ReplyEncoder,
         attempt: Attempt,
         resources: Resources,
-        before_long_ending: Callable[[], Awaitable[Resources]] | None = None,
+        wait_until_end_is_due: Callable[[], Awaitable[Resources]] | None = None,
     ) -> None:
-        """`before_long_ending` is awaited once a large reply has arrived, and returns the resources to finish with."""
+        """`wait_until_end_is_due` takes a large reply as ended, and later returns the resources to finish it with."""
         self._call = call
         self._builder = builder
         self._encoder = encoder
         self._attempt = attempt
         self._resources = resources
-        self._before_long_ending = before_long_ending
+        self._wait_until_end_is_due = wait_until_end_is_due
         # A response can hold compressed text, of which a tenant's own server could send a bomb.
         may_have_bomb = call.route.has_own_servers and call.dialect.name == "responses"
         self._is_all_long = encoder.is_slow or may_have_bomb
@@ -112,7 +112,9 @@ class Relay:
             if self._call.request.get("stream") and _is_event_stream(response):
                 return await self._relay_stream(response, write)
             body = await response.body(make_room=resources.make_room_for_reply)
-            return await self._end(partial(self._rebuild_whole, body), len(body))
+            # A hold allows time for generation by the reply's count of tokens, so it must have that first.
+            may_wait = self._call.dialect.work != "generation"
+            return await self._end(partial(self._rebuild_whole, body), len(body), may_wait=may_wait)
         finally:
             resources.end_reply()
 
@@ -180,14 +182,16 @@ class Relay:
             return b"".join(encoded), [detached(error)]
         return b"".join(encoded), []
 
-    async def _end(self, last_events: Callable[[], Sequence[ReplyEvent]], size_bytes: int) -> Ending:
+    async def _end(
+        self, last_events: Callable[[], Sequence[ReplyEvent]], size_bytes: int, *, may_wait: bool = True
+    ) -> Ending:
         """Make the reply's ending from its last events, which come of about `size_bytes` from the upstream."""
         is_long = size_bytes > SHORT_REPLY_BYTES or self._is_all_long
         resources = self._resources
         if is_long:
             resources.add_memory(Use.REPLY, size_bytes)  # for their encoding
-            if self._before_long_ending:
-                resources = await self._before_long_ending()
+            if may_wait and self._wait_until_end_is_due:
+                resources = await self._wait_until_end_is_due()
         return await resources.run(lambda: self._ending(last_events()), is_long=is_long)
 
     def _encode(self, events: Sequence[ReplyEvent]) -> bytes:

@@ -227,4 +227,4 @@ class Settings:
         if self.memory.total_bytes:
             return self.memory.total_bytes
         largest_bytes = max(self.max_body_bytes, self.hold.request_bytes)
-        return max(LEAST_DEFAULT_MEMORY_BYTES, 32 * largest_bytes, 2 * self.hold.total_bytes)
+        return max(LEAST_DEFAULT_MEMORY_BYTES, 32 * largest_bytes)

@@ -49,7 +49,7 @@ async def attempt_on(
             sending = gateway.upstream_client.send(call.connection_partition(), route, replica.endpoint, call.http)
             with OpenRequest(replica, lambda: not writer.begun):
                 async with sending as response:
-                    relay = Relay(call, builder, encoder, attempt, writer.resources, writer.before_long_ending)
+                    relay = Relay(call, builder, encoder, attempt, writer.resources, writer.wait_until_end_is_due)
                     ending = await relay.run(response, writer.write)
                     _note_end(attempt, call, builder)
                     _check_reply(gateway, request, call, count, attempt)  # here, so that a doubt ends the connection

@@ -9,6 +9,7 @@ from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.plan import Plan
 from cachewall.proxy.request import ValidatedRequest
+from cachewall.sharing.memory import MemoryFullError
 from cachewall.sharing.resources import Resources
 from cachewall.walls.door import Door, most_tokens
 from cachewall_wire.errors import ApiError
@@ -70,6 +71,8 @@ async def _measure(gateway: Gateway, resources: Resources, plan: Plan, *, must_c
             router=plan.status.router,
             ask_history=not plan.hides_counts,
         )
+    except MemoryFullError:
+        raise  # Else a tenant could have its prompt estimated, by filling its own share.
     except RawUpstreamError as raw:
         error = await tenant_error(raw, call, call.new_scanner(), resources)
     except ApiError as failure:

@@ -12,7 +12,9 @@ from cachewall.dialects.replies import ReplyEncoder
 from cachewall.sharing.resources import Resources, Sharing, Use
 from cachewall.telemetry.request_log import RequestLog
 from cachewall.tenants.snapshot import ConfigSnapshot
+from cachewall_wire.body import discard_body
 from cachewall_wire.errors import ApiError
+from cachewall_wire.large_json.encode import encode_json
 from cachewall_wire.reply import PIECE_BYTES, Reply
 
 _REQUEST_BYTES = 52 * 1024  # its own objects, two connections, and what a socket takes before a write must wait
@@ -55,6 +57,7 @@ class Downstream:
             elif name == b"transfer-encoding":
                 self.declared_bytes = None
         self.has_account = False
+        self.has_read_body = self.declared_bytes == 0
 
         self.reply = Reply(send)
         self.reply.headers["x-request-id"] = self.log.id
@@ -116,7 +119,10 @@ class Downstream:
         self.log.outcome = error.code
         if not self.reply.started:
             self.reply.headers.update(error.headers)
-            await self.reply.json(self.dialect.error_body(error), error.status)
+            if self.has_read_body or error.status == 408 or not self._closes_after_reply():
+                await self.reply.json(self.dialect.error_body(error), error.status)
+            else:
+                await self._refuse_unread_body(error)
         elif self._has_begun_ending:  # Nothing can follow a part of it, so the server will drop the connection.
             return
         elif self.encoder and self.has_output:
@@ -138,3 +144,14 @@ class Downstream:
             else:
                 await self.reply.start_whole(len(ending.body), "application/json")
         self._has_begun_ending = True
+
+    def _closes_after_reply(self) -> bool:
+        return self.scope["http_version"] == "1.0" or "close" in self.header("connection").lower()
+
+    async def _refuse_unread_body(self, error: ApiError) -> None:
+        """Send an error, and let the client finish sending. If the connection closed first, it would see only that."""
+        body = encode_json(self.dialect.error_body(error))
+        await self.reply.start_whole(len(body), "application/json", error.status)
+        await self.reply.write(body)
+        await discard_body(self.receive)
+        await self.reply.write(b"", last=True)

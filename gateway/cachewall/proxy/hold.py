@@ -138,6 +138,7 @@ class HeldWriter(ReplyWriter):
             self._give_back(self._held_bytes)
             self.resources.close()
             await asyncio.gather(reading, return_exceptions=True)
+            del reading  # Its error leads back here, and a cycle would wait for the collector.
 
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
         now = self._holds.clock()
@@ -148,12 +149,13 @@ class HeldWriter(ReplyWriter):
                 self._first_token_at = now
         self.reserve(len(events))
         if events and not builder.context.assemble:
+            self.resources.add_memory(Use.HELD, len(events))
             self._queue.append(_Piece(now, events, builder.output_tokens))
         if self._queue or self._first_token_at is not None or builder.has_textless_token:
             self.begun = True
         self._changed.set()
 
-    async def before_long_ending(self) -> Resources:
+    async def wait_until_end_is_due(self) -> Resources:
         """Take the reply as ended now, and wait until its end is due.
 
         The tenant can make long work wait behind its own. If that wait began sooner for a hit, so would its end.
@@ -164,7 +166,6 @@ class HeldWriter(ReplyWriter):
         return self._client.resources
 
     def reserve(self, size_bytes: int) -> None:
-        self.resources.set_memory(Use.HELD, self._held_bytes + size_bytes)
         self._holds.take(self._tenant, size_bytes, self._held_bytes, self._client.snapshot.settings.hold)
         self._held_bytes += size_bytes
 
@@ -254,6 +255,7 @@ class HeldWriter(ReplyWriter):
             events = b"".join(piece.events for piece in due)
             await self._client.write_events(events, due[-1].output_tokens)
             self._give_back(len(events))
+            self.resources.add_memory(Use.HELD, -len(events))
         await self._sleep_until(self._ended_at + delay)
 
     def _began_at(self) -> float | None:
@@ -285,7 +287,6 @@ class HeldWriter(ReplyWriter):
     def _give_back(self, size_bytes: int) -> None:
         self._holds.give_back(self._tenant, size_bytes)
         self._held_bytes -= size_bytes
-        self.resources.set_memory(Use.HELD, self._held_bytes)
 
 
 def _without_load_details(error: ForwardedUpstreamError) -> ApiError:

@@ -14,7 +14,7 @@ from cachewall.proxy.admission import Admission
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.plan import make_first_plan
-from cachewall.proxy.request import read, validate
+from cachewall.proxy.request import SMALL_BODY_BYTES, read, validate
 from cachewall.proxy.send import send
 from cachewall.proxy.stored import make_stored_plan, validate_stored
 from cachewall.tenants.authenticator import Caller
@@ -26,7 +26,7 @@ async def serve_model_request(gateway: Gateway, client: Downstream) -> None:
     caller = await authenticate(gateway, client)
     async with Admission(gateway.state, client, caller.policy) as admission:
         body = await read(client)
-        with UntilClientLeaves(client.receive) if body.is_large else nullcontext():
+        with UntilClientLeaves(client.receive) if body.size_bytes > SMALL_BODY_BYTES else nullcontext():
             request = await validate(client, caller, body)
             del body  # Its memory is no longer counted.
             plan = await make_first_plan(gateway, request)

@@ -50,7 +50,7 @@ class ReplyWriter:
             self.begun = True
             await self._client.write_events(events, builder.output_tokens)
 
-    async def before_long_ending(self) -> Resources:
+    async def wait_until_end_is_due(self) -> Resources:
         """Wait until long work on a reply that has all arrived may begin, and return the resources for it."""
         return self._client.resources
 

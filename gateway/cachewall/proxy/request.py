@@ -24,7 +24,7 @@ from cachewall_wire.errors import invalid
 _COPIES = 3  # of a body that are in memory once it has been parsed, rebuilt and encoded
 
 _MANY_VALUES = 4000
-_MUCH_TO_REDACT_BYTES = 4096
+SMALL_BODY_BYTES = 4096  # Even redacting it is short work.
 
 _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _AZURE_API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
@@ -84,6 +84,7 @@ async def read(client: Downstream) -> RawBody:
         resources.set_memory(Use.BODY, _COPIES * max(received_bytes, client.declared_bytes or 0))
 
     body = await receive_body(client.scope, client.receive, limit_bytes, charge)
+    client.has_read_body = True
     if body.is_gzip:
         resources.set_memory(Use.BODY, len(body.data) + _COPIES * body.size_bytes)
     return body
@@ -91,7 +92,8 @@ async def read(client: Downstream) -> RawBody:
 
 async def validate(client: Downstream, caller: Caller, body: RawBody) -> ValidatedRequest:
     """Parse the body, and find the request's route and partition. Raises `ApiError` if it has none."""
-    parsed = await client.resources.run(partial(_parse, body), is_long=body.is_large)
+    is_slow_to_parse = body.is_large()
+    parsed = await client.resources.run(partial(_parse, body), is_long=is_slow_to_parse)
     fields, footprint = parsed
     client.resources.set_memory(Use.BODY, footprint.memory_bytes)
     if "deployment" in client.path_params:  # Azure's clients name the model in the path.
@@ -113,15 +115,15 @@ async def validate(client: Downstream, caller: Caller, body: RawBody) -> Validat
         resources=client.resources,
         size_bytes=body.size_bytes,
         memory_bytes=footprint.memory_bytes,
-        is_large=_is_large(body, parsed, caller.policy, client.dialect),
+        is_large=is_slow_to_parse or _is_slow_to_rebuild(body, parsed, caller.policy, client.dialect),
     )
 
 
-def _is_large(body: RawBody, parsed: ParsedBody, policy: Policy, dialect: Dialect) -> bool:
+def _is_slow_to_rebuild(body: RawBody, parsed: ParsedBody, policy: Policy, dialect: Dialect) -> bool:
     """Return whether rebuilding a request could take too long for the event loop, were it the worst of its size."""
-    if body.is_large or parsed.footprint.values > _MANY_VALUES:
+    if parsed.footprint.values > _MANY_VALUES:
         return True
-    if body.size_bytes > _MUCH_TO_REDACT_BYTES and (policy.redact.detect or policy.redact.patterns):
+    if body.size_bytes > SMALL_BODY_BYTES and (policy.redact.detect or policy.redact.patterns):
         return True
     return dialect.has_compressed_text(parsed.fields)
 

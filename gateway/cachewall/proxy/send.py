@@ -1,6 +1,7 @@
 """The send stage: trying a model's replicas and then its fallbacks, until one answers."""
 
 import asyncio
+from contextlib import nullcontext
 from functools import partial
 from hashlib import blake2b
 
@@ -15,6 +16,7 @@ from cachewall.proxy.plan import Plan, make_plan
 from cachewall.proxy.reply_writer import ReplyWriter
 from cachewall.proxy.request import ValidatedRequest
 from cachewall.proxy.retry import Action, ReplicaQueue, Situation, next_action
+from cachewall.proxy.stalled_client import UnlessStalled
 from cachewall.upstreams.queues import Turn
 from cachewall.upstreams.replicas import Affinity
 from cachewall.upstreams.routes import Route
@@ -69,7 +71,9 @@ async def _send_in_turn(
     while True:
         try:
             plan = await _begin_turn(gateway, request, plan, turn)
-            return await _send_to_model(gateway, client, request, plan, turn)
+            may_stall_others = request.streamed and call.route.upstream.concurrency is not None
+            with UnlessStalled(client.reply, turn) if may_stall_others else nullcontext():
+                return await _send_to_model(gateway, client, request, plan, turn)
         except ApiError:
             if not turn.may_retry or client.has_output:
                 raise

@@ -45,6 +45,7 @@ def add_gauges(gateway: Gateway, reloader: Reloader, levels: LevelGauge) -> None
     single("ledger.dropped_records", "Request records lost to a long outage", lambda: state.ledger.dropped_records)
     single("hold.bytes", "Held in memory", lambda: gateway.holds.total_bytes)
     single("memory.bytes", "Counted for requests and replies", lambda: gateway.sharing.memory.used_bytes)
+    single("memory.held_bytes", "Counted for held replies", lambda: gateway.sharing.held_memory.used_bytes)
     single("memory.limit_bytes", "The budget for requests and replies", lambda: gateway.sharing.memory.total_bytes)
     single("tenants", "Policies in force", lambda: len(gateway.snapshot.config.policies))
     per_replica("replica.up", "Whether a replica is healthy", lambda replica: replica.healthy)

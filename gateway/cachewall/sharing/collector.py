@@ -1,6 +1,7 @@
 """Keeping Python's cycle collector from stopping everyone while tenants' large documents are in memory."""
 
 import gc
+import threading
 import time
 
 _BUSY_BYTES = 16 * 1024 * 1024
@@ -16,13 +17,16 @@ class FullCollections:
     """
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()  # for `note_change`. A collection may close a request, which calls that again.
+        self._used_bytes = 0
         self._postponed_at: float | None = None
         self._usual_thresholds = gc.get_threshold()
 
-    def adapt_to(self, used_bytes: int) -> None:
+    def note_change(self, size_bytes: int) -> None:
         """Postpone full collections or allow them again, by the memory that requests hold now."""
+        self._used_bytes += size_bytes
         postponed_at = self._postponed_at
-        if used_bytes <= _BUSY_BYTES:
+        if self._used_bytes <= _BUSY_BYTES:
             if postponed_at is not None:
                 self._postponed_at = None
                 gc.set_threshold(*self._usual_thresholds)

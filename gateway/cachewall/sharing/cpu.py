@@ -12,7 +12,7 @@ from cachewall_wire.long_job import SLICE_S, LongJob
 
 Result = TypeVar("Result")
 
-_THREADS = 32  # All but one are stopped at any time, so this bounds memory and not the use of cores.
+_THREADS = 128  # All but one are stopped at any time, so this bounds memory and not the use of cores.
 _THREADS_PER_TENANT = 2
 _ROUND_S = 0.003  # of tenants' work, before the event loop sees to its sockets and the gateway's own tasks again
 _AFTERMATH_S = 0.00005  # what a request goes on to do with a result, which is not measured

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from cachewall.config.settings import Settings
+from cachewall.sharing.collector import FullCollections
 from cachewall.sharing.cpu import CpuScheduler
 from cachewall.sharing.memory import MemoryBudget, MemoryFullError
 from cachewall_wire.fair_queue import FairQueue
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 
 _STEP_BYTES = 8 * 1024  # Memory is taken from the budget in these steps, so that a small request takes it once.
 _REQUEST_OVERHEAD_S = 0.0003  # what serving any request takes, of which little is measured
+_LEAST_HELD_BYTES = 64 * 2**20
 _LARGE_REPLIES_PER_TENANT = 4
 _LARGE_REPLY_BYTES = 256 * 1024
 _LARGE_REPLY_WAIT_S = 120
@@ -29,7 +31,7 @@ class Use(Enum):
     CALL = auto()  # rebuilt and encoded for an upstream
     COUNTING = auto()  # its prompt's tokens
     DECODING = auto()  # JSON, by the long job that is running
-    UNREAD = auto()  # from the upstream, and not yet looked at
+    UNREAD = auto()  # the latest backlog of bytes from the upstream, which counts until the reply ends
     REPLY = auto()  # being read and rebuilt
     KEPT = auto()  # of a stream's events, decoded
     HELD = auto()  # until its deadline
@@ -43,7 +45,9 @@ class Sharing:
     """The process's memory and time, which its tenants share."""
 
     def __init__(self) -> None:
-        self.memory = MemoryBudget()
+        collections = FullCollections()
+        self.memory = MemoryBudget(collections)
+        self.held_memory = MemoryBudget(collections)  # apart, so that no refusal shows when a held reply has come
         self.cpu = CpuScheduler()
         self.large_replies = FairQueue(None, slots_per_owner=_LARGE_REPLIES_PER_TENANT)
 
@@ -51,6 +55,9 @@ class Sharing:
         """Put a configuration's limits in force. What is taken already stays."""
         self.memory.total_bytes = settings.memory_total_bytes
         self.memory.tenant_percent = settings.memory.tenant_percent
+        self.held_memory.total_bytes = max(settings.hold.total_bytes, _LEAST_HELD_BYTES)
+        # The hold bounds a tenant's waiting bytes itself. This leaves room for the copies that reading them takes.
+        self.held_memory.tenant_percent = min(100, 2 * settings.hold.tenant_percent)
 
 
 class Resources:
@@ -59,6 +66,7 @@ class Resources:
     def __init__(self, sharing: Sharing, tenant: str, *, is_held: bool = False) -> None:
         self.is_held = is_held
         self._sharing = sharing
+        self._memory = sharing.held_memory if is_held else sharing.memory
         self._tenant = tenant
         self._sizes: dict[Use, int] = {}
         self._needed_bytes = 0  # the sum of the sizes
@@ -80,7 +88,7 @@ class Resources:
         with self._lock:
             self._is_closed = True
             if self._taken_bytes:
-                self._sharing.memory.give_back(self._tenant, self._taken_bytes)
+                self._memory.give_back(self._tenant, self._taken_bytes)
                 self._taken_bytes = 0
 
     def for_held_reply(self) -> "Resources":
@@ -105,12 +113,10 @@ class Resources:
             if spare_bytes < 0:
                 more_bytes = _STEP_BYTES - spare_bytes
                 for_reply = use not in _USES_BEFORE_SENDING
-                self._sharing.memory.take(
-                    self._tenant, more_bytes, request_bytes=self._taken_bytes, for_reply=for_reply
-                )
+                self._memory.take(self._tenant, more_bytes, request_bytes=self._taken_bytes, for_reply=for_reply)
                 self._taken_bytes += more_bytes
             elif spare_bytes > 2 * _STEP_BYTES:
-                self._sharing.memory.give_back(self._tenant, spare_bytes - _STEP_BYTES)
+                self._memory.give_back(self._tenant, spare_bytes - _STEP_BYTES)
                 self._taken_bytes = needed_bytes + _STEP_BYTES
             self._sizes[use] = size_bytes
             self._needed_bytes = needed_bytes

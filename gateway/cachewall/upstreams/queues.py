@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from cachewall.config.settings import Upstream
+from cachewall.sharing.memory import MemoryFullError
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.throttle import Throttle
@@ -162,7 +163,7 @@ class Turn:
         """After a 429, slow the replica's heaviest users, and work out whether this request may try again."""
         if not isinstance(error, UnreachableError):
             self._retry_at = None
-        if self._queue is None or error.status != 429:
+        if self._queue is None or error.status != 429 or isinstance(error, MemoryFullError):
             return
         retry_after_s = None
         if "retry-after" in error.headers:
@@ -172,6 +173,13 @@ class Turn:
         wait_s = throttle.note_refusal(self._tenant, retry_after_s, now, held=self._held)
         if wait_s is not None and now + wait_s < self._deadline and self._route.upstream.retries:
             self._retry_at = now + wait_s
+
+    @property
+    def keeps_others_waiting(self) -> bool:
+        """Whether the request has a slot for which another tenant is waiting."""
+        if self._queue is None or not self._has_slot:
+            return False
+        return self._queue.slots.waiting() > self._queue.slots.waiting(self._tenant)
 
     @property
     def may_retry(self) -> bool:

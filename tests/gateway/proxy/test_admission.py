@@ -1,6 +1,8 @@
 """What needs no body is checked before the body is read, on both stores."""
 
 import socket
+import urllib.error
+import urllib.request
 
 import httpx
 import pytest
@@ -69,3 +71,13 @@ def test_a_request_that_its_tokens_refuse_counts_and_leaves_none_reserved(limite
     replies = [gateway.chat(messages=large), gateway.chat(max_tokens=900), gateway.chat(), gateway.chat()]
     assert [reply.status_code for reply in replies] == [429, 200, 200, 429]
     assert "tokens a day" in replies[0].text and "requests a minute" in replies[3].text
+
+
+def test_a_client_that_sends_its_whole_body_and_closes_still_sees_the_refusal(deploy, upstream):
+    gateway = deploy(upstream.url, tenants={"a": {"limits": {"requests_per_minute": 1}}})
+    gateway.chat()
+    request = urllib.request.Request(gateway.url + PATHS[0], b" " * 2**24, gateway.auth("a"))
+    with pytest.raises(urllib.error.HTTPError, match="429") as refusal:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30)
+    with refusal.value:
+        assert refusal.value.headers["retry-after"] and b"1 requests a minute" in refusal.value.read()

@@ -1,19 +1,22 @@
 """Nothing that a tenant asks for makes a hit's schedule differ from a miss's. Real streams, on a virtual clock."""
 
 import asyncio
+import json
 from types import SimpleNamespace
 
 import pytest
 
+from cachewall.calls.outbound import Walls, build_call
 from cachewall.calls.relay import Relay, builder_for
 from cachewall.calls.size import PromptSize
+from cachewall.dialects.responses.request import Compaction
 from cachewall.proxy.hold import Holds
 from cachewall.proxy.hold_terms import Gather, HoldTerms, terms_for
 from cachewall.telemetry.request_log import Attempt
 from cachewall.walls.curve_fitting import fit
 from cachewall.walls.door import Door
 from tests.support.provider import Provider, message_events, response_events
-from tests.support.rebuilding import build
+from tests.support.rebuilding import KEYRING, OWN, build, route_of
 from tests.support.requests import plain
 from tests.support.standin import chunk, frame
 from tests.support.stopwatch import TimedClient, VirtualLoop
@@ -87,7 +90,9 @@ def times_seen(dialect, request, script, *, naive, curve=CURVE):
     async def run():
         writer = Holds(loop.time, lambda: 0).new_writer(client, "a", "chat", terms, bool)
         writer.start_attempt(builder, encoder)
-        relay = Relay(call, builder, encoder, Attempt("", "", "", "", ""), writer.resources, writer.before_long_ending)
+        relay = Relay(
+            call, builder, encoder, Attempt("", "", "", "", ""), writer.resources, writer.wait_until_end_is_due
+        )
         await writer.deliver(lambda: relay.run(response, writer.write))
 
     loop.run_until_complete(run())
@@ -175,7 +180,7 @@ def end_of_a_large_reply(prefill_s, *, own_backlog_s, shares_account):
     async def run():
         client.resources.run = run_behind_backlog
         writer = Holds(loop.time, lambda: 0).new_writer(client, "a", "chat", HoldTerms(1.0), bool)
-        how = (client.resources, None) if shares_account else (writer.resources, writer.before_long_ending)
+        how = (client.resources, None) if shares_account else (writer.resources, writer.wait_until_end_is_due)
         relay = Relay(call, builder, call.dialect.encoder(request, builder.context), Attempt("", "", "", "", ""), *how)
         response = SimpleNamespace(status=200, body=body, report_backlog=bool)
         return await writer.deliver(lambda: relay.run(response, writer.write))
@@ -189,3 +194,36 @@ def end_of_a_large_reply(prefill_s, *, own_backlog_s, shares_account):
 def test_a_tenant_cannot_make_only_a_miss_overrun_by_keeping_its_own_turns_busy(shares_account):
     hit, miss = (end_of_a_large_reply(s, own_backlog_s=0.5, shares_account=shares_account) for s in (HIT_S, MISS_S))
     assert (hit == pytest.approx(miss, abs=0.002)) != shares_account
+
+
+@pytest.mark.parametrize("size", [1000, 100_000])
+def test_a_compaction_is_allowed_its_time_for_generation_whatever_its_size(size):
+    def end_of(prefill_s):
+        loop = VirtualLoop()
+        request = {"model": "chat", "input": "text"}
+        call = build_call(Compaction(), request, route_of("vllm"), Walls(KEYRING, OWN, salt=True, marker=False))
+        builder = builder_for(call, request, "replica", "id", 1)
+        output = [{"type": "compaction", "encrypted_content": "x" * size}]
+
+        async def run_inline(work, **_):
+            return work()
+
+        async def body(**_):
+            await asyncio.sleep(prefill_s + 16 * TOKEN_S)
+            return json.dumps({"id": "r", "output": output, "usage": {"input_tokens": 9, "output_tokens": 16}}).encode()
+
+        async def run():
+            terms = HoldTerms(1.0, token_seconds=TOKEN_S, gather=Gather.ALWAYS)
+            writer = Holds(loop.time, lambda: 0).new_writer(TimedClient(loop), "a", "chat", terms, bool)
+            writer.resources.run = run_inline
+            encoder = call.dialect.encoder(request, builder.context)
+            writer.start_attempt(builder, encoder)
+            attempt = Attempt("", "", "", "", "")
+            relay = Relay(call, builder, encoder, attempt, writer.resources, writer.wait_until_end_is_due)
+            await writer.deliver(lambda: relay.run(SimpleNamespace(status=200, body=body, report_backlog=bool), None))
+
+        loop.run_until_complete(run())
+        loop.close()
+        return loop.time()
+
+    assert [end_of(HIT_S), end_of(MISS_S)] == pytest.approx([1.0 + 16 * TOKEN_S] * 2, abs=0.002)

@@ -1,5 +1,7 @@
 """Every byte of a request and of its reply counts against its tenant's share until it has left the process."""
 
+import asyncio
+import bisect
 import gc
 import gzip
 import json
@@ -9,13 +11,18 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
+from cachewall.proxy import stalled_client
+from cachewall.sharing.collector import FullCollections
 from cachewall.sharing.memory import MemoryBudget, MemoryFullError
+from cachewall.sharing.resources import Resources, Sharing, Use
+from cachewall.upstreams.counting import TokenCounter
 from tests.support.deployment import key_of
 from tests.support.servers import eventually
-from tests.support.standin import chunk, completion, frame, open_stream
+from tests.support.standin import answer, chunk, completion, frame, open_stream
 
 MIB = 2**20
-SMALL_BUDGET = {"memory": {"total_bytes": 64 * MIB}}  # One tenant may have 28 MiB, and 21 of those for requests.
+# One tenant may have 28 MiB of each, and 21 of those for requests.
+SMALL_BUDGET = {"memory": {"total_bytes": 64 * MIB}, "hold": {"total_bytes": 64 * MIB}}
 
 
 def fill(budget, tenant, *, for_reply=False):
@@ -31,12 +38,12 @@ def fill(budget, tenant, *, for_reply=False):
 @pytest.fixture
 def budget():
     thresholds = gc.get_threshold()
-    yield MemoryBudget()
+    yield MemoryBudget(FullCollections())
     gc.set_threshold(*thresholds)
 
 
 def test_each_tenant_gets_half_of_what_the_others_leave_and_keeps_a_quarter_for_replies(budget):
-    assert [fill(budget, "a"), fill(budget, "a", for_reply=True), fill(budget, "b", for_reply=True)] == [336, 112, 224]
+    assert [fill(budget, "a"), fill(budget, "a", for_reply=True), fill(budget, "b", for_reply=True)] == [336, 112, 256]
 
 
 def test_a_small_request_fits_after_a_dozen_tenants_have_taken_all_that_they_can(budget):
@@ -60,7 +67,7 @@ def test_full_collections_are_postponed_only_while_much_is_in_memory(budget):
 
 
 def used_bytes(gateway):
-    return gateway.gateway.sharing.memory.used_bytes
+    return gateway.gateway.sharing.memory.used_bytes + gateway.gateway.sharing.held_memory.used_bytes
 
 
 def asking(text):
@@ -188,3 +195,68 @@ def test_a_larger_body_limit_raises_the_default_budget_on_reload(gateway):
     assert gateway.gateway.sharing.memory.total_bytes == 1024 * MIB
     gateway.deployment.write_settings(max_body_bytes=128 * MIB)
     eventually(lambda: gateway.gateway.sharing.memory.total_bytes == 4096 * MIB)
+
+
+def largest_body(sharing, tenant):
+    """Bisect for the edge of a tenant's share, as a tenant could with the lengths that it declares."""
+
+    def is_refused(size_bytes):
+        with suppress(MemoryFullError), Resources(sharing, tenant) as resources:
+            resources.set_memory(Use.BODY, size_bytes)
+            return False
+        return True
+
+    return bisect.bisect_left(range(2**30), True, key=is_refused)
+
+
+def test_a_share_shows_neither_a_held_reply_nor_another_tenants_request():
+    sharing = Sharing()
+    with Resources(sharing, "b") as accomplice, Resources(sharing, "c") as victim:
+        alone = largest_body(sharing, "a")
+        victim.set_memory(Use.BODY, 20 * MIB)
+        assert largest_body(sharing, "a") == alone
+
+        accomplice.set_memory(Use.BODY, 107 * MIB)  # One more MiB would begin the next eighth.
+        with accomplice.for_held_reply() as held:
+            held.set_memory(Use.HELD, 2 * MIB)
+            assert largest_body(sharing, "a") == alone
+        accomplice.set_memory(Use.REPLY, 2 * MIB)  # the control: the same reply, counted with all the rest
+        assert largest_body(sharing, "a") < alone
+
+
+@pytest.mark.without("hold")
+def test_a_tenants_own_lack_of_memory_is_not_taken_for_the_upstreams_429(deploy, upstream):
+    gateway = deploy(upstream.url, settings=SMALL_BUDGET)
+    for _ in range(5):
+        gateway.chat("b", **asking("word " * 10_000))
+    upstream.seen.clear()
+    upstream.replies(completion("x" * 8 * MIB))
+    with Resources(gateway.gateway.sharing, "a") as other_requests:
+        other_requests.set_memory(Use.UNSENT, 20 * MIB)
+        assert gateway.chat().status_code == 429 and len(upstream.seen) == 1
+
+
+def test_a_prompt_is_not_estimated_because_its_tenant_has_no_room_to_count_it(deploy, upstream, monkeypatch):
+    async def no_room(*_, **__):
+        raise MemoryFullError("rate_limit_exceeded", "No memory.")
+
+    gateway = deploy(upstream.url)
+    monkeypatch.setattr(TokenCounter, "tokenize", no_room)
+    assert gateway.chat().status_code == 429 and not upstream.seen
+
+
+@pytest.mark.held_and_unheld
+def test_an_unread_stream_gives_its_slot_at_the_upstream_to_a_tenant_that_waits(deploy, upstream, monkeypatch):
+    async def endless_for_a_stream(request, body):
+        if "endless" not in str(body):
+            return await answer(request, body)
+        response = await open_stream(request)
+        await response.write(frame(chunk("x" * 8000)) * 1500)
+        await asyncio.sleep(120)
+        return response
+
+    monkeypatch.setattr(stalled_client, "CHECK_EVERY_S", 0.02)
+    gateway = deploy(upstream.url, upstream={"concurrency": 1})
+    upstream.handler = endless_for_a_stream
+    with unread(gateway, stream=True, **asking("endless")) as status:
+        assert (status, gateway.chat("b").status_code) == (200, 200)

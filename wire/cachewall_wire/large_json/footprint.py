@@ -47,7 +47,7 @@ def _children_of(containers: list[Any]) -> list[Any]:
     children: list[Any] = []
     for container in containers:
         if isinstance(container, Struct):
-            children += astuple(container)
+            children += [value for value in astuple(container) if value is not None]
         elif isinstance(container, dict):
             children += container
             children += container.values()
