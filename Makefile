@@ -21,7 +21,7 @@ test-slow: .venv/.dev ## The tests that load the model, start many processes or 
 
 test-all: lint test test-slow ## Everything that CI runs
 
-stress: .venv/.dev ## 200,000 requests among faults, and then abusive clients
+stress: .venv/.dev ## 200,000 requests among faults, then abusive clients, and costly inputs at two sizes
 	$(BIN)/python -m tests.stress $(ARGS)
 
 fuzz: .venv/.dev ## A minute for each parser; ARGS go to libFuzzer

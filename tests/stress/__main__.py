@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.stress import abuse, abusers, growth, traffic
+from tests.stress import abuse, abusers, backend_abuse, growth, traffic
 from tests.stress.costly_inputs import EXCHANGES
 
 MOST_GROWTH = 1.1  # of the workers' memory, from the third tenth of the run to its end
@@ -21,6 +21,7 @@ def run_traffic(folder, options):
     results = traffic.run(folder, options.requests, options.seed)
     print(f"{options.requests} requests in {time.monotonic() - started:.0f} s: {dict(results.counts)}")
     print(f"The workers' memory after each tenth, in MB: {results.megabytes}")
+    print(f"CPU for each request, in ms: {results.cpu_ms}")
     yield from results.problems
     if results.megabytes[-1] > MOST_GROWTH * results.megabytes[2]:
         yield "memory grows"
@@ -65,7 +66,17 @@ def run_growth(folder, options):
             yield f"the cost of {name} grows faster than its size"
 
 
-PARTS = {"traffic": run_traffic, "abuse": run_abuse, "growth": run_growth}
+def run_backend(folder, options):
+    results = backend_abuse.run(folder)
+    print(backend_abuse.report(results))
+    if set(results.statuses) != {200}:
+        yield "the backend's quiet owner lost a request"
+    if results.leftover_processes:
+        yield "a helper process outlived the backend"
+    yield from (f"{name} never ended" for name, ending in results.endings.items() if "never ended" in ending.said)
+
+
+PARTS = {"traffic": run_traffic, "abuse": run_abuse, "growth": run_growth, "backend": run_backend}
 
 
 def main():

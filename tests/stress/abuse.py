@@ -120,7 +120,7 @@ class Target:
 def target(folder, scale, altered="impatient"):
     raise_open_file_limit()
     with ExitStack() as stack:
-        urls = stack.enter_context(upstreams(3))
+        urls = stack.enter_context(upstreams(3, scales={1, scale}))
         pool = {"kind": "vllm", "urls": [{"url": urls[0], "name": "first"}, {"url": urls[1], "name": "second"}]}
         settings = {
             "upstreams": {

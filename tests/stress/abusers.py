@@ -124,7 +124,7 @@ async def for_a_while(seconds, abuse):
 
 
 async def unread_replies(address, tenant, count, scale):
-    request = request_of(compact({"model": "chat", "input": f"reply=embeddings@{scale};"}), tenant, path=EMBEDDINGS)
+    request = request_of(compact({"model": "chat", "input": f"reply=base64@{scale};"}), tenant, path=EMBEDDINGS)
     return await several(count, address, request, then_waits_s=scale / 2)
 
 
@@ -140,7 +140,7 @@ def kept_alive(body, tenant):
 
 def abuses(address, scale):
     """Return a function for each abuse, by its name. At a `scale` of 10 the default size limits are reached."""
-    limit, seconds = max_body_bytes(scale), scale / 2
+    limit, seconds = max_body_bytes(scale), scale
     slow_head = f"POST {CHAT} HTTP/1.1\r\nx: ".encode()
     tiny_chunks = (
         head_of(0).replace(b"content-length: 0", b"transfer-encoding: chunked") + b"1\r\n \r\n" * 10**5 * scale
@@ -179,8 +179,8 @@ def abuses(address, scale):
         "large bodies at a stalled upstream": lambda: several(100, address, stalled),
         "compression bombs": lambda: several(10, address, bomb),
         "a million empty lists": lambda: exchange(address, request_of(b'{"messages": [' + b"[]," * 10**6 + b"[]]}")),
-        "unread replies, with a concurrency of 1": lambda: unread_replies(address, "single", 100, min(scale, 4)),
-        "unread replies": lambda: unread_replies(address, "unheld", 4 * scale, min(scale, 4)),
+        "unread replies, with a concurrency of 1": lambda: unread_replies(address, "single", 100, scale),
+        "unread replies": lambda: unread_replies(address, "unheld", 10 * scale, scale),
         "streams that are never read": lambda: several(10, address, asking("endless-text"), b"\r\n", reads="nothing"),
         "an upstream's endless event": lambda: exchange(address, asking("endless-event")),
         "an upstream's endless keep-alives": lambda: exchange(address, asking("endless-keep-alives")),

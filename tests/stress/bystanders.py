@@ -19,7 +19,7 @@ from tests.support.deployment import key_of
 PAUSE_S = 0.01  # between the quiet tenant's calls
 
 _PROCESSES = multiprocessing.get_context("spawn")
-_ASKED_FOR = re.compile(rb"reply=([a-z-]+)(?:@(\d+))?;")
+_ASKED_FOR = re.compile(rb"reply=([a-z0-9-]+)(?:@(\d+))?;")
 _ENDLESS = {
     "endless-event": b"data: " + b"x" * 65536,
     "endless-keep-alives": b": keep-alive\n\n",
@@ -46,17 +46,23 @@ def _process(target, *args):
 
 
 @contextmanager
-def upstreams(count):
+def upstreams(count, scales):
     """Yield the URLs of replicas that parse no request. A prompt may choose its reply, which is else the port."""
     listeners = [listen("127.0.0.1", 0) for _ in range(count)]
-    with _process(_serve, listeners):
+    is_ready = _PROCESSES.Event()
+    with _process(_serve, listeners, scales, is_ready):
         urls = [url_of(listener) + "/v1" for listener in listeners]
         for listener in listeners:
             listener.close()
+        assert is_ready.wait(120)
         yield urls
 
 
-def _serve(listeners):
+def _serve(listeners, scales, is_ready):
+    for name, scale in itertools.product(REPLIES, scales):  # Making one would stall the quiet tenant's.
+        _costly_reply(name, scale)
+    is_ready.set()
+
     async def serve():
         for listener in listeners:
             await asyncio.start_server(partial(_connection, listener.getsockname()[1]), sock=listener, backlog=2048)

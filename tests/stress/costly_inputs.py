@@ -103,6 +103,7 @@ def _many_blocks(scale):
 # What the upstream answers when a prompt starts with `reply=NAME@SCALE;`. A stream starts with `data:`.
 REPLIES = {
     "embeddings": _embeddings,
+    "base64": lambda scale: compact({"data": [{"embedding": "AAAz" * 2048}] * (204 * scale)}),
     "logprobs": _logprobs,
     "z-space": lambda scale: completion(filled("z ", 3 * MEGABYTE * scale)),
     "zqx": lambda scale: completion(filled("zqx", 3 * MEGABYTE * scale)),

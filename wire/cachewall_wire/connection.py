@@ -27,8 +27,9 @@ _REQUEST_BYTES = 4096  # what a parsed request takes
 _HEADER_BYTES = 128  # and each of its headers
 _SHORTEST_SLICE_BYTES = 512
 _LONGEST_SLICE_BYTES = 16 * 1024
-_TURN_BYTES = 512 * 1024  # After parsing this much, a connection waits for the others.
-_BODY_PIECE_BYTES = 512  # A piece of a body takes as long to parse as this many bytes.
+_SMALL_CHUNK_BYTES = 256  # After a body's piece of less than this, only the shortest slice is parsed.
+_TURN_BYTES = 512 * 1024  # After parsing this much of one request, a connection waits for the others.
+_BODY_PIECE_BYTES = 2048  # A piece of a body takes as long to parse as this many bytes.
 _CHECKS_PER_SEND_TIMEOUT = 10
 _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
@@ -78,6 +79,7 @@ class Connection(HttpToolsProtocol):
         self._unparsed = b""
         self._pipelined_bytes = 0
         self._turn_bytes = 0
+        self._has_small_chunks = False
         self._unsent_bytes = 0
         self._check_sending()
         if self.server_state not in _SPARE_BY_SERVER:
@@ -102,7 +104,7 @@ class Connection(HttpToolsProtocol):
         data = self._unparsed + data
         start = 0
         while start < len(data) and not self._must_wait() and not self.transport.is_closing():
-            end = _end_of_slice(data, start)
+            end = start + _SHORTEST_SLICE_BYTES if self._has_small_chunks else _end_of_slice(data, start)
             self._parse_slice(data[start:end])
             start = end
         self._unparsed = data[start:]
@@ -110,7 +112,7 @@ class Connection(HttpToolsProtocol):
             self._flow.is_blocked = True
             self._flow.pause_reading()
             if self._turn_bytes > _TURN_BYTES:
-                self.loop.call_soon(self._take_next_turn)
+                self.loop.call_later(self._spare.book_turn(self.loop.time()), self._take_next_turn)
         if self._head_timer is None and not self._open_requests:  # It also bounds the rest of a refused body.
             self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
         self._report_spare_memory()
@@ -130,18 +132,21 @@ class Connection(HttpToolsProtocol):
             self._began_behind_unread_reply = self.flow.write_paused
         self._open_requests.append(self.cycle)
         self._last_head_bytes = self._head_bytes
+        self._turn_bytes = 0
         self._head_bytes = 0
         self._stop_head_timer()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         self._turn_bytes += _BODY_PIECE_BYTES
+        self._has_small_chunks = len(body) < _SMALL_CHUNK_BYTES
         if len(self._open_requests) > 1:
             self._pipelined_bytes += len(body)
         if not self.transport.is_closing():
             super().on_body(body)
 
     def on_message_complete(self) -> None:
+        self._has_small_chunks = False
         if not self._head_without_upgrade and not self.transport.is_closing():
             super().on_message_complete()
             if not self._open_requests:  # A refused body has ended, so the connection is idle as after any request.

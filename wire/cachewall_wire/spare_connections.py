@@ -7,6 +7,8 @@ from collections import OrderedDict
 MAX_TOTAL_BYTES = 64 * 1024 * 1024
 CONNECTION_BYTES = 8 * 1024  # of one that holds nothing
 
+_TURN_EVERY_S = 0.002
+
 
 class _Group:
     """Connections with the bytes of each, the one that has been quiet longest first."""
@@ -30,6 +32,7 @@ class SpareConnections:
     def __init__(self) -> None:
         self._idle = _Group()
         self._unfinished = _Group()
+        self._last_turn_at = 0.0
         most_descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._most_connections = MAX_TOTAL_BYTES // CONNECTION_BYTES
         if most_descriptors != resource.RLIM_INFINITY:
@@ -51,6 +54,11 @@ class SpareConnections:
         """Forget a connection that has closed, or that a request now answers for."""
         self._idle.remove(transport)
         self._unfinished.remove(transport)
+
+    def book_turn(self, now: float) -> float:
+        """Return how long a connection that has had its turn at parsing must wait for the next. They go one by one."""
+        self._last_turn_at = max(now, self._last_turn_at + _TURN_EVERY_S)
+        return self._last_turn_at - now
 
     def _is_full(self) -> bool:
         if self._idle.total_bytes + self._unfinished.total_bytes > MAX_TOTAL_BYTES:

@@ -27,6 +27,9 @@ from cachewall_wire.reply import Reply
 
 _MAX_SEARCH_BYTES = 2**20  # of a body whose owner is looked for on the event loop
 
+OWNER_HEADER = "x-cachewall-owner"
+
+_MAX_OWNER_CHARACTERS = 256
 _FORMATTERS: dict[type, type[ReplyFormatter]] = {ChatRequest: ChatFormatter, CompletionRequest: CompletionFormatter}
 
 
@@ -44,7 +47,7 @@ class GenerationApi:
         with self.memory.hold() as holding:
             body = await _receive_body(http, holding)
             with UntilClientLeaves(http.receive):
-                await self._find_owner(body, holding)
+                await self._find_owner(http, body, holding)
                 job = Job(jobs.prepare, (body, body_type, self._served()), budgets.for_preparing(self._engine.capacity))
                 prepared = await self._helpers.run(holding.owner, job)
                 self._engine.check_lengths(prepared.prompts)
@@ -57,7 +60,7 @@ class GenerationApi:
         with self.memory.hold() as holding:
             body = await _receive_body(http, holding)
             with UntilClientLeaves(http.receive):
-                await self._find_owner(body, holding)
+                await self._find_owner(http, body, holding)
                 job = Job(jobs.tokenize, (body, self._served()), budgets.for_preparing(self._engine.capacity))
                 reply_body = await self._helpers.run(holding.owner, job)
                 holding.add(len(reply_body))
@@ -66,18 +69,21 @@ class GenerationApi:
     def _served(self) -> Served:
         return Served(self._settings.name, self._engine.capacity.max_model_len)
 
-    async def _find_owner(self, body: RawBody, holding: Holding) -> None:
-        """Assign a request to the owner that its body names, before any other work is done on it.
+    async def _find_owner(self, http: HttpRequest, body: RawBody, holding: Holding) -> None:
+        """Assign a request to the owner that its body names unless a header has, before any other work is done on it.
 
         Raises a 503 if that owner has too many requests waiting for a helper.
         """
-        if _size_of(body) <= _MAX_SEARCH_BYTES:
-            holding.assign_to(owner_of(body.decompressed()))
-        else:
-            job = Job(jobs.find_owner, (body,), budgets.for_preparing(self._engine.capacity))
-            holding.assign_to(await self._helpers.run(UNKNOWN_OWNER, job))
+        if not _owner_in_header(http):
+            holding.assign_to(await self._owner_in_body(body))
         if self._helpers.waiting(holding.owner) >= self._engine.capacity.max_sequences:
             raise queue_full()
+
+    async def _owner_in_body(self, body: RawBody) -> str:
+        if _size_of(body) <= _MAX_SEARCH_BYTES:
+            return owner_of(body.decompressed())
+        job = Job(jobs.find_owner, (body,), budgets.for_preparing(self._engine.capacity))
+        return await self._helpers.run(UNKNOWN_OWNER, job)
 
     async def _run(
         self, prepared: PreparedRequest, formatter_type: type[ReplyFormatter], holding: Holding, reply: Reply
@@ -116,10 +122,16 @@ class GenerationApi:
 
 
 async def _receive_body(http: HttpRequest, holding: Holding) -> RawBody:
+    if owner := _owner_in_header(http):
+        holding.assign_to(owner)
     holding.add(budgets.REQUEST_BYTES)
     body = await receive_body(http.scope, http.receive, MAX_BODY_BYTES, holding.add)
     holding.add(_size_of(body) - len(body.data))
     return body
+
+
+def _owner_in_header(http: HttpRequest) -> str:
+    return http.headers.get(OWNER_HEADER, "")[:_MAX_OWNER_CHARACTERS]
 
 
 def _size_of(body: RawBody) -> int:

@@ -30,6 +30,7 @@ from cachewall_wire.large_json.encode import encode_json
 
 TOKENS_PER_MEDIA = 1000  # a guess, for each image, sound or file
 
+_OWNER_HEADER = "x-cachewall-owner"
 _BYTES_PER_TOKEN = 4
 _MAX_OUTPUT_TOKENS = 2**31
 _MAX_HEADER_CHARACTERS = 1024
@@ -159,9 +160,12 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
 
     estimated_tokens = 0
     output_tokens = 0
+    headers = {}
     if dialect.runs_model:
         partition_fields = _partition_fields(rebuilt, route, walls)
         body = encode_json(request | partition_fields)
+        if route.kind.owner_field:  # so that the backend knows it before the body, and when it counts the prompt
+            headers[_OWNER_HEADER] = partition_fields[route.kind.owner_field]
         estimated_tokens = _rough_tokens(len(body) - len(msgspec.json.encode(partition_fields)), visitor.media_parts)
         output_tokens = min(max(0, dialect.output_tokens(request)), _MAX_OUTPUT_TOKENS)
     else:
@@ -173,7 +177,7 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
         route=route,
         dialect=dialect,
         walls=walls,
-        http=HttpCall(dialect.path, body),
+        http=HttpCall(dialect.path, body, headers=headers),
         request=request,
         injected=visitor.injected,
         dropped=_header_list(visitor.dropped),

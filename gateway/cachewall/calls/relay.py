@@ -22,11 +22,14 @@ from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.transport import MAX_REPLY_BYTES, Response
 from cachewall.walls.ownership import Sealer, origin_of
 from cachewall_wire.errors import ApiError, detached
+from cachewall_wire.long_job import checkpoint
 
 Write = Callable[[bytes, ReplyBuilder], Awaitable[None]]
 
 SHORT_REPLY_BYTES = 32 * 1024  # Work on more of a reply than this is long work.
 
+_PIECE_BYTES = 8 * 1024  # of a stream, for one turn
+_LARGE_EVENT_PIECE_BYTES = 256 * 1024
 _COPIES_OF_EVENT = 4  # while it is parsed, rebuilt and encoded
 _DECIMAL = re.compile(r"[0-9]{1,8}(\.[0-9]+)?")
 
@@ -135,8 +138,11 @@ class Relay:
             chunk = await response.chunk()
             if not chunk:
                 break
-            for start in range(0, len(chunk), SHORT_REPLY_BYTES):
-                piece = chunk[start : start + SHORT_REPLY_BYTES]
+            start = 0
+            while start < len(chunk):
+                # Many small events take longer than as many bytes of a large one.
+                end = start + (_LARGE_EVENT_PIECE_BYTES if parser.pending_bytes > SHORT_REPLY_BYTES else _PIECE_BYTES)
+                piece, start = chunk[start:end], end
                 largest_event_bytes = max(largest_event_bytes, parser.pending_bytes)
                 event_bytes = _COPIES_OF_EVENT * parser.pending_bytes
                 resources.set_memory(Use.REPLY, 2 * len(chunk) + event_bytes + builder.kept_bytes)
@@ -176,6 +182,7 @@ class Relay:
         encoded = []
         try:
             for upstream_event in parser.feed(piece):
+                checkpoint()
                 if not builder.done:
                     encoded.append(self._encode(builder.feed(upstream_event)))
         except (ApiError, RawUpstreamError) as error:

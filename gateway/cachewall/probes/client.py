@@ -139,7 +139,7 @@ class ProbeClient:
         """Apply the walls, and add the headers that the dialect has by default."""
         call = build_call(self.dialect, request, self.route, walls, force_stream=stream and self.dialect.streams)
         headers = {name: value for name, value in self.dialect.headers.items() if value}
-        return call.with_http(call.http._replace(headers=headers))
+        return call.with_http(call.http._replace(headers={**call.http.headers, **headers}))
 
     async def _attempt_in_turn(self, request: Json, call: WalledCall, timeouts: Timeouts, *, leave: bool) -> ProbeReply:
         """Wait for a slot at the upstream, and then send a call once. The wait is no part of the reply's times."""

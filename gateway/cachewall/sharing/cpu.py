@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 _THREADS = 128  # All but one are stopped at any time, so this bounds memory and not the use of cores.
 _THREADS_PER_TENANT = 2
 _ROUND_S = 0.003  # of tenants' work, before the event loop sees to its sockets and the gateway's own tasks again
+_UNDER_WAY_S = 0.03  # for so long after its last work, a tenant is expected to have more
+_LONGEST_PAUSE_S = 0.005
 _AFTERMATH_S = 0.00005  # what a request goes on to do with a result, which is not measured
 
 
@@ -28,19 +30,24 @@ class CpuScheduler:
     """Runs tenants' work. Short work runs on the event loop, and long work on a thread, a slice at a time.
 
     Work starts at once until its tenant has had a slice. Then it waits for a round, of which each pass of the event
-    loop has one. No time is kept idle: a tenant that is alone gets all of it. The queues are bounded by the memory
-    budget, since a request waits for only one turn at a time.
+    loop has one. A light request needs a dozen passes, and would wait for a round in each. So while a tenant that is
+    not waiting has a request under way, each round is followed by a pause as long. One that is alone gets all the time.
+
+    The queues are bounded by the memory budget, since a request waits for only one turn at a time.
     """
 
     def __init__(self) -> None:
         self._used_s: dict[str, float] = {}  # by tenant, beyond what the others have had
         self._waiting: dict[str, deque[_Turn]] = {}
+        self._unqueued_at: dict[str, float] = {}  # when each tenant last began work without waiting
+        self._round_is_due = False
         self._thread_slots = FairQueue(_THREADS, slots_per_owner=_THREADS_PER_TENANT)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tenant")
 
     async def run(self, tenant: str, work: Callable[[], Result], unmeasured_s: float = _AFTERMATH_S) -> Result:
         """Run work that takes a few milliseconds at most, in its tenant's turn."""
         if tenant not in self._waiting and self._used_s.get(tenant, 0) < SLICE_S:
+            self._unqueued_at[tenant] = perf_counter()
             return self._run_now(tenant, work, unmeasured_s)
         result: Result = await self._enqueue(tenant, work, unmeasured_s)
         return result
@@ -78,8 +85,10 @@ class CpuScheduler:
 
     def _enqueue(self, tenant: str, work: Callable[[], Any], unmeasured_s: float) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
-        if not self._waiting:
+        if not self._round_is_due:
+            self._round_is_due = True
             loop.call_soon(self._run_round)
+        self._unqueued_at.pop(tenant, None)
         turn = _Turn(work, unmeasured_s, loop.create_future())
         self._waiting.setdefault(tenant, deque()).append(turn)
         return turn.result
@@ -93,8 +102,16 @@ class CpuScheduler:
             self._take_turn(tenant)
             spent_s += self._used_by(tenant) - level_s
         self._used_s = {tenant: used_s - level_s for tenant, used_s in self._used_s.items() if used_s > level_s}
-        if self._waiting:
-            asyncio.get_running_loop().call_soon(self._run_round)
+
+        lately = perf_counter() - _UNDER_WAY_S
+        self._unqueued_at = {tenant: at for tenant, at in self._unqueued_at.items() if at > lately}
+        loop = asyncio.get_running_loop()
+        if spent_s and self._unqueued_at:
+            loop.call_later(min(spent_s, _LONGEST_PAUSE_S), self._run_round)
+        elif self._waiting:
+            loop.call_soon(self._run_round)
+        else:
+            self._round_is_due = False
 
     def _take_turn(self, tenant: str) -> None:
         turns = self._waiting[tenant]

@@ -16,7 +16,7 @@ from cachewall_wire.fair_queue import FairQueue
 Result = TypeVar("Result")
 
 _STEP_BYTES = 8 * 1024  # Memory is taken from the budget in these steps, so that a small request takes it once.
-_REQUEST_OVERHEAD_S = 0.0003  # what serving any request takes, of which little is measured
+_REQUEST_OVERHEAD_S = 0.0005  # what serving any request takes, of which little is measured
 _LEAST_HELD_BYTES = 64 * 2**20
 _LARGE_REPLIES_PER_TENANT = 4
 _LARGE_REPLY_BYTES = 256 * 1024

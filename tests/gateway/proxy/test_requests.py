@@ -26,6 +26,7 @@ def test_each_tenant_has_its_own_stable_salt_on_both_routes(deploy, upstream, ki
     sent = upstream.seen[-1]
     assert (sent.path, sent.body["cache_salt"], sent.body["model"]) == ("/v1/completions", a, "served")
     assert ("cache_owner" in sent.body) == (kind == "cachewall")
+    assert sent.headers.pop("x-cachewall-owner", None) == sent.body.get("cache_owner")
 
 
 @pytest.mark.isolation

@@ -19,7 +19,7 @@ Decoded = TypeVar("Decoded")
 WHOLE_BYTES = 256 * 1024  # A document up to this size is decoded in one call.
 ANY = msgspec.json.Decoder()
 
-_RUN_BYTES = 32 * 1024
+_RUN_BYTES = 48 * 1024
 _STRING_PIECE_BYTES = 64 * 1024
 _RUN_DEPTH = 12  # An item that nests deeper is opened, as a large one is.
 

@@ -10,7 +10,7 @@ import msgspec
 from cachewall_wire.large_json.footprint import footprint_of
 from cachewall_wire.long_job import checkpoint, in_long_job, note_piece
 
-_PIECE_MEMORY_BYTES = 128 * 1024
+_PIECE_MEMORY_BYTES = 96 * 1024  # Integers of 4,000 digits are the slowest, and this many take some 20 ms.
 _PIECE_CHARACTERS = 128 * 1024
 _MOST_ITEMS = 2048  # of one piece
 
@@ -61,14 +61,15 @@ def _write_items(
     """Write what is between a container's brackets, as many items at once as make a small piece."""
     remaining = iter(items)
     waiting: list[Any] = []
-    count = 1  # It grows while pieces are small, and halves when one is not.
+    count = 1  # It doubles while pieces are well within the bound, and halves when one is past it.
     separator = b""
     while True:
         waiting += islice(remaining, max(0, count - len(waiting)))
         if not waiting:
             return
         piece = container(waiting[:count])
-        is_small = _is_small(piece)
+        piece_bytes = footprint_of(piece, _PIECE_MEMORY_BYTES).memory_bytes
+        is_small = piece_bytes <= _PIECE_MEMORY_BYTES
         if not is_small and count > 1:
             count //= 2
             continue
@@ -81,8 +82,8 @@ def _write_items(
         else:
             write_large(waiting[0], output)
         del waiting[:count]
-        if is_small:
-            count = min(count + count // 4 + 1, _MOST_ITEMS)
+        if piece_bytes < _PIECE_MEMORY_BYTES / 3:
+            count = min(2 * count, _MOST_ITEMS)
 
 
 def _members_of(struct: msgspec.Struct) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Measuring decoded JSON."""
 
 import math
+from collections.abc import Iterator
+from itertools import chain, islice
 from sys import getsizeof
 from typing import Any, NamedTuple
 
@@ -9,8 +11,9 @@ from msgspec.structs import astuple
 
 from cachewall_wire.long_job import checkpoint
 
-_BATCH = 1024
-_SCALARS = frozenset([str, int, float, bool, type(None)])
+_BATCH = 2048
+_CONTAINERS = (dict, list, tuple, Struct)
+_FIXED_BYTES = {type(None): 0, bool: 0, float: getsizeof(0.0)}
 
 
 class Footprint(NamedTuple):
@@ -28,29 +31,34 @@ def footprint_of(value: object, most_bytes: float = math.inf) -> Footprint:
     deepest = 0
     pending = [([value], 0)]
     while pending:
-        batch, depth = pending.pop()
-        memory_bytes += sum(map(getsizeof, batch))
-        values += len(batch)
-        if memory_bytes > most_bytes:
-            break
-        containers = [item for item in batch if type(item) not in _SCALARS]
-        if containers:
-            deepest = max(deepest, depth + 1)
-            children = _children_of(containers)
-            for start in range(0, len(children), _BATCH):
-                pending.append((children[start : start + _BATCH], depth + 1))
         checkpoint()
+        batch, depth = pending.pop()
+        values += len(batch)
+        kinds = set(map(type, batch))
+        for kind in kinds:  # Values of one type can be measured and opened without a step of Python for each.
+            group = batch if len(kinds) == 1 else [item for item in batch if type(item) is kind]
+            memory_bytes += _own_bytes(kind, group)
+            if memory_bytes > most_bytes:
+                return Footprint(memory_bytes, values, deepest)
+            if issubclass(kind, _CONTAINERS):
+                deepest = max(deepest, depth + 1)
+                children = _children_of(kind, group)
+                while next_batch := list(islice(children, _BATCH)):
+                    pending.append((next_batch, depth + 1))
+                    checkpoint()
     return Footprint(memory_bytes, values, deepest)
 
 
-def _children_of(containers: list[Any]) -> list[Any]:
-    children: list[Any] = []
-    for container in containers:
-        if isinstance(container, Struct):
-            children += [value for value in astuple(container) if value is not None]
-        elif isinstance(container, dict):
-            children += container
-            children += container.values()
-        elif isinstance(container, list | tuple):
-            children += container
-    return children
+def _own_bytes(kind: type[Any], group: list[Any]) -> int:
+    if kind in _FIXED_BYTES:
+        return _FIXED_BYTES[kind] * len(group)
+    header_bytes = getsizeof(group[0]) - group[0].__sizeof__()  # the collector's
+    return sum(map(kind.__sizeof__, group)) + header_bytes * len(group)
+
+
+def _children_of(kind: type[Any], group: list[Any]) -> Iterator[Any]:
+    if issubclass(kind, Struct):
+        return chain.from_iterable(map(astuple, group))
+    if issubclass(kind, dict):
+        return chain.from_iterable(chain(group, map(dict.values, group)))
+    return chain.from_iterable(group)

@@ -19,6 +19,8 @@ from cachewall_wire.large_json.footprint import footprint_of
 from cachewall_wire.long_job import checkpoint
 from cachewall_wire.reply import DONE, event
 
+_MEASURE_EVERY_BYTES = 4096
+
 
 class ChoicesBuilder(ReplyBuilder):
     """Keeps track of a reply's choices and its usage. A subclass knows where the text in a choice is.
@@ -36,6 +38,8 @@ class ChoicesBuilder(ReplyBuilder):
         self._upstream_usage: UpstreamUsage | None = None
         self._is_finished: dict[int, bool] = {}  # by index, for each choice that has begun
         self._kept_chunks: dict[int, list[Any]] = {}  # by index, for assembly
+        self._unmeasured: list[Choice] = []  # the latest of those, which `kept_bytes` lacks
+        self._unmeasured_event_bytes = 0
 
     @abstractmethod
     def _scan_whole(self, choice: Any) -> None:
@@ -91,6 +95,8 @@ class ChoicesBuilder(ReplyBuilder):
         if sse_event.name not in (b"", b"message") or not body:
             return []
 
+        if self.context.assemble:
+            self._measure_now_and_then(len(body))
         choices: list[Choice] = []
         released_before: list[Choice] = []
         released_after: list[Choice] = []
@@ -150,6 +156,14 @@ class ChoicesBuilder(ReplyBuilder):
             self.usage = usage.true_counts()
         return reply.choices or []
 
+    def _measure_now_and_then(self, event_bytes: int) -> None:
+        """Add the latest kept chunks to `kept_bytes` once there are some, since measuring each alone costs more."""
+        if self._unmeasured_event_bytes > _MEASURE_EVERY_BYTES:
+            self.kept_bytes += footprint_of(self._unmeasured).memory_bytes
+            self._unmeasured.clear()
+            self._unmeasured_event_bytes = 0
+        self._unmeasured_event_bytes += event_bytes
+
     def _release_held_text(self, index: int, except_channels: Collection[Hashable] = ()) -> list[Choice]:
         """Return the text that the scanner holds back for one choice, as a chunk for each channel."""
         held_texts = self.scanner.flush(lambda channel: channel[0] == index and channel not in except_channels)
@@ -166,7 +180,7 @@ class ChoicesBuilder(ReplyBuilder):
     def _emit(self, choices: list[Choice]) -> ReplyEvent:
         """Return the event for one chunk, and keep its choices if the reply is being assembled."""
         if self.context.assemble:
-            self.kept_bytes += footprint_of(choices).memory_bytes
+            self._unmeasured += choices
             for choice in choices:
                 self._kept_chunks.setdefault(choice.index, []).append(choice)
         return ChoicesChunk(choices)
