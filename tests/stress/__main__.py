@@ -38,7 +38,9 @@ def run_abuse(folder, options):
             yield from abusers.unexpected({name: outcome.said})
         siege = target.besiege()
     yield from judge("all at once", "", siege.outcome)
-    yield from (f"{name}, among the others: {said}" for name, said in abusers.unexpected(siege.said).items())
+    yield from (
+        f"{name}, among the others: {said}" for name, said in abusers.unexpected(siege.said, all_at_once=True).items()
+    )
     print(f"A revoked key was last accepted after {siege.revoked_after_s:.1f} s.")
     print(f"A quarantined replica was last used after {siege.quarantined_after_s:.1f} s.")
     if max(siege.revoked_after_s, siege.quarantined_after_s) > MOST_DELAY_S:

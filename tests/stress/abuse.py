@@ -1,6 +1,7 @@
 """Abusing a gateway that has a cap on its memory, while a quiet tenant goes on calling. It needs Linux."""
 
 import asyncio
+import os
 import re
 import time
 from contextlib import ExitStack, contextmanager
@@ -133,4 +134,13 @@ def target(folder, scale, altered="impatient"):
         deployment = Deployment(folder, urls[0], tenants=TENANTS, settings=settings, quick_hold=True)
         gateway = stack.enter_context(deployment.serving(altered=altered))
         psutil.Process(gateway.process.pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+        _leave_a_core_free(stack)
         yield Target(gateway, urls, scale)
+
+
+def _leave_a_core_free(stack):
+    """Keep this process off one core, as the abusers that it plays would be on other machines."""
+    _, *others = cores = sorted(os.sched_getaffinity(0))
+    if others:
+        os.sched_setaffinity(0, others)
+        stack.callback(os.sched_setaffinity, 0, cores)

@@ -193,12 +193,14 @@ def max_body_bytes(scale):
     return 2**25 if scale >= 10 else 2**22
 
 
-def unexpected(said_by_abuse):
+def unexpected(said_by_abuse, *, all_at_once=False):
     """Return the abuses that got an answer which they should not, or lack one that they must get."""
     wrong = {}
     for name, said in said_by_abuse.items():
         if name in EXCHANGES:
-            required, allowed = "", f"{EXCHANGES[name](0).status} 429"
+            required, allowed = "", str(EXCHANGES[name](0).status)
+            if all_at_once:  # Its tenant's share or hold may be full, and the run's timeout for a body is short.
+                allowed += " 408 429 502"
         else:
             required, allowed = ANSWERS[name]
         if not set(required.split()) <= set(said.split()) <= set(f"{required} {allowed}".split()):

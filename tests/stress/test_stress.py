@@ -21,4 +21,4 @@ def test_a_shared_connection_pool_fails_it(tmp_path):
 def test_every_abuse_is_refused_or_served_while_a_quiet_tenant_loses_no_request(tmp_path):
     with abuse.target(tmp_path, scale=1) as target, target.with_quiet_tenant():
         siege = target.besiege()
-    assert siege.outcome.lost == 0 and abusers.unexpected(siege.said) == {}
+    assert siege.outcome.lost == 0 and abusers.unexpected(siege.said, all_at_once=True) == {}

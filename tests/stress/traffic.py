@@ -48,9 +48,9 @@ class Results:
 
 
 def policy_of(tenant, version=0):
-    """Every fourth tenant goes without the hold, since restarts leave little proven and most replies are held."""
+    """Every fourth tenant keeps the hold. Restarts leave little proven, so nearly all of its replies are held."""
     policy = {"limits": {"requests_per_minute": _FIRST_RATE_LIMIT + tenant, "concurrency": 64 + version % 2}}
-    if tenant % 4 == 0:
+    if tenant % 4:
         policy["timing"] = "off"
     return policy
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-SLICE_S = 0.002
+SLICE_S = 0.0015
 _LONGEST_WAIT_S = 0.004  # of the loop, for the job to reach a checkpoint
 
 

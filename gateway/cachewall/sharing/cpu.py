@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 _THREADS = 128  # All but one are stopped at any time, so this bounds memory and not the use of cores.
 _THREADS_PER_TENANT = 2
-_ROUND_S = 0.003  # of tenants' work, before the event loop sees to its sockets and the gateway's own tasks again
+_ROUND_S = 0.002  # of tenants' work, before the event loop sees to its sockets and the gateway's own tasks again
 _UNDER_WAY_S = 0.03  # for so long after its last work, a tenant is expected to have more
 _LONGEST_PAUSE_S = 0.005
 _AFTERMATH_S = 0.00005  # what a request goes on to do with a result, which is not measured

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
 from typing import TypeVar
 
@@ -23,7 +23,7 @@ _LARGE_REPLY_BYTES = 256 * 1024
 _LARGE_REPLY_WAIT_S = 120
 
 
-class Use(Enum):
+class Use(IntEnum):  # which is quicker to hash than an Enum
     """What a request has memory for."""
 
     CONNECTION = auto()  # its head, its sockets' buffers and its own objects

@@ -52,8 +52,9 @@ def footprint_of(value: object, most_bytes: float = math.inf) -> Footprint:
 def _own_bytes(kind: type[Any], group: list[Any]) -> int:
     if kind in _FIXED_BYTES:
         return _FIXED_BYTES[kind] * len(group)
+    size_of: Any = kind.__sizeof__  # several times quicker than `getsizeof`
     header_bytes = getsizeof(group[0]) - group[0].__sizeof__()  # the collector's
-    return sum(map(kind.__sizeof__, group)) + header_bytes * len(group)
+    return int(sum(map(size_of, group)) + header_bytes * len(group))
 
 
 def _children_of(kind: type[Any], group: list[Any]) -> Iterator[Any]:
