@@ -203,6 +203,8 @@ def unexpected(said_by_abuse, *, all_at_once=False):
                 allowed += " 408 429 502"
         else:
             required, allowed = ANSWERS[name]
+            if all_at_once and "429" in allowed:  # Other abuses may have filled its tenant's share first.
+                required, allowed = "", f"{required} {allowed}"
         if not set(required.split()) <= set(said.split()) <= set(f"{required} {allowed}".split()):
             wrong[name] = said
     return wrong

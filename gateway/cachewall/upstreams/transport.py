@@ -44,6 +44,7 @@ CLOSED_EARLY = "it closed or reset the connection before its reply was complete"
 NOT_HTTP = "its reply is not HTTP; check the URL's scheme and port"
 INVALID_URL = "its URL is not valid"
 
+_OWN_WAIT_S = 0.1
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _WARN_EVERY_S = 10
 
@@ -147,7 +148,10 @@ class Response(ABC):
                 if size_bytes > limit_bytes:
                     raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
                 if make_room:
+                    asked_at = time.monotonic()
                     await make_room(size_bytes)
+                    if time.monotonic() - asked_at > _OWN_WAIT_S:  # That wait was not the upstream's.
+                        self.made_progress()
                 body.write(chunk)
                 if self._is_drained():
                     return body.getvalue()
