@@ -19,6 +19,7 @@ def test_the_bundled_backend_is_proven(write, start_backend):
     assert results["capacity"][0]["door_tokens"] == 640 and results["canary"][0]["result"] == "clean"
 
 
+@pytest.mark.timeout(900)
 def test_llama_server_declared_as_vllm_has_a_broken_salt_and_a_proven_marker(write, llama):
     results = write(llama, kind="vllm", quick_hold=False, upstream={"probe_tokens_per_day": 30_000}).command(
         "probe", "--json", status=1

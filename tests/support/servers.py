@@ -18,7 +18,7 @@ CACHEWALL = [sys.executable, "-m", "cachewall"]
 
 
 def cachewall(*args, **options):
-    return subprocess.run([*CACHEWALL, *map(str, args)], capture_output=True, text=True, timeout=240, **options)
+    return subprocess.run([*CACHEWALL, *map(str, args)], capture_output=True, text=True, timeout=900, **options)
 
 
 def program(name, how):

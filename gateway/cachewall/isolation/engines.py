@@ -179,7 +179,8 @@ class EngineMonitor:
 
         An earlier start does not count, so that several servers behind one address do not look like restarts.
         """
-        started = max(reading.started for reading in capacity.readings.values())
+        # An engine may give an integer. Fingerprints have its `repr`, which must be that of the stored float.
+        started = float(max(reading.started for reading in capacity.readings.values()))
         if started > self._last_restart(replica).started + 1:
             self._probe_results.restarts.put(replica.name, Restart(at=started, started=started))
 

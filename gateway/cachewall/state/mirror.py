@@ -83,6 +83,12 @@ class MirroredCollection(Mapping[str, Document]):
                 values[key] = msgspec.json.encode(document)
         await store.write_documents(self.name, values, deleted_keys)
 
+        # This process's copy must be what the others will read, down to a float that was put as an integer.
+        for key, data in values.items():
+            stored = self._decode(key, data)
+            if stored is not None and self._documents.get(key) is changes[key]:
+                self._documents[key] = stored
+
         # What changed again during the write stays unsent.
         self._unsent = {
             key: document

@@ -11,6 +11,7 @@ from msgspec import Struct
 from cachewall.config.load import load_settings
 from cachewall.state.ledger import Ledger
 from cachewall.state.mirror import Mirror
+from cachewall.state.probe_results import Restart
 from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
 from cachewall.state.sqlite_file import FILE_NAME
 from cachewall.state.state import open_store
@@ -124,6 +125,16 @@ def test_documents_reach_other_processes(connect, run):
     for mirror in (there, here):
         run(mirror.sync())
     assert list(mine) == ["b"]
+
+
+def test_a_writer_has_a_document_exactly_as_the_others_read_it(connect, run):
+    here, there = Mirror(connect()), Mirror(connect())
+    mine, theirs = (mirror.open("restarts", Restart) for mirror in (here, there))
+    run(here.sync())
+    mine.put("replica", Restart(at=1_798_588_526))
+    for mirror in (here, there):
+        run(mirror.sync())
+    assert repr(mine["replica"].at) == repr(theirs["replica"].at) == "1798588526.0"  # A fingerprint digests this.
 
 
 def test_one_process_holds_the_lease_until_it_lapses_or_is_given_up(connect, run):
