@@ -260,3 +260,11 @@ def test_an_unread_stream_gives_its_slot_at_the_upstream_to_a_tenant_that_waits(
     upstream.handler = endless_for_a_stream
     with unread(gateway, stream=True, **asking("endless")) as status:
         assert (status, gateway.chat("b").status_code) == (200, 200)
+
+
+@pytest.mark.without("hold")
+def test_five_thousand_ordinary_streams_fit_in_one_tenants_default_share(gateway, upstream):
+    upstream.hangs(chunk("Hello"))
+    with gateway.stream(**asking("word " * 200)) as reply:
+        assert reply.status_code == 200
+        assert 5000 * used_bytes(gateway) < largest_body(Sharing(), "a")
