@@ -209,7 +209,7 @@ def check_log(path, results):
             results.counts["held"] += b'"held":true' in line
             # The upstreams stall on purpose, so held replies do overrun their deadlines.
             if b'"level":"error"' in line and b'"kind":"overruns"' not in line:
-                results.problems["the gateway logged an error"] += 1
+                results.problems[f"the gateway logged an error: {msgspec.json.decode(line)['message']}"] += 1
 
 
 def stored_records(redis):
