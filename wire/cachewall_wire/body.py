@@ -102,15 +102,11 @@ async def discard_body(receive: Receive) -> None:
                 pass
 
 
-async def read_body(
-    scope: Scope, receive: Receive, limit_bytes: int = MAX_BODY_BYTES, charge: Callable[[int], object] = int
-) -> bytes:
+async def read_body(scope: Scope, receive: Receive, limit_bytes: int = MAX_BODY_BYTES) -> bytes:
     """Receive a request's body and decompress it, on a thread if it is large. The limit holds before and after."""
-    body = await receive_body(scope, receive, limit_bytes, charge)
-    if body.is_gzip:
-        charge(body.size_bytes)
-        if body.is_large():
-            return await asyncio.to_thread(body.decompressed)
+    body = await receive_body(scope, receive, limit_bytes, charge=lambda size_bytes: None)
+    if body.is_gzip and body.is_large():
+        return await asyncio.to_thread(body.decompressed)
     return body.decompressed()
 
 
