@@ -32,6 +32,11 @@ class ApiError(Exception):
 
     cause = ""  # what went wrong upstream, for the operator only
 
+    # What an upstream said of a client's error. The log and the metrics know the error only by `code`.
+    shown_code: str | None = None
+    shown_type: str | None = None
+    details: Mapping[str, object] = {}  # more members for the error's object
+
     def __init__(
         self,
         code: str,
@@ -71,9 +76,10 @@ def openai_error(error: ApiError) -> dict[str, object]:
     return {
         "error": {
             "message": error.message,
-            "type": _OPENAI_TYPES.get(error.status, fallback),
+            "type": error.shown_type or _OPENAI_TYPES.get(error.status, fallback),
             "param": error.param,
-            "code": error.code,
+            "code": error.shown_code or error.code,
+            **error.details,
         }
     }
 

@@ -3,38 +3,34 @@
 import re
 from functools import partial
 
+from cachewall.calls.error_details import ErrorScrubber
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.relay import SHORT_REPLY_BYTES
-from cachewall.dialects.upstream_errors import ErrorText, RawUpstreamError, error_text
+from cachewall.dialects.error_bodies import ErrorText, error_text
+from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.sharing.resources import Resources
 from cachewall.walls.canary_scanner import CanaryScanner
-from cachewall.walls.scrub import scrub
-from cachewall_wire.errors import ApiError
+from cachewall.walls.scrub import MAX_CHARACTERS
+from cachewall_wire.errors import STATUS, ApiError
 
 RATE_LIMITED = "The upstream's rate limit is reached."
 
-_MANY_SECRETS = 100  # to scrub, as a request with many sealed ids has
-_TOO_LONG = re.compile(r"context (length|size|window)|maximum allowed length|prompt is too long", re.IGNORECASE)
-_ABOUT_THE_ACCOUNT = re.compile(
-    r"\b(organi[sz]ation|(your|the|this|for|in) (account|workspace|project|subscription|plan)|billing|credits?|quota"
-    r"|balance|rate.?limit|pricing tier|(tokens|requests) per (min|day)|[TR]P[MD]\b"
-    r"|(org|proj|wrkspc)[-_]\w|projects?[/ `]+\w*\d)",
+_MANY_SECRETS = 10  # to scrub, as a request with many sealed ids has
+_TOO_LONG = re.compile(
+    r"context (length|size|window|limit)|maximum (allowed|model|prompt) length|(prompt|input) is too long"
+    r"|exceeds the maximum number of tokens",
     re.IGNORECASE,
 )
+_TOO_LONG_NAMES = ("context_length_exceeded", "exceed_context_size_error")
+_BAD_KEY = re.compile(r"API key (not valid|expired)")  # Google says so with status 400.
 _CODE_BY_STATUS = {404: "not_found", 413: "too_large", 429: "rate_limit_exceeded"}
-# An error inside a stream has no status of its own.
-_STATUS_BY_NAME = {
-    "overloaded_error": 529,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "context_length_exceeded": 400,
-}
 _CODES_THAT_CLIENTS_ACT_ON = (
     "content_filter",
     "invalid_encrypted_content",
     "unsupported_parameter",
     "unsupported_value",
 )
+_NAME = re.compile(r"[A-Za-z][\w.-]{0,63}", re.ASCII)  # of a code or a type
 
 
 class ForwardedUpstreamError(ApiError):
@@ -57,52 +53,117 @@ def _reworded(raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner) -
     text = error_text(raw.body)
     status = _status_of(raw, text)
     scanner.whole(raw.body.decode(errors="replace"))
-    if status in (401, 402, 403, 407):
+    answered = _what_it_answered(raw, status)
+    if _refuses_the_account(status, text):
         refusal = AccountRefusedError("upstream_error", "The upstream refused the gateway's own account.")
-        return refusal.because(f"it answered {status}; check its key, and that the account may use this model")
+        return refusal.because(f"{answered}; check its key, and that the account may use this model")
 
-    message = f"The upstream failed with status {status}."
-    if text.message:
-        message = _scrubbed(text.message, call, scanner)
-    code = _client_error_code(status, text, message)
-    if not call.route.owner:  # Other tenants use this account too, so nothing about it may show.
-        if status == 429:
-            message = RATE_LIMITED
-        elif _ABOUT_THE_ACCOUNT.search(message):
-            message = f"The upstream refused the request with status {status}."
-
-    headers = {}
+    error = _forwarded(text, status, call, ErrorScrubber(call, scanner))
     if raw.retry_after:
-        headers["retry-after"] = raw.retry_after
+        error.headers["retry-after"] = raw.retry_after
+    return error.because(answered + _advice(status, error.code))
+
+
+def _forwarded(text: ErrorText, status: int, call: WalledCall, scrubber: ErrorScrubber) -> ApiError:
+    """Return the error with the upstream's status and its scrubbed words, and for a 4xx with its details too."""
+    message = _message_of(text, scrubber) or f"The upstream failed with status {status}."
+    may_explain = True
+    if status == 429 and not call.route.owner:  # Other tenants use this account too, so nothing about it may show.
+        message = RATE_LIMITED
+        may_explain = False
+    elif scrubber.shows_shared_account(message):
+        message = f"The upstream refused the request with status {status}."
+        may_explain = False
+
     if status in (503, 529):
-        return ForwardedUpstreamError("upstream_unavailable", message, status=status, headers=headers)
+        return ForwardedUpstreamError("upstream_unavailable", message, status=status)
     if not 400 <= status < 500:
-        return ForwardedUpstreamError("upstream_error", message, headers=headers)
-    param = _scrubbed(text.param, call, scanner) if text.param else None
-    return ForwardedUpstreamError(code, message, status=status, param=param, headers=headers)
+        return ForwardedUpstreamError("upstream_error", message)
+    error = ForwardedUpstreamError(_client_error_code(status, text), message, status=status)
+    if text.param:
+        param = scrubber.words(text.param)
+        if not scrubber.shows_shared_account(param):
+            error.param = param
+    if may_explain:
+        error.details = scrubber.details(text.members)
+        _add_upstream_names(error, text, scrubber)
+    return error
 
 
 def _status_of(raw: RawUpstreamError, text: ErrorText) -> int:
+    """Return the status that an error came with or, if that was 200, the one that its body stands for."""
     if raw.status:
         return raw.status
-    for name in (text.code, text.type):
-        if name in _STATUS_BY_NAME:
-            return _STATUS_BY_NAME[name]
+    if text.status:
+        return text.status
+    if _TOO_LONG.search(text.reason):
+        return 400
     return 502
 
 
-def _client_error_code(status: int, text: ErrorText, message: str) -> str:
+def _refuses_the_account(status: int, text: ErrorText) -> bool:
+    if status == 403:  # OpenRouter's moderation answers so too, and that is about the tenant's own text.
+        metadata = text.members.get("metadata")
+        return not (isinstance(metadata, dict) and "flagged_input" in metadata)
+    return status in (401, 402, 407) or _BAD_KEY.match(text.reason) is not None
+
+
+def _message_of(text: ErrorText, scrubber: ErrorScrubber) -> str:
+    """Return the error's message, followed by the reason further in unless it has that already."""
+    message = scrubber.message(text.message or "")
+    if not text.inner_message:
+        return message
+    reason = scrubber.message(text.inner_message)
+    if not message:
+        return reason
+    if reason in message or not text.members.get("metadata"):  # Only a router's own message says nothing.
+        return message
+    return f"{message}: {reason}"[:MAX_CHARACTERS]
+
+
+def _client_error_code(status: int, text: ErrorText) -> str:
     """Return the code that the error gets if its status is a 4xx."""
-    if text.code == "context_length_exceeded" or (status == 400 and _TOO_LONG.search(message)):
+    if text.code in _TOO_LONG_NAMES or text.type in _TOO_LONG_NAMES:
+        return "context_length_exceeded"
+    if status in (400, 422) and _TOO_LONG.search(text.reason):
         return "context_length_exceeded"
     if text.code in _CODES_THAT_CLIENTS_ACT_ON:
         return text.code
     return _CODE_BY_STATUS.get(status, "invalid_request")
 
 
-def _scrubbed(words: str, call: WalledCall, scanner: CanaryScanner) -> str:
-    """Remove the account's key, the canary and all else that the gateway added from an upstream's words."""
-    if call.route.api_key:
-        # The key goes only whole: matching its pieces in text that a tenant wrote would let it be guessed.
-        words = words.replace(call.route.api_key.value, "[hidden]")
-    return scrub(scanner.whole(words), call.injected)
+def _add_upstream_names(error: ApiError, text: ErrorText, scrubber: ErrorScrubber) -> None:
+    """Show the upstream's own type and code. That code never hides one of the gateway's that says more."""
+
+    def may_show(name: str | None) -> bool:
+        if name is None or not _NAME.fullmatch(name):
+            return False
+        return scrubber.words(name) == name and not scrubber.shows_shared_account(name)
+
+    if error.status != 429 and may_show(text.type):
+        error.shown_type = text.type
+    if text.code == error.code or not may_show(text.code):
+        return
+    if error.code == "invalid_request" and text.code not in STATUS:
+        error.shown_code = text.code
+    else:
+        error.details = {**error.details, "upstream_code": text.code}
+
+
+def _what_it_answered(raw: RawUpstreamError, status: int) -> str:
+    """Say, for the operator, how the error came. The upstream's words are left out, since they may quote a prompt."""
+    if raw.status:
+        return f"it answered {status}"
+    return f"it answered 200, and then an error that stands for {status}"
+
+
+def _advice(status: int, code: str) -> str:
+    if code == "context_length_exceeded":
+        return ", since the prompt is longer than it takes"
+    if 300 <= status < 400:
+        return "; redirects are not followed, so give the final URL"
+    if status == 404:
+        return "; check the URL and the model's `name`"
+    if status == 429:
+        return "; the account's rate limit is reached"
+    return ""

@@ -12,7 +12,7 @@ from cachewall.cli.session import idle_gateway
 from cachewall.config.load import Config, load_config
 from cachewall.config.problems import suggest
 from cachewall.config.settings import Timeouts
-from cachewall.dialects.upstream_errors import error_text
+from cachewall.dialects.error_bodies import error_text
 from cachewall.proxy.gateway import Gateway
 from cachewall.upstreams.client import HttpCall
 from cachewall.upstreams.replicas import Replica

@@ -177,8 +177,7 @@ class ProbeClient:
                         reply.text = await resources.run(lambda: text_in(decode_json(ending.body)), is_long=is_long)
             except RawUpstreamError as raw_error:
                 # This has a `try` of its own, because scanning the upstream's error may raise `LeakError`.
-                failure = await tenant_error(raw_error, call, builder.scanner, resources)
-                raise _explained(failure, raw_error) from None
+                raise await tenant_error(raw_error, call, builder.scanner, resources) from None
         except _HangUpError:
             pass
         except LeakError as leak:
@@ -226,22 +225,3 @@ def _record_times(reply: ProbeReply, attempt: Attempt) -> None:
     reply.opened_seconds = reply.seconds
     if attempt.first_chunk:
         reply.opened_seconds = attempt.first_chunk - attempt.started
-
-
-def _explained(error: ApiError, raw_error: RawUpstreamError) -> ApiError:
-    """Give an error a cause for the operator, from the upstream's status, unless it has one."""
-    cause = error.cause or _cause_of(raw_error.status or error.status, error.code)
-    return error.because(cause)
-
-
-def _cause_of(status: int, code: str) -> str:
-    answered = f"it answered {status}"
-    if code == "context_length_exceeded":
-        return f"{answered}, since the prompt is longer than it takes"
-    if 300 <= status < 400:
-        return f"{answered}; redirects are not followed, so give the final URL"
-    if status == 404:
-        return f"{answered}; check the URL and the model's `name`"
-    if status == 429:
-        return f"{answered}; the account's rate limit is reached"
-    return answered

@@ -64,6 +64,7 @@ async def attempt_on(
     except ApiError as error:
         if attempt.error is None:
             attempt.error = "timeout" if isinstance(error, TimedOutError) else error.code
+        attempt.cause = error.cause
         raise
     finally:
         # The scanner is asked, since a failed or cancelled write may have taken the place of its `LeakError`.

@@ -21,6 +21,15 @@ _REQUEST_BYTES = 52 * 1024  # its own objects, two connections, and what a socke
 _HEADER_BYTES = 128
 _MOST_EARLY_BODY_BYTES = 320 * 1024  # that the server reads before it is asked for any
 
+# The headers by which a client names its request, each with its field in the log.
+_CLIENT_ID_FIELDS = {
+    b"x-request-id": "x_request_id",
+    b"x-client-request-id": "x_client_request_id",
+    b"traceparent": "traceparent",
+}
+_MAX_CLIENT_ID_BYTES = 128
+_TO_PRINTABLE = bytes(code if 0x20 <= code < 0x7F else ord("?") for code in range(256))
+
 
 class Downstream:
     """One HTTP request as it arrived, and what its client has been given so far."""
@@ -50,8 +59,8 @@ class Downstream:
         self._head_bytes = len(scope["raw_path"]) + len(scope["query_string"])
         for name, value in self.headers:
             self._head_bytes += _HEADER_BYTES + len(name) + len(value)
-            if name == b"traceparent":
-                self.log.traceparent = value.decode("latin-1")
+            if name in _CLIENT_ID_FIELDS:
+                self.log.client_ids[_CLIENT_ID_FIELDS[name]] = _as_plain_text(value)
             elif name == b"content-length":
                 self.declared_bytes = int(value.lstrip(b"0") or 0)  # The server has checked it.
             elif name == b"transfer-encoding":
@@ -117,6 +126,7 @@ class Downstream:
     async def write_error(self, error: ApiError) -> None:
         """End the reply with an error: under its own status, or as an event if a stream has begun."""
         self.log.outcome = error.code
+        self.log.cause = error.cause
         if not self.reply.started:
             self.reply.headers.update(error.headers)
             if self.has_read_body or error.status == 408 or not self._closes_after_reply():
@@ -155,3 +165,8 @@ class Downstream:
         await self.reply.write(body)
         await discard_body(self.receive)
         await self.reply.write(b"", last=True)
+
+
+def _as_plain_text(header_value: bytes) -> str:
+    """Return the start of a value that a client chose, with `?` for each byte that is not printable ASCII."""
+    return header_value[:_MAX_CLIENT_ID_BYTES].translate(_TO_PRINTABLE).decode()

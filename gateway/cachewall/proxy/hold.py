@@ -64,7 +64,8 @@ class Holds:
             or tenant_bytes > limits.total_bytes * limits.tenant_percent / 100
             or self.total_bytes + size_bytes > limits.total_bytes
         ):
-            raise HoldFullError("upstream_error", "The reply is larger than the gateway can hold.")
+            error = HoldFullError("upstream_error", "The reply is larger than the gateway can hold.")
+            raise error.because("its reply is past the `hold` bounds")
         self._tenant_bytes[tenant] = tenant_bytes
         self.total_bytes += size_bytes
 
@@ -297,4 +298,4 @@ def _without_load_details(error: ForwardedUpstreamError) -> ApiError:
     if "retry-after" in error.headers:
         headers["retry-after"] = str(rounded_wait(int(error.headers["retry-after"])))
     message = RATE_LIMITED if error.status == 429 else "The upstream failed."
-    return ApiError(error.code, message, status=error.status, headers=headers)
+    return ApiError(error.code, message, status=error.status, headers=headers).because(error.cause)

@@ -26,7 +26,8 @@ class Attempt(Struct, gc=False):
     first_chunk: float | None = None
     first_token: float | None = None
     ended: float = 0
-    error: str | None = None
+    error: str | None = None  # a status, `timeout` or an error's code
+    cause: str | None = None  # why it failed, in the gateway's own words
     usage: Usage | None = None
 
 
@@ -40,7 +41,7 @@ class RequestLog:
         self.method = method
         self.http_route = http_route
         self.operation = operation
-        self.traceparent: str | None = None
+        self.client_ids: dict[str, str] = {}  # the client's own names for the request, by their fields in the log
         self.tenant: str | None = None
         self.model: str | None = None
         self.streamed = False
@@ -52,6 +53,7 @@ class RequestLog:
         self.ended = 0.0
         self.status: int | None = None
         self.outcome = "ok"  # or `client_gone`, or an error's code
+        self.cause: str | None = None  # of that error, in the gateway's own words
         self.limit: str | None = None  # the one that refused it
         self.cost_nanos = 0
 

@@ -78,6 +78,10 @@ def _log_fields(request: RequestLog, trace_id: str | None) -> dict[str, object]:
         "seconds": round(request.ended - request.arrived, 4),
         "held": request.held_seconds is not None,
     }
+    if request.client_ids:
+        line.update(request.client_ids)
+    if request.cause:
+        line["cause"] = request.cause
     if request.held_reason:
         line["held_reason"] = request.held_reason
     if request.queued_seconds:
@@ -85,9 +89,10 @@ def _log_fields(request: RequestLog, trace_id: str | None) -> dict[str, object]:
     if request.attempts:
         line["replica"] = request.attempts[-1].replica
 
-    failed_attempts = [f"{attempt.replica}: {attempt.error}" for attempt in request.attempts if attempt.error]
+    failed_attempts = [attempt for attempt in request.attempts if attempt.error]
     if failed_attempts:
-        line["failed_attempts"] = failed_attempts
+        line["failed_attempts"] = [f"{attempt.replica}: {attempt.error}" for attempt in failed_attempts]
+        line["failure_causes"] = [attempt.cause or attempt.error for attempt in failed_attempts]
     usage = request.usage
     if usage is not None:
         line["tokens"] = usage._asdict()

@@ -55,8 +55,8 @@ class Traces:
     def _caller_context(self, request: RequestLog) -> Context:
         """Read the caller's `traceparent`. Its `tracestate` and baggage are a tenant's text, and are not read."""
         headers = {}
-        if request.traceparent:
-            headers["traceparent"] = request.traceparent
+        if "traceparent" in request.client_ids:
+            headers["traceparent"] = request.client_ids["traceparent"]
         return self._propagator.extract(headers, Context())
 
     def _record_attempt(self, request: RequestLog, attempt: Attempt, parent: Context) -> None:
@@ -68,7 +68,7 @@ class Traces:
             start_time=_nanoseconds(attempt.started),
         )
         if attempt.error:
-            span.set_status(StatusCode.ERROR)
+            span.set_status(StatusCode.ERROR, attempt.cause)
         span.end(_nanoseconds(attempt.ended))
 
 

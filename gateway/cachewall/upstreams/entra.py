@@ -33,7 +33,8 @@ class EntraTokens:
                 if self._is_renewal_due():  # Another caller may have renewed it meanwhile.
                     await self._renew()
         if self._has_expired():
-            raise ApiError("upstream_error", "The gateway has no token for its own account.")
+            error = ApiError("upstream_error", "The gateway has no token for its own account.")
+            raise error.because("Entra gave the gateway no token")
         return self._token.token
 
     async def aclose(self) -> None:

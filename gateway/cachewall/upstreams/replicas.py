@@ -55,7 +55,7 @@ class Replica:
         """Whether nothing has marked the replica down lately."""
         return time.monotonic() >= self.down_until
 
-    def mark(self, *, healthy: bool) -> None:
+    def mark(self, *, healthy: bool, cause: str = "it failed its health check") -> None:
         """Record what a check or a reply showed, and log a change."""
         if healthy:
             if not self.healthy:
@@ -63,7 +63,7 @@ class Replica:
             self.down_until = 0
         else:
             if self.healthy:
-                log.warning("a replica is down", extra=fields(replica=self.name))
+                log.warning("a replica is down", extra=fields(replica=self.name, cause=cause))
             self.down_until = time.monotonic() + _DOWN_FOR_S
 
     def mark_unreachable(self, error: ApiError) -> None:
@@ -73,7 +73,7 @@ class Replica:
         """
         if error.cause == REFUSED:
             self.engine_was_gone = True
-        self.mark(healthy=False)
+        self.mark(healthy=False, cause=error.cause)
 
     def abandon(self) -> None:
         """End the open requests that can still go to another replica, as if they had timed out."""

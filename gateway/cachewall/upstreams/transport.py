@@ -19,6 +19,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from cachewall.config.settings import Timeouts
+from cachewall.dialects.upstream_errors import too_large
 from cachewall.telemetry.logs import fields, log
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
@@ -146,7 +147,7 @@ class Response(ABC):
                 chunk = await self.chunk()
                 size_bytes = body.tell() + len(chunk)
                 if size_bytes > limit_bytes:
-                    raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+                    raise too_large("a reply")
                 if make_room:
                     asked_at = time.monotonic()
                     await make_room(size_bytes)

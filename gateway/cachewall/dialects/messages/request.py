@@ -135,7 +135,8 @@ class Messages(Dialect):
             error_type = "api_error"
         else:
             error_type = "invalid_request_error"
-        return {"type": "error", "error": {"type": error_type, "message": error.message, "code": error.code}}
+        members = {"type": error_type, "message": error.message, "code": error.shown_code or error.code}
+        return {"type": "error", "error": {**members, **error.details}}
 
     def error_event(self, error: ApiError) -> bytes:
         return named_event(self.error_body(error))

@@ -33,7 +33,7 @@ class ResponsesEncoder(ReplyEncoder):
                 "status": "failed",
                 "output": [],
                 "usage": None,
-                "error": {"code": error.code, "message": error.message},
+                "error": {"code": error.shown_code or error.code, "message": error.message, **error.details},
             }
             failed_event = self._encode_event(ResponsesEvent("response.failed", {"response": failed_response}))
         return failed_event + numbered_error_event(error, self._next_number)
@@ -51,5 +51,5 @@ class ResponsesEncoder(ReplyEncoder):
 
 def numbered_error_event(error: ApiError, sequence_number: int) -> bytes:
     """Encode an `error` event, with the error's fields both at its top level and under `error`."""
-    flat_fields = {"code": error.code, "message": error.message, "param": error.param}
+    flat_fields = {"code": error.shown_code or error.code, "message": error.message, "param": error.param}
     return named_event({"type": "error", "sequence_number": sequence_number, **flat_fields, **openai_error(error)})
