@@ -1,5 +1,6 @@
 """Building the call that goes upstream. Nothing of the tenant's is copied unless its dialect declares it safe."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from cachewall.dialects.marking import Marker
 from cachewall.dialects.media import MediaPart
 from cachewall.dialects.reasoning_state import ReasoningState
 from cachewall.dialects.rebuilders import Rebuilder, free_json, object_of
+from cachewall.dialects.usage import TotalTerms
 from cachewall.dialects.visitors import RequestVisitor
 from cachewall.providers.kinds import Kind
 from cachewall.upstreams.client import HttpCall
@@ -96,6 +98,15 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
         if self.stored_created_at is not None:
             return Partition.single_use(self.walls.partition.tenant)
         return self.walls.partition
+
+    def total_terms(self, *, trusts_prompt_count: bool) -> TotalTerms:
+        """Return what the total count of a reply to this call may hold."""
+        only_reasoning = self.route.kind.reasoning_in_total
+        if trusts_prompt_count:
+            return TotalTerms(only_reasoning)
+        if self.media or self.refers_to_stored or not self.http.body:
+            return TotalTerms(only_reasoning, most_prompt_tokens=math.inf)
+        return TotalTerms(only_reasoning, most_prompt_tokens=len(self.http.body))
 
     def new_scanner(self) -> CanaryScanner:
         """Return a canary scanner for one reply to this call."""

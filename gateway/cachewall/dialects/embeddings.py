@@ -15,7 +15,7 @@ from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
 
 class _Embedding(msgspec.Struct, kw_only=True, gc=False):
     index: int = 0
-    embedding: list[float] | str  # or base64
+    embedding: list[int | float] | str  # or base64
 
 
 class _UpstreamReply(msgspec.Struct, gc=False):
@@ -38,7 +38,11 @@ class EmbeddingsBuilder(ReplyBuilder):
             raise malformed_reply()
         reported_tokens = 0
         if reply.usage:
-            self.usage = reply.usage.true_counts()
+            # Nothing is generated, so whatever the total adds is input, such as images.
+            total_tokens = reply.usage.total_tokens or 0
+            counts = reply.usage.true_counts(self.context)
+            uncounted_tokens = max(0, total_tokens - counts.prompt)
+            self.usage = counts._replace(uncached=counts.uncached + uncounted_tokens, output=0)
             reported_tokens = self.usage.prompt
         shown_tokens = self.context.shown_prompt_tokens(reported_tokens)
         embeddings = [{"object": "embedding", "index": item.index, "embedding": item.embedding} for item in reply.data]

@@ -9,7 +9,7 @@ from cachewall.dialects import sse
 from cachewall.dialects.events import ReplyEvent, WholeReply
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import malformed_reply
-from cachewall.dialects.usage import BYTES_PER_TOKEN, Usage
+from cachewall.dialects.usage import BYTES_PER_TOKEN, TotalTerms, Usage
 from cachewall.dialects.visitors import ReplyVisitor
 from cachewall.walls.canary_scanner import CanaryScanner
 from cachewall_wire.errors import ApiError
@@ -33,6 +33,8 @@ class ReplyContext(msgspec.Struct):
     assemble: bool = False  # The upstream streams a reply that the tenant gets all at once.
     prompt_tokens: int | None = None  # the gateway's own count, to show where the upstream's could tell of a hit
     plain_reasoning: bool = False  # The upstream's `encrypted_content` is plain text.
+    total_terms: TotalTerms = TotalTerms()
+    stops_after_calls: bool = False  # The upstream's streams always say `stop` where a whole reply says `tool_calls`.
 
     def shown_prompt_tokens(self, reported_tokens: int) -> int:
         """Return the size of the prompt that the tenant is told."""

@@ -46,3 +46,65 @@ class Usage(NamedTuple):
     def plus(self, other: "Usage") -> "Usage":
         """Return the sum of two usages, count by count."""
         return Usage(*(left + right for left, right in zip(self, other, strict=True)))
+
+
+class TotalTerms(NamedTuple):
+    """What may be in one reply's total count, beside the prompt and the output that the upstream reports."""
+
+    only_reasoning: bool = False  # The provider defines its total so.
+    # The most tokens that the prompt can have, if the upstream may leave a hit out of its count and not say so.
+    most_prompt_tokens: float = 0
+
+
+class ReportedCounts(NamedTuple):
+    """Counts as an upstream reports them. Providers differ on which of them include which others."""
+
+    prompt: int
+    read: int
+    written: int
+    output: int
+    reasoning: int
+    total: int
+    written_long: int = 0
+
+    def counted_once(self, terms: TotalTerms) -> Usage:
+        """Return the usage with each token in one count, and reasoning in the output."""
+        prompt = self.prompt + self._cached_outside_prompt(terms)
+        output = self.output
+        if self.reasoning > output:  # It cannot be a part of the output's count.
+            output += self.reasoning
+
+        rest = self.total - prompt - output
+        if rest > 0 and self._is_reasoning(rest, prompt, terms):
+            output += rest
+        elif rest > 0:
+            prompt += rest
+        return Usage.from_totals(
+            prompt=prompt, read=self.read, written=self.written, written_long=self.written_long, output=output
+        )
+
+    def _cached_outside_prompt(self, terms: TotalTerms) -> int:
+        """Return the reported reads and writes that the prompt's count leaves out."""
+        rest = self.total - self.prompt - self.output
+        cached = self.read + self.written
+        if cached > self.prompt and rest >= cached:
+            return cached
+        if self.read > self.prompt:
+            return self.read
+        if rest > 0 and rest != self.reasoning and not terms.only_reasoning:
+            for outside in (cached, self.read):
+                if outside in (rest, rest - self.reasoning):
+                    return outside
+        return 0
+
+    def _is_reasoning(self, rest: int, prompt: int, terms: TotalTerms) -> bool:
+        """Return whether the tokens that only the total has were generated.
+
+        A tenant sees the output's count, so a hit must never get into it. The test for that uses only counts that are
+        the same on a hit and on a miss.
+        """
+        if not prompt:  # The upstream does not report it apart.
+            return False
+        if terms.only_reasoning or rest == self.reasoning or not terms.most_prompt_tokens:
+            return True
+        return self.total - self.output - self.reasoning > terms.most_prompt_tokens

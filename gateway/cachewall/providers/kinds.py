@@ -33,6 +33,10 @@ class Kind:
     forced: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # fields always set, by dialect
     plain_reasoning: bool = False  # Its `encrypted_content` is plain text.
 
+    # What its replies hold.
+    reasoning_in_total: bool = False  # It counts reasoning only in `total_tokens`.
+    stops_after_calls: bool = False  # Its streams always say `stop` where a whole reply says `tool_calls`.
+
     # How it is reached.
     key_header: str = "authorization"
     headers: Mapping[str, str] = field(default_factory=dict)  # sent with every request
@@ -181,6 +185,8 @@ KINDS: Mapping[str, Kind] = {
         shared_by="the whole project",
         fields=_names("extra_content"),
         rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
+        reasoning_in_total=True,
+        stops_after_calls=True,
         warm_sends=2,
         provider="gcp.gemini",
     ),

@@ -63,12 +63,7 @@ class ChoicesBuilder(ReplyBuilder):
 
     @property
     def longest_choice_tokens(self) -> int:
-        output_tokens = super().longest_choice_tokens
-        usage = self._upstream_usage
-        if usage and usage.total_tokens and self.context.prompt_tokens is None:
-            # Gemini counts its thinking only in the total.
-            output_tokens = max(output_tokens, usage.total_tokens - usage.prompt_tokens)
-        tokens_per_choice = output_tokens // max(1, len(self._is_finished))
+        tokens_per_choice = super().longest_choice_tokens // max(1, len(self._is_finished))
         most_chunks = max(map(len, self._kept_chunks.values()), default=0)
         return max(most_chunks, tokens_per_choice)
 
@@ -153,7 +148,7 @@ class ChoicesBuilder(ReplyBuilder):
             usage = reply.x_groq.usage
         if usage is not None:
             self._upstream_usage = usage
-            self.usage = usage.true_counts()
+            self.usage = usage.true_counts(self.context)
         return reply.choices or []
 
     def _measure_now_and_then(self, event_bytes: int) -> None:
@@ -187,15 +182,15 @@ class ChoicesBuilder(ReplyBuilder):
 
     def _stream_ending(self) -> list[ReplyEvent]:
         wants_usage = object_at(self.request, "stream_options").get("include_usage")
-        if wants_usage and self._upstream_usage:
-            return [UsageChunk(self._upstream_usage.for_tenant(self.context)), StreamEnd()]
+        if wants_usage and self._upstream_usage and self.usage:
+            return [UsageChunk(self._upstream_usage.for_tenant(self.context, self.usage)), StreamEnd()]
         return [StreamEnd()]
 
     def _whole_reply(self, choices: list[Any]) -> WholeReply:
         body = reply_heading(self.context, self.id_prefix, self.whole_object)
         body["choices"] = choices
-        if self._upstream_usage:
-            body["usage"] = self._upstream_usage.for_tenant(self.context)
+        if self._upstream_usage and self.usage:
+            body["usage"] = self._upstream_usage.for_tenant(self.context, self.usage)
         return WholeReply(body)
 
 

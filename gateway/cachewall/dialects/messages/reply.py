@@ -171,7 +171,7 @@ class MessageBuilder(ReplyBuilder):
         """Take in the counts that a message or an event reports, and return the `usage` that the tenant may see."""
         if reported:
             self._upstream_usage = self._upstream_usage.updated_by(convert(reported, MessageUsage))
-            self.usage = self._upstream_usage.true_counts()
+            self.usage = self._upstream_usage.true_counts(self.context)
         return self._upstream_usage.for_tenant(self.context)
 
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.replies import ReplyContext
-from cachewall.dialects.usage import Tokens, Usage
+from cachewall.dialects.usage import ReportedCounts, Tokens, Usage
 
 
 class _CacheCreation(Struct):
@@ -30,6 +30,8 @@ class MessageUsage(Struct):
     cache_creation: _CacheCreation | None = None
     output_tokens: Tokens | None = None
     output_tokens_details: _OutputDetails | None = None
+    total_tokens: Tokens | None = None  # These two come from other providers that speak this dialect.
+    reasoning_tokens: Tokens | None = None
     server_tool_use: _ServerToolUse | None = None
     iterations: "list[MessageUsage] | None" = None
     type: str | None = None  # of an iteration
@@ -39,17 +41,17 @@ class MessageUsage(Struct):
         changes = {name: value for name, value in msgspec.structs.asdict(later).items() if value is not None}
         return msgspec.structs.replace(self, **changes)
 
-    def true_counts(self) -> Usage:
+    def true_counts(self, context: ReplyContext) -> Usage:
         """Return the counts for the operator's books. Compaction is billed beside the message's own counts."""
-        counts = self._own_counts()
+        counts = self._own_counts(context)
         for iteration in self.iterations or ():
             if iteration.type == "compaction":
-                counts = counts.plus(iteration._own_counts())
+                counts = counts.plus(iteration._own_counts(context))
         return counts
 
     def for_tenant(self, context: ReplyContext) -> Json:
         """Return the `usage` that the tenant may see."""
-        counts = self._own_counts()
+        counts = self._own_counts(context)
         if not context.show_cache:
             counts = Usage(uncached=context.shown_prompt_tokens(counts.prompt), output=counts.output)
         usage: Json = {
@@ -64,15 +66,25 @@ class MessageUsage(Struct):
             usage["server_tool_use"] = self.server_tool_use
         return usage
 
-    def _own_counts(self) -> Usage:
+    def _own_counts(self, context: ReplyContext) -> Usage:
         uncached = self.input_tokens or 0
         read = self.cache_read_input_tokens or 0
         written = self.cache_creation_input_tokens or 0
         cache_creation = self.cache_creation or _CacheCreation()
-        return Usage.from_totals(
+        output_details = self.output_tokens_details or _OutputDetails()
+        reported = ReportedCounts(
             prompt=uncached + read + written,
+            read=0,  # This dialect leaves no doubt about where reads and writes are counted.
+            written=0,
+            output=self.output_tokens or 0,
+            reasoning=output_details.thinking_tokens or self.reasoning_tokens or 0,
+            total=self.total_tokens or 0,
+        )
+        counts = reported.counted_once(context.total_terms)
+        return Usage.from_totals(
+            prompt=counts.prompt,
             read=read,
             written=written,
             written_long=cache_creation.ephemeral_1h_input_tokens or 0,
-            output=self.output_tokens or 0,
+            output=counts.output,
         )

@@ -223,5 +223,5 @@ class ResponseBuilder(ReplyBuilder):
         if not response.get("usage"):
             return None
         upstream_usage = convert(response["usage"], ResponseUsage)
-        self.usage = upstream_usage.true_counts()
+        self.usage = upstream_usage.true_counts(self.context)
         return upstream_usage.for_tenant(self.context)
