@@ -29,11 +29,24 @@ class Reservation:
     tokens: int = field(init=False)  # what is set aside
 
     def __post_init__(self) -> None:
-        """Work out the tokens to set aside. A generous `max_tokens` takes at most a full bucket, so it can pass."""
-        tokens = self.prompt_tokens + self.output_tokens
+        """Work out the tokens to set aside. They are at most a full bucket, so that the request can pass."""
+        tokens = self.prompt_tokens + self._reserved_output_tokens()
         if self.limits.tokens_per_minute:
             tokens = min(tokens, self.limits.tokens_per_minute)
         self.tokens = max(self.prompt_tokens, tokens)
+
+    def _reserved_output_tokens(self) -> int:
+        """Return the part of the output limit to set aside. Many clients send one large limit with every request.
+
+        That must not take all of a tenant's limit, or the tenant could be served only when it has used nothing.
+        """
+        limits = self.limits
+        if not self.output_tokens or not limits.counts_tokens:
+            return self.output_tokens
+        least_limit = min(filter(None, (limits.tokens_per_minute, limits.tokens_per_day, limits.tokens_per_month)))
+        if self.prompt_tokens + self.output_tokens > least_limit:  # It says no more than no limit at all would.
+            return 0
+        return min(self.output_tokens, least_limit // 2)
 
     @property
     def slot(self) -> str:
