@@ -141,7 +141,7 @@ async def run_case(gateway, latency: Latency, options: argparse.Namespace) -> li
 
         text = prose(2000)
         first_s = await first_token_seconds(session, gateway.url, "held", text)
-        fixed_curve_s = UNCALIBRATED.deadline(estimate_tokens(text))
+        fixed_curve_s = UNCALIBRATED.deadline(estimate_tokens(text).high)
         lines.append(f"  first request, 2000 tokens: {first_s:.2f} s; fixed curve {fixed_curve_s:.2f} s")
 
         await asyncio.sleep(started + CALIBRATION_WAIT_S - time.monotonic())

@@ -23,7 +23,7 @@ from benchmarks.machine import describe
 from cachewall.config.policy import Redact
 from cachewall.dialects.media import MediaPart, size_of
 from cachewall.dialects.reasoning_state import ReasoningState
-from cachewall.dialects.token_estimates import estimate_tokens, likely_tokens
+from cachewall.dialects.token_estimates import estimate_tokens
 from cachewall.walls.canary import canary_of
 from cachewall.walls.canary_scanner import CanaryScanner, ScanLimitError
 from cachewall.walls.keyring import Keyring
@@ -253,7 +253,6 @@ def groups():
             "10,000 channels": scan_stream("z", 1, channels=10_000),
         },
         "estimate_tokens": {name: on_text(estimate_tokens, unit) for name, unit in texts.items()},
-        "likely_tokens": {name: on_text(likely_tokens, unit) for name, unit in texts.items()},
         "media": {
             "a file": on_media("file", PROSE[:3000].encode()),
             "a PDF of pages": on_media("file", b"/Type/Page "),

@@ -1,5 +1,7 @@
+import re
 import secrets
 
+import httpx
 import pytest
 
 from tests.support.requests import MARKABLE, PATHS, plain
@@ -34,3 +36,24 @@ def test_the_sdks_get_a_real_answer(deploy, llama):
     ) as stream:
         assert "Paris" in stream.get_final_text()
     assert gateway.anthropic("a").messages.count_tokens(model="chat", messages=question).input_tokens > 10
+
+
+@pytest.mark.parametrize("dialect", ["chat", "completions", "responses", "messages"])
+def test_an_output_that_does_not_fit_is_served_as_it_is_directly(deploy, llama, dialect):
+    field = "max_output_tokens" if dialect == "responses" else "max_tokens"
+    body = plain(dialect, "The capital of France is", temperature=0, **{field: 128_000})
+    if dialect == "completions":
+        body["stop"] = "."
+    assert httpx.post(llama + PATHS[dialect].removeprefix("/v1"), json=body, timeout=120).status_code == 200
+
+    reply = deploy(llama, kind="llamacpp", tenants={"a": {"cache": {"partition": "none"}}}).post(
+        PATHS[dialect], json=body
+    )
+    usage = reply.json()["usage"]
+    prompt_tokens = usage.get("prompt_tokens") or usage["input_tokens"]
+    assert prompt_tokens + int(reply.headers["x-cachewall-max-tokens"]) == 2048
+
+
+def test_its_own_refusal_of_a_long_prompt_gets_anthropics_words(deploy, llama):
+    reply = deploy(llama, kind="generic").post(PATHS["messages"], json=plain("messages", "word " * 3000))
+    assert re.fullmatch(r"prompt is too long: 3\d\d\d tokens > 2048 maximum", reply.json()["error"]["message"])

@@ -5,6 +5,7 @@ from functools import partial
 
 from cachewall.calls.error_details import ErrorScrubber
 from cachewall.calls.outbound import WalledCall
+from cachewall.calls.overflow import anthropic_message, overflow_in
 from cachewall.calls.relay import SHORT_REPLY_BYTES
 from cachewall.dialects.error_bodies import ErrorText, error_text
 from cachewall.dialects.upstream_errors import RawUpstreamError
@@ -79,6 +80,10 @@ def _forwarded(text: ErrorText, status: int, call: WalledCall, scrubber: ErrorSc
         return ForwardedUpstreamError("upstream_unavailable", message, status=status)
     if not 400 <= status < 500:
         return ForwardedUpstreamError("upstream_error", message)
+    if call.dialect.name == "messages" and may_explain and status in (400, 413, 422):
+        overflow = overflow_in(message, text.members, call.output_tokens)
+        if overflow:
+            return ForwardedUpstreamError("context_length_exceeded", anthropic_message(overflow))
     error = ForwardedUpstreamError(_client_error_code(status, text), message, status=status)
     if text.param:
         param = scrubber.words(text.param)

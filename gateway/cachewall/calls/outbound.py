@@ -71,6 +71,7 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
     http: HttpCall
     request: Json  # as the model will see it
     injected: list[str]  # the salts, canaries and ids that the gateway added, which the tenant must never see
+    partition_fields: Json = {}  # that the body has beside `request`
     dropped: str = ""  # the value of `x-cachewall-dropped`
     estimated_tokens: int = 0  # of the prompt, roughly, for the tenant's limits
     output_tokens: int = 0  # the most that it asks for, or 0 if it does not say
@@ -172,6 +173,7 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
     estimated_tokens = 0
     output_tokens = 0
     headers = {}
+    partition_fields = {}
     if dialect.runs_model:
         partition_fields = _partition_fields(rebuilt, route, walls)
         body = encode_json(request | partition_fields)
@@ -191,6 +193,7 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
         http=HttpCall(dialect.path, body, headers=headers),
         request=request,
         injected=visitor.injected,
+        partition_fields=partition_fields,
         dropped=_header_list(visitor.dropped),
         estimated_tokens=estimated_tokens,
         output_tokens=output_tokens,

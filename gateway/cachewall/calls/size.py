@@ -9,7 +9,7 @@ from cachewall.calls.outbound import TOKENS_PER_MEDIA, WalledCall
 from cachewall.config.load import Config
 from cachewall.dialects import media
 from cachewall.dialects.plain_chat import PlainChat, as_plain_chat, flat_text, framing_tokens, prompts_of
-from cachewall.dialects.token_estimates import estimate_tokens, likely_tokens
+from cachewall.dialects.token_estimates import Estimates, estimate_tokens
 from cachewall.sharing.resources import Resources, Use
 from cachewall_wire.long_job import checkpoint
 
@@ -23,12 +23,13 @@ _ENCRYPTED_BYTES_PER_TOKEN = 3
 class PromptSize(NamedTuple):
     """A prompt's tokens, by each of the measures that the walls need."""
 
-    longest_prompt: int  # a high estimate of the longest prompt in a batch; the door goes by this
+    longest_prompt: int  # a high estimate of the longest prompt in a batch
     high_estimate: int  # of all the prompts together
     best_estimate: int  # of all the prompts together
     hold_tokens: int  # the best estimate of the text, with media and stored objects at their largest
     counted: bool = False  # with the model's own tokenizer
     exact: bool = False  # and its own template, so that the upstream should report the same
+    text_estimates: Estimates | None = None  # of the text in the longest prompt, if `longest_prompt` has the high one
 
     @classmethod
     def of_count(cls, tokens: int, *, exact: bool) -> "PromptSize":
@@ -99,6 +100,8 @@ def transcript_for(call: WalledCall) -> PlainChat:
 
 def with_uncounted_parts(size: PromptSize, call: WalledCall) -> PromptSize:
     """Add what a count of the text leaves out: media, encrypted reasoning and stored objects."""
+    if not (call.media or call.unreadable_bytes or call.stored_objects):
+        return size
     parts = [media.size_of(part) for part in call.media]
     most_tokens = sum(part.most for part in parts)
     door_tokens = most_tokens  # An engine must never get more than it holds.
@@ -127,6 +130,7 @@ def with_history(size: PromptSize, call: WalledCall, tokens: int | None) -> Prom
         best_estimate=size.best_estimate + tokens,
         hold_tokens=size.hold_tokens + tokens,
         counted=size.counted,
+        text_estimates=size.text_estimates,
     )
 
 
@@ -141,19 +145,41 @@ def _estimate(call: WalledCall) -> PromptSize:
     # An engine that shortens a prompt would cut the marker off, so there the door goes by an upper bound.
     needs_bound = call.route.kind.rendering.drops_turns
     if not call.dialect.markable:
-        best_estimate = _size_of_batch(call, likely_tokens).high_estimate
-        size = _size_of_batch(call, token_bound if needs_bound else estimate_tokens)
-        return size._replace(best_estimate=best_estimate, hold_tokens=best_estimate)
+        size = _estimate_batch(call)
+        if not needs_bound:
+            return size
+        bounds = _size_of_batch(call, token_bound)
+        return bounds._replace(best_estimate=size.best_estimate, hold_tokens=size.hold_tokens)
 
     transcript = transcript_for(call)
     text = flat_text(transcript)
     framing = framing_tokens(transcript)
-    tokens = _chat_token_bound(transcript, text) if needs_bound else estimate_tokens(text) + framing
-    best_estimate = likely_tokens(text) + framing
-    return with_uncounted_parts(
-        PromptSize(longest_prompt=tokens, high_estimate=tokens, best_estimate=best_estimate, hold_tokens=best_estimate),
-        call,
-    )
+    estimates = estimate_tokens(text)
+    best_estimate = estimates.likely + framing
+    if needs_bound:
+        tokens = _chat_token_bound(transcript, text)
+        size = PromptSize(tokens, tokens, best_estimate, best_estimate)
+    else:
+        tokens = estimates.high + framing
+        size = PromptSize(tokens, tokens, best_estimate, best_estimate, text_estimates=estimates)
+    return with_uncounted_parts(size, call)
+
+
+def _estimate_batch(call: WalledCall) -> PromptSize:
+    """Estimate the prompts of a completion or an embedding."""
+    longest = Estimates(0, 0, 0)
+    likely_tokens = 0
+    high_tokens = 0
+    for prompt in prompts_of(call.request):
+        checkpoint()
+        if isinstance(prompt, str):
+            estimates = estimate_tokens(prompt)
+        else:
+            estimates = Estimates(len(prompt), len(prompt), len(prompt))
+        longest = Estimates(*map(max, longest, estimates))
+        likely_tokens += estimates.likely
+        high_tokens += estimates.high
+    return PromptSize(longest.high, high_tokens, likely_tokens, likely_tokens, text_estimates=longest)
 
 
 def _chat_token_bound(transcript: PlainChat, text: str) -> int:

@@ -67,14 +67,25 @@ class EngineMonitor:
         """
         total_limits = [route.context_tokens]
         prompt_limits = []
+        caps = []
+        own_limits = []  # that the upstream checks by itself
+        if not route.kind.capacity:
+            own_limits.append(route.context_tokens)
         for replica in replicas:
             boundary = self._probe_results.boundaries.get(replica_key(route, replica))
             if capped and boundary is not None:
-                total_limits.append(boundary.cap_tokens)
+                caps.append(boundary.cap_tokens)
             for reading in self.readings(route, replica):
                 total_limits += [reading.advertised_tokens, reading.pool_tokens]
                 prompt_limits.append(reading.prompt_tokens)
-        return Door(min_positive(total_limits), min_positive(prompt_limits))
+                if not reading.truncates:
+                    own_limits.append(reading.advertised_tokens)
+        return Door(
+            total_tokens=min_positive(total_limits + caps),
+            prompt_tokens=min_positive(prompt_limits),
+            refused_beyond=min_positive(own_limits) if route.kind.refuses_long_output else None,
+            is_capped=any(caps),
+        )
 
     def fingerprint(self, route: Route, replica: Replica) -> str | None:
         """Return a digest of the account and the engine, or None if the engine is not known just now.

@@ -123,9 +123,8 @@ def trickle_tokens(limits: CalibrationLimits) -> int:
 
 
 def _largest_size(door: Door, work: str) -> int:
-    door_limits = [limit for limit in (door.total_tokens, door.prompt_tokens) if limit]
-    if door_limits:
-        return int(0.8 * (min(door_limits) - _ADDED_TOKENS))
+    if door.limits:
+        return int(0.8 * (min(door.limits) - _ADDED_TOKENS))
     if work == "embeddings":
         return _MAX_EMBEDDED_TOKENS
     return _HOSTED_SIZES[-1]

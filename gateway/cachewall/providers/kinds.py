@@ -52,6 +52,9 @@ class Kind:
     counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
     counts_media: bool = True  # Its counts include images and files, and not just their placeholders.
     steady_counts: bool = True  # It documents a count of the prompt that is the same on a hit and on a miss.
+    refuses_long_output: bool = False  # It is known to refuse an output limit that the context has no room for.
+    refuses_long_prompt: bool = True  # If hosted, it refuses a prompt over its context, and does not cut it.
+    least_thinking_tokens: int = 1024  # the smallest thinking budget that it takes
 
     # What a probe must know of its cache.
     least_cached_tokens: int = 1024  # the shortest prefix that it may cache; a probe tries up to four times this
@@ -90,6 +93,7 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/readyz",
         capacity="cachewall",
+        refuses_long_output=True,
         tokenizer="root",
         least_cached_tokens=16,
     ),
@@ -113,6 +117,7 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/health",
         capacity="sglang",
+        refuses_long_output=True,
         tokenizer="v1",
         counts=("messages",),
         least_cached_tokens=64,
@@ -135,6 +140,7 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/health",
         capacity="llamacpp",
+        least_thinking_tokens=1,
         tokenizer="llamacpp",
         rendering=Rendering(takes_system=True),
         counts=("messages", "responses"),
@@ -147,6 +153,7 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/api/version",
         capacity="ollama",
+        least_thinking_tokens=1,
         least_cached_tokens=16,
         renamed={"max_completion_tokens": "max_tokens"},
         rendering=Rendering(drops_turns=True),
@@ -177,6 +184,7 @@ KINDS: Mapping[str, Kind] = {
         fields=_names("inference_geo compaction"),
         key_header="x-api-key",
         messages_prefix="/v1",
+        refuses_long_output=True,
         counts=("messages",),
         rendering=Rendering(keeps_order=True, caches_at_breakpoints=True),
     ),
@@ -218,6 +226,7 @@ KINDS: Mapping[str, Kind] = {
     "openrouter": Kind(
         dialects=_speaks(_ALL_DIALECTS),
         shared_by="whoever shares OpenRouter's account at the provider that it picks",
+        refuses_long_prompt=False,
         fields=_SAMPLING_FIELDS
         | _names("prompt_cache_key verbosity reasoning reasoning_details cache_control prediction"),
         warm_sends=2,
@@ -225,6 +234,7 @@ KINDS: Mapping[str, Kind] = {
     "cloudflare": Kind(
         dialects=_speaks("chat embeddings responses"),
         shared_by="callers that the provider does not state",
+        refuses_long_prompt=False,
         warm_sends=2,
     ),
     "generic": Kind(
@@ -232,5 +242,6 @@ KINDS: Mapping[str, Kind] = {
         shared_by="callers that are not known",
         fields=_names("reasoning_content"),
         steady_counts=False,
+        refuses_long_prompt=False,
     ),
 }

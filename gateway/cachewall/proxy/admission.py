@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cachewall.config.policy import Policy
 from cachewall.proxy.accounting import ledger_record
+from cachewall.proxy.door import expected_output_tokens
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.plan import Plan
 from cachewall.proxy.request import ValidatedRequest
@@ -42,7 +43,8 @@ class Admission:
         call = plan.call
         request.log.model = call.route.model
         request.log.streamed = request.streamed
-        reservation = replace(self._reservation, prompt_tokens=call.estimated_tokens, output_tokens=call.output_tokens)
+        output_tokens = expected_output_tokens(plan)
+        reservation = replace(self._reservation, prompt_tokens=call.estimated_tokens, output_tokens=output_tokens)
         if reservation.limits.counts_tokens and reservation.tokens:
             usage, refusal = await self._state.limiter.admit_tokens(self._reservation, reservation)
             token_debt = usage.token_debt if refusal else usage.token_debt + reservation.tokens

@@ -1,18 +1,30 @@
 """Passing a planned call through the door. Counting may call the upstream, so this comes after admission."""
 
+import math
+from functools import partial
+from typing import NamedTuple
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cachewall.calls.errors import tenant_error
 from cachewall.calls.measure import measure
-from cachewall.calls.size import PromptSize, estimate
+from cachewall.calls.outbound import WalledCall
+from cachewall.calls.output_limits import largest_limit, least_limit, with_output_cut
+from cachewall.calls.overflow import refusal
+from cachewall.calls.size import PromptSize, estimate, is_large
 from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.plan import Plan
 from cachewall.proxy.request import ValidatedRequest
 from cachewall.sharing.memory import MemoryFullError
-from cachewall.sharing.resources import Resources
-from cachewall.walls.door import Door, most_tokens
+from cachewall.sharing.resources import Resources, Use
+from cachewall.walls.door import Door, PromptRange, most_tokens
 from cachewall_wire.errors import ApiError
+
+MAX_TOKENS_HEADER = "x-cachewall-max-tokens"
+
+_ESTIMATE_MARGIN = 1.2  # by which the true count of prose, code or JSON may exceed the likely one
 
 
 class PromptCount(Struct, frozen=True):
@@ -22,40 +34,92 @@ class PromptCount(Struct, frozen=True):
     own_tokens: int | None = None  # for the client to see, and be charged, in place of the upstream's count
 
 
-async def pass_door(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> PromptCount:
-    """Raise `ApiError` if the prompt is longer than the upstream holds or the policy allows.
+class PassedCall(NamedTuple):
+    """A planned call as the door lets it through."""
 
-    It is counted only if its bytes do not settle that, or if the hold or the reply's usage needs the count.
+    plan: Plan
+    prompt: PromptCount
+    max_tokens: int | None = None  # the limit on its output, if the door has shortened that
+
+
+async def pass_door(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> PassedCall:
+    """Shorten the call's output to what fits, or raise `ApiError` if the upstream or the policy has no room for it.
+
+    The prompt is counted only if its bytes do not settle that, or if the hold or the reply's usage needs the count.
     """
     call = plan.call
     if not call.dialect.runs_model:
         # A stored response was counted when it was made, and nothing here can count it again.
-        return PromptCount(own_tokens=0) if plan.hides_counts else PromptCount()
+        return PassedCall(plan, PromptCount(own_tokens=0) if plan.hides_counts else PromptCount())
 
     door = plan.status.door.narrowed(request.policy.limits.max_prompt_tokens)
-    surely_fits = _surely_fits(door, plan)
+    surely_fits = _surely_fits(door, call)
     if surely_fits and not plan.held and not plan.hides_counts:
-        return PromptCount()
+        return PassedCall(plan, PromptCount())
 
     size = await _measure(gateway, request.resources, plan, must_count=not surely_fits)
-    if not surely_fits:
-        door.check(size.longest_prompt, call.output_tokens, exact=size.counted and not call.media)
     # On a held route, show our own exact count unless a probe has seen that the upstream's is the same on a hit.
     prefers_own = plan.held and size.exact and plan.status.steady_counts is not True and not call.walls.show_cache
+    count = PromptCount(size)
     if plan.hides_counts or prefers_own:
-        return PromptCount(size, own_tokens=size.best_estimate)
-    return PromptCount(size)
+        count = PromptCount(size, own_tokens=size.best_estimate)
+    if surely_fits:
+        return PassedCall(plan, count)
+
+    shortened = await _fit_output(door, request, call, _prompt_range(door, call, size))
+    if shortened is call:
+        return PassedCall(plan, count)
+    return PassedCall(replace(plan, call=shortened), count, largest_limit(shortened))
 
 
-def _surely_fits(door: Door, plan: Plan) -> bool:
-    """Whether the call passes the door even if each of its bytes were a token."""
-    call = plan.call
-    if not any(door):
+def expected_output_tokens(plan: Plan) -> int:
+    """Return the most output that a call can have, as far as that is known before its prompt is counted."""
+    total_tokens = plan.status.door.total_tokens
+    if total_tokens is None:
+        return plan.call.output_tokens
+    return min(plan.call.output_tokens, total_tokens)
+
+
+def _surely_fits(door: Door, call: WalledCall) -> bool:
+    """Whether the call passes the door as it is, even if each of its bytes were a token."""
+    if door.total_tokens is None and door.prompt_tokens is None:
         return True
     if call.media or call.refers_to_stored:
         return False
     upper_bound = most_tokens(call.http.body or b"", has_tools=bool(call.request.get("tools")))
-    return door.admits(upper_bound, call.output_tokens)
+    return door.admits(upper_bound, largest_limit(call))
+
+
+def _prompt_range(door: Door, call: WalledCall, size: PromptSize) -> PromptRange:
+    """Choose the figures that the door goes by. The worse an upstream takes a long prompt, the higher they are."""
+    kind = call.route.kind
+    text = size.text_estimates
+    if text is None or kind.self_hosted or door.is_capped:
+        is_known = size.counted and size.high_estimate == size.best_estimate  # No bound for media is in it.
+        return PromptRange(size.longest_prompt, size.longest_prompt, is_known)
+
+    least = text.low
+    if not kind.refuses_long_prompt:
+        least = max(least, (text.low + text.likely) // 2)
+    most = max(least, math.ceil(_ESTIMATE_MARGIN * text.likely))
+    beside_text = size.longest_prompt - text.high
+    return PromptRange(least + beside_text, most + beside_text)
+
+
+async def _fit_output(door: Door, request: ValidatedRequest, call: WalledCall, prompt: PromptRange) -> WalledCall:
+    """Return the call with an output that fits beside its prompt. Raises `ApiError` if there is none."""
+    least_output = least_limit(call)
+    overflow = door.overflow(prompt, call.output_tokens, least_output)
+    if overflow:
+        raise refusal(overflow, request.dialect.name, is_known=prompt.is_known)
+    room = door.output_room(prompt)
+    if room is None:
+        return call
+    room = max(room, least_output)
+    if largest_limit(call) <= room:
+        return call
+    request.resources.add_memory(Use.CALL, len(call.http.body or b""))
+    return await request.resources.run(partial(with_output_cut, call, room), is_long=is_large(call))
 
 
 async def _measure(gateway: Gateway, resources: Resources, plan: Plan, *, must_count: bool) -> PromptSize:

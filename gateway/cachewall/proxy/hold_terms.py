@@ -64,9 +64,8 @@ def terms_for(call: WalledCall, size: PromptSize, door: Door, curve: Curve, *, p
 def _deadline(call: WalledCall, options: GenerationOptions, size: PromptSize, door: Door, curve: Curve) -> float:
     """Return the time by which the call's prefill would have ended with nothing cached."""
     tokens = size.hold_tokens
-    door_limits = [limit for limit in door if limit]
-    if call.dialect.markable and door_limits:  # An upper bound on its media may be more than the upstream takes.
-        tokens = min(tokens, max(size.best_estimate, *door_limits))
+    if call.dialect.markable and door.limits:  # An upper bound on its media may be more than the upstream takes.
+        tokens = min(tokens, max(size.best_estimate, size.high_estimate, *door.limits))
     tokens += _TOKENS_PER_PROMPT * (options.prompts - 1)
     deadline = curve.deadline(tokens)
     if options.choices > 1:  # Each may have a prefill of its own.

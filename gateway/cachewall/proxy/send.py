@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from cachewall.calls.relay import Ending
 from cachewall.proxy.attempt import attempt_on
-from cachewall.proxy.door import PromptCount, pass_door
+from cachewall.proxy.door import MAX_TOKENS_HEADER, PromptCount, expected_output_tokens, pass_door
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.heartbeats import Heartbeats
@@ -64,7 +64,7 @@ async def _send_in_turn(
     turn = gateway.upstream_client.queues.new_turn(
         call.route,
         request.policy.tenant,
-        call.estimated_tokens + call.output_tokens,
+        call.estimated_tokens + expected_output_tokens(plan),
         runs_model=call.dialect.runs_model,
         held=plan.held,
     )
@@ -103,7 +103,8 @@ async def _send_to_model(
     """Pass the door, and try the model's replicas. The hold covers all the attempts, and their errors too."""
     if not plan.replicas:
         raise ApiError("upstream_unavailable", _NO_REPLICA_LEFT)
-    count = await pass_door(gateway, request, plan)
+    plan, count, max_tokens = await pass_door(gateway, request, plan)
+    client.reply.set_or_clear(MAX_TOKENS_HEADER, str(max_tokens or ""))
     request.log.model = plan.call.route.model
     client.reply.set_or_clear("x-cachewall-dropped", plan.call.dropped)
     client.own_prompt_tokens = count.own_tokens

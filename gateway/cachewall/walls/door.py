@@ -2,14 +2,34 @@
 
 from typing import NamedTuple
 
-from cachewall_wire.errors import ApiError
-
 _MAX_TEMPLATE_TOKENS = 1024  # the most that a chat template adds of its own
 _MAX_EXPANSION = 4  # by Unicode normalization, and of a tool's schema once it is indented
+_DOUBTFUL_ROOM_DIVISOR = 8  # A prompt that may or may not fit gets this part of the room that it may leave.
 
 # An upstream's count may fall short of the gateway's by this share, and then by this many tokens.
 _MIN_REPORTED_SHARE = 0.8
 _REPORTED_SLACK_TOKENS = 32
+
+
+class PromptRange(NamedTuple):
+    """The tokens of a prompt, as the door takes them. The two figures differ only for an estimate."""
+
+    least: int  # It is admitted by this.
+    most: int  # Its output gets the room that this leaves.
+    is_known: bool = False  # It is the upstream's or a tokenizer's count of all of the prompt.
+
+
+class Overflow(NamedTuple):
+    """The numbers behind the refusal of a request that is too long."""
+
+    prompt_tokens: int
+    output_tokens: int
+    limit_tokens: int
+
+    @property
+    def is_prompt_alone(self) -> bool:
+        """Whether the prompt is over the limit even with no output."""
+        return self.prompt_tokens > self.limit_tokens
 
 
 class Door(NamedTuple):
@@ -17,6 +37,13 @@ class Door(NamedTuple):
 
     total_tokens: int | None = None  # the prompt and the output asked for
     prompt_tokens: int | None = None
+    refused_beyond: int | None = None  # the total beyond which the upstream refuses, and does not cut the output
+    is_capped: bool = False  # A probe has found that the upstream misreads long prompts.
+
+    @property
+    def limits(self) -> list[int]:
+        """Those of the two limits that are set."""
+        return [limit for limit in (self.total_tokens, self.prompt_tokens) if limit]
 
     def narrowed(self, prompt_tokens: int | None) -> "Door":
         """Return this door with one more limit on the prompt, if one is given."""
@@ -27,27 +54,33 @@ class Door(NamedTuple):
         return self._replace(prompt_tokens=prompt_tokens)
 
     def admits(self, prompt_tokens: int, output_tokens: int) -> bool:
-        """Return whether a request of this size is within both limits."""
+        """Return whether a request of this size is within both limits as it is."""
         fits_total = self.total_tokens is None or prompt_tokens + output_tokens <= self.total_tokens
-        return fits_total and self._admits_prompt(prompt_tokens)
+        return fits_total and (self.prompt_tokens is None or prompt_tokens <= self.prompt_tokens)
 
-    def check(self, prompt_tokens: int, output_tokens: int, *, exact: bool) -> None:
-        """Raise an error that gives the size and the limit, unless the request is admitted."""
-        if self.admits(prompt_tokens, output_tokens):
-            return
-        size = f"{prompt_tokens} tokens"
-        if not exact:
-            size = f"about {size}"
-        if self._admits_prompt(prompt_tokens):
-            limit = f"the maximum context length is {self.total_tokens}"
-            if output_tokens:
-                size += f" and {output_tokens} for the output make {prompt_tokens + output_tokens}"
-        else:
-            limit = f"the most allowed is {self.prompt_tokens}"
-        raise ApiError("context_length_exceeded", f"The prompt is too long: {size}, and {limit}.")
+    def overflow(self, prompt: PromptRange, output_tokens: int, least_output_tokens: int) -> Overflow | None:
+        """Return why a request is refused, or None if it may pass with an output that is cut to `output_room`.
 
-    def _admits_prompt(self, prompt_tokens: int) -> bool:
-        return self.prompt_tokens is None or prompt_tokens <= self.prompt_tokens
+        The output cannot be cut below `least_output_tokens`.
+        """
+        if not self.admits(prompt.least, 0):
+            return Overflow(prompt.least, output_tokens, min(self.limits))
+        if self.total_tokens is None:
+            return None
+        upstream_refuses = False
+        if prompt.is_known and self.refused_beyond:
+            upstream_refuses = prompt.least + output_tokens > self.refused_beyond
+        if upstream_refuses or not self.admits(prompt.least, least_output_tokens):
+            return Overflow(prompt.least, output_tokens, self.total_tokens)
+        return None
+
+    def output_room(self, prompt: PromptRange) -> int | None:
+        """Return the most output that an admitted prompt may have. None means that there is no limit."""
+        if self.total_tokens is None:
+            return None
+        sure_room = self.total_tokens - prompt.most
+        possible_room = self.total_tokens - prompt.least
+        return max(sure_room, possible_room // _DOUBTFUL_ROOM_DIVISOR)
 
 
 def most_tokens(body: bytes, *, has_tools: bool) -> int:

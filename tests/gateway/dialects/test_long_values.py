@@ -7,18 +7,28 @@ import zlib
 import pytest
 
 from cachewall.dialects import long_base64
+from cachewall.dialects.byte_classes import class_table, positions
 from cachewall.dialects.media import MediaPart, size_of
 from cachewall.dialects.reasoning_state import ReasoningState
-from cachewall.dialects.token_estimates import estimate_tokens, likely_tokens
+from cachewall.dialects.token_estimates import estimate_tokens
 from cachewall.walls.slices import SLICE_LENGTH
 
 
-@pytest.mark.parametrize("before_the_cut", range(14))
+@pytest.mark.parametrize("before_the_cut", range(20))
 def test_token_estimates_do_not_depend_on_where_a_slice_ends(before_the_cut):
-    word = "strngthsAAAbcdfé        1,"
+    word = "strngthsAAAbcdfé        1,a.b漢字"
     filler = "\n" * (SLICE_LENGTH - 2 * before_the_cut)
-    for estimate in (estimate_tokens, likely_tokens):
-        assert estimate(filler + word + "\n" * 30) == estimate(word + filler + "\n" * 30)
+    assert estimate_tokens(filler + word + "\n" * 30) == estimate_tokens("\n" * 30 + word + filler)
+
+
+@pytest.mark.parametrize("length", [0, 1, 400, 401, 1003])
+def test_short_and_long_texts_have_each_byte_in_its_classes(length):
+    rng = random.Random(length)
+    classes = [rng.randbytes(100) for _ in range(8)]
+    data = rng.randbytes(length)
+    found, every_byte, width = positions(data, class_table(classes))
+    for members, bits in zip([*classes, data], [*found, every_byte], strict=True):
+        assert bits == sum(1 << (index * width) for index, byte in enumerate(data) if byte in members)
 
 
 @pytest.mark.parametrize("before_the_cut", range(10))

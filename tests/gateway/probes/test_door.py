@@ -32,21 +32,18 @@ def kinds(deployment):
 
 @pytest.mark.parametrize("dialect", PATHS)
 def test_a_prompt_at_the_limit_passes_and_one_token_more_never_reaches_the_model(deploy, engine, dialect):
-    gateway, room = deploy(engine.url), 4096 - 16 * (dialect in OUTPUT)
-    passed, refused = (gateway.post(PATHS[dialect], json=of_length(dialect, room + more)) for more in (0, 1))
+    gateway, room = deploy(engine.url), 4096 - (dialect in OUTPUT)
+    passed, refused = (gateway.post(PATHS[dialect], json=of_length(dialect, room + more, 1)) for more in (0, 1))
     assert (passed.status_code, refused.status_code, len(engine.seen)) == (200, 400, 1)
-    assert (
-        refused.json()["error"]["code"] == "context_length_exceeded"
-        and "4097" in refused.text
-        and "4096" in refused.text
-    )
+    assert refused.json()["error"]["code"] == "context_length_exceeded"
+    assert str(room + 1) in refused.text and "4096" in refused.text
 
 
 def test_the_least_of_policy_configuration_and_replicas_counts_and_so_does_the_marker(deploy, engine, start_engine):
     tenants = {"a": {}, "b": {"limits": {"max_prompt_tokens": 100}}, "c": {"cache": {"partition": "none"}}}
     models = {"chat": {"upstream": "pool"}, "short": {"upstream": "pool", "context_tokens": 500}}
     gateway = deploy([engine.url, start_engine(2048).url], tenants=tenants, settings={"models": models})
-    for tenant, model, most in (("a", "chat", 2032), ("a", "short", 484), ("b", "chat", 100), ("c", "chat", 2033)):
+    for tenant, model, most in (("a", "chat", 2047), ("a", "short", 499), ("b", "chat", 100), ("c", "chat", 2048)):
         statuses = [
             gateway.chat(tenant, **of_length("chat", most + more) | {"model": model}).status_code for more in (0, 1)
         ]
@@ -174,15 +171,17 @@ def test_ollama_is_held_to_the_context_that_it_has_loaded(deploy, upstream):
     assert eventually(lambda: kinds(gateway.deployment)) == ["short_pool"]
 
 
-def test_a_configured_tokenizer_counts_exactly_and_the_estimate_errs_high(deploy, upstream, loaded):
+def test_a_configured_tokenizer_counts_exactly_and_the_estimates_lie_on_each_side(deploy, upstream, loaded):
     folder = snapshot_download(MODEL, allow_patterns=["tokenizer*.json"])
     messages = [{"role": "user", "content": "The door admits only what the engine can hold. " * 5}]
     tokens = len(loaded.tokenizer.encode(loaded.tokenizer.render_chat(messages), add_special=False))
     models = {"chat": {"upstream": "pool", "tokenizer": folder, "context_tokens": tokens + 1}}
     gateway = deploy(upstream.url, tenants={"a": {"cache": {"partition": "none"}}}, settings={"models": models})
-    assert [gateway.chat(messages=messages, max_tokens=output).status_code for output in (1, 2)] == [200, 400]
+    replies = [gateway.chat(messages=messages, max_tokens=output) for output in (1, 2)]
+    assert [reply.headers.get("x-cachewall-max-tokens") for reply in replies] == [None, "1"]
     for text in (messages[0]["content"], Path(__file__).read_text(), "12345 67890 " * 50):
-        assert estimate_tokens(text) >= len(loaded.tokenizer.encode(text, add_special=False))
+        estimates = estimate_tokens(text)
+        assert estimates.low <= len(loaded.tokenizer.encode(text, add_special=False)) <= estimates.high
 
 
 @pytest.mark.parametrize("stream", [False, True])
