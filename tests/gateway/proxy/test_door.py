@@ -36,6 +36,7 @@ def message_of(reply):
 
 
 @pytest.mark.held_and_unheld
+@pytest.mark.without("probes")  # A proof would take the marker out of the prompt halfway through.
 def test_the_output_is_cut_to_what_is_left_and_the_reply_says_so(deploy, engine):
     gateway = deploy(engine.url)
     for dialect, field in LIMIT_FIELDS:
@@ -60,6 +61,7 @@ def test_every_field_that_limits_the_output_is_cut(deploy, engine):
         assert sent == [100, 4096 - engine.lengths[-1]]
 
 
+@pytest.mark.without("probes")  # A proof would change the prompt's length.
 def test_a_thinking_budget_stays_below_the_output_and_min_tokens_is_kept(deploy, engine):
     gateway = deploy(engine.url)
 
