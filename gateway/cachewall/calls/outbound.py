@@ -9,7 +9,7 @@ from urllib.parse import quote
 import msgspec
 
 from cachewall.dialects.base import Dialect
-from cachewall.dialects.forms import Form
+from cachewall.dialects.forms import UNKNOWN_TYPE, Form
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.marking import Marker
 from cachewall.dialects.media import MediaPart
@@ -79,6 +79,7 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_texts: Sequence[str] = ()  # what an engine will read out of `encrypted_content`
     unreadable_bytes: int = 0  # of `encrypted_content` that only the provider can read
     stored_objects: int = 0  # how many files and the like it names
+    has_unknown: bool = False  # It has a type that the gateway does not know, which an engine may or may not print.
     refers_to_stored: bool = False  # The body does not show the size of what it refers to.
     account_bound: bool = False  # It makes sense only on this upstream's account.
     origin: Origin | None = None  # the replica that has what it refers to
@@ -143,6 +144,7 @@ def rebuild(
     schema = _schema_for(dialect, kind, route.upstream.allow_fields)
     visitor = RequestVisitor(
         withheld=schema.withheld_inside,
+        allowed_types=route.upstream.allow_types,
         remote_urls=route.remote_media,
         dedicated=route.dedicated,
         redactor=redactor,
@@ -157,7 +159,10 @@ def rebuild(
         value = rebuilt.pop(name, None)
         if value is not None:
             rebuilt[upstream_name] = value
+    dialect.remove_cache_breakers(rebuilt, route.rendering)
     form = dialect.form(rebuilt, route.rendering, has_media=bool(visitor.media_parts))
+    if visitor.has_unknown:
+        form = form._replace(uncovered=UNKNOWN_TYPE)
     return RebuiltRequest(dialect, rebuilt, visitor, form)
 
 
@@ -201,6 +206,7 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
         reasoning_texts=visitor.reasoning_texts,
         unreadable_bytes=visitor.unreadable_bytes,
         stored_objects=visitor.stored_objects,
+        has_unknown=visitor.has_unknown,
         refers_to_stored=visitor.refers_to_stored,
         account_bound=visitor.account_bound,
         origin=visitor.origin,

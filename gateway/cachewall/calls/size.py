@@ -81,7 +81,7 @@ def is_large(call: WalledCall) -> bool:
 
 def is_plain_text(call: WalledCall) -> bool:
     """Whether the prompt is made only of text turns, of which a template leaves none out."""
-    if call.media or call.refers_to_stored or call.request.get("tools"):
+    if call.media or call.refers_to_stored or call.has_unknown or call.request.get("tools"):
         return False
     turns = call.request.get("messages") or call.request.get("input") or ""
     if isinstance(turns, str):

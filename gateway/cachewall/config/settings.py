@@ -50,6 +50,15 @@ def _parse_extra_field(text: str) -> str:
     return text
 
 
+def _parse_type_name(text: str) -> str:
+    """Check the name of a type of item, block, event or tool that the operator vouches for."""
+    if not re.fullmatch(r"[A-Za-z][\w.:/-]{0,127}", text, re.ASCII):
+        raise ValueError(f"{quoted(text)} is not the name of one type, such as advisor_20260301")
+    if text.endswith("_embeds"):
+        raise ValueError(f"{text!r} cannot be forwarded: an engine reads it as tensors, in place of the prompt")
+    return text
+
+
 def _parse_api_version(text: str) -> str:
     if not re.fullmatch(r"\d{4}-\d\d-\d\d(-preview)?", text):
         raise ValueError(f"{quoted(text)} is not a version such as 2024-10-21; leave it out for Azure's v1 API")
@@ -85,6 +94,7 @@ class Upstream:
     entra: bool = False  # whether to sign in to Azure with Microsoft Entra instead of a key
     api_version: Annotated[str, _parse_api_version] | None = None
     allow_fields: tuple[Annotated[str, _parse_extra_field], ...] = ()
+    allow_types: tuple[Annotated[str, _parse_type_name], ...] = ()
     remote_media: bool | None = None
     probe_tokens_per_day: NonNegativeInt | None = None
     timeouts: Timeouts = Timeouts()

@@ -20,6 +20,8 @@ ENGINE_STATE_FIELDS: dict[str, Rebuilder] = {
     "cachedContent": forbidden,
 }
 
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+
 
 class GenerationOptions(NamedTuple):
     """What a request asks for that bears on how its reply is held."""
@@ -54,7 +56,6 @@ class Dialect:
     required: ClassVar[tuple[str, ...]]
     builder: ClassVar[type[ReplyBuilder]]
     headers: ClassVar[Mapping[str, str | None]] = {}  # the tenant's headers that go upstream, with their defaults
-    heartbeat: ClassVar[bytes] = b": keep-alive\n\n"
     markable: ClassVar[bool] = False  # A request has a place for the marker.
     layouts: ClassVar[tuple[str, ...]] = (forms.TEXT,)  # those that a probe tries; the first is the commonest
     work: ClassVar[str] = "generation"  # Each kind of work has cold times of its own.
@@ -98,6 +99,9 @@ class Dialect:
         """Return the most output that a valid request asks for, or 0 if it does not say."""
         return 0
 
+    def remove_cache_breakers(self, request: Json, rendering: Rendering) -> None:
+        """Take out of a rebuilt request what a client changes each time, and this upstream would only print."""
+
     def plant(self, request: Json, line: str) -> None:
         """Put a canary's `line` at the front of a rebuilt request's system text or first message."""
 
@@ -110,6 +114,10 @@ class Dialect:
     def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
         """Return an encoder for one reply to the tenant's `request`."""
         return ReplyEncoder(self.error_event)
+
+    def heartbeat(self, sdk_language: str, *, has_output: bool) -> bytes:
+        """Return what keeps a silent stream open. `sdk_language` is empty unless the client is an official SDK."""
+        return KEEP_ALIVE_COMMENT
 
     def error_body(self, error: ApiError) -> object:
         """Return an error as the JSON body that this dialect's clients expect."""

@@ -85,7 +85,7 @@ def is_call_or_result(turn: Json) -> bool:
         return True
     if turn.get("tool_calls") or turn.get("function_call") or turn.get("call_id"):
         return True
-    content = turn.get("content")
+    content = turn.get("content") if is_message(turn) else None
     return isinstance(content, list) and any(part.get("type") in ("tool_use", "tool_result") for part in content)
 
 
@@ -132,10 +132,10 @@ def _opens_with_speech(non_system_turns: Sequence[Json]) -> bool:
 
 
 def _is_plain_message(turn: Json, allowed_part_types: Collection[str]) -> bool:
-    content = turn.get("content")
-    if isinstance(content, list) and not all(part.get("type") in allowed_part_types for part in content):
+    if not _has_plain_fields(turn):
         return False
-    return _has_plain_fields(turn)
+    content = turn.get("content")
+    return not isinstance(content, list) or all(part.get("type") in allowed_part_types for part in content)
 
 
 def _has_plain_fields(turn: Json) -> bool:

@@ -31,6 +31,8 @@ BUILT_IN_TOOL = "a built-in or deferred tool"
 UNLED_TOOLS = "a tool in a conversation that does not open with its `system` message"
 LATE_TOOL = "a tool that is defined within the conversation"
 FREE_SETTING = "a setting with free text"
+SUBAGENTS = "the prompt of an agent that the provider starts"
+UNKNOWN_TYPE = "a type or a tool's setting that the gateway does not know"
 
 
 class Form(NamedTuple):

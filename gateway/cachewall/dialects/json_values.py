@@ -8,6 +8,12 @@ Json = dict[str, Any]  # a decoded JSON object
 _WORD = re.compile(r"[a-z_]{0,20}")
 
 
+class UnknownObject(dict[str, Any]):
+    """A rebuilt item or block of a type that the gateway does not know. Its fields may hold anything."""
+
+    text = ""  # all of it that a model might read, for counting its tokens
+
+
 def is_word(text: str) -> bool:
     """Return whether `text` is one short word in lower case, as a provider's own options are."""
     return _WORD.fullmatch(text) is not None

@@ -26,7 +26,7 @@ _NOT_SETTINGS = frozenset(
     tool_choice function_call stop stop_sequences stop_token_ids logit_bias metadata prediction include
     context_management compaction cache_control container
     previous_response_id conversation background_options user safety_identifier
-    prompt_cache_key""".split()  # noqa: SIM905
+    prompt_cache_key prompt_cache_options prompt_cache_retention moderation""".split()  # noqa: SIM905
 )
 
 

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cachewall.dialects.json_values import Json, object_at, text_of
+from cachewall.dialects.json_values import Json, UnknownObject, object_at, text_of
 from cachewall.walls.slices import concatenate, slices_of
 from cachewall_wire.large_json.encode import encode_json
 from cachewall_wire.long_job import checkpoint
@@ -67,10 +67,17 @@ def _from_chat(request: Json) -> PlainChat:
     for message in request["messages"]:
         checkpoint()
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-        messages.append(message | {"content": reasoning + text_of(message.get("content"))})
+        messages.append(message | {"content": reasoning + _content_text(message.get("content"))})
     schema = object_at(request, "response_format").get("json_schema")
     extra = _json_text(schema) + _json_text(request.get("functions"))
     return PlainChat(messages, request.get("tools") or [], extra)
+
+
+def _content_text(content: Any) -> str:
+    """Return the text of a chat message's content."""
+    if not isinstance(content, list):
+        return text_of(content)
+    return "".join(part.text if isinstance(part, UnknownObject) else text_of([part]) for part in content)
 
 
 def _from_messages_or_responses(request: Json) -> PlainChat:
@@ -92,17 +99,21 @@ def _from_messages_or_responses(request: Json) -> PlainChat:
 def _as_message(turn: Json) -> Json:
     """Turn a message or a Responses item into a chat message. A tool's output counts as the user's."""
     checkpoint()
+    if isinstance(turn, UnknownObject):
+        return {"role": "user", "content": turn.text}
     if turn.get("role"):
         role = turn["role"]
     elif str(turn.get("type")).endswith("output"):
         role = "user"
     else:
         role = "assistant"
-    content = turn.get("content") if "role" in turn else turn
+    content = turn.get("content") if "role" in turn and "tools" not in turn else turn
     return {"role": role, "content": "".join(_readable_texts(content))}
 
 
 def _as_function_tool(tool: Json) -> Json:
+    if isinstance(tool, UnknownObject):
+        return {"type": "function", "function": {"name": tool["type"], "description": tool.text}}
     function = {"name": tool.get("name") or tool.get("type")}
     for key in ("description", "parameters"):
         if tool.get(key) is not None:
@@ -113,15 +124,17 @@ def _as_function_tool(tool: Json) -> Json:
 
 
 def _readable_texts(value: Any) -> Iterator[str]:
-    """Yield every string in a value that a model reads. A tool's `input` is read as JSON."""
+    """Yield every string in a value that a model reads. A tool's `input` and its definition are read as JSON."""
     if isinstance(value, str):
         yield value
+    elif isinstance(value, UnknownObject):
+        yield value.text
     elif isinstance(value, list):
         for element in value:
             yield from _readable_texts(element)
     elif isinstance(value, dict) and value.get("type") not in _UNREAD_TYPES:
         for key, element in value.items():
-            if key == "input":
+            if key in ("input", "tools", "definition"):
                 yield _json_text(element)
             elif key not in _UNREAD_KEYS:
                 yield from _readable_texts(element)

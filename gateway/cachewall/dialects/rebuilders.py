@@ -16,8 +16,9 @@ from typing import Any
 
 import msgspec
 
-from cachewall.dialects.json_values import Json, is_word
+from cachewall.dialects.json_values import Json, is_word, without
 from cachewall.dialects.media import MediaKind
+from cachewall.dialects.unknown_types import has_plain_type, rebuild_unknown, rebuild_unknown_field
 from cachewall.dialects.visitors import DROP, Visitor
 from cachewall_wire.large_json.decode import decode_json
 from cachewall_wire.large_json.encode import encode_json
@@ -27,6 +28,7 @@ Rebuilder = Callable[[Any, Visitor], Any]
 
 _DATE_OR_END = re.compile(r"(_\d{4}_?\d\d_?\d\d)?$")  # as in `web_search_20250305`
 _MAX_TYPE_CHARACTERS = 128
+_ANY_KEY = "*"
 _FEW_TEXTS = 8
 _SMALLEST_CARD_NUMBER = 10**12
 _TYPE_NAMES = {
@@ -104,6 +106,8 @@ def object_of(fields: Mapping[str, Rebuilder], required: Collection[str] = ()) -
     for key, rebuilder in fields.items():
         copied_always.update((key, json_type) for json_type in _UNCHANGED_TYPES.get(rebuilder, ()))
     copied_unless_read = copied_always | {(key, str) for key in fields if fields[key] in _TEXT_REBUILDERS}
+    keeps_other_fields = _ANY_KEY in fields
+    fields = without(dict(fields), _ANY_KEY)
 
     def rebuild(value: Any, visitor: Visitor) -> Json:
         if type(value) is not dict:
@@ -117,7 +121,11 @@ def object_of(fields: Mapping[str, Rebuilder], required: Collection[str] = ()) -
                 rebuilt[key] = element
             elif key in withheld or key not in fields:
                 checkpoint()
-                if element is not None:
+                if element is None:
+                    continue
+                if keeps_other_fields and key not in withheld:
+                    rebuilt |= rebuild_unknown_field(key, element, visitor)
+                else:
                     visitor.note_dropped(key)
             elif element is None:
                 if fields[key] not in (forbidden, STORED_ID):
@@ -141,11 +149,16 @@ def object_of(fields: Mapping[str, Rebuilder], required: Collection[str] = ()) -
 
 
 def tagged_union(
-    variants: Mapping[str, Mapping[str, Rebuilder]], default_type: str | None = None, **common_fields: Rebuilder
+    variants: Mapping[str, Mapping[str, Rebuilder]],
+    default_type: str | None = None,
+    *,
+    is_open: bool = False,
+    **common_fields: Rebuilder,
 ) -> Rebuilder:
     """Declare an object whose `type` says which fields it has.
 
     A key of `variants` lists one or more types, separated by spaces. A type that ends in `*` covers its dated forms.
+    With `is_open`, a request may have other types too. Without it, it may have those that the operator allows.
     """
     rebuilders: dict[str, Rebuilder] = {}
     for type_names, fields in variants.items():
@@ -158,16 +171,21 @@ def tagged_union(
             rebuilder = rebuilders.get(type_name) or rebuilders.get(_DATE_OR_END.sub("*", type_name, count=1))
             if rebuilder:
                 return rebuilder(value, visitor)
+        if has_plain_type(value) and (is_open or visitor.takes_unknown_type(value["type"])):
+            return rebuild_unknown(value, visitor)
         return visitor.unknown_type(value, rebuilders)
 
     return rebuild
 
 
-def tree_of(keys: str = "", text_keys: str = "", **special_fields: Rebuilder) -> Rebuilder:
+def tree_of(keys: str = "", text_keys: str = "", *, is_open: bool = False, **special_fields: Rebuilder) -> Rebuilder:
     """Declare objects and arrays, nested in any way, that use only these keys.
 
     Both lists are separated by spaces. A string under one of `keys` is a `STRING`, and under one of `text_keys` `TEXT`.
+    With `is_open`, other keys pass as `OTHER_FIELDS` do.
     """
+    if is_open:
+        special_fields |= OTHER_FIELDS
 
     def tree_with(string_rebuilder: Rebuilder) -> Rebuilder:
         def rebuild(value: Any, visitor: Visitor) -> Any:
@@ -299,12 +317,16 @@ SCALAR = by_json_type({str: _string, int: unchanged, float: unchanged, bool: unc
 FREE_OBJECT = by_json_type({dict: free_json})
 TOOL_ARGUMENTS = by_json_type({str: _json_in_string, dict: free_json})
 
+# Among an object's fields, this has those that are not declared passed on, as `unknown_types.py` says.
+OTHER_FIELDS: dict[str, Rebuilder] = {_ANY_KEY: unchanged}
+
 OPAQUE = by_json_type({str: unchanged})  # a signature or a credential, of which no byte may change
 WORD = by_json_type({str: _word})  # a setting whose values differ by provider, and which a template may print
 
 # The method of `Visitor` that each of these calls says what it is for.
 STRING = by_json_type({str: _string})
 TEXT = by_json_type({str: _text})
+PROVIDER_TEXT = by_json_type({str: lambda value, visitor: visitor.provider_text(value)})
 SIGNED_TEXT = by_json_type({str: lambda value, visitor: visitor.signed_text(value)})
 ENCRYPTED = by_json_type({str: lambda value, visitor: visitor.encrypted(value)})
 URL = by_json_type({str: lambda value, visitor: visitor.url(value)})

@@ -1,7 +1,7 @@
 """The two steps of a reply on its way to the tenant: a builder makes typed events, and an encoder makes bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 
@@ -12,6 +12,7 @@ from cachewall.dialects.upstream_errors import malformed_reply
 from cachewall.dialects.usage import BYTES_PER_TOKEN, TotalTerms, Usage
 from cachewall.dialects.visitors import ReplyVisitor
 from cachewall.walls.canary_scanner import CanaryScanner
+from cachewall.walls.scrub import Secrets
 from cachewall_wire.errors import ApiError
 from cachewall_wire.large_json.encode import encode_json
 from cachewall_wire.long_job import checkpoint
@@ -35,6 +36,8 @@ class ReplyContext(msgspec.Struct):
     plain_reasoning: bool = False  # The upstream's `encrypted_content` is plain text.
     total_terms: TotalTerms = TotalTerms()
     stops_after_calls: bool = False  # The upstream's streams always say `stop` where a whole reply says `tool_calls`.
+    allowed_types: Collection[str] = ()  # that the gateway does not know, and the operator has vouched for
+    secrets: Secrets = Secrets()
 
     def shown_prompt_tokens(self, reported_tokens: int) -> int:
         """Return the size of the prompt that the tenant is told."""
@@ -49,6 +52,8 @@ class ReplyContext(msgspec.Struct):
             seal=lambda upstream_id: self.seal(upstream_id, 0),
             dedicated=self.dedicated,
             plain_reasoning=self.plain_reasoning,
+            allowed_types=self.allowed_types,
+            hide_secrets=self.secrets.hide_in,
         )
 
 

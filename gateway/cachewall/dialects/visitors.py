@@ -1,5 +1,6 @@
 """What happens to the text, media and ids that rebuilders come upon, in a request and in a reply."""
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,14 @@ DROP: Any = object()  # A visitor returns this to have the field left out.
 _MAX_DROPPED_NAMES = 64
 _MAX_DROPPED_KEY_CHARACTERS = 64
 
+# Fields of an unknown type that a reply leaves out, by their names.
+_CACHE_SIGNAL_KEY = re.compile(r"cache|usage|timing", re.IGNORECASE)
+_SUSPECT_KEY = re.compile(
+    r"latency|duration|elapsed|prefill|ttft|(^|_)(tokens|ms|us|ns|secs?|seconds|time|timestamp|created|at|hits?)$"
+    r"|organi[sz]ation|(^|_)(org|project|workspace|account|subscription)(_id)?$|api_?key|authorization|rate_?limit",
+    re.IGNORECASE,
+)
+
 
 class Visitor:
     """The hooks that rebuilders call as they go through one message.
@@ -27,7 +36,9 @@ class Visitor:
     """
 
     withheld: Collection[str] = ()  # keys, at any depth, that this upstream does not take
+    allowed_types: Collection[str] = ()  # that the gateway does not know, and the operator has vouched for
     reads_text = False  # If not, `text` and `string` change nothing, and a rebuilder may skip them.
+    has_unknown = False  # It has passed on a type or a field that the gateway does not know.
 
     def __init__(self) -> None:
         self.path: list[str | int] = []  # the keys and indexes that lead to the current value
@@ -43,6 +54,10 @@ class Visitor:
     def string(self, value: str) -> str:
         """Handle a name, a setting, or an id that refers to nothing stored."""
         return value
+
+    def provider_text(self, value: str) -> str:
+        """Handle text that the provider may have written rather than the model, such as an error's."""
+        return self.text(value)
 
     def signed_text(self, value: str) -> str:
         """Handle text that must not change."""
@@ -76,6 +91,18 @@ class Visitor:
         """Handle the id of an item that is given in full."""
         return value
 
+    def possible_id(self, value: str) -> str:
+        """Handle an id in an unknown type, which may or may not name something stored."""
+        return self.stored_id(value)
+
+    def takes_unknown_type(self, type_name: str) -> bool:
+        """Return whether an unknown type may pass where only listed ones are expected, as among a request's tools."""
+        return True
+
+    def hides_unknown_field(self, key: str, *, is_allowed: bool) -> bool:
+        """Return whether a field of an unknown type is left out for its name."""
+        return False
+
     def note_dropped(self, key: str) -> None:
         """Note that a field of the current object was left out."""
 
@@ -87,7 +114,7 @@ class Visitor:
         return value
 
     def unknown_type(self, value: Json, known_types: Collection[str]) -> Any:
-        """Handle an object whose `type` is not known. In a reply an empty one keeps its place for later events."""
+        """Handle an object whose `type` cannot pass. In a reply an empty one keeps its place for later events."""
         if isinstance(value.get("type"), str):
             return {"type": value["type"]}
         return {}
@@ -104,6 +131,7 @@ class RequestVisitor(Visitor):
         self,
         *,
         withheld: Collection[str],
+        allowed_types: Collection[str],
         remote_urls: bool,
         dedicated: bool,
         redactor: Redactor | None,
@@ -114,6 +142,7 @@ class RequestVisitor(Visitor):
     ) -> None:
         super().__init__()
         self.withheld = withheld
+        self.allowed_types = allowed_types
         self.reads_text = redactor is not None
         self._remote_urls = remote_urls
         self._dedicated = dedicated
@@ -215,6 +244,18 @@ class RequestVisitor(Visitor):
         self.injected.append(unsealed.upstream_id)
         return unsealed.upstream_id or DROP
 
+    def possible_id(self, value: str) -> str:
+        """Return the upstream's id, or drop one that could name another tenant's object."""
+        if self._sealer.open(value):
+            return self.stored_id(value)
+        if self._dedicated:
+            return self.text(value)
+        return DROP  # type: ignore[no-any-return]
+
+    def takes_unknown_type(self, type_name: str) -> bool:
+        """Take only what the operator allows, since a new tool may reach anything on the account."""
+        return type_name in self.allowed_types
+
     def follow_reference(self, sealed_id: str) -> str | None:
         """Open an id, and bind the request to where its object was made. Returns None if it is not the tenant's."""
         unsealed = self._sealer.open(sealed_id)
@@ -274,9 +315,18 @@ class ReplyVisitor(Visitor):
     reads_text = True
 
     def __init__(
-        self, scanner: CanaryScanner, *, seal: Callable[[str], str], dedicated: bool, plain_reasoning: bool
+        self,
+        scanner: CanaryScanner,
+        *,
+        seal: Callable[[str], str],
+        dedicated: bool,
+        plain_reasoning: bool,
+        allowed_types: Collection[str],
+        hide_secrets: Callable[[str], str],
     ) -> None:
         super().__init__()
+        self.allowed_types = allowed_types
+        self._hide_secrets = hide_secrets
         self._scanner = scanner
         self._seal = seal
         self._dedicated = dedicated
@@ -285,6 +335,14 @@ class ReplyVisitor(Visitor):
     def text(self, value: str) -> str:
         """Remove the partition's own canary, and raise at another's."""
         return self._scanner.whole(value)
+
+    def provider_text(self, value: str) -> str:
+        """Scan the text, and remove the account's key and ids and all that the gateway added."""
+        return self._hide_secrets(self.text(value))
+
+    def hides_unknown_field(self, key: str, *, is_allowed: bool) -> bool:
+        """Hide what may tell of the cache and, unless the operator has allowed the type, of times or the account."""
+        return bool(_CACHE_SIGNAL_KEY.search(key) or (not is_allowed and _SUSPECT_KEY.search(key)))
 
     def signed_text(self, value: str) -> str:
         """Raise at another partition's canary, and remove nothing."""

@@ -43,6 +43,8 @@ class Heartbeats:
         self._start_interval()
 
     async def _send(self) -> None:
-        if not self._client.reply.open_writes:  # It would land inside an event.
-            await self._client.reply.events(self._client.dialect.heartbeat)
-        self._writes_seen = self._client.reply.writes
+        client = self._client
+        if not client.reply.open_writes:  # It would land inside an event.
+            heartbeat = client.dialect.heartbeat(client.header("x-stainless-lang"), has_output=client.has_output)
+            await client.reply.events(heartbeat)
+        self._writes_seen = client.reply.writes

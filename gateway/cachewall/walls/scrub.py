@@ -1,12 +1,35 @@
 """Taking what the gateway added to a request out of text that quotes the request."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from cachewall.walls.slices import concatenate, slices_of
 from cachewall_wire.long_job import checkpoint
 
 MAX_CHARACTERS = 2000
 
 _FRAGMENT_CHARACTERS = 8
+_ACCOUNT_ID = re.compile(r"(org[-_]|proj_|wrkspc_)[A-Za-z0-9]{6,64}")
+
+
+class Secrets(NamedTuple):
+    """What a provider's own words must not show to a tenant."""
+
+    api_key: str = ""
+    injected: Sequence[str] = ()  # the salts, hints and ids that the gateway added to the request
+
+    def hide_in(self, text: str) -> str:
+        """Return a text of any length, with each whole secret and each id of an account replaced by `[hidden]`."""
+        if len(text) < _FRAGMENT_CHARACTERS:
+            return text
+        if self.api_key:
+            text = text.replace(self.api_key, "[hidden]")
+        for secret in self.injected:
+            checkpoint()
+            if len(secret) >= _FRAGMENT_CHARACTERS:
+                text = text.replace(secret, "[hidden]")
+        return concatenate(_ACCOUNT_ID.sub("[hidden]", piece) for piece in slices_of(text))
 
 
 def scrub(text: str, secrets: Iterable[str]) -> str:

@@ -34,12 +34,14 @@ def test_a_mixing_engine_is_cut_off_confirmed_and_quarantined_and_its_twin_takes
             "error" not in gateway.chat("b", stream=True).text
             and not gateway.gateway.probe_results.incidents.collection
         )
-        engine.mixes = True
 
         def leaked():
             topic = [{"role": "user", "content": f"the-private-topic {len(engine.seen) + len(twin.seen)}"}]
-            replies = [gateway.chat(tenant, messages=topic, stream=True) for tenant in "ab"]
-            return replies[1] if "cross_tenant_leak" in replies[1].text else None
+            engine.mixes = False  # A leak to `a` would start the probes, which quarantine before `b` has met one.
+            gateway.chat("a", messages=topic, stream=True)
+            engine.mixes = True
+            reply = gateway.chat("b", messages=topic, stream=True)
+            return reply if "cross_tenant_leak" in reply.text else None
 
         reply = eventually(leaked)
         *before, last = events_of(reply.text)

@@ -41,6 +41,7 @@ _CONTENT_PART = tagged_union(
         "input_audio": {"input_audio": object_of({"data": media_data("audio"), "format": STRING})},
         "file": {"file": object_of({"file_data": media_data("file"), "filename": TEXT, "file_id": STORED_ID})},
     },
+    is_open=True,
     cache_control=tree_of("type ttl"),
     prompt_cache_breakpoint=tree_of("mode"),
 )

@@ -1,7 +1,8 @@
 """What a request to the Messages API may hold."""
 
 from cachewall.dialects.base import ENGINE_STATE_FIELDS
-from cachewall.dialects.messages.blocks import CACHE_CONTROL, CONTENT
+from cachewall.dialects.messages.blocks import CONTENT
+from cachewall.dialects.messages.tools import CACHE_CONTROL, TOOL
 from cachewall.dialects.rebuilders import (
     BOOLEAN,
     FREE_OBJECT,
@@ -11,38 +12,15 @@ from cachewall.dialects.rebuilders import (
     OPAQUE,
     STORED_ID,
     STRING,
-    TEXT,
     WORD,
     array_of,
     by_json_type,
-    fields_of,
     forbidden,
-    map_of,
     object_of,
     one_of,
-    tagged_union,
     tree_of,
 )
 
-_BUILT_IN_TOOL_TYPES = """bash* code_execution* computer* memory* text_editor* web_search* web_fetch*
-    tool_search_tool_bm25* tool_search_tool_regex* wait*"""
-_BUILT_IN_TOOL_KEYS = """display_width_px display_height_px display_number enable_zoom max_characters allowed_domains
-    blocked_domains max_uses user_location citations max_content_tokens response_inclusion max_wait_seconds"""
-_TOOL_SETTING = tree_of("type enabled city country region timezone defer_loading")
-_TOOL = tagged_union(
-    {
-        "custom": {"description": TEXT, "input_schema": FREE_OBJECT, "eager_input_streaming": BOOLEAN},
-        _BUILT_IN_TOOL_TYPES: fields_of(_TOOL_SETTING, _BUILT_IN_TOOL_KEYS),
-        "computer_toolset* browser_toolset*": {"configs": map_of(_TOOL_SETTING)},
-    },
-    default_type="custom",
-    name=STRING,
-    cache_control=CACHE_CONTROL,
-    defer_loading=BOOLEAN,
-    strict=BOOLEAN,
-    allowed_callers=array_of(STRING),
-    input_examples=array_of(FREE_OBJECT),
-)
 _MESSAGE = object_of(
     {
         "role": one_of("user", "assistant", "system"),
@@ -63,7 +41,7 @@ PROMPT_FIELDS = {
     "model": OPAQUE,
     "messages": array_of(_MESSAGE, non_empty=True),
     "system": CONTENT,
-    "tools": array_of(_TOOL),
+    "tools": array_of(TOOL),
     "tool_choice": tree_of("type name disable_parallel_tool_use"),
     "thinking": tree_of("type budget_tokens display block_binding prefix_mismatch_behavior"),
     "output_config": object_of(
@@ -75,6 +53,7 @@ PROMPT_FIELDS = {
         "edits type value clear_at_least clear_tool_inputs exclude_tools keep trigger pause_after_compaction",
         text_keys="instructions",
     ),
+    "compaction": tree_of("type", text_keys="instructions"),
     "diagnostics": object_of({"previous_message_id": forbidden}),
 }
 
@@ -82,7 +61,7 @@ REQUEST_FIELDS = {
     **PROMPT_FIELDS,
     "max_tokens": INTEGER,
     "inference_geo": STRING,
-    "compaction": tree_of("type", text_keys="instructions"),
+    "server_timeout_minutes": INTEGER,
     "resumption": object_of({"token": forbidden}),
     "stream": BOOLEAN,
     "temperature": NUMBER,

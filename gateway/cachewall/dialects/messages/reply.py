@@ -7,11 +7,12 @@ from typing import Any
 from cachewall.dialects import sse
 from cachewall.dialects.decoding import convert, decode_object
 from cachewall.dialects.events import MessagesEvent, ReplyEvent, WholeReply
-from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.json_values import Json, UnknownObject, object_at, strings_in, without
 from cachewall.dialects.messages.assembly import TEXT_FIELD_BY_DELTA_TYPE, MessageAssembler
-from cachewall.dialects.messages.blocks import BLOCK, CITATION
+from cachewall.dialects.messages.blocks import BLOCK, CITATION, INCOMPLETE_BLOCK
 from cachewall.dialects.messages.usage import MessageUsage
 from cachewall.dialects.rebuilders import (
+    BOOLEAN,
     INTEGER,
     SIGNED_TEXT,
     STORED_ID,
@@ -22,6 +23,7 @@ from cachewall.dialects.rebuilders import (
     tree_of,
 )
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
+from cachewall.dialects.unknown_types import has_plain_type, rebuild_unknown
 from cachewall.dialects.upstream_errors import incomplete_stream, malformed_reply
 from cachewall.dialects.usage import BYTES_PER_TOKEN
 from cachewall_wire.large_json.encode import encode_json
@@ -36,11 +38,16 @@ _OUTCOME_FIELDS = {
     "container": object_of({"id": STORED_ID}),
 }
 _CONTEXT_EDITS = tree_of("applied_edits type cleared_input_tokens cleared_tool_uses cleared_thinking_turns")
-_MESSAGE = object_of({"content": array_of(BLOCK), **_OUTCOME_FIELDS, "context_management": _CONTEXT_EDITS})
+_INPUT_CHANGES = {"context_management": _CONTEXT_EDITS, "input_transformations": tree_of("type path reason")}
+_MESSAGE = object_of(
+    {"content": array_of(BLOCK), "incomplete_content": INCOMPLETE_BLOCK, **_OUTCOME_FIELDS, **_INPUT_CHANGES}
+)
 
 # A piece of text is declared as a mere string, since the builder scans it together with the pieces before it.
 _DELTA_TYPES = {
-    **{delta_type: {field: STRING} for delta_type, field in TEXT_FIELD_BY_DELTA_TYPE.items()},
+    "text_delta": {"text": STRING},
+    "input_json_delta": {"partial_json": STRING},
+    "thinking_delta": {"thinking": STRING, "estimated_tokens": INTEGER},
     "signature_delta": {"signature": STRING},
     "citations_delta": {"citation": CITATION},
     "compaction_delta": {"content": SIGNED_TEXT, "encrypted_content": STRING},
@@ -48,11 +55,13 @@ _DELTA_TYPES = {
 _EVENT_TYPES = {
     "content_block_start": object_of({"type": STRING, "index": INTEGER, "content_block": BLOCK}),
     "content_block_delta": object_of({"type": STRING, "index": INTEGER, "delta": tagged_union(_DELTA_TYPES)}),
-    "content_block_stop": object_of({"type": STRING, "index": INTEGER}),
-    "message_delta": object_of(
-        {"type": STRING, "delta": object_of(_OUTCOME_FIELDS), "context_management": _CONTEXT_EDITS}
-    ),
+    "content_block_stop": object_of({"type": STRING, "index": INTEGER, "incomplete": BOOLEAN}),
+    "message_delta": object_of({"type": STRING, "delta": object_of(_OUTCOME_FIELDS), **_INPUT_CHANGES}),
 }
+_OTHER_EVENT_TYPES = ("message_start", "message_stop", "ping")
+
+# All of such a block may come before the prefill has ended, as may all of an unknown one.
+_UNSURE_BLOCK_TYPES = ("mcp_tool_listing", "fallback")
 
 
 class MessageBuilder(ReplyBuilder):
@@ -64,6 +73,8 @@ class MessageBuilder(ReplyBuilder):
         self._upstream_usage = MessageUsage()
         self._assembler: MessageAssembler | None = None  # from `message_start` on
         self._has_outcome = False  # `message_delta` has come.
+        self._latest_index = -1  # of a block
+        self._is_in_unsure_block = False
 
     def whole(self, body: bytes) -> WholeReply:
         message = decode_object(body)
@@ -82,8 +93,10 @@ class MessageBuilder(ReplyBuilder):
             self._assembler = MessageAssembler(message)
             return [MessagesEvent({"type": event_type, "message": message})]
         self.done = event_type == "message_stop"
-        if not isinstance(event_type, str) or event_type not in _EVENT_TYPES:
+        if not has_plain_type(upstream_event) or event_type in _OTHER_EVENT_TYPES:
             return []
+        if event_type not in _EVENT_TYPES:
+            return self._feed_unknown(upstream_event)
 
         event = _EVENT_TYPES[event_type](upstream_event, self._visitor)
         if event_type == "message_delta":
@@ -91,9 +104,9 @@ class MessageBuilder(ReplyBuilder):
             event["delta"] = object_at(event, "delta")
             self._set_container_expiry(event["delta"])
             event["usage"] = self._update_usage(upstream_event.get("usage"))
-        elif not isinstance(event.get("index"), int):
-            raise malformed_reply()
-        elif event_type == "content_block_delta":
+        else:
+            self._set_index(event)
+        if event_type == "content_block_delta":
             return self._feed_delta(event)
         return [*self._release_held_text(), self._emit(event)]
 
@@ -107,10 +120,37 @@ class MessageBuilder(ReplyBuilder):
             raise incomplete_stream()
         return [WholeReply(self._assembler.message())]
 
+    def _set_index(self, event: Json) -> None:
+        """Give a block's event the index that it lacks: the next if it starts a block, and else the latest."""
+        if event.get("index") is None:
+            event["index"] = self._latest_index
+            if event["type"] == "content_block_start" or self._latest_index < 0:
+                event["index"] += 1
+        self._latest_index = event["index"]
+
+    def _feed_unknown(self, upstream_event: Json) -> list[ReplyEvent]:
+        """Pass on an unknown event that belongs to a block. Any other may be about the cache, and needs allowing."""
+        is_about_output = self.has_first_token and isinstance(upstream_event.get("index"), int)
+        if not is_about_output and upstream_event["type"] not in self.context.allowed_types:
+            return []
+        event = rebuild_unknown(upstream_event, self._visitor)
+        self._watch_unknown(event.get("index"), event)
+        return [*self._release_held_text(), MessagesEvent(event)]
+
+    def _watch_unknown(self, index: object, piece: Json) -> None:
+        """Look for a canary that is spread over the unknown deltas or events of one block."""
+        for field, value in without(piece, "type").items():
+            text = "".join(strings_in(value))
+            if text:
+                self.output_tokens += len(text) // BYTES_PER_TOKEN
+                self.scanner.watch((str(index), piece["type"], field), text)
+
     def _feed_delta(self, event: Json) -> list[ReplyEvent]:
-        """Return the events for a rebuilt `content_block_delta`. One of an unknown type is left out."""
+        """Return the events for a rebuilt `content_block_delta`."""
         delta = object_at(event, "delta")
-        if delta.get("type") not in _DELTA_TYPES:
+        if isinstance(delta, UnknownObject):
+            self._watch_unknown(event["index"], delta)
+        elif delta.get("type") not in _DELTA_TYPES:
             return []
         text_field = TEXT_FIELD_BY_DELTA_TYPE.get(delta["type"])
         if text_field is None:
@@ -136,15 +176,24 @@ class MessageBuilder(ReplyBuilder):
     def _emit(self, event: Json) -> ReplyEvent:
         """Return the typed event, note what it shows of generation, and keep it if the reply is being assembled."""
         if not self.has_first_token:
-            # Only a text block can start before the prefill has ended. Thinking that is left out starts a block too.
-            block_type = object_at(event, "content_block").get("type", "text")
-            self.began_with_reasoning = block_type in ("thinking", "redacted_thinking")
-            self.has_first_token = block_type != "text" or event["type"] == "content_block_stop"
+            self._note_opening(event)
         if self.context.assemble:
             if self._assembler is None:
                 raise malformed_reply()
             self.kept_bytes += self._assembler.add(event)
         return MessagesEvent(event)
+
+    def _note_opening(self, event: Json) -> None:
+        """Note whether an event shows that the prefill has ended. Thinking that is left out starts a block too."""
+        block = object_at(event, "content_block")
+        block_type = block.get("type", "text")
+        if event["type"] == "content_block_start":
+            self._is_in_unsure_block = isinstance(block, UnknownObject) or block_type in _UNSURE_BLOCK_TYPES
+        if self._is_in_unsure_block:
+            self.has_textless_token = True
+        else:
+            self.began_with_reasoning = block_type in ("thinking", "redacted_thinking")
+            self.has_first_token = block_type != "text" or event["type"] == "content_block_stop"
 
     def _rebuild_message(self, upstream_message: Any) -> Json:
         rebuilt = _MESSAGE(upstream_message, self._visitor)

@@ -1,6 +1,5 @@
 """The Messages dialect: where the marker goes in a request, what form the request has, and how errors look."""
 
-import re
 from itertools import takewhile
 from typing import Any, ClassVar
 
@@ -17,6 +16,11 @@ from cachewall.dialects.marker_coverage import (
     uncovered_tool_settings,
 )
 from cachewall.dialects.marking import Marker, mark_content, mark_description, mark_output_format, messages_to_mark
+from cachewall.dialects.messages.billing_block import (
+    remove_billing_block,
+    starts_with_plain_billing_block,
+    without_billing_line,
+)
 from cachewall.dialects.messages.fields import PROMPT_FIELDS, REQUEST_FIELDS
 from cachewall.dialects.messages.reply import MessageBuilder, MessagesEncoder
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
@@ -24,7 +28,6 @@ from cachewall.dialects.sse import named_event
 from cachewall.providers.kinds import Rendering
 from cachewall_wire.errors import ApiError
 
-_BILLING_BLOCK = re.compile(r"x-anthropic-billing-header:(?: ?[a-z_]{1,32}=[\w.-]{0,64}+;?){0,8}\s{0,2}", re.ASCII)
 _MAX_SETTINGS_AHEAD_OF_MARKER = 24
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -48,7 +51,6 @@ class Messages(Dialect):
     optional = frozenset(["inference_geo", "compaction"])
     builder: ClassVar[type[ReplyBuilder]] = MessageBuilder
     headers = {"anthropic-version": "2023-06-01", "anthropic-beta": None}
-    heartbeat = named_event({"type": "ping"})
     markable = True
     layouts = forms.LAYOUTS_WITH_SYSTEM
 
@@ -59,11 +61,8 @@ class Messages(Dialect):
         return None
 
     def opening(self, request: Json) -> Opening:
-        system = request.get("system") or ""
-        if _starts_with_billing_block(system):
-            system = system[1:]
-        first_message = request["messages"][0]
-        return Opening(system_text=text_of(system), first_turn=text_of(first_message.get("content")))
+        system_text = without_billing_line(text_of(request.get("system")))
+        return Opening(system_text, first_turn=text_of(request["messages"][0].get("content")))
 
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_tokens") or 0)
@@ -74,6 +73,10 @@ class Messages(Dialect):
             stop_bytes=longest_stop_bytes(request.get("stop_sequences")),
             may_reason_unseen=isinstance(thinking, dict) and thinking.get("type") != "disabled",
         )
+
+    def remove_cache_breakers(self, request: Json, rendering: Rendering) -> None:
+        if not rendering.caches_at_breakpoints:  # as Anthropic alone does
+            remove_billing_block(request)
 
     def plant(self, request: Json, line: str) -> None:
         _mark_system(request, line, after_billing_block=True)
@@ -95,7 +98,7 @@ class Messages(Dialect):
             request["messages"], rendering, has_separate_system=True, has_media=has_media, defines_tools=bool(tools)
         )
 
-        if "tool_addition" in block_types and not rendering.keeps_order:
+        if not block_types.isdisjoint(["tool_addition", "mcp_tool_listing"]) and not rendering.keeps_order:
             uncovered = forms.LATE_TOOL
         elif not _leading_tools_are_harmless(tools, rendering):
             uncovered = forms.BUILT_IN_TOOL
@@ -128,6 +131,9 @@ class Messages(Dialect):
     def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
         return MessagesEncoder(self.error_event)
 
+    def heartbeat(self, sdk_language: str, *, has_output: bool) -> bytes:
+        return named_event({"type": "ping"})
+
     def error_body(self, error: ApiError) -> Json:
         if error.status in _ERROR_TYPES:
             error_type = _ERROR_TYPES[error.status]
@@ -155,12 +161,12 @@ class MessagesCount(Messages):
 def _mark_system(request: Json, line: str, *, after_billing_block: bool) -> None:
     """Start the system text with `line`. In a list of blocks, it gets a block of its own.
 
-    Anthropic reads a billing block only if it is first and unaltered, and vLLM discards that block whole.
+    Anthropic reads a billing block only if it is first and unaltered.
     """
     system = request.get("system") or ""
     if isinstance(system, str):
         request["system"] = line + system
-    elif after_billing_block and _starts_with_billing_block(system):
+    elif after_billing_block and starts_with_plain_billing_block(system):
         system[0].pop("cache_control", None)  # No cache entry may end before the marker.
         system.insert(1, {"type": "text", "text": line})
     else:
@@ -203,13 +209,6 @@ def _leading_tools_are_harmless(tools: list[Json], rendering: Rendering) -> bool
         return False
     settings = strings_in([tool for tool in leading_tools if not _is_custom(tool)])
     return len(settings) <= _MAX_SETTINGS_AHEAD_OF_MARKER and all(map(is_identifier, settings))
-
-
-def _starts_with_billing_block(system: Any) -> bool:
-    if not isinstance(system, list):
-        return False
-    first_text = text_of(system[:1])
-    return _BILLING_BLOCK.fullmatch(first_text) is not None
 
 
 def _is_all_text(system: Any) -> bool:

@@ -20,28 +20,21 @@ from cachewall.dialects.rebuilders import (
     forbidden,
     map_of,
     object_of,
-    tagged_union,
     tree_of,
 )
 from cachewall.dialects.responses.items import rebuild_item
-from cachewall.dialects.responses.tools import TOOL
-
-_OUTPUT_FORMAT = tagged_union(
-    {
-        "text json_object": {},
-        "json_schema": {"name": TEXT, "description": TEXT, "schema": FREE_OBJECT, "strict": BOOLEAN},
-    }
-)
+from cachewall.dialects.responses.model_settings import REASONING_SETTINGS, TEXT_SETTINGS
+from cachewall.dialects.responses.tools import TOOL, TOOL_REFERENCE
 
 # The settings of a request that its response repeats, in this order.
 ECHOED_FIELDS: dict[str, Rebuilder] = {
     "instructions": TEXT,
     "previous_response_id": OWNED_ID,
     "conversation": by_json_type({str: STORED_ID, dict: object_of({"id": STORED_ID})}),
-    "tool_choice": by_json_type({str: WORD, dict: tree_of("type name mode tools server_label")}),
+    "tool_choice": by_json_type({str: WORD, dict: TOOL_REFERENCE}),
     "parallel_tool_calls": BOOLEAN,
-    "text": object_of({"format": _OUTPUT_FORMAT, "verbosity": WORD}),
-    "reasoning": tree_of("summary generate_summary context mode", effort=WORD),
+    "text": TEXT_SETTINGS,
+    "reasoning": REASONING_SETTINGS,
     "temperature": NUMBER,
     "top_p": NUMBER,
     "top_logprobs": INTEGER,
@@ -51,6 +44,9 @@ ECHOED_FIELDS: dict[str, Rebuilder] = {
     "store": BOOLEAN,
     "background": BOOLEAN,
     "tools": array_of(TOOL),
+    "image": tree_of("context_compression"),
+    "access_programs": tree_of("cyber"),
+    "prompt_cache_retention": STRING,
 }
 
 # A response repeats these too, but the upstream knows only the values that the gateway derived from them.
@@ -65,7 +61,10 @@ REQUEST_FIELDS = {
     "stream": BOOLEAN,
     "include": array_of(STRING),
     "top_k": INTEGER,
-    "prompt_cache_options": object_of({"mode": STRING, "comparison_response_id": forbidden}),
+    "prompt_cache_options": tree_of("mode ttl prewarm", comparison_response_id=forbidden),
+    "stream_options": tree_of("include_obfuscation reasoning_summary_delivery"),
+    "moderation": tree_of("model policy input output mode", is_open=True),
+    "multi_agent": tree_of("enabled max_concurrent_subagents"),
     "background_options": object_of({"completion_window": STRING, "continuation_id": OWNED_ID}),
     "context_management": tree_of("type compact_threshold"),
     "prompt": object_of({"id": STORED_ID, "version": STRING, "variables": FREE_OBJECT}, required=["id"]),
@@ -76,7 +75,10 @@ def _request_fields(keys: str) -> dict[str, Rebuilder]:
     return {key: REQUEST_FIELDS[key] for key in keys.split()}
 
 
-COUNT_FIELDS = _request_fields(
+_PROMPT_FIELDS = _request_fields(
     "model input instructions previous_response_id conversation tools tool_choice parallel_tool_calls reasoning text"
 )
-COMPACTION_FIELDS = COUNT_FIELDS | _request_fields("prompt_cache_key safety_identifier")
+COUNT_FIELDS = _PROMPT_FIELDS | {"personality": STRING}
+COMPACTION_FIELDS = _PROMPT_FIELDS | _request_fields(
+    "image prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier"
+)

@@ -7,10 +7,13 @@ from typing import Any
 from cachewall.dialects import sse
 from cachewall.dialects.decoding import convert, decode_object
 from cachewall.dialects.events import ReplyEvent, ResponsesEvent, WholeReply
-from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.json_values import Json, UnknownObject, object_at, strings_in, without
 from cachewall.dialects.rebuilders import (
+    BOOLEAN,
+    FREE_OBJECT,
     INTEGER,
     ITEM_ID,
+    PROVIDER_TEXT,
     STRING,
     TEXT,
     TOOL_ARGUMENTS,
@@ -25,20 +28,38 @@ from cachewall.dialects.replies import ReplyBuilder, ReplyContext
 from cachewall.dialects.responses.fields import ECHOED_FIELDS, HINT_FIELDS
 from cachewall.dialects.responses.items import ANNOTATION, CONTENT_PART, LOGPROBS, TOOL_DATA, rebuild_item
 from cachewall.dialects.responses.usage import ResponseUsage
+from cachewall.dialects.unknown_types import has_plain_type, rebuild_unknown
 from cachewall.dialects.upstream_errors import RawUpstreamError, incomplete_stream, malformed_reply
 from cachewall.dialects.usage import BYTES_PER_TOKEN
 from cachewall_wire.large_json.encode import encode_json
+from cachewall_wire.large_json.footprint import footprint_of
 
 ECHOED_SETTINGS = object_of(ECHOED_FIELDS)
 
 _MAX_OUTPUT_TOKENS = 2**31
 _DEFAULT_SETTINGS: Json = {"instructions": None, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _SETTINGS_FROM_UPSTREAM = ("temperature", "top_p", "reasoning", "store")  # plain ones, whose defaults only it knows
-_RESULT = object_of({"status": STRING, "incomplete_details": tree_of("reason"), "output": array_of(rebuild_item)})
+_MODERATION = tree_of(
+    "input output type flagged model code",
+    message=PROVIDER_TEXT,
+    categories=FREE_OBJECT,
+    category_scores=FREE_OBJECT,
+    category_applied_input_types=FREE_OBJECT,
+)
+_RESULT = object_of(
+    {
+        "status": STRING,
+        "incomplete_details": tree_of("reason"),
+        "output": array_of(rebuild_item),
+        "end_turn": BOOLEAN,
+        "moderation": _MODERATION,
+        "input_transformations": tree_of("type action reason", id=ITEM_ID),
+    }
+)
 
 # The events that carry the whole response.
-_OPENING_EVENT_TYPES = ("response.created", "response.in_progress")
-_CLOSING_EVENT_TYPES = ("response.completed", "response.incomplete")
+_OPENING_EVENT_TYPES = ("response.created", "response.queued", "response.in_progress")
+_CLOSING_EVENT_TYPES = ("response.completed", "response.incomplete", "response.done")
 
 # The events that carry a part of its output.
 _CONTENT_EVENT_TYPE = re.compile(
@@ -46,8 +67,10 @@ _CONTENT_EVENT_TYPE = re.compile(
     response\.
     ( output_item | content_part | output_text(\.annotation)? | refusal | reasoning(_summary)?_(part|text)
     | (function|mcp)_call_arguments | custom_tool_call_input | code_interpreter_call_code
-    | shell_call_(command|output_content)
+    | shell_call_(command|output_content) | audio(\.transcript)?
     ) \. (added|delta|done)
+    |
+    response\.compaction\.compacting
     |
     response\.
     ( (code_interpreter|file_search|web_search|image_generation|mcp)_call | mcp_list_tools
@@ -69,9 +92,13 @@ _CONTENT_EVENT = object_of(
         "annotation": ANNOTATION,
         "logprobs": LOGPROBS,
         "output": TOOL_DATA,
-        "partial_image_b64": STRING,
+        **fields_of(STRING, "partial_image_b64 background output_format quality size status"),
+        "agent": tree_of("agent_name"),
     }
 )
+
+# All of such an item may come before the prefill has ended, as may all of an unknown one.
+_UNSURE_ITEM_TYPES = ("mcp_list_tools", "current_time_reminder", "reasoning_deadline")
 
 
 class ResponseBuilder(ReplyBuilder):
@@ -83,6 +110,8 @@ class ResponseBuilder(ReplyBuilder):
         self._opening_types_sent: set[str] = set()
         self._closing_event: ResponsesEvent | None = None  # kept back until `finish`
         self._latest_delta: ResponsesEvent | None = None  # Only its channel can have text held back.
+        self._is_in_unsure_item = False
+        self._done_items: list[Json] = []  # for assembly
 
     def whole(self, body: bytes) -> WholeReply:
         response = decode_object(body)
@@ -101,9 +130,9 @@ class ResponseBuilder(ReplyBuilder):
         if sse_event.data.strip() in (b"", b"[DONE]"):
             return []
         upstream_event = decode_object(sse_event.data)
-        event_type = upstream_event.get("type")
-        if not isinstance(event_type, str):
+        if not has_plain_type(upstream_event):
             return []
+        event_type = upstream_event["type"]
         if _CONTENT_EVENT_TYPE.fullmatch(event_type):
             event = ResponsesEvent(event_type, _CONTENT_EVENT(upstream_event, self._visitor))
             if isinstance(event.fields.get("delta"), str):
@@ -120,6 +149,8 @@ class ResponseBuilder(ReplyBuilder):
         elif event_type in _OPENING_EVENT_TYPES and event_type not in self._opening_types_sent:
             self._opening_types_sent.add(event_type)
             return [ResponsesEvent(event_type, {"response": self._rebuild_response(response)})]
+        elif response is None:
+            return self._feed_unknown(upstream_event)
         return []
 
     def finish(self) -> list[ReplyEvent]:
@@ -130,7 +161,28 @@ class ResponseBuilder(ReplyBuilder):
     def assembled(self) -> list[ReplyEvent]:
         if self._closing_event is None:
             raise incomplete_stream()
-        return [WholeReply(self._closing_event.fields["response"])]
+        response = self._closing_event.fields["response"]
+        if not response["output"]:  # Some upstreams do not repeat what they have streamed.
+            response["output"] = self._done_items
+        return [WholeReply(response)]
+
+    def _feed_unknown(self, upstream_event: Json) -> list[ReplyEvent]:
+        """Pass on an unknown event that belongs to an item. Any other may be about the cache, and needs allowing."""
+        event_type = upstream_event["type"]
+        has_begun = self.has_first_token or self.has_textless_token
+        is_about_output = has_begun and not upstream_event.keys().isdisjoint(_POSITION_KEYS)
+        if not is_about_output and event_type not in self.context.allowed_types:
+            return []
+        position = _CONTENT_EVENT({key: upstream_event.get(key) for key in _POSITION_KEYS}, self._visitor)
+        position = {key: value for key, value in position.items() if value is not None}
+        other_fields = without(upstream_event, "sequence_number", *_POSITION_KEYS)
+        fields = without(rebuild_unknown(other_fields, self._visitor), "type")
+        for field, value in fields.items():  # A canary may be spread over several events.
+            text = "".join(strings_in(value))
+            if text:
+                self.output_tokens += len(text) // BYTES_PER_TOKEN
+                self.scanner.watch((event_type, *position.values(), field), text)
+        return [*self._release_held_text(), ResponsesEvent(event_type, position | fields)]
 
     def _feed_text_delta(self, event: ResponsesEvent) -> list[ReplyEvent]:
         channel = (event.type, *map(event.fields.get, _POSITION_KEYS))
@@ -147,14 +199,25 @@ class ResponseBuilder(ReplyBuilder):
         """Return the events for one that announces or completes a part of the output."""
         item = object_at(event.fields, "item")
         if not self.has_first_token:
-            # Only a message can be announced before the prefill has ended. Hidden reasoning is announced too.
-            item_type = item.get("type", "message")
-            self.began_with_reasoning = item_type == "reasoning"
-            self.has_first_token = item_type != "message" or event.type.endswith(".done")
+            self._note_opening(event.type, item)
+        if self.context.assemble and event.type == "response.output_item.done":
+            self._done_items.append(item)
+            self.kept_bytes += footprint_of(item).memory_bytes
         self._watch_item_logprobs(item)
         self._watch_part_logprobs(event.fields.get("part"))
         self._watch_part_logprobs(event.fields)
         return [*self._release_held_text(), event]
+
+    def _note_opening(self, event_type: str, item: Json) -> None:
+        """Note whether an event shows that the prefill has ended. Hidden reasoning is announced too."""
+        item_type = item.get("type", "message")
+        if item:
+            self._is_in_unsure_item = isinstance(item, UnknownObject) or item_type in _UNSURE_ITEM_TYPES
+        if self._is_in_unsure_item:
+            self.has_textless_token = True
+        else:
+            self.began_with_reasoning = item_type == "reasoning"
+            self.has_first_token = item_type != "message" or event_type.endswith(".done")
 
     def _release_held_text(self, except_channel: Hashable = None) -> list[ReplyEvent]:
         """Return the text that the scanner holds back, as one more delta for each channel."""
@@ -183,7 +246,7 @@ class ResponseBuilder(ReplyBuilder):
 
     def _watch_item_logprobs(self, item: Json) -> None:
         content = item.get("content")
-        if isinstance(content, list):
+        if isinstance(content, list) and not isinstance(item, UnknownObject):
             for part in content:
                 self._watch_part_logprobs(part)
 

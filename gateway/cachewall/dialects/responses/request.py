@@ -1,14 +1,20 @@
 """The Responses dialect and its side routes: where the marker goes in a request, and what form the request has."""
 
 from collections.abc import Hashable, Iterator
+from itertools import takewhile
 from typing import ClassVar
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import Dialect, GenerationOptions, Opening
-from cachewall.dialects.conversations import SYSTEM_ROLES, layout_of
+from cachewall.dialects.base import KEEP_ALIVE_COMMENT, Dialect, GenerationOptions, Opening
+from cachewall.dialects.conversations import SYSTEM_ROLES, is_message, layout_of
 from cachewall.dialects.forms import Form
-from cachewall.dialects.json_values import Json, object_at, text_of
-from cachewall.dialects.marker_coverage import uncovered_settings, uncovered_tool_names, uncovered_tool_settings
+from cachewall.dialects.json_values import Json, object_at, text_of, without
+from cachewall.dialects.marker_coverage import (
+    has_only_words,
+    uncovered_settings,
+    uncovered_tool_names,
+    uncovered_tool_settings,
+)
 from cachewall.dialects.marking import (
     CategorizedTool,
     Marker,
@@ -24,6 +30,7 @@ from cachewall.dialects.responses.encoder import ResponsesEncoder, numbered_erro
 from cachewall.dialects.responses.fields import COMPACTION_FIELDS, COUNT_FIELDS, REQUEST_FIELDS
 from cachewall.dialects.responses.reply import ResponseBuilder
 from cachewall.dialects.responses.side_replies import CompactionBuilder, InputTokensBuilder, StoredResponseBuilder
+from cachewall.dialects.sse import named_event
 from cachewall.providers.kinds import Rendering
 from cachewall_wire.errors import ApiError
 
@@ -41,6 +48,7 @@ class Responses(Dialect):
     optional = frozenset(["prompt_cache_key", "safety_identifier", "background", "top_k"])
     optional_inside = frozenset(["prompt_cache_breakpoint"])
     builder: ClassVar[type[ReplyBuilder]] = ResponseBuilder
+    headers = dict.fromkeys(["openai-beta", "x-codex-beta-features", "x-openai-internal-codex-responses-lite"])
     markable = True
     layouts = forms.LAYOUTS_WITH_SYSTEM
 
@@ -90,14 +98,17 @@ class Responses(Dialect):
         if marks_instructions:
             _mark_instructions(request, marker.line)
         _mark_input(request, marker, has_instructions=marks_instructions)
-        _mark_tools(request, marker)
+        for holder in (request, *_leading_tool_items(request)):
+            _mark_tools(holder, request.get("tool_choice"), marker)
         schema_format = _schema_format(request)
         if schema_format:
             mark_output_format(schema_format, marker)
 
     def form(self, request: Json, rendering: Rendering, *, has_media: bool) -> Form:
         turns = _turns(request)
-        tools = request.get("tools") or []
+        tools = list(request.get("tools") or ())
+        for item in _leading_tool_items(request):
+            tools += item.get("tools") or ()
         custom_tools = [tool.definition for tool in _custom_tools(tools)]
         layout = layout_of(
             turns,
@@ -108,8 +119,12 @@ class Responses(Dialect):
             continues_stored=_continues_stored(request),
         )
 
-        if not rendering.keeps_order and any(turn.get("tools") for turn in turns):
+        if object_at(request, "multi_agent").get("enabled"):
+            uncovered = forms.SUBAGENTS
+        elif not rendering.keeps_order and any(turn.get("tools") for turn in turns):
             uncovered = forms.LATE_TOOL
+        elif not rendering.keeps_order and not all(map(_changes_only_words, turns)):
+            uncovered = forms.FREE_SETTING
         elif tools and not any(map(_can_carry_marker, tools)):
             uncovered = forms.BUILT_IN_TOOL
         else:
@@ -131,6 +146,16 @@ class Responses(Dialect):
 
     def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
         return ResponsesEncoder(self.error_event, request)
+
+    def heartbeat(self, sdk_language: str, *, has_output: bool) -> bytes:
+        """Return an event, since Codex gives up on a stream that has only comments.
+
+        A comment is enough for OpenAI's SDKs. Their helpers refuse any event ahead of `response.created`, and some
+        releases for JavaScript refuse this one anywhere.
+        """
+        if sdk_language == "js" or (sdk_language and not has_output):
+            return KEEP_ALIVE_COMMENT
+        return named_event({"type": "keepalive"})
 
     def error_event(self, error: ApiError) -> bytes:
         return numbered_error_event(error, sequence_number=0)
@@ -168,6 +193,10 @@ class StoredResponse(Responses):
     def encoder(self, request: Json, context: ReplyContext) -> ReplyEncoder:
         return ResponsesEncoder(self.error_event, request, starting_after=int(request.get("starting_after", -1)))
 
+    def heartbeat(self, sdk_language: str, *, has_output: bool) -> bytes:
+        """Return a comment, since a client that resumes a stream expects a number on every event."""
+        return KEEP_ALIVE_COMMENT
+
 
 def _turns(request: Json) -> list[Json]:
     """Return the input as a list of items. A string becomes a new message of the user's."""
@@ -175,6 +204,11 @@ def _turns(request: Json) -> list[Json]:
     if isinstance(turns, str):
         return [{"role": "user", "content": turns}]
     return turns or []
+
+
+def _changes_only_words(turn: Json) -> bool:
+    """Return whether an item, if it changes the settings, holds no free text. An engine may print those first."""
+    return turn.get("type") != "configuration_update" or has_only_words(without(turn, "type", "id"))
 
 
 def _continues_stored(request: Json) -> bool:
@@ -188,7 +222,9 @@ def _marks_instructions(request: Json, rendering: Rendering) -> bool:
     Instructions come before stored history. Beside a leading system message they would make a second one.
     """
     turns = _turns(request)
-    if request.get("instructions") or _continues_stored(request) or not turns or "content" not in turns[0]:
+    if request.get("instructions") or _continues_stored(request) or not turns or not is_message(turns[0]):
+        return True
+    if "content" not in turns[0]:
         return True
     if rendering.drops_turns:
         return turns[0].get("role") != "system"
@@ -210,18 +246,26 @@ def _mark_input(request: Json, marker: Marker, *, has_instructions: bool) -> Non
         request["input"] = turns[0]["content"]
 
 
-def _mark_tools(request: Json, marker: Marker) -> None:
-    """Move the first tool that can carry the marker to the front, and mark what an engine may print in its place."""
-    tools = request.get("tools") or []
+def _leading_tool_items(request: Json) -> list[Json]:
+    """Return the items of tools that open the input. Codex sends its tools there, and they may be printed first."""
+    return list(takewhile(lambda turn: turn.get("type") == "additional_tools", _turns(request)))
+
+
+def _mark_tools(holder: Json, tool_choice: object, marker: Marker) -> None:
+    """Move the first tool that can carry the marker to the front, and mark what an engine may print in its place.
+
+    `holder` is the request, or an item of tools.
+    """
+    tools = holder.get("tools") or []
     first_tool = next(filter(_can_carry_marker, tools), None)
     if first_tool is None:
         return
     other_tools = [tool for tool in tools if tool is not first_tool]
-    request["tools"] = [first_tool, *other_tools]
+    holder["tools"] = [first_tool, *other_tools]
     if marker.rendering.keeps_order:
         to_mark = [first_tool]
     else:
-        to_mark = tools_to_mark(_custom_tools(request["tools"]), request.get("tool_choice"))
+        to_mark = tools_to_mark(_custom_tools(holder["tools"]), tool_choice)
     for tool in to_mark:
         mark_description(tool, marker.line)
 
