@@ -2,6 +2,7 @@
 
 import collections.abc
 import types
+from datetime import datetime
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -12,7 +13,14 @@ from tests.support.requests import IMAGE
 
 _LISTS = (list, collections.abc.Iterable, collections.abc.Sequence)
 _WRAPPERS = (Annotated, typing_extensions.Required, typing_extensions.NotRequired)
-_SCALARS = {int: 1, float: 0.5, bool: True, object: {"key": "word"}, Any: {"key": "word"}}
+_SCALARS = {
+    int: 1,
+    float: 0.5,
+    bool: True,
+    datetime: "2026-01-01T00:00:00Z",
+    object: {"key": "word"},
+    Any: {"key": "word"},
+}
 
 
 class Example(NamedTuple):
@@ -108,6 +116,6 @@ def _is_upload(annotation):
 
 
 def _string_for(key, an_id):
-    if key == "id" or key.endswith(("_id", "_ids")):
+    if key in ("id", "conversation", "container") or key.endswith(("_id", "_ids")):
         return an_id
     return IMAGE if key.endswith("url") else "word"

@@ -43,15 +43,12 @@ _ENGINE_KEY = re.compile(r"^uuid$|_salt$|_embeds$")  # An engine keys a cache by
 def has_plain_type(value: Json) -> bool:
     """Return whether an object's `type` is a name that a provider might give, so that it can be passed on."""
     type_name = value.get("type")
-    return isinstance(type_name, str) and _TYPE_NAME.fullmatch(type_name) is not None
+    return isinstance(type_name, str) and bool(_TYPE_NAME.fullmatch(type_name)) and not _ENGINE_KEY.search(type_name)
 
 
 def rebuild_unknown(value: Json, visitor: Visitor) -> UnknownObject:
     """Rebuild an object whose `type` is not known."""
-    type_name = value["type"]
-    if _ENGINE_KEY.search(type_name):
-        raise visitor.refusal("is of a type that an engine reads as tensors, which no tenant may send", "forbidden")
-    walker = _Walker(visitor, is_allowed=type_name in visitor.allowed_types)
+    walker = _Walker(visitor, is_allowed=value["type"] in visitor.allowed_types)
     is_reference = value.keys() <= {"type", "id"}
     rebuilt = UnknownObject(walker.fields(value, has_own_id=not is_reference))
     if "id" in value and "id" not in rebuilt and is_reference:
@@ -111,18 +108,20 @@ class _Walker:
         visitor = self._visitor
         if key == "encrypted_content":
             return visitor.encrypted(value)
-        if value and len(value) <= _MAX_NAME_CHARACTERS and key not in _CALL_ID_KEYS:
-            if _STORED_KEY.search(key) or (not self._is_allowed and _STORED_VALUE.fullmatch(value)):
-                return visitor.stored_id(value)
-            if not self._is_allowed and _ID_KEY.search(key):
-                return visitor.possible_id(value)
-        elif value and _STORED_KEY.search(key):
+        if not value or key in _CALL_ID_KEYS:
+            return self._text(value)
+        if _STORED_KEY.search(key):
             return visitor.stored_id(value)
+        if not self._is_allowed and len(value) <= _MAX_NAME_CHARACTERS:
+            if _STORED_VALUE.fullmatch(value):
+                return visitor.stored_id(value)
+            if _ID_KEY.search(key):
+                return visitor.possible_id(value)
 
         for start, kind in _MEDIA_STARTS.items():
             if value.startswith(start):
                 return visitor.media(kind, value)
-        if value and not self._is_allowed and (_FETCHED_KEY.search(key) or _is_url(value)):
+        if not self._is_allowed and (_FETCHED_KEY.search(key) or _is_url(value)):
             visitor.url(value)
         return self._text(value)
 

@@ -62,6 +62,7 @@ REQUEST_FIELDS = {
     "max_tokens": INTEGER,
     "inference_geo": STRING,
     "server_timeout_minutes": INTEGER,
+    "safeguards": array_of(FREE_OBJECT),  # what Claude Code asks the provider to check each tool call for
     "resumption": object_of({"token": forbidden}),
     "stream": BOOLEAN,
     "temperature": NUMBER,

@@ -13,6 +13,7 @@ from cachewall.dialects.messages.blocks import BLOCK, CITATION, INCOMPLETE_BLOCK
 from cachewall.dialects.messages.usage import MessageUsage
 from cachewall.dialects.rebuilders import (
     BOOLEAN,
+    FREE_OBJECT,
     INTEGER,
     SIGNED_TEXT,
     STORED_ID,
@@ -35,7 +36,8 @@ _OUTCOME_FIELDS = {
     "stop_reason": STRING,
     "stop_sequence": STRING,
     "stop_details": tree_of("type category", text_keys="explanation"),
-    "container": object_of({"id": STORED_ID}),
+    "container": tree_of("skills type version", id=STORED_ID, skill_id=STORED_ID),
+    "safeguard_results": array_of(FREE_OBJECT),
 }
 _CONTEXT_EDITS = tree_of("applied_edits type cleared_input_tokens cleared_tool_uses cleared_thinking_turns")
 _INPUT_CHANGES = {"context_management": _CONTEXT_EDITS, "input_transformations": tree_of("type path reason")}
@@ -54,7 +56,9 @@ _DELTA_TYPES = {
 }
 _EVENT_TYPES = {
     "content_block_start": object_of({"type": STRING, "index": INTEGER, "content_block": BLOCK}),
-    "content_block_delta": object_of({"type": STRING, "index": INTEGER, "delta": tagged_union(_DELTA_TYPES)}),
+    "content_block_delta": object_of(
+        {"type": STRING, "index": INTEGER, "delta": tagged_union(_DELTA_TYPES), "replayed": BOOLEAN}
+    ),
     "content_block_stop": object_of({"type": STRING, "index": INTEGER, "incomplete": BOOLEAN}),
     "message_delta": object_of({"type": STRING, "delta": object_of(_OUTCOME_FIELDS), **_INPUT_CHANGES}),
 }
@@ -212,7 +216,7 @@ class MessageBuilder(ReplyBuilder):
 
     def _set_container_expiry(self, outcome: Json) -> None:
         """Date a container from the request's arrival. Its own expiry would show when the upstream finished."""
-        if outcome.get("container"):
+        if object_at(outcome, "container"):
             expiry = datetime.fromtimestamp(self.context.created + _CONTAINER_LIFETIME_S, UTC)
             outcome["container"]["expires_at"] = expiry.isoformat()
 

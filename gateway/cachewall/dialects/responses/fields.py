@@ -61,7 +61,9 @@ REQUEST_FIELDS = {
     "stream": BOOLEAN,
     "include": array_of(STRING),
     "top_k": INTEGER,
-    "prompt_cache_options": tree_of("mode ttl prewarm", comparison_response_id=forbidden),
+    "prompt_cache_options": object_of(
+        {"mode": STRING, "ttl": STRING, "prewarm": BOOLEAN, "comparison_response_id": forbidden}
+    ),
     "stream_options": tree_of("include_obfuscation reasoning_summary_delivery"),
     "moderation": tree_of("model policy input output mode", is_open=True),
     "multi_agent": tree_of("enabled max_concurrent_subagents"),

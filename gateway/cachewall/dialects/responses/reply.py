@@ -46,6 +46,10 @@ _MODERATION = tree_of(
     category_scores=FREE_OBJECT,
     category_applied_input_types=FREE_OBJECT,
 )
+_TOOL_USAGE = tree_of(
+    """web_search num_requests image_gen input_tokens output_tokens total_tokens input_tokens_details
+    output_tokens_details image_tokens text_tokens"""
+)
 _RESULT = object_of(
     {
         "status": STRING,
@@ -53,6 +57,7 @@ _RESULT = object_of(
         "output": array_of(rebuild_item),
         "end_turn": BOOLEAN,
         "moderation": _MODERATION,
+        "tool_usage": _TOOL_USAGE,
         "input_transformations": tree_of("type action reason", id=ITEM_ID),
     }
 )

@@ -100,4 +100,4 @@ TOOL = tagged_union(
 )
 
 # A choice among the tools, or a tool named by a later change to them.
-TOOL_REFERENCE = tree_of("type name namespace mode tools server_label")
+TOOL_REFERENCE = tree_of("type name namespace mode tools server_label function custom", is_open=True)
