@@ -24,7 +24,7 @@ responses requests:
     Truncation could cut the marker off: .truncation
     The SDK sends it as a header, which passes: .betas
   unknown:
-    The SDK does not say what these objects hold: .tool_choice[allowed_tools].tools
+    The SDK does not say what these objects hold: .tool_choice[allowed_tools]
 
 responses replies:
   rewritten:

@@ -12,9 +12,10 @@ from cachewall.calls.relay import builder_for
 from cachewall.dialects.sse import Event
 from cachewall_wire.errors import ApiError
 from tests.support.deployment import key_of
+from tests.support.provider import response_events
 from tests.support.rebuilding import build
 from tests.support.requests import PATHS, plain
-from tests.support.standin import frame, open_stream, response_events
+from tests.support.standin import frame, open_stream
 
 HI = {"role": "user", "content": "Hi"}
 FETCH = {"type": "web_fetch_20260309", "name": "web_fetch", "allowed_domains": ["example.com"], "max_uses": 1}
@@ -67,7 +68,7 @@ def test_what_an_agent_needs_and_what_restricts_arrives(dialect, fields):
 
 
 def test_a_tool_that_is_refused_in_tools_is_refused_in_a_block():
-    with pytest.raises(ApiError, match="definition.type"):
+    with pytest.raises(ApiError, match=r"definition\.type"):
         build("messages", plain("messages") | adding({"type": "advisor_20260301", "name": "advisor"}), "anthropic")
 
 

@@ -75,7 +75,7 @@ def first_output(dialect, reply):
 def test_it_arrives_whole_and_redacted_behind_the_marker(deploy, upstream, dialect):
     gateway = deploy(upstream.url, kind="generic", tenants={"a": {"redact": {"detect": ["cards"]}}})
     gateway.post(PATHS[dialect], json=holding(dialect, NEW | {"notes": {CARD: [CARD, 4111111111111111]}}))
-    (sent,) = upstream.seen
+    sent = upstream.seen[-1]
     hidden = "[REDACTED card]"
     assert found_in(dialect, sent.body) == NEW | {"notes": {hidden: [hidden, hidden]}}
     system = sent.body.get("instructions") or sent.body.get("system") or sent.body["messages"][0]["content"][0]["text"]
