@@ -3,36 +3,41 @@
 upstream's bytes -> ReplyBuilder (scans, scrubs, seals) -> typed events -> ReplyEncoder -> client's bytes
 """
 
-import math
-import re
+import asyncio
+import codecs
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
 
 from cachewall.calls.outbound import WalledCall
+from cachewall.calls.reply_heads import is_labelled_as_stream, read_error, read_start, retry_after, starts_as_stream
+from cachewall.dialects.error_bodies import names_an_error, raise_if_error
 from cachewall.dialects.events import ReplyEvent, WholeReply
 from cachewall.dialects.json_values import Json
+from cachewall.dialects.lost_usage import usage_in
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
-from cachewall.dialects.sse import EventParser
-from cachewall.dialects.upstream_errors import MAX_ERROR_BYTES, RawUpstreamError, malformed_reply
+from cachewall.dialects.stream_reader import StreamReader
+from cachewall.dialects.upstream_errors import RawUpstreamError, UnusableReplyError, too_large
+from cachewall.dialects.whole_as_stream import as_stream
 from cachewall.sharing.resources import Resources, Use
 from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.transport import MAX_REPLY_BYTES, Response
 from cachewall.walls.ownership import Sealer, origin_of
 from cachewall.walls.scrub import Secrets
 from cachewall_wire.errors import ApiError, detached
-from cachewall_wire.long_job import checkpoint
 
 Write = Callable[[bytes, ReplyBuilder], Awaitable[None]]
 
 SHORT_REPLY_BYTES = 32 * 1024  # Work on more of a reply than this is long work.
+OPENING_WAIT_S = 0.2  # for the first token, by the events that precede it
 
 _PIECE_BYTES = 8 * 1024  # of a stream, for one turn
 _LARGE_EVENT_PIECE_BYTES = 256 * 1024
 _COPIES_OF_EVENT = 4  # while it is parsed, rebuilt and encoded
-_DECIMAL = re.compile(r"[0-9]{1,8}(\.[0-9]+)?")
+_MAX_OPENING_BYTES = 512 * 1024  # Each opening event of a response repeats the request's tools.
 
 
 class Ending(Struct, frozen=True):
@@ -94,14 +99,24 @@ class Relay:
         attempt: Attempt,
         resources: Resources,
         wait_until_end_is_due: Callable[[], Awaitable[Resources]] | None = None,
+        *,
+        delays_opening: bool = False,
     ) -> None:
-        """`wait_until_end_is_due` takes a large reply as ended, and later returns the resources to finish it with."""
+        """`wait_until_end_is_due` takes a large reply as ended, and later returns the resources to finish it with.
+
+        With `delays_opening`, the events that precede the first token wait a moment for it. An error that comes in
+        its place can then still be retried, or have its own status.
+        """
+        self.came_whole = False  # The upstream sent no stream, whatever it was asked for.
         self._call = call
         self._builder = builder
         self._encoder = encoder
         self._attempt = attempt
         self._resources = resources
         self._wait_until_end_is_due = wait_until_end_is_due
+        self._delays_opening = delays_opening and not builder.context.assemble
+        self._opening = b""  # the events that are waiting
+        self._opening_due_at = 0.0
         # A response can hold compressed text, of which a tenant's own server could send a bomb.
         may_have_bomb = call.route.has_own_servers and call.dialect.name == "responses"
         self._is_all_long = encoder.is_slow or may_have_bomb
@@ -115,65 +130,107 @@ class Relay:
         response.report_backlog(partial(resources.set_memory, Use.UNREAD))
         try:
             if not 200 <= response.status < 300:
-                body = await response.body(MAX_ERROR_BYTES, resources.make_room_for_reply)
-                raise RawUpstreamError(body, response.status, _retry_after(response))
-            if self._call.request.get("stream") and _is_event_stream(response):
-                return await self._relay_stream(response, write)
-            body = await response.body(make_room=resources.make_room_for_reply)
-            # A hold allows time for generation by the reply's count of tokens, so it must have that first.
-            may_wait = self._call.dialect.work != "generation"
-            return await self._end(partial(self._rebuild_whole, body), len(body), may_wait=may_wait)
+                raise RawUpstreamError(await read_error(response, resources), response.status, retry_after(response))
+            self._attempt.accepted = True
+            start = b""
+            if self._call.request.get("stream"):
+                if is_labelled_as_stream(response):
+                    return await self._relay_stream(response, write, start)
+                start = await read_start(response)
+                if starts_as_stream(start):
+                    return await self._relay_stream(response, write, start)
+            return await self._end_whole(await response.body(make_room=resources.make_room_for_reply, start=start))
         finally:
             resources.end_reply()
 
-    def _rebuild_whole(self, body: bytes) -> Sequence[ReplyEvent]:
-        whole = self._builder.whole(body)
-        # The upstream may answer a request for a stream all at once. That will do if the client wants no stream.
-        if self._call.request.get("stream") and self._builder.request.get("stream"):
-            raise malformed_reply()
-        return [whole]
+    async def _end_whole(self, body: bytes) -> Ending:
+        self.came_whole = True
+        # A hold allows time for generation by the reply's count of tokens, so it must have that first.
+        may_wait = self._call.dialect.work != "generation"
+        return await self._end(partial(self._rebuild_whole, body), len(body), may_wait=may_wait)
 
-    async def _relay_stream(self, response: Response, write: Write) -> Ending:
+    def _rebuild_whole(self, body: bytes) -> Sequence[ReplyEvent]:
+        builder = self._builder
+        body = body.removeprefix(codecs.BOM_UTF8)
+        events: Sequence[ReplyEvent]
+        try:
+            if self._call.request.get("stream") and builder.request.get("stream"):
+                events = self._rebuild_as_stream(body)
+            else:
+                events = [builder.whole(body)]
+        except UnusableReplyError:
+            raise_if_error(body)
+            builder.usage = usage_in(self._call.dialect.name, body)
+            raise
+        if names_an_error(body):
+            raise_if_error(body)
+        return events
+
+    def _rebuild_as_stream(self, body: bytes) -> Sequence[ReplyEvent]:
+        """Rebuild a whole reply for a client that asked for a stream."""
+        builder = self._builder
+        events: list[ReplyEvent] = []
+        for upstream_event in as_stream(self._call.dialect.name, body):
+            if not builder.done:
+                events += builder.feed(upstream_event)
+        events += builder.finish()
+        return builder.assembled() if builder.context.assemble else events
+
+    async def _relay_stream(self, response: Response, write: Write, start: bytes) -> Ending:
         builder = self._builder
         resources = self._resources
-        parser = EventParser()
+        reader = StreamReader(builder)
         assembled_bytes = 0
         largest_event_bytes = 0
-        while not builder.done:
-            chunk = await response.chunk()
-            if not chunk:
-                break
-            start = 0
-            while start < len(chunk):
+        chunk = start or await response.chunk()
+        while chunk:
+            offset = 0
+            while offset < len(chunk):
                 # Many small events take longer than as many bytes of a large one.
-                end = start + (_LARGE_EVENT_PIECE_BYTES if parser.pending_bytes > SHORT_REPLY_BYTES else _PIECE_BYTES)
-                piece, start = chunk[start:end], end
-                largest_event_bytes = max(largest_event_bytes, parser.pending_bytes)
-                event_bytes = _COPIES_OF_EVENT * parser.pending_bytes
-                resources.set_memory(Use.REPLY, 2 * len(chunk) + event_bytes + builder.kept_bytes)
-                size_bytes = await self._relay_piece(parser, piece, response, write)
+                pending_bytes = reader.parser.pending_bytes
+                end = offset + (_LARGE_EVENT_PIECE_BYTES if pending_bytes > SHORT_REPLY_BYTES else _PIECE_BYTES)
+                piece, offset = chunk[offset:end], end
+                largest_event_bytes = max(largest_event_bytes, pending_bytes)
+                kept_bytes = builder.kept_bytes + len(self._opening) + len(reader.whole_body)
+                resources.set_memory(Use.REPLY, 2 * len(chunk) + _COPIES_OF_EVENT * pending_bytes + kept_bytes)
+                size_bytes = await self._relay_piece(reader, piece, response, write)
                 if builder.context.assemble:
                     assembled_bytes += size_bytes
             if assembled_bytes > MAX_REPLY_BYTES:
-                raise ApiError("upstream_error", "The upstream sent a reply that is too large.")
+                raise too_large("a reply")
+            if builder.done:
+                break
+            chunk = await (self._next_chunk_of_opening(response, write) if self._opening else response.chunk())
 
+        if not builder.done and reader.parser.pending_bytes:
+            await self._relay_piece(reader, None, response, write)
+        if reader.whole_body:
+            return await self._end_whole(reader.whole_body)
         closing = builder.finish()
+        if self._opening:
+            await self._write_opening(write)
         await response.read_trailer()
         if builder.context.assemble:
             return await self._end(builder.assembled, max(assembled_bytes, largest_event_bytes))
         return await self._end(lambda: closing, largest_event_bytes)
 
-    async def _relay_piece(self, parser: EventParser, piece: bytes, response: Response, write: Write) -> int:
-        """Rebuild the events that a piece of the stream completes, and write them together. Returns their size."""
+    async def _relay_piece(self, reader: StreamReader, piece: bytes | None, response: Response, write: Write) -> int:
+        """Rebuild the events that a piece of the stream completes, and write them together. Returns their size.
+
+        None stands for the end of the stream.
+        """
         builder = self._builder
-        is_long = parser.pending_bytes > SHORT_REPLY_BYTES or self._is_all_long
-        rebuilding = partial(self._rebuild_events, parser, piece)
+        is_long = reader.parser.pending_bytes > SHORT_REPLY_BYTES or self._is_all_long
+        rebuilding = partial(self._rebuild_events, reader, piece)
         encoded, errors = await self._resources.run(rebuilding, is_long=is_long, keeps_decoded=True)
         if encoded:
             self._note_times()
             if len(encoded) > 2 * SHORT_REPLY_BYTES:
                 self._resources.add_memory(Use.REPLY, len(encoded))
-            await write(encoded, builder)
+            if self._delays_opening:
+                await self._delay_or_write(encoded, write)
+            else:
+                await write(encoded, builder)
             response.made_progress()
         elif builder.has_textless_token and not builder.has_first_token:
             await write(b"", builder)  # The hold needs to know when a token with no text came.
@@ -181,18 +238,36 @@ class Relay:
             raise errors.pop()  # It is taken out of the list, so that raising it makes no cycle.
         return len(encoded)
 
-    def _rebuild_events(self, parser: EventParser, piece: bytes) -> tuple[bytes, list[Exception]]:
+    def _rebuild_events(self, reader: StreamReader, piece: bytes | None) -> tuple[bytes, list[Exception]]:
         """Return the encoded events, and the error that ended them if one did. What came before it is the client's."""
-        builder = self._builder
         encoded = []
         try:
-            for upstream_event in parser.feed(piece):
-                checkpoint()
-                if not builder.done:
-                    encoded.append(self._encode(builder.feed(upstream_event)))
+            for events in reader.finish() if piece is None else reader.feed(piece):
+                encoded.append(self._encode(events))
         except (ApiError, RawUpstreamError) as error:
             return b"".join(encoded), [detached(error)]
         return b"".join(encoded), []
+
+    async def _delay_or_write(self, encoded: bytes, write: Write) -> None:
+        """Add events to those that wait for the first token, and write them all if it has come."""
+        if not self._opening:
+            self._opening_due_at = asyncio.get_running_loop().time() + OPENING_WAIT_S
+        self._opening += encoded
+        if self._builder.has_first_token or len(self._opening) > _MAX_OPENING_BYTES:
+            await self._write_opening(write)
+
+    async def _next_chunk_of_opening(self, response: Response, write: Write) -> bytes:
+        """Return the stream's next bytes. If they are slow to come, write the events that are waiting meanwhile."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(self._opening_due_at):
+                return await response.chunk()
+        await self._write_opening(write)
+        return await response.chunk()
+
+    async def _write_opening(self, write: Write) -> None:
+        opening, self._opening = self._opening, b""
+        self._delays_opening = False
+        await write(opening, self._builder)
 
     async def _end(
         self, last_events: Callable[[], Sequence[ReplyEvent]], size_bytes: int, *, may_wait: bool = True
@@ -221,16 +296,3 @@ class Relay:
             self._attempt.first_chunk = time.time()
         if self._attempt.first_token is None and self._builder.has_first_token:
             self._attempt.first_token = time.time()
-
-
-def _is_event_stream(response: Response) -> bool:
-    return response.headers.get("content-type", "").lower().startswith("text/event-stream")
-
-
-def _retry_after(response: Response) -> str | None:
-    """Return the wait that the upstream asks for, in whole seconds."""
-    for header, units_per_second in (("retry-after", 1), ("retry-after-ms", 1000)):
-        value = response.headers.get(header, "")
-        if _DECIMAL.fullmatch(value):
-            return str(math.ceil(float(value) / units_per_second))
-    return None

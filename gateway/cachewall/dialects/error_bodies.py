@@ -8,7 +8,7 @@ import msgspec
 
 from cachewall.dialects.error_statuses import status_by_name, status_by_number
 from cachewall.dialects.json_values import Json
-from cachewall.dialects.upstream_errors import MAX_ERROR_BYTES
+from cachewall.dialects.upstream_errors import MAX_ERROR_BYTES, RawUpstreamError
 from cachewall_wire.large_json.decode import decode_json
 
 _MAX_NESTING = 4  # of routers that each wrap the error of the one behind them
@@ -26,6 +26,7 @@ _NAME_KEYS = ("code", "error_type", "type", "status", "__type")
 _REPLY_KEYS = frozenset(["choices", "output", "content", "delta", "response", "item", "index"])
 
 _MAY_BE_ERROR = re.compile(rb'"errors?"\s*:\s*[{\["]|[eE]rror"\s*[,}]|"(?:message|msg)"\s*:\s*"|"detail"')
+_NAMES_AN_ERROR = re.compile(rb'rror"(?!\s*:\s*null)')
 _FRAMED_JSON = re.compile(rb"^(?:data|error): ?(\{.*)", re.MULTILINE)
 _FIRST_MESSAGE = re.compile(rb'"(?:msg|message)"\s*:\s*"((?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*)')
 
@@ -56,8 +57,18 @@ def error_text(body: bytes) -> ErrorText:
     return _read(value, _MAX_NESTING)
 
 
-def is_error(body: bytes) -> bool:
-    """Return whether an event's data, or a body that came under status 200, is an error and not a reply."""
+def names_an_error(body: bytes) -> bool:
+    """Return whether a key or a value ends in "error". It is a quick test of what otherwise reads as a reply."""
+    return len(body) <= MAX_ERROR_BYTES and _NAMES_AN_ERROR.search(body) is not None
+
+
+def raise_if_error(body: bytes) -> None:
+    """Raise `RawUpstreamError` if an event's data, or a body that came under status 200, is an error."""
+    if _is_error(body):
+        raise RawUpstreamError(body)
+
+
+def _is_error(body: bytes) -> bool:
     if len(body) > MAX_ERROR_BYTES or not _MAY_BE_ERROR.search(body):
         return False
     value = _unwrapped(_decoded(body))
@@ -136,7 +147,7 @@ def _read(value: Any, nesting: int) -> ErrorText:
         code=_first_string(members, "code") or inner.code,
         param=_first_string(members, "param", "field") or _path_of(members) or inner.param,
         type=error_type,
-        status=_own_status(members) or _own_status(outer) or inner.status,
+        status=_own_status(members, outer) or inner.status,
         inner_message=inner.inner_message or inner.message,
         members=members,
     )
@@ -193,8 +204,11 @@ def _joined(problems: list[ErrorText]) -> ErrorText:
     return ErrorText("; ".join(lines) or None, param=next(iter(params), None), status=next(iter(statuses), None))
 
 
-def _own_status(members: Json) -> int | None:
-    return status_by_number(map(members.get, _NUMBER_KEYS)) or status_by_name(map(members.get, _NAME_KEYS))
+def _own_status(*objects: Json) -> int | None:
+    """Return the status that these objects name. A number counts for more than a name."""
+    numbers = [members.get(key) for members in objects for key in _NUMBER_KEYS]
+    names = [members.get(key) for members in objects for key in _NAME_KEYS]
+    return status_by_number(numbers) or status_by_name(names)
 
 
 def _first_string(members: Json, *keys: str) -> str | None:

@@ -5,10 +5,11 @@ import codecs
 from msgspec import Struct
 
 from cachewall.dialects.json_values import Json
-from cachewall_wire.errors import ApiError
+from cachewall.dialects.upstream_errors import too_large
 from cachewall_wire.reply import event
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
+BARE_JSON = b"\n"  # The name of JSON that stands in a stream outside any field. No real event can have it.
 
 _MAX_NAME_BYTES = 256  # No name that means anything is as long.
 _LINE_OVERHEAD_BYTES = 64  # what a line costs in a list, so that empty lines count towards the limit too
@@ -22,7 +23,11 @@ class Event(Struct, frozen=True, gc=False):
 
 
 class EventParser:
-    """Parses one stream. The events are the same however its bytes are split into chunks."""
+    """Parses one stream. The events are the same however its bytes are split into chunks.
+
+    Beyond the standard, it reads two ways in which engines report an error: an `error:` field, which becomes an event
+    named `error`, and JSON outside any field, which becomes one named `BARE_JSON`.
+    """
 
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._max_event_bytes = max_event_bytes
@@ -31,6 +36,7 @@ class EventParser:
         self._at_first_line = True
         self._event_name = b""
         self._data_lines: list[bytes] = []
+        self._bare_lines: list[bytes] = []
         self._event_bytes = 0
 
     @property
@@ -43,6 +49,8 @@ class EventParser:
         events = []
         for line in self._complete_lines(chunk):
             if not line:
+                if self._bare_lines:
+                    events.append(self._take_bare_json())
                 if self._data_lines:
                     events.append(Event(self._event_name, b"\n".join(self._data_lines)))
                 self._event_name = b""
@@ -55,9 +63,26 @@ class EventParser:
                 self._event_bytes += len(line) + _LINE_OVERHEAD_BYTES
             elif key == b"event":
                 self._event_name = value.strip()[:_MAX_NAME_BYTES]
+            elif key == b"error":
+                events.append(Event(b"error", value.strip()))
+            elif key and (self._bare_lines or line.startswith((b"{", b"["))):
+                self._bare_lines.append(line)
+                self._event_bytes += len(line) + _LINE_OVERHEAD_BYTES
+                if line.endswith((b"}", b"]")) and not line[:1].isspace():  # It is one line, or the last of several.
+                    events.append(self._take_bare_json())
         if self.pending_bytes > self._max_event_bytes:
-            raise ApiError("upstream_error", "The upstream sent an event that is too large.")
+            raise too_large("an event")
         return events
+
+    def finish(self) -> list[Event]:
+        """Return the stream's last event, if no blank line followed it. It may have been cut short."""
+        return self.feed(b"\r\r")
+
+    def _take_bare_json(self) -> Event:
+        data = b"\n".join(self._bare_lines)
+        self._event_bytes -= len(data) + 1 + (_LINE_OVERHEAD_BYTES - 1) * len(self._bare_lines)
+        self._bare_lines = []
+        return Event(BARE_JSON, data)
 
     def _complete_lines(self, chunk: bytes) -> list[bytes]:
         """Return the lines that end in `chunk`, and keep the rest for the next one."""

@@ -2,12 +2,19 @@
 
 import time
 from decimal import Decimal
+from typing import NamedTuple
 
 from cachewall.config.settings import Prices
 from cachewall.dialects.usage import Usage
 from cachewall.proxy.downstream import Downstream
 from cachewall.state.quota import Reservation
 from cachewall.state.records import Counts, RequestRecord
+
+
+class _Charge(NamedTuple):
+    quota_tokens: int
+    estimated_input: int  # that the upstream did not count
+    estimated_output: int
 
 
 def ledger_record(client: Downstream, reservation: Reservation, status: int | None) -> RequestRecord:
@@ -67,6 +74,14 @@ def _counts(client: Downstream, reservation: Reservation) -> Counts:
     elif timeouts:
         quota_tokens = reservation.prompt_tokens
 
+    if not is_partial:  # Else the charge would show whether a held reply had come by the time that its client left.
+        for attempt in log.attempts:
+            if attempt.lost_output_tokens is not None:
+                charge = _lost_reply_charge(attempt.usage, attempt.lost_output_tokens, client, reservation)
+                quota_tokens += charge.quota_tokens
+                estimated_input += charge.estimated_input
+                estimated_output += charge.estimated_output
+
     estimated_cost_nanos = 0
     if estimated_input or estimated_output:
         estimated = Usage(uncached=estimated_input, output=estimated_output)
@@ -86,6 +101,17 @@ def _counts(client: Downstream, reservation: Reservation) -> Counts:
         cost_nanos=cost_nanos,
         estimated_cost_nanos=estimated_cost_nanos,
     )
+
+
+def _lost_reply_charge(
+    usage: Usage | None, estimated_output: int, client: Downstream, reservation: Reservation
+) -> _Charge:
+    """Return the charge for a reply that was generated and could not be passed on. `usage` is what it reported."""
+    if usage is None:
+        return _Charge(reservation.prompt_tokens + estimated_output, reservation.prompt_tokens, estimated_output)
+    shown_prompt = usage.prompt if client.own_prompt_tokens is None else client.own_prompt_tokens
+    uncounted_output = max(0, estimated_output - usage.output)  # A stream may have counted only its start.
+    return _Charge(shown_prompt + usage.output + uncounted_output, 0, uncounted_output)
 
 
 def _cost_nanos(usage: Usage, prices: Prices | None) -> int:

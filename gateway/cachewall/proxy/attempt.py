@@ -6,15 +6,20 @@ from cachewall.calls.errors import tenant_error
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.relay import Ending, Relay, builder_for
 from cachewall.dialects.replies import ReplyBuilder
-from cachewall.dialects.upstream_errors import RawUpstreamError
+from cachewall.dialects.upstream_errors import RawUpstreamError, ReplyTooLargeError, UnusableReplyError
 from cachewall.proxy.door import PromptCount
 from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.hold import HoldFullError
 from cachewall.proxy.reply_writer import ReplyWriter
 from cachewall.proxy.request import ValidatedRequest
+from cachewall.sharing.memory import MemoryFullError
 from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.replicas import OpenRequest, Replica
 from cachewall.upstreams.transport import OwnTroubleError, TimedOutError
+from cachewall.walls.canary_scanner import ScanLimitError
 from cachewall_wire.errors import ApiError
+
+_LARGE_REPLY_TOKENS = 32768  # charged for a reply that is too large to read, if its request set no limit
 
 
 async def attempt_on(
@@ -49,10 +54,20 @@ async def attempt_on(
             sending = gateway.upstream_client.send(call.connection_partition(), route, replica.endpoint, call.http)
             with OpenRequest(replica, lambda: not writer.begun):
                 async with sending as response:
-                    relay = Relay(call, builder, encoder, attempt, writer.resources, writer.wait_until_end_is_due)
+                    relay = Relay(
+                        call,
+                        builder,
+                        encoder,
+                        attempt,
+                        writer.resources,
+                        writer.wait_until_end_is_due,
+                        delays_opening=writer.delays_opening,
+                    )
                     ending = await relay.run(response, writer.write)
                     _note_end(attempt, call, builder)
                     _check_reply(gateway, request, call, count, attempt)  # here, so that a doubt ends the connection
+            if relay.came_whole:
+                writer.note_whole_reply(len(ending.body))
         except RawUpstreamError as raw:
             attempt.error = str(raw.status or "upstream_error")
             raise await tenant_error(raw, call, builder.scanner, writer.resources) from None
@@ -65,15 +80,32 @@ async def attempt_on(
         if attempt.error is None:
             attempt.error = "timeout" if isinstance(error, TimedOutError) else error.code
         attempt.cause = error.cause
+        if _is_lost_reply(error, call, attempt):
+            attempt.lost_output_tokens = _lost_output_tokens(error, call, attempt, builder)
+            if isinstance(error, UnusableReplyError):
+                error.headers["x-should-retry"] = "false"  # The SDKs obey this, and so does `next_action`.
         raise
     finally:
         # The scanner is asked, since a failed or cancelled write may have taken the place of its `LeakError`.
         if builder.scanner.leaked:
             gateway.alarms.report_foreign_canary(request, call, replica.name, builder.scanner.leaked)
 
-    if not ending.is_stream and not builder.context.assemble:  # An assembled one was counted piece by piece.
-        writer.reserve(len(ending.body))
     return ending
+
+
+def _is_lost_reply(error: ApiError, call: WalledCall, attempt: Attempt) -> bool:
+    """Whether the upstream ran the model, and will bill for it, but its reply cannot be passed on."""
+    is_unusable = isinstance(error, UnusableReplyError | HoldFullError | MemoryFullError | ScanLimitError)
+    return is_unusable and attempt.accepted and call.dialect.runs_model
+
+
+def _lost_output_tokens(error: ApiError, call: WalledCall, attempt: Attempt, builder: ReplyBuilder) -> int:
+    """Estimate the output of a lost reply. It does not go by the reply's bytes, which depend on the cache."""
+    if isinstance(error, ReplyTooLargeError) and call.dialect.work == "generation":
+        return call.output_tokens or _LARGE_REPLY_TOKENS
+    if builder.usage and attempt.first_chunk is None:  # It came whole, so its count is complete.
+        return builder.usage.output
+    return builder.output_tokens
 
 
 def _note_end(attempt: Attempt, call: WalledCall, builder: ReplyBuilder) -> None:

@@ -5,12 +5,13 @@ import random
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cachewall.calls.errors import RATE_LIMITED, ForwardedUpstreamError
 from cachewall.calls.relay import Ending
 from cachewall.config.settings import HoldSettings
-from cachewall.dialects.replies import ReplyBuilder
+from cachewall.dialects.replies import ReplyBuilder, ReplyEncoder
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.hold_terms import Gather, HoldTerms
 from cachewall.proxy.reply_writer import Attempts, ReplyWriter
@@ -26,6 +27,14 @@ class HoldFullError(ApiError):
     """A reply does not fit in the memory that held replies may take."""
 
 
+@dataclass(slots=True)
+class _History:
+    """What one tenant's held replies on one curve have shown. No other tenant's replies depend on it."""
+
+    escalation: Escalation = field(default_factory=Escalation)
+    had_late_whole_reply: bool = False
+
+
 class Holds:
     """What all held replies share: their memory, and each tenant's correction to its deadlines."""
 
@@ -36,7 +45,7 @@ class Holds:
         self.total_bytes = 0
         self._dither = dither
         self._tenant_bytes: Counter[str] = Counter()
-        self._escalations: dict[tuple[str, Hashable], Escalation] = defaultdict(Escalation)
+        self._histories: dict[tuple[str, Hashable], _History] = defaultdict(_History)
 
     def new_writer(
         self, client: Downstream, tenant: str, curve_key: Hashable, terms: HoldTerms, report: Callable[[bool], None]
@@ -45,7 +54,8 @@ class Holds:
 
         A tenant's deadlines escalate apart for each `curve_key`. `report` is told whether the reply overran.
         """
-        escalation = self._escalations[tenant, curve_key]
+        history = self._histories[tenant, curve_key]
+        escalation = history.escalation
 
         def on_release(overran: bool) -> None:
             escalation.observe(overran=overran)
@@ -54,7 +64,7 @@ class Holds:
         deadline = terms.deadline * escalation.factor
         dither = self._dither() * most_dither(deadline)
         schedule = Schedule(self.clock(), deadline + terms.stop_string_seconds, dither)
-        return HeldWriter(client, tenant, self, schedule, terms, on_release)
+        return HeldWriter(client, tenant, self, schedule, terms, history, on_release)
 
     def take(self, tenant: str, size_bytes: int, request_bytes: int, limits: HoldSettings) -> None:
         """Count more memory for a request that has `request_bytes` already. Raises `HoldFullError` if there is none."""
@@ -94,6 +104,8 @@ class HeldWriter(ReplyWriter):
     The reply's start waits for its deadline. All that follows is delayed by as much, so a stream keeps its pace.
     """
 
+    delays_opening = False  # It must know when they came, and keeps them back itself.
+
     def __init__(
         self,
         client: Downstream,
@@ -101,6 +113,7 @@ class HeldWriter(ReplyWriter):
         holds: Holds,
         schedule: Schedule,
         terms: HoldTerms,
+        history: _History,
         on_release: Callable[[bool], None],
     ) -> None:
         super().__init__(client)
@@ -110,9 +123,11 @@ class HeldWriter(ReplyWriter):
         self._holds = holds
         self._schedule = schedule
         self._terms = terms
+        self._history = history
         self._on_release = on_release
         self._queue: deque[_Piece] = deque()
         self._held_bytes = 0
+        self._came_whole = False
         self._first_token_at: float | None = None
         self._unseen_token_at: float | None = None  # the first chunk that seemed to stand for a token with no text
         self._ended_at: float | None = None
@@ -141,6 +156,13 @@ class HeldWriter(ReplyWriter):
             await asyncio.gather(reading, return_exceptions=True)
             del reading  # Its error leads back here, and a cycle would wait for the collector.
 
+    def start_attempt(self, builder: ReplyBuilder, encoder: ReplyEncoder) -> None:
+        """Drop the opening events of the attempt before, which failed."""
+        super().start_attempt(builder, encoder)
+        while self._queue:
+            self.resources.add_memory(Use.HELD, -len(self._queue.pop().events))
+        self._give_back(self._held_bytes)
+
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
         now = self._holds.clock()
         if self._first_token_at is None:
@@ -148,11 +170,11 @@ class HeldWriter(ReplyWriter):
                 self._unseen_token_at = now
             if builder.has_first_token or self._terms.first_event_after_prefill:
                 self._first_token_at = now
-        self.reserve(len(events))
+        self._reserve(len(events))
         if events and not builder.context.assemble:
             self.resources.add_memory(Use.HELD, len(events))
             self._queue.append(_Piece(now, events, builder.output_tokens))
-        if self._queue or self._first_token_at is not None or builder.has_textless_token:
+        if self._first_token_at is not None or builder.has_textless_token:
             self.begun = True
         self._changed.set()
 
@@ -166,7 +188,11 @@ class HeldWriter(ReplyWriter):
         await self._end_is_due.wait()
         return self._client.resources
 
-    def reserve(self, size_bytes: int) -> None:
+    def note_whole_reply(self, size_bytes: int) -> None:
+        self._came_whole = True
+        self._reserve(size_bytes)
+
+    def _reserve(self, size_bytes: int) -> None:
         self._holds.take(self._tenant, size_bytes, self._held_bytes, self._client.snapshot.settings.hold)
         self._held_bytes += size_bytes
 
@@ -211,7 +237,7 @@ class HeldWriter(ReplyWriter):
         while (began_at := self._began_at()) is None:
             await self._next_change()
 
-        if self._must_gather():
+        if self._must_gather() or self._ignored_stream(began_at):
             ended_at = await self._wait_for_end()
             generation_s = self._most_generation_seconds()
             return _Readiness(ended_at, prefilled_at=ended_at - generation_s, generation_s=generation_s)
@@ -228,6 +254,16 @@ class HeldWriter(ReplyWriter):
             reasoning_shows = self._builder is not None and self._builder.began_with_reasoning
             return self._unseen_token_at is None and not reasoning_shows
         return self._terms.gather is Gather.ALWAYS
+
+    def _ignored_stream(self, ended_at: float) -> bool:
+        """Whether the upstream answered a request for a stream all at once, and its generation takes enough to matter.
+
+        One such reply that comes after its deadline shows that. From then on all of them are gathered, so a tenant
+        cannot use generation to put a hit just before the deadline and a miss just after it.
+        """
+        if self._came_whole and self._schedule.overruns(ended_at):
+            self._history.had_late_whole_reply = True
+        return self._came_whole and self._history.had_late_whole_reply
 
     def _most_generation_seconds(self) -> float:
         """Return an upper bound on the time that generation took, from the number of tokens alone."""

@@ -17,6 +17,7 @@ class ReplyWriter:
     """Writes each piece of one model's reply to the client as it comes."""
 
     gathers = False  # Whether the builder must keep the stream back, and give all of its choices at the end.
+    delays_opening = True  # Whether the events that precede the first token should come here only with it.
 
     def __init__(self, client: Downstream) -> None:
         self.begun = False  # Some of a reply has come, so the call cannot be tried again.
@@ -54,8 +55,8 @@ class ReplyWriter:
         """Wait until long work on a reply that has all arrived may begin, and return the resources for it."""
         return self._client.resources
 
-    def reserve(self, size_bytes: int) -> None:
-        """Reserve memory for bytes that wait to be sent. It does nothing unless the reply is held."""
+    def note_whole_reply(self, size_bytes: int) -> None:
+        """Take note of a reply that came all at once. It does nothing unless the reply is held."""
 
     async def linger(self, *, for_first_token: bool) -> None:
         """Wait, once the client has left, until the upstream request may be cancelled."""

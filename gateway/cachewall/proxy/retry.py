@@ -107,6 +107,8 @@ def _is_transient(error: ApiError) -> bool:
     """Whether the failure is the upstream's, so that the same request may succeed elsewhere or later."""
     if isinstance(error, ShortCountError | HoldFullError | MemoryFullError | ScanLimitError):
         return False
+    if "x-should-retry" in error.headers:  # The reply was generated and billed, and the next would be no better.
+        return False
     return error.status in (408, 429) or error.code.startswith("upstream_")
 
 

@@ -29,6 +29,8 @@ class Attempt(Struct, gc=False):
     error: str | None = None  # a status, `timeout` or an error's code
     cause: str | None = None  # why it failed, in the gateway's own words
     usage: Usage | None = None
+    accepted: bool = False  # The upstream answered with a 2xx.
+    lost_output_tokens: int | None = None  # an estimate, if it generated a reply that could not be passed on
 
 
 class RequestLog:

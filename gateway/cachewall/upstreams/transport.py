@@ -136,13 +136,17 @@ class Response(ABC):
         return headers
 
     async def body(
-        self, limit_bytes: int = MAX_REPLY_BYTES, make_room: Callable[[int], Awaitable[None]] | None = None
+        self,
+        limit_bytes: int = MAX_REPLY_BYTES,
+        make_room: Callable[[int], Awaitable[None]] | None = None,
+        start: bytes = b"",
     ) -> bytes:
         """Read the rest of the body. Raises if it is longer than `limit_bytes`.
 
-        `make_room` is awaited with the size so far, before each chunk is kept.
+        `make_room` is awaited with the size so far, before each chunk is kept. `start` is what has been read already.
         """
         with BytesIO() as body:  # It grows in place, and is freed even if an error's traceback is kept.
+            body.write(start)
             while True:
                 chunk = await self.chunk()
                 size_bytes = body.tell() + len(chunk)
