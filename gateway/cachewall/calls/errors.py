@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+from cachewall.calls.additions import NO_FIELDS, AdditionRefusedError, Fields, refused_additions
 from cachewall.calls.error_details import ErrorScrubber
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.overflow import anthropic_message, overflow_in
@@ -43,18 +44,25 @@ class AccountRefusedError(ApiError):
 
 
 async def tenant_error(
-    raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner, resources: Resources
+    raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner, resources: Resources, additions: Fields = NO_FIELDS
 ) -> ApiError:
-    """Return the upstream's error, less what the gateway added. Raises `LeakError` if it has a foreign canary."""
+    """Return the upstream's error, less what the gateway added. Raises `LeakError` if it has a foreign canary.
+
+    `additions` are the fields that the caller could leave out. Blaming one gives an `AdditionRefusedError`.
+    """
     is_long = len(raw.body) > SHORT_REPLY_BYTES or len(call.injected) > _MANY_SECRETS
-    return await resources.run(partial(_reworded, raw, call, scanner), is_long=is_long)
+    return await resources.run(partial(_reworded, raw, call, scanner, additions), is_long=is_long)
 
 
-def _reworded(raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner) -> ApiError:
+def _reworded(raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner, additions: Fields) -> ApiError:
     text = error_text(raw.body)
     status = _status_of(raw, text)
     scanner.whole(raw.body.decode(errors="replace"))
     answered = _what_it_answered(raw, status)
+    refused = refused_additions(text, status, additions)
+    if refused and not _TOO_LONG.search(text.reason):
+        names = " and ".join(sorted(refused))
+        return AdditionRefusedError(refused).because(f"{answered} to {names}, which the gateway had added")
     if _refuses_the_account(status, text):
         refusal = AccountRefusedError("upstream_error", "The upstream refused the gateway's own account.")
         return refusal.because(f"{answered}; check its key, and that the account may use this model")

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from cachewall.calls.additions import NO_FIELDS, Fields, add_stream_fields
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.forms import UNKNOWN_TYPE, Form
 from cachewall.dialects.json_values import Json
@@ -72,6 +73,7 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
     request: Json  # as the model will see it
     injected: list[str]  # the salts, canaries and ids that the gateway added, which the tenant must never see
     partition_fields: Json = {}  # that the body has beside `request`
+    additions: Fields = NO_FIELDS  # the fields that the gateway added, and that no wall needs
     dropped: str = ""  # the value of `x-cachewall-dropped`
     estimated_tokens: int = 0  # of the prompt, roughly, for the tenant's limits
     output_tokens: int = 0  # the most that it asks for, or 0 if it does not say
@@ -126,11 +128,12 @@ def build_call(
     walls: Walls,
     *,
     force_stream: bool = False,
+    left_out: Fields = NO_FIELDS,
     redactor: Redactor | None = None,
 ) -> WalledCall:
     """Rebuild a request and apply walls that have been chosen already, as a probe's are."""
     rebuilt = rebuild(dialect, request, route, walls.keyring, walls.routing_partition or walls.partition, redactor)
-    return apply_walls(rebuilt, route, walls, force_stream=force_stream)
+    return apply_walls(rebuilt, route, walls, force_stream=force_stream, left_out=left_out)
 
 
 def rebuild(
@@ -166,12 +169,15 @@ def rebuild(
     return RebuiltRequest(dialect, rebuilt, visitor, form)
 
 
-def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_stream: bool) -> WalledCall:
-    """Add the canary, the marker and the salt to a rebuilt request, which is changed in place, and encode it."""
+def apply_walls(
+    rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_stream: bool, left_out: Fields = NO_FIELDS
+) -> WalledCall:
+    """Add the canary, the marker and the salt to a rebuilt request, which is changed in place, and encode it.
+
+    `left_out` names those of the gateway's own fields that the upstream refuses. It has no effect on a wall.
+    """
     dialect, request, visitor, _ = rebuilt
-    if force_stream:
-        request["stream"] = True
-    dialect.add_gateway_fields(request)
+    additions = add_stream_fields(dialect, request, route.kind, force_stream=force_stream, left_out=left_out)
     if dialect.markable and (walls.marker or walls.plant):
         _add_canary(rebuilt, route, walls)
 
@@ -181,6 +187,10 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
     partition_fields = {}
     if dialect.runs_model:
         partition_fields = _partition_fields(rebuilt, route, walls)
+        hint_field = _missing_hint_field(rebuilt, route, walls)
+        if hint_field and hint_field not in left_out:
+            partition_fields[hint_field] = visitor.hint("")
+            additions |= {hint_field}
         body = encode_json(request | partition_fields)
         if route.kind.owner_field:  # so that the backend knows it before the body, and when it counts the prompt
             headers[_OWNER_HEADER] = partition_fields[route.kind.owner_field]
@@ -199,6 +209,7 @@ def apply_walls(rebuilt: RebuiltRequest, route: Route, walls: Walls, *, force_st
         request=request,
         injected=visitor.injected,
         partition_fields=partition_fields,
+        additions=additions,
         dropped=_header_list(visitor.dropped),
         estimated_tokens=estimated_tokens,
         output_tokens=output_tokens,
@@ -226,7 +237,7 @@ def _add_canary(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> None:
 
 def _partition_fields(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> Json:
     """Return the fields that keep the upstream's cache apart: the kind's fixed ones, the salt and the owner's tag."""
-    dialect, request, visitor, _ = rebuilt
+    dialect, _, visitor, _ = rebuilt
     kind = route.kind
     added = dict(kind.forced.get(dialect.name, {}))
 
@@ -244,15 +255,20 @@ def _partition_fields(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> Js
         owner = walls.partition.owner(walls.keyring, route.upstream_name)
         visitor.injected.append(owner)
         added[kind.owner_field] = owner
+    return added
 
+
+def _missing_hint_field(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> str | None:
+    """Return the kind's field for a routing hint, if a marked request may have one and has none."""
+    hint_field = route.kind.hint_field
     if (
         walls.marker
-        and kind.hint_field
-        and kind.hint_field in dialect.request_fields
-        and not request.get(kind.hint_field)
+        and hint_field
+        and hint_field in rebuilt.dialect.request_fields
+        and not rebuilt.request.get(hint_field)
     ):
-        added[kind.hint_field] = visitor.hint("")
-    return added
+        return hint_field
+    return None
 
 
 def _rough_tokens(request_bytes: int, media: Sequence[MediaPart]) -> int:

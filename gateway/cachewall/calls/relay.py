@@ -160,7 +160,7 @@ class Relay:
                 events = [builder.whole(body)]
         except UnusableReplyError:
             raise_if_error(body)
-            builder.usage = usage_in(self._call.dialect.name, body)
+            builder.usage = usage_in(self._call.dialect.name, body, builder.context)
             raise
         if names_an_error(body):
             raise_if_error(body)

@@ -127,6 +127,10 @@ class Dialect:
         """Return an error as a server-sent event."""
         return event(self.error_body(error))
 
+    def failed_stream(self, error: ApiError, request_id: str, created: int, model: str) -> bytes:
+        """Return the events that end a stream in which nothing but heartbeats has been sent."""
+        return self.error_event(error)
+
 
 def longest_stop_bytes(stop: str | list[str] | None) -> int:
     """Return the length of a request's longest stop string, or 0 if it has none."""

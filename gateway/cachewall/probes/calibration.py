@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from cachewall.probes.client import ProbeClient, new_partition
+from cachewall.probes.client import ProbeClient, ProbeReply, new_partition
 from cachewall.probes.prompts import prose
 from cachewall.providers.kinds import Kind
 from cachewall.state.probe_results import Sample
@@ -21,6 +21,10 @@ _MAX_EMBEDDED_TOKENS = 6000  # where no limit is known
 _MIN_TOKENS = 16
 _ADDED_TOKENS = 96  # by the canary and the chat template
 _OUTPUT_TOKENS = 4
+
+# Where replies come whole, a token's time is found from a second probe of one size that generates more.
+_GENERATION_PROBE_SIZE = 256
+_MORE_OUTPUT_TOKENS = 32
 
 # How many samples to take of one size.
 _FIRST_SAMPLES = LEAST_SAMPLES + 2  # of the smallest size, before any other
@@ -64,6 +68,11 @@ async def take_sample(client: ProbeClient, size: int) -> Sample | ApiError:
         exact_tokens = reply.usage.prompt
         if reply.usage.output > 1:
             token_seconds = (reply.end_seconds - reply.seconds) / (reply.usage.output - 1)
+    opened_seconds = reply.opened_seconds
+    if reply.came_whole and client.dialect.streams:
+        opened_seconds = 0  # It does not show that a tenant's stream would open only after the prefill.
+        if size == _GENERATION_PROBE_SIZE:
+            token_seconds = await _token_seconds_of_whole_replies(client, size, reply)
     return Sample(
         step=size,
         exact_tokens=exact_tokens,
@@ -71,9 +80,21 @@ async def take_sample(client: ProbeClient, size: int) -> Sample | ApiError:
         seconds=reply.seconds,
         at=time.time(),
         dialect=client.dialect.name,
-        opened_seconds=reply.opened_seconds,
+        opened_seconds=opened_seconds,
         token_seconds=token_seconds,
     )
+
+
+async def _token_seconds_of_whole_replies(client: ProbeClient, size: int, short_reply: ProbeReply) -> float:
+    """Return a token's time, from how much longer a longer reply takes. It is 0 if that does not show."""
+    request = client.request([("user", prose(size))], _OUTPUT_TOKENS + _MORE_OUTPUT_TOKENS)
+    long_reply = await client.send(request, client.walls(new_partition(), plant=True))
+    if long_reply.error or long_reply.usage is None or short_reply.usage is None:
+        return 0
+    more_tokens = long_reply.usage.output - short_reply.usage.output
+    if more_tokens < _MORE_OUTPUT_TOKENS / 2:
+        return 0
+    return max(0, long_reply.end_seconds - short_reply.end_seconds) / more_tokens
 
 
 def sizes_for(kind: Kind, door: Door, work: str) -> list[int]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from cachewall.calls.additions import NO_FIELDS, AdditionRefusedError, Fields
 from cachewall.calls.errors import AccountRefusedError, tenant_error
 from cachewall.calls.measure import measure
 from cachewall.calls.outbound import WalledCall, Walls, build_call
@@ -30,6 +31,7 @@ from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 from cachewall_wire.large_json.decode import decode_json
 
+_SENDER = "the probes"  # No tenant's name has a space.
 _TRIES = 2  # for a connection that broke
 _MIN_TIMEOUT_S = 30
 _TIMEOUT_S_PER_TOKEN = 0.03  # A CPU prefills some 100 tokens a second.
@@ -45,6 +47,7 @@ class ProbeReply:
     seconds: float = 0  # to the first token
     opened_seconds: float = 0  # to the first event of any kind
     end_seconds: float = 0
+    came_whole: bool = False  # It was no stream, so all its times are that of its end.
     headers: Mapping[str, str] = field(default_factory=dict)
     body: bytearray = field(default_factory=bytearray)  # as it came
     estimated_tokens: int = 0  # of the prompt, as the hold would estimate them
@@ -106,9 +109,22 @@ class ProbeClient:
         """Send a probe and return its reply. Raises `OutOfBudgetError` before it would overspend.
 
         With `leave`, it hangs up after the first token. With `once`, a broken connection is not tried again, since
-        the first try may have filled the cache.
+        the first try may have filled the cache. If the upstream refuses the stream, the probe goes again without one.
         """
-        call = self._build_call(request, walls, stream=stream)
+        refused_fields = self.client.refused_fields
+        known_fields = left_out = refused_fields.recall(_SENDER, self.route, self.dialect.name, request)
+        while True:
+            call = self._build_call(request, walls, stream=stream, left_out=left_out)
+            reply = await self._send_call(request, call, leave=leave, once=once)
+            if not isinstance(reply.error, AdditionRefusedError):
+                break
+            left_out |= reply.error.fields
+        if left_out != known_fields and reply.error is None:
+            refused_fields.remember(_SENDER, self.route, self.dialect.name, request, left_out)
+        return reply
+
+    async def _send_call(self, request: Json, call: WalledCall, *, leave: bool, once: bool) -> ProbeReply:
+        """Pay for a call and send it, a second time if its connection broke."""
         with self.client.resources_for_checks(self.route) as resources:
             size = await estimate(call, resources)
         if once and self.closes_once:
@@ -135,9 +151,10 @@ class ProbeClient:
         limit_s = min(configured.total_seconds, configured.first_byte_seconds, needed_s)
         return replace(configured, first_byte_seconds=limit_s, total_seconds=limit_s)
 
-    def _build_call(self, request: Json, walls: Walls, *, stream: bool) -> WalledCall:
+    def _build_call(self, request: Json, walls: Walls, *, stream: bool, left_out: Fields = NO_FIELDS) -> WalledCall:
         """Apply the walls, and add the headers that the dialect has by default."""
-        call = build_call(self.dialect, request, self.route, walls, force_stream=stream and self.dialect.streams)
+        force_stream = stream and self.dialect.streams
+        call = build_call(self.dialect, request, self.route, walls, force_stream=force_stream, left_out=left_out)
         headers = {name: value for name, value in self.dialect.headers.items() if value}
         return call.with_http(call.http._replace(headers={**call.http.headers, **headers}))
 
@@ -177,7 +194,7 @@ class ProbeClient:
                         reply.text = await resources.run(lambda: text_in(decode_json(ending.body)), is_long=is_long)
             except RawUpstreamError as raw_error:
                 # This has a `try` of its own, because scanning the upstream's error may raise `LeakError`.
-                raise await tenant_error(raw_error, call, builder.scanner, resources) from None
+                raise await tenant_error(raw_error, call, builder.scanner, resources, call.additions) from None
         except _HangUpError:
             pass
         except LeakError as leak:
@@ -187,6 +204,7 @@ class ProbeClient:
             reply.error = error
 
         _record_times(reply, attempt)
+        reply.came_whole = relay.came_whole
         if builder.usage and builder.usage.prompt:
             reply.usage = builder.usage
         return reply

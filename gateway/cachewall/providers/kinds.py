@@ -31,6 +31,7 @@ class Kind:
     rejects: frozenset[str] = frozenset()  # the standard fields that it does not take
     renamed: Mapping[str, str] = field(default_factory=dict)  # request fields that it knows by another name
     forced: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # fields always set, by dialect
+    streams_schemas: bool = True  # It streams a reply that has a `response_format`.
     plain_reasoning: bool = False  # Its `encrypted_content` is plain text.
 
     # What its replies hold.
@@ -214,6 +215,7 @@ KINDS: Mapping[str, Kind] = {
     ),
     "groq": Kind(
         dialects=_speaks("chat responses"),
+        streams_schemas=False,
         shared_by="the whole organisation",
         fields=_names("reasoning_format"),
         rejects=_names("logit_bias logprobs top_logprobs"),

@@ -2,6 +2,7 @@
 
 import time
 
+from cachewall.calls.additions import NO_FIELDS
 from cachewall.calls.errors import tenant_error
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.relay import Ending, Relay, builder_for
@@ -70,7 +71,8 @@ async def attempt_on(
                 writer.note_whole_reply(len(ending.body))
         except RawUpstreamError as raw:
             attempt.error = str(raw.status or "upstream_error")
-            raise await tenant_error(raw, call, builder.scanner, writer.resources) from None
+            additions = NO_FIELDS if writer.begun else call.additions
+            raise await tenant_error(raw, call, builder.scanner, writer.resources, additions) from None
         finally:
             _note_end(attempt, call, builder)
     except OwnTroubleError:

@@ -127,7 +127,7 @@ class Downstream:
         """End the reply with an error: under its own status, or as an event if a stream has begun."""
         self.log.outcome = error.code
         self.log.cause = error.cause
-        if not self.reply.started:
+        if not self.reply.started and not self._needs_failed_response(error):
             self.reply.headers.update(error.headers)
             if self.has_read_body or error.status == 408 or not self._closes_after_reply():
                 await self.reply.json(self.dialect.error_body(error), error.status)
@@ -138,8 +138,9 @@ class Downstream:
         elif self.encoder and self.has_output:
             events = await self.resources.run(partial(self.encoder.encode_error, error), is_long=self.encoder.is_slow)
             await self.reply.events(events, last=True)
-        else:  # Only heartbeats have been sent.
-            await self.reply.events(self.dialect.error_event(error), last=True)
+        else:  # Nothing has been sent, or only heartbeats.
+            events = self.dialect.failed_stream(error, self.log.id, int(self.log.arrived), self.log.model or "")
+            await self.reply.events(events, last=True)
 
     async def linger(self) -> None:
         """Wait, once the client has left, until its upstream request may be cancelled."""
@@ -154,6 +155,18 @@ class Downstream:
             else:
                 await self.reply.start_whole(len(ending.body), "application/json")
         self._has_begun_ending = True
+
+    def _needs_failed_response(self, error: ApiError) -> bool:
+        """Whether a prompt that is too long must be reported in a stream of Responses, and not under status 400.
+
+        Codex learns only from `response.failed` that its context is full. Any other client gets that event if it would
+        have got it from the upstream, after the response's opening.
+        """
+        if error.code != "context_length_exceeded" or self.dialect.name != "responses" or not self.log.streamed:
+            return False
+        if self.log.attempts and self.log.attempts[-1].first_chunk is not None:
+            return True
+        return (self.header("originator") or self.header("user-agent")).lower().startswith("codex")
 
     def _closes_after_reply(self) -> bool:
         return self.scope["http_version"] == "1.0" or "close" in self.header("connection").lower()

@@ -48,7 +48,7 @@ def terms_for(call: WalledCall, size: PromptSize, door: Door, curve: Curve, *, p
         releases_whole_stream=options.stores and not proven,
     )
 
-    generates_unstreamed = dialect.work == "generation" and not dialect.streams
+    generates_unstreamed = dialect.work == "generation" and not call.request.get("stream")
     if options.prompts * options.choices > 1 or generates_unstreamed:
         return terms._replace(gather=Gather.ALWAYS, sequential_choices=options.prompts > 1)
 

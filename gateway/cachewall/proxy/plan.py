@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from cachewall.calls.additions import NO_FIELDS, STREAM_OPTIONS, Fields
 from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls, rebuild
 from cachewall.isolation.status import Decision, RouteStatus, decide
 from cachewall.proxy.gateway import Gateway
@@ -29,6 +30,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     call: WalledCall
     replicas: list[Replica]
     status: RouteStatus
+    left_out: Fields = NO_FIELDS  # the gateway's own fields that the upstream refuses
     held: bool = False
     proven: bool = False
     hides_counts: bool = False  # The upstream's count of the prompt may show a hit, so the client gets our own.
@@ -45,8 +47,11 @@ async def make_first_plan(gateway: Gateway, request: ValidatedRequest) -> Plan:
         raise
 
 
-async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route) -> Plan:
-    """Apply every wall that acts on a request, but for the door. Raises `ApiError` if one refuses it."""
+async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, left_out: Fields = NO_FIELDS) -> Plan:
+    """Apply every wall that acts on a request, but for the door. Raises `ApiError` if one refuses it.
+
+    Of the gateway's own fields, it leaves out `left_out` and those that the upstream has lately refused this tenant.
+    """
     isolation = gateway.isolation
     dialect = request.dialect  # the upstream's: the gateway does not translate, so it is the client's too
     if isolation.statuses.of(route, dialect).capacity_unknown:
@@ -71,15 +76,22 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route) -
     walls = _choose_walls(request, rebuilt, decision, held=held)
     needs_first_token = held or status.disaggregated  # Only a stream shows when that comes.
     force_stream = needs_first_token and dialect.streams and not rebuilt.request.get("background")
-    walling = partial(apply_walls, rebuilt, route, walls, force_stream=force_stream)
+    left_out |= gateway.upstream_client.refused_fields.recall(
+        request.policy.tenant, route, dialect.name, request.fields
+    )
+    walling = partial(apply_walls, rebuilt, route, walls, force_stream=force_stream, left_out=left_out)
     call = await resources.run(walling, is_long=request.is_large)
     growth_bytes = len(call.http.body or b"") - request.size_bytes  # Redaction can make a text longer.
     growth_bytes += sum(map(len, call.reasoning_texts))
     resources.add_memory(Use.CALL, 2 * max(0, growth_bytes))
+    version = request.version
+    if STREAM_OPTIONS in call.additions:
+        version = version.with_stream_options()
     return Plan(
-        call=call.with_http(request.version.apply_to(call.http)),
+        call=call.with_http(version.apply_to(call.http)),
         replicas=allowed_replicas(gateway, call, status),
         status=status,
+        left_out=left_out,
         held=held,
         proven=decision.proven,
         hides_counts=dialect.runs_model and must_hide_counts(call, status, decision),

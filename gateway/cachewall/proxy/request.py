@@ -28,6 +28,8 @@ SMALL_BODY_BYTES = 4096  # Even redacting it is short work.
 
 _HEADER_VALUE = re.compile(r"[ -~]{1,4096}")
 _AZURE_API_VERSION = re.compile(r"\d{4}-\d\d-\d\d(-preview)?", re.ASCII)
+_FIRST_AZURE_VERSION_WITH_STREAM_OPTIONS = "2024-09-01"  # a preview
+_STABLE_AZURE_VERSION_WITH_STREAM_OPTIONS = "2024-10-21"
 
 
 class ApiVersion(Struct, frozen=True):
@@ -36,6 +38,12 @@ class ApiVersion(Struct, frozen=True):
     headers: Mapping[str, str]
     azure_version: str | None = None
     beta: bool = False  # Anthropic's `?beta=true`
+
+    def with_stream_options(self) -> "ApiVersion":
+        """Return a version that takes `stream_options`, which Azure's older ones refuse."""
+        if self.azure_version and self.azure_version < _FIRST_AZURE_VERSION_WITH_STREAM_OPTIONS:
+            return ApiVersion(self.headers, _STABLE_AZURE_VERSION_WITH_STREAM_OPTIONS, self.beta)
+        return self
 
     def apply_to(self, http: HttpCall) -> HttpCall:
         if self.headers:

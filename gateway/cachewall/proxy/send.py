@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from hashlib import blake2b
 
+from cachewall.calls.additions import AdditionRefusedError
 from cachewall.calls.relay import Ending
 from cachewall.proxy.attempt import attempt_on
 from cachewall.proxy.door import MAX_TOKENS_HEADER, PromptCount, expected_output_tokens, pass_door
@@ -73,7 +74,7 @@ async def _send_in_turn(
             plan = await _begin_turn(gateway, request, plan, turn)
             may_stall_others = request.streamed and call.route.upstream.concurrency is not None
             with UnlessStalled(client.reply, turn) if may_stall_others else nullcontext():
-                return await _send_to_model(gateway, client, request, plan, turn)
+                return await _send_with_accepted_fields(gateway, client, request, plan, turn)
         except ApiError:
             if not turn.may_retry or client.has_output:
                 raise
@@ -93,8 +94,31 @@ async def _begin_turn(gateway: Gateway, request: ValidatedRequest, plan: Plan, t
         request.log.queued_seconds += turn.waited_s
     route = plan.call.route
     if turn.waited_s and gateway.isolation.statuses.of(route, plan.call.dialect) != plan.status:
-        return await make_plan(gateway, request, route)
+        return await make_plan(gateway, request, route, plan.left_out)
     return plan
+
+
+async def _send_with_accepted_fields(
+    gateway: Gateway, client: Downstream, request: ValidatedRequest, plan: Plan, turn: Turn
+) -> Ending:
+    """Send the call. If the upstream refuses a field that the gateway added, plan and send it again without that.
+
+    Each pass leaves out one more of those few fields, and has all the upstream's `retries` and a hold of its own. The
+    refusal is held like any error, since a tenant could word one that comes only after the prefill.
+    """
+    route = plan.call.route
+    known_fields = plan.left_out
+    while True:
+        try:
+            ending = await _send_to_model(gateway, client, request, plan, turn)
+            break
+        except AdditionRefusedError as refusal:
+            left_out = plan.left_out | refusal.fields
+        plan = await make_plan(gateway, request, route, left_out)
+    if plan.left_out != known_fields:
+        refused_fields = gateway.upstream_client.refused_fields
+        refused_fields.remember(request.policy.tenant, route, plan.call.dialect.name, request.fields, plan.left_out)
+    return ending
 
 
 async def _send_to_model(

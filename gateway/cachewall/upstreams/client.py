@@ -10,6 +10,7 @@ from cachewall.config.settings import Timeouts
 from cachewall.sharing.resources import Resources, Sharing
 from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.queues import UpstreamQueues, WorkerShare
+from cachewall.upstreams.refused_fields import RefusedFields
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import Endpoint, Response, Transport
 from cachewall.walls.partition import Partition
@@ -43,6 +44,7 @@ class UpstreamClient:
         self.transport = HttpxTransport()
         self.queues = UpstreamQueues(share)
         self.sharing = Sharing()
+        self.refused_fields = RefusedFields()
         self._model_transport = model_transport
         self._entra: EntraTokens | None = None
 

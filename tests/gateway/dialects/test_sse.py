@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachewall.dialects.sse import Event, EventParser
+from cachewall.dialects.sse import BARE_JSON, Event, EventParser
 from cachewall_wire.errors import ApiError
 
 STREAM = (
@@ -29,9 +29,23 @@ def test_split_anyhow(cuts):
     assert parse(cuts) == EVENTS
 
 
-@pytest.mark.parametrize("piece", [b"x" * 100, b"data: x\n", b"data\n"])
+@pytest.mark.parametrize("piece", [b"x" * 100, b"{\n", b"data: x\n", b"data\n"])
 def test_an_endless_event_is_cut_off(piece):
     parser = EventParser(max_event_bytes=1000)
     with pytest.raises(ApiError, match="too large"):
         for _ in range(1000):
             parser.feed(piece)
+
+
+def test_an_engines_own_framings_of_an_error_and_a_last_event_with_no_blank_line():
+    stream = b'error: {"a":1}\n{"b":2}\n[{\n  "c": {\n  }\n}]\nnoise\n\ndata: last\r'
+    expected = [
+        Event(b"error", b'{"a":1}'),
+        Event(BARE_JSON, b'{"b":2}'),
+        Event(BARE_JSON, b'[{\n  "c": {\n  }\n}]'),
+        Event(b"", b"last"),
+    ]
+    for cut in range(len(stream)):
+        parser = EventParser()
+        assert parser.feed(stream[:cut]) + parser.feed(stream[cut:]) + parser.finish() == expected
+        assert parser.pending_bytes == 0

@@ -9,7 +9,7 @@ from tests.support.engine import Engine
 from tests.support.provider import Provider
 from tests.support.requests import GENERATIVE, PATHS, SCHEMA, plain
 from tests.support.servers import eventually
-from tests.support.standin import USAGE, chunk, completion
+from tests.support.standin import USAGE, chunk
 
 TENANTS = {"a": {"timing": "auto"}, "free": {"timing": "off"}}
 
@@ -178,7 +178,6 @@ def test_only_a_route_with_a_held_tenant_is_calibrated_unasked(deploy, cleanup, 
 
 
 def test_the_operator_sees_the_delay_and_the_overruns(deploy, upstream):
-    upstream.replies(completion())
     gateway = deploy(upstream.url, tenants=TENANTS, settings=deadline(1e-6, admin=ADMIN))
     for _ in range(50):
         gateway.chat()

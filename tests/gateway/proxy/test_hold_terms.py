@@ -18,7 +18,7 @@ from cachewall.walls.door import Door
 from tests.support.provider import Provider, message_events, response_events
 from tests.support.rebuilding import KEYRING, OWN, build, route_of
 from tests.support.requests import plain
-from tests.support.standin import chunk, frame
+from tests.support.standin import chunk, completion, frame
 from tests.support.stopwatch import TimedClient, VirtualLoop
 
 HIT_S, MISS_S, TOKEN_S = 0.05, 0.9, 0.02
@@ -227,3 +227,40 @@ def test_a_compaction_is_allowed_its_time_for_generation_whatever_its_size(size)
         return loop.time()
 
     assert [end_of(HIT_S), end_of(MISS_S)] == pytest.approx([1.0 + 16 * TOKEN_S] * 2, abs=0.002)
+
+
+def whole_reply_times(prefills_s, *, asks_for_stream):
+    """When each of one tenant's whole replies leaves. Its tokens put a hit before the deadline, a miss after."""
+    loop = VirtualLoop()
+    holds = Holds(loop.time, lambda: 0)
+    call = build("chat", plain("chat"), force_stream=asks_for_stream)
+    terms = terms_for(call, PromptSize(*[2000] * 4), Door(), CURVE, proven=False)
+
+    async def run(prefill_s):
+        started = loop.time()
+        writer = holds.new_writer(TimedClient(loop), "a", "chat", terms, bool)
+        builder = builder_for(call, plain("chat"), "replica", "id", 1)
+        writer.start_attempt(builder, None)
+
+        async def attempt():
+            await asyncio.sleep(prefill_s + 40 * TOKEN_S)
+            builder.whole(json.dumps(completion(usage={"prompt_tokens": 2000, "completion_tokens": 40})).encode())
+            writer.note_whole_reply(1)
+
+        await writer.deliver(attempt)
+        return loop.time() - started
+
+    times = [loop.run_until_complete(run(seconds)) for seconds in prefills_s]
+    loop.close()
+    return times
+
+
+def test_a_request_that_goes_whole_is_held_by_its_end():
+    hit, miss = whole_reply_times([HIT_S, MISS_S], asks_for_stream=False)
+    assert hit == pytest.approx(miss, abs=0.002)
+
+
+def test_an_upstream_that_ignores_the_stream_is_held_by_its_end_once_a_reply_was_late():
+    first_hit, first_miss, hit, miss = whole_reply_times([HIT_S, MISS_S] * 2, asks_for_stream=True)
+    assert first_hit < first_miss  # the control: held as if it were a first token, the reply shows its hit
+    assert hit == pytest.approx(miss, abs=0.002)

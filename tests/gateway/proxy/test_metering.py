@@ -1,6 +1,7 @@
 """Limits and the ledger, on each store."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import openai
 import pytest
@@ -87,15 +88,15 @@ def test_each_token_is_counted_once_and_priced(deploy, upstream, state):
 
 @pytest.mark.parametrize("usage", [None, {"prompt_tokens": 0, "completion_tokens": 0}])
 def test_a_reply_without_a_count_is_charged_an_estimate(gateway, upstream, usage):
-    upstream.replies(completion("word " * 400, usage=usage))
+    upstream.handler = partial(answer, text="word " * 400, usage=usage)
     gateway.chat()
     counts = gateway.deployment.counts(1)
     assert counts.quota_tokens == counts.estimated_tokens > 500
 
 
 def test_every_attempt_that_was_billed_is_in_the_ledger(gateway, upstream):
-    upstream.replies({"choices": [], "usage": USAGE})
-    assert gateway.chat().status_code == 502
+    upstream.streams({"choices": [], "usage": USAGE})
+    assert gateway.chat(stream=True).status_code == 502
     assert gateway.deployment.counts(1).output_tokens == 2 * len(upstream.seen) == 6
 
 

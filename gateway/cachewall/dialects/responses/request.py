@@ -27,6 +27,7 @@ from cachewall.dialects.marking import (
 from cachewall.dialects.reasoning_state import is_packed
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
 from cachewall.dialects.responses.encoder import ResponsesEncoder, numbered_error_event
+from cachewall.dialects.responses.failure import open_and_fail
 from cachewall.dialects.responses.fields import COMPACTION_FIELDS, COUNT_FIELDS, REQUEST_FIELDS
 from cachewall.dialects.responses.reply import ResponseBuilder
 from cachewall.dialects.responses.side_replies import CompactionBuilder, InputTokensBuilder, StoredResponseBuilder
@@ -159,6 +160,9 @@ class Responses(Dialect):
 
     def error_event(self, error: ApiError) -> bytes:
         return numbered_error_event(error, sequence_number=0)
+
+    def failed_stream(self, error: ApiError, request_id: str, created: int, model: str) -> bytes:
+        return open_and_fail(ResponsesEncoder(self.error_event, {}), error, "resp_" + request_id, created, model)
 
 
 class Compaction(Responses):
