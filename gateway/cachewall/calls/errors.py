@@ -75,7 +75,7 @@ def _reworded(raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner, a
 
 def _forwarded(text: ErrorText, status: int, call: WalledCall, scrubber: ErrorScrubber) -> ApiError:
     """Return the error with the upstream's status and its scrubbed words, and for a 4xx with its details too."""
-    message = _message_of(text, scrubber) or f"The upstream failed with status {status}."
+    message = _message_of(text, status, scrubber) or f"The upstream failed with status {status}."
     may_explain = True
     if status == 429 and not call.route.owner:  # Other tenants use this account too, so nothing about it may show.
         message = RATE_LIMITED
@@ -121,15 +121,16 @@ def _refuses_the_account(status: int, text: ErrorText) -> bool:
     return status in (401, 402, 407) or _BAD_KEY.match(text.reason) is not None
 
 
-def _message_of(text: ErrorText, scrubber: ErrorScrubber) -> str:
-    """Return the error's message, followed by the reason further in unless it has that already."""
+def _message_of(text: ErrorText, status: int, scrubber: ErrorScrubber) -> str:
+    """Return the error's message. That of a 4xx gains the reason further in, if it says nothing by itself."""
     message = scrubber.message(text.message or "")
-    if not text.inner_message:
+    if not text.inner_message or not 400 <= status < 500:
         return message
     reason = scrubber.message(text.inner_message)
     if not message:
         return reason
-    if reason in message or not text.members.get("metadata"):  # Only a router's own message says nothing.
+    is_from_router = bool(text.members.get("metadata"))  # OpenRouter's own message is "Provider returned error".
+    if reason in message or not is_from_router:
         return message
     return f"{message}: {reason}"[:MAX_CHARACTERS]
 

@@ -178,8 +178,10 @@ def _inner_error(members: Json, message: str | None, nesting: int) -> ErrorText:
     wrapped = metadata.get("raw") if isinstance(metadata, dict) else None  # OpenRouter
     if isinstance(wrapped, str):
         wrapped = split_json(wrapped)[1] or wrapped
-    if not wrapped and message:
-        wrapped = split_json(message)[1]
+    if not wrapped and message and (quoted := split_json(message)[1]):
+        inner = _read(quoted, nesting)
+        # The message may be quoting the request, and a 429 would slow other tenants.
+        return inner._replace(status=None) if inner.status == 429 else inner
     for candidate in (wrapped, members.get("innererror"), members.get("inner_error")):
         if candidate:
             return _read(candidate, nesting)
@@ -229,7 +231,7 @@ def _path_of(problem: Json) -> str | None:
 
 
 def _undecodable_error_text(body: bytes) -> ErrorText:
-    """Take a line of plain text as the message, or the first message in JSON that is cut short. HTML gives none."""
+    """Take plain text as the message, or the first message in JSON that is cut short. HTML gives none."""
     start = body[:_SALVAGED_BYTES].strip()
     if start.startswith((b"{", b"[")):
         found = _FIRST_MESSAGE.search(body, 0, 2 * _SALVAGED_BYTES)
@@ -237,6 +239,8 @@ def _undecodable_error_text(body: bytes) -> ErrorText:
             return ErrorText()
         return ErrorText(message=_json_or_none(b'"%b"' % found[1]))
     text = start.decode(errors="replace")
-    if not text.isprintable() or text.startswith("<"):
+    if not "".join(text.split()).isprintable() or text.startswith("<"):
         return ErrorText()
+    if not text.isprintable():  # Several lines are a validator's reason under a 4xx, and a stack trace under a 5xx.
+        return ErrorText(inner_message=text)
     return _read(text, _MAX_NESTING)

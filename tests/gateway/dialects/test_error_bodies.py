@@ -69,6 +69,11 @@ def test_a_reply_that_speaks_of_an_error_is_not_one(reply):
         raise_if_error(json.dumps({"error": reply}).encode())
 
 
+def test_json_that_a_message_quotes_gives_a_status_but_never_a_rate_limit():
+    for code, status in ((400, 400), (429, None)):
+        assert error_text(json.dumps({"error": f'Bad role {{"code": {code}}}'}).encode()).status == status
+
+
 @given(BODIES)
 def test_any_body_is_read_and_cleared(value):
     body, call = json.dumps(value).encode(), build("chat", plain("chat"))

@@ -150,6 +150,8 @@ def test_the_reason_arrives_wherever_the_upstream_puts_it(gateway, upstream):
         assert (error["message"], error["param"], error["detail"]) == ("top_p: Too high", "top_p", [problem])
     assert error_for({"detail": [problem | {"input": "x" * 2**21}]}, 422)["message"] == "Too high"
 
+    assert error_for(b"1 validation error\ntop_p\n  Too high")["message"] == "1 validation error\ntop_p\n  Too high"
+
     details = [{"@type": "google.rpc.BadRequest", "fieldViolations": [{"field": "tools", "description": WHY}]}]
     error = error_for([{"error": {"code": 400, "message": "Invalid argument.", "details": details}}])
     assert (error["details"], error["param"]) == (details, "tools")
@@ -172,7 +174,7 @@ def test_the_details_hold_no_secret_no_account_and_no_cache_signal(deploy, upstr
         private = {
             "input": body,
             "said": f"{body} {UPSTREAM_KEY}",
-            body["cache_salt"]: "a key",
+            body.get("cache_salt", ""): "a key",
             "consumer": "consumer-77",
             "note": "Not allowed for organization org-abc.",
             "cached_tokens": 4242,
@@ -181,16 +183,23 @@ def test_the_details_hold_no_secret_no_account_and_no_cache_signal(deploy, upstr
             "words": "It has 4242 cached tokens, and cache_read_input_tokens=4242.",
             "why": WHY,
         }
-        error = {"message": f"Bad: {json.dumps(private)}", "innererror": private, "metadata": {"raw": str(private)}}
-        error["metadata"]["raw"] = json.dumps({"error": {"message": "No.", **private}})
+        raw = json.dumps({"error": {"message": "No.", **private}})
+        error = {"message": f"Bad: {json.dumps(private)}", "innererror": private, "metadata": {"raw": raw}}
         sent.append(json.dumps(error))
         return web.json_response({"error": error, "user_id": "consumer-77"}, status=400)
 
     upstream.handler = tell_all
     reply = deploy(upstream.url).post(PATHS[dialect], json=plain(dialect))
     assert reply.json()["error"]["innererror"]["why"] == WHY
-    for private in (upstream.seen[0].body["cache_salt"][:8], "zqx", UPSTREAM_KEY, "consumer-77", "org-abc", "cacheHit"):
-        assert private in sent[0] and private not in reply.text
+    for private in (
+        upstream.seen[-1].body["cache_salt"][:8],
+        "zqx",
+        UPSTREAM_KEY,
+        "consumer-77",
+        "org-abc",
+        "cacheHit",
+    ):
+        assert private in sent[-1] and private not in reply.text
     assert not re.search(r"\b4242\b", reply.text)
 
 
