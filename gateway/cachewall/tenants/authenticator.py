@@ -51,7 +51,10 @@ class Authenticator:
         """
         credentials = _credentials_in(headers)
         if not 0 < len(credentials) <= _MAX_CREDENTIALS:
-            raise _unauthorized("Send one API key or token as `Authorization: Bearer`, `x-api-key` or `api-key`.")
+            refusal = _unauthorized("Send one API key or token as `Authorization: Bearer`, `x-api-key` or `api-key`.")
+            raise refusal.because(
+                "the request has too many credentials" if credentials else "the request has no credential"
+            )
 
         callers = []
         token_error = None
@@ -71,17 +74,30 @@ class Authenticator:
         if not callers:
             if token_error is not None:
                 raise token_error
-            raise _unauthorized("The API key is not valid.")
+            raise _unauthorized("The API key is not valid.").because(self._why_unknown(credentials))
         caller = callers[0]
         for other in callers:
             if other.policy is not caller.policy:
-                raise _unauthorized("The request carries the credentials of two tenants.")
+                refusal = _unauthorized("The request carries the credentials of two tenants.")
+                raise refusal.because("the request has the credentials of two tenants")
         return caller
 
     def _may_be_token(self, credential: str) -> bool:
         if not self._config.settings.issuers:
             return False
         return credential.count(".") == 2 and len(credential) <= _MAX_TOKEN_CHARACTERS
+
+    def _why_unknown(self, credentials: list[str]) -> str:
+        """Say, for the log, why none of the credentials was taken for a key or checked as a token."""
+        for credential in credentials:
+            dots = credential.count(".")
+            if dots == 2 and not self._config.settings.issuers:
+                return "a token was refused: no `issuers` are configured"
+            if dots == 2:
+                return f"a token was refused: it is longer than {_MAX_TOKEN_CHARACTERS} characters"
+            if dots == 4:
+                return "a token was refused: it is encrypted, and only signed ones are read"
+        return "the credential is not a JWT, and no policy has its hash among its `api_keys`"
 
     async def _authenticate_token(self, token: str, digest: str, key_sets: KeySets) -> Caller:
         cached = self._token_cache.get(digest)
@@ -90,13 +106,7 @@ class Authenticator:
 
         from cachewall.tenants import tokens  # PyJWT takes a while to import
 
-        try:
-            identity = await tokens.verify(token, self._config.settings.issuers, key_sets)
-        except tokens.TokenError as error:
-            raise _unauthorized(str(error)) from None
-        if identity.tenant is None or identity.tenant not in self._config.policies:
-            raise ApiError("forbidden", "The token names no tenant that its issuer may use here.")
-
+        identity = await tokens.verify(token, self._config.settings.issuers, key_sets, self._config.policies)
         caller = Caller(self._config.policies[identity.tenant], identity.subject)
         valid_until = min(identity.expires, time.time() + _TOKEN_CACHE_S)
         self._token_cache[digest] = _CachedToken(caller, valid_until)

@@ -23,6 +23,10 @@ _COOLDOWN_WITHOUT_KEYS_S = 1.0  # shorter, since none of the issuer's tokens wor
 _PUBLIC_KEY_TYPES = ("RSA", "EC", "OKP")
 
 
+class _DiscoveryError(Exception):
+    """An issuer's discovery document cannot be trusted. The message is for the log."""
+
+
 class _DiscoveryDocument(msgspec.Struct):
     issuer: str
     jwks_uri: str
@@ -69,7 +73,8 @@ class KeySets:
             message = "The issuer's keys cannot be fetched."
             if cached.own_trouble is not None:
                 message = "The gateway is short of resources, and cannot check the token just now."
-            raise ApiError("upstream_unavailable", message, headers={"retry-after": "2"})
+            error = ApiError("upstream_unavailable", message, headers={"retry-after": "2"})
+            raise error.because(f"a token for {issuer.issuer} was refused: the issuer's keys cannot be fetched")
         return cached.matching(key_id)
 
     async def refresh_stale(self, issuers: tuple[Issuer, ...]) -> None:
@@ -101,13 +106,17 @@ class KeySets:
     async def _refresh(self, issuer: Issuer, cached: _CachedKeys) -> None:
         started_at = time.monotonic()
         keys = []
+        cause = "it publishes no public signing key"
         cached.own_trouble = None
         try:
             keys = await self._fetch_signing_keys(issuer)
         except ApiError as error:
             cached.own_trouble = own_trouble(error) or descriptor_trouble()
+            cause = error.cause or error.message
+        except _DiscoveryError as error:
+            cause = str(error)
         except (msgspec.DecodeError, ValueError):
-            pass
+            cause = "its reply is not a discovery document or a set of keys"
         if cached.own_trouble is not None:  # This is no attempt, so stale keys are tried again at the next turn.
             log_own_trouble(cached.own_trouble, "an issuer's keys cannot be fetched just now")
             return
@@ -116,7 +125,7 @@ class KeySets:
             cached.keys = keys
         else:
             message = "an issuer's keys cannot be fetched; the last good ones stay"
-            log.warning(message, extra=fields(issuer=issuer.issuer))
+            log.warning(message, extra=fields(issuer=issuer.issuer, cause=cause))
 
     async def _fetch_signing_keys(self, issuer: Issuer) -> list[Jwk]:
         jwks_url = issuer.jwks_url
@@ -129,12 +138,12 @@ class KeySets:
         body = await self._fetch(issuer.issuer.rstrip("/") + "/.well-known/openid-configuration")
         document = msgspec.json.decode(body, type=_DiscoveryDocument)
         if document.issuer != issuer.issuer:
-            raise ValueError("the document is another issuer's")
+            raise _DiscoveryError("its discovery document has another `issuer`; the two must be exactly the same")
         allowed_schemes = ["https://"]
         if issuer.issuer.startswith("http://"):
             allowed_schemes.append("http://")
         if not document.jwks_uri.startswith(tuple(allowed_schemes)):
-            raise ValueError("the document leads off TLS")
+            raise _DiscoveryError("its discovery document leads off TLS")
         return document.jwks_uri
 
 

@@ -3,14 +3,18 @@
 import base64
 import hmac
 import json
+import logging
 import time
+from functools import partial
 
 import jwt
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from cachewall.config import settings
 from cachewall.tenants import authenticator, jwks
+from cachewall.tenants.claims import ClaimError, tenant_of
 from tests.support.servers import eventually
 from tests.support.standin import StandIn, chunk, events_of
 
@@ -97,7 +101,7 @@ def gateway(deploy, upstream, issuer, partner):
 def test_each_issuer_is_bound_to_its_keys_algorithms_and_tenants(gateway, issuer, partner):
     for tenant in ("a", "eu-1"):
         assert gateway.status_with(issuer.token(tenant)) == 200
-    for tenant in ("b", "eu-2", ["a"]):
+    for tenant in ("b", "eu-2", ["a", "b"]):
         assert gateway.status_with(issuer.token(tenant)) == 403
 
     assert gateway.status_with(partner.token("b", kid="one")) == 200
@@ -122,6 +126,94 @@ def test_the_audience_issuer_and_times_are_checked_with_leeway(gateway, issuer):
     ):
         assert gateway.status_with(issuer.token(**claims)) == 401
     assert "expired" in gateway.chat(headers=bearer(issuer.token(exp=1))).text
+
+
+def test_the_client_stands_for_the_audience_only_where_there_is_no_aud(deploy, upstream, issuer):
+    entry = {"issuer": issuer.root, "audience": ["app-7", 42], "tenants": "*", "tenant_claim": [CLAIM, "id"]}
+    gateway = deploy(upstream.url, settings={"issuers": [entry | {"audience": "another"}, entry]})
+    for claims, expected in (
+        ({"aud": None, "client_id": "app-7", "token_use": "access"}, 200),  # Cognito
+        ({"aud": None, "azp": "app-7"}, 200),  # Clerk, and Keycloak with no audience mapper
+        ({"aud": 42, "sub": 7, "jti": 1}, 200),
+        ({"aud": ["other", 42]}, 200),
+        ({"aud": "account", "azp": "app-7", "client_id": "app-7"}, 401),
+        ({"aud": [], "client_id": "app-7"}, 401),
+        ({"aud": None, "client_id": "app-8", "azp": "app-7"}, 401),
+        ({"aud": "app-77"}, 401),
+        ({"aud": {"app-7": {}}}, 401),
+        ({"aud": "app-7", "sub": ["ann"]}, 401),
+    ):
+        assert gateway.chat(headers=bearer(issuer.token(**claims))).status_code == expected, claims
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "expected"),
+    [
+        (["org"], 42, "42"),
+        (["org"], ["acme"], "acme"),
+        (["org"], ["/acme"], "acme"),
+        (["org"], {"acme": {"id": "f8d3"}}, "acme"),
+        (["org"], ["acme", {"acme": {"id": "f8d3"}}], "acme"),
+        (["org"], ["Everyone", "acme"], "acme"),
+        (["org", "id"], [{"id": "acme"}], "acme"),
+        (["org"], ["acme", "42"], None),
+        (["org"], ["acme", "globex"], None),  # a tenant, though not one of this issuer's
+        (["org"], ["acme", "eu-1"], None),  # one of this issuer's, though it has no policy
+        (["org"], {"acme": {}, "42": {}}, None),
+        (["org"], {"acme": False}, None),
+        (["org"], {"id": "acme"}, None),
+        (["org"], ["/globex/acme"], None),
+        (["org"], ["acme", None], None),
+        (["org"], [["acme"]], None),
+        (["org"], [], None),
+        (["org"], True, None),
+        (["org", "id"], [{"id": "acme"}, {"name": "Globex"}], None),
+        (["org", "id"], {"parent": {"id": "acme"}}, None),
+    ],
+)
+def test_a_claim_in_any_shape_must_name_exactly_one_tenant(path, value, expected):
+    entry = settings.Issuer("https://issuer", ("cachewall",), ("acme", "42", "id", "True", "eu-*"), tuple(path))
+    try:
+        tenant = tenant_of({"org": value}, entry, {"acme", "42", "id", "True", "globex"})
+    except ClaimError:
+        tenant = None
+    assert tenant == expected
+
+
+def test_the_requests_own_line_names_the_failed_check_and_holds_nothing_of_the_token(gateway, issuer, partner, caplog):
+    caplog.set_level(logging.INFO, "cachewall")
+    written = "WRITTEN-BY-A-STRANGER"
+    cases = [
+        (f"{written}.b.c", "cannot be read"),
+        (f"{written}.b." + "c" * 20_000, "longer than"),
+        (written, "no policy has its hash"),
+        (issuer.token(iss=written), "`iss` is not among"),
+        (issuer.token(iss=issuer.root + "/"), "slash"),
+        (partner.token("b", kid="two"), "`alg` is not among"),
+        (issuer.token(kid=written, key=RSA_KEY), "`kid` is unknown"),
+        (issuer.token(key=EC_KEY), "`alg` is not the algorithm"),
+        (issuer.token(key=NEXT_KEY), "signature"),
+        (issuer.token(exp=1), "expired"),
+        (issuer.token(exp=None), "no `exp`"),
+        (issuer.token(exp=written), "not a number"),
+        (issuer.token(nbf=time.time() + 600), "not valid yet"),
+        (issuer.token(aud=written), "`aud` has no value"),
+        (issuer.token(aud=None, client_id=written), "`client_id` is not"),
+        (issuer.token(**{CLAIM: None}), "no claim at"),
+        (issuer.token(written), "no tenant that"),
+        (issuer.token("eu-" + written), "has no policy"),
+        (issuer.token(["a", "b"]), "more than one"),
+    ]
+
+    def lines_of(request_id):
+        lines = [getattr(record, "fields", {}) for record in caplog.records]
+        return [line for line in lines if line.get("request_id") == request_id]
+
+    for token, expected in cases:
+        request_id = gateway.chat(headers=bearer(token)).headers["x-request-id"]
+        (line,) = eventually(partial(lines_of, request_id))
+        assert expected in line["cause"]
+        assert written not in str(line) and "eyJ" not in str(line)
 
 
 def test_no_none_no_algorithm_confusion_and_no_key_from_the_token(gateway, issuer, partner):
