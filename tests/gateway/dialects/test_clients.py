@@ -15,16 +15,20 @@ from tests.support.requests import SCHEMA
 
 QUESTION = {"role": "user", "content": "Weather? My card is 4111 1111 1111 1111."}
 FUNCTION = {"name": "weather", "description": "The weather.", "parameters": SCHEMA}
-REDACTING = {"a": {"redact": {"detect": ["cards"]}}}
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
-@pytest.fixture(params=["openai", "azure", "azure-v1"])
+def redacting(timing="auto"):
+    return {"a": {"redact": {"detect": ["cards"]}, "timing": timing}}
+
+
+@pytest.fixture(params=["openai held", "openai unheld", "azure", "azure-v1"])
 def client(request, deploy, provider, cleanup):
-    if request.param == "openai":
-        return deploy(provider.url, kind="openai", tenants=REDACTING).sdk("a")
+    if request.param.startswith("openai"):
+        timing = "always" if request.param == "openai held" else "off"
+        return deploy(provider.url, kind="openai", tenants=redacting(timing)).sdk("a")
     gateway, options = (
-        deploy(provider.root, kind="azure", tenants=REDACTING),
+        deploy(provider.root, kind="azure", tenants=redacting()),
         {"api_key": key_of("a"), "max_retries": 0},
     )
     if request.param == "azure":
@@ -86,8 +90,9 @@ def test_compaction_and_counting(client):
 
 
 @both_ways
-def test_messages_with_signed_thinking(deploy, provider, stream):
-    client = deploy(provider.root, kind="anthropic", tenants=REDACTING).anthropic("a")
+@pytest.mark.parametrize("timing", ["always", "off"])
+def test_messages_with_signed_thinking(deploy, provider, stream, timing):
+    client = deploy(provider.root, kind="anthropic", tenants=redacting(timing)).anthropic("a")
     options = {"model": "chat", "system": "Be brief.", "tools": [{"name": "weather", "input_schema": SCHEMA}]}
     options["extra_query"] = {"beta": "true"}
 
