@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+AGENTS := .venv/agents
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run demo drill test test-slow test-all stress fuzz lint format bench bench-gateway gpu
+.PHONY: run demo drill test test-slow test-all stress agents fuzz lint format bench bench-gateway gpu
 
 run: .venv/.run ## Start the backend and the gateway; ARGS="--port 9000" adds flags
 	@exec $(BIN)/cachewall up --dir local $(ARGS)
@@ -23,6 +24,12 @@ test-all: lint test test-slow ## Everything that CI runs
 
 stress: .venv/.dev ## 200,000 requests among faults, then abusive clients, and costly inputs at two sizes
 	$(BIN)/python -m tests.stress $(ARGS)
+
+agents: .venv/.dev ## Current Claude Code, Codex and Vercel AI SDK through the gateway; ARGS go to pytest
+	mkdir -p $(AGENTS) && cp tests/agents/package.json $(AGENTS)
+	cd $(AGENTS) && npm update --engine-strict && npm list
+	AGENTS=$(AGENTS) unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(BIN)/pytest tests/agents/trial.py -v --basetemp $(AGENTS)/runs $(ARGS)
 
 fuzz: .venv/.dev ## A minute for each parser; ARGS go to libFuzzer
 	$(BIN)/python -m tests.fuzz | xargs -I TARGET $(BIN)/python -m tests.fuzz TARGET -max_total_time=60 $(ARGS)
