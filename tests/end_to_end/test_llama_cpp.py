@@ -42,8 +42,8 @@ def test_the_sdks_get_a_real_answer(deploy, llama):
 def test_an_output_that_does_not_fit_is_served_as_it_is_directly(deploy, llama, dialect):
     field = "max_output_tokens" if dialect == "responses" else "max_tokens"
     body = plain(dialect, "The capital of France is", temperature=0, **{field: 128_000})
-    if dialect == "completions":
-        body["stop"] = "."
+    if dialect != "responses":  # which has no stop strings, and gets one sentence
+        body["stop_sequences" if dialect == "messages" else "stop"] = [" "]
     assert httpx.post(llama + PATHS[dialect].removeprefix("/v1"), json=body, timeout=120).status_code == 200
 
     reply = deploy(llama, kind="llamacpp", tenants={"a": {"cache": {"partition": "none"}}}).post(
