@@ -160,4 +160,6 @@ def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> Problem:
     lookalike = describe_lookalike("".join(nearby_lines))
     if lookalike:
         message += f"; there is {lookalike}"
+    elif any(line.startswith("```") for line in nearby_lines):
+        message += "; remove the lines of Markdown's code fence (```)"
     return Problem(str(path), line_index + 1, message)

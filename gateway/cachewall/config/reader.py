@@ -164,6 +164,8 @@ def _unknown_key_message(key: str, fields: _Fields) -> str:
     lookalike = describe_lookalike(key)
     if lookalike:
         return f"the key has {lookalike}"
+    if key.isdigit():
+        return "unknown key; between braces a comma ends a value, so write numbers without one, as 1000 or 1.5"
     return f"unknown key; {suggest(key, fields.hints)}"
 
 

@@ -1,5 +1,6 @@
 """Warns of settings that are valid, but risky or probably not meant."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
@@ -51,6 +52,9 @@ def _issuer_warnings(settings: Settings) -> Iterator[str]:
 def _policy_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
     group_sizes = Counter(policy.cache.group for policy in policies.values())
     for tenant, policy in policies.items():
+        plain_name = unicodedata.normalize("NFKC", tenant)
+        if plain_name != tenant:
+            yield f"{tenant} has full-width or other look-alike characters, so it is not the tenant {plain_name}"
         if not policy.api_keys and not settings.issuers:
             yield f"{tenant} has no API key, so it cannot call"
         if policy.cache.partition == "none":

@@ -74,6 +74,11 @@ def test_text_stays_as_typed(deployment, name):
     assert policy_of(deployment, f"tenant: {name}").tenant == name
 
 
+def test_a_name_in_full_width_letters_gets_a_warning(deployment):
+    (deployment.folder / "policies/wide.yaml").write_text("tenant: \uff41\uff43\uff4d\uff45\n")
+    assert any("not the tenant acme" in warning for warning in load_config(deployment.path).warnings)
+
+
 def test_false_means_off(deployment):
     policy = policy_of(deployment, "tenant: a\ntiming: false\ncanaries: off")
     assert (policy.timing, policy.canaries) == ("off", "off")
@@ -101,6 +106,8 @@ MISTAKES = [
     ("version: 2\ntenant: a", "this release reads version 1"),
     ("tenant: a\n---\ntenant: b", ":3: a second YAML document"),
     ("tenant: a\ncache:\n\tscope: user", "a tab"),
+    ("```yaml\ntenant: a\n```\n", "code fence"),
+    ("tenant: a\nlimits: {concurrency: 1,200}", "a comma ends a value"),
     ("tenant: \u201ca\u201d", "typographic quote"),
     ("tenant: caf\xe9".encode("latin-1"), "save it as UTF-8"),
     ("tenant: !!python/object/apply:os.getcwd []", "expected a single value"),
