@@ -57,3 +57,13 @@ def test_an_output_that_does_not_fit_is_served_as_it_is_directly(deploy, llama, 
 def test_its_own_refusal_of_a_long_prompt_gets_anthropics_words(deploy, llama):
     reply = deploy(llama, kind="generic").post(PATHS["messages"], json=plain("messages", "word " * 3000))
     assert re.fullmatch(r"prompt is too long: 3\d\d\d tokens > 2048 maximum", reply.json()["error"]["message"])
+
+
+def test_the_engines_own_fields_give_the_answer_that_they_give_directly(deploy, llama):
+    gateway = deploy(llama, kind="llamacpp")
+    fields = {"grammar": 'root ::= "Oslo quiz"', "chat_template_kwargs": {"enable_thinking": False}, "n_predict": 20}
+    body = plain("chat", repeat_penalty=1.1, **fields)
+    direct, through = httpx.post(f"{llama}/chat/completions", json=body, timeout=60), gateway.chat(**body)
+    assert "x-cachewall-dropped" not in through.headers
+    assert through.json()["choices"][0]["message"] == direct.json()["choices"][0]["message"]
+    assert through.json()["choices"][0]["message"]["content"] == "Oslo quiz"

@@ -1,6 +1,6 @@
 """The request that would go upstream, built without a gateway."""
 
-from cachewall.calls.outbound import Walls, build_call
+from cachewall.calls.outbound import Walls, build_call, rebuild
 from cachewall.config.policy import ReplicaConfig
 from cachewall.config.settings import Upstream
 from cachewall.dialects.table import DIALECTS
@@ -12,11 +12,17 @@ from cachewall.walls.partition import Partition
 KEYRING, OWN, OTHER = Keyring("s" * 32), Partition("a", ("tenant", "a")), Partition("b", ("tenant", "b"))
 
 
-def route_of(kind):
-    upstream = Upstream(kind, (ReplicaConfig("http://x"),))
+def route_of(kind, allow_fields=()):
+    upstream = Upstream(kind, (ReplicaConfig("http://x"),), allow_fields=allow_fields)
     return Route("chat", "served", "pool", upstream, KINDS[kind], (), None, None, False)
 
 
-def build(dialect, request, kind="vllm", force_stream=False, redactor=None, **walls):
+def build(dialect, request, kind="vllm", force_stream=False, redactor=None, allow_fields=(), **walls):
     walls = Walls(KEYRING, OWN, **{"salt": True, "marker": False, "scan": True, **walls})
-    return build_call(DIALECTS[dialect], request, route_of(kind), walls, force_stream=force_stream, redactor=redactor)
+    return build_call(
+        DIALECTS[dialect], request, route_of(kind, allow_fields), walls, force_stream=force_stream, redactor=redactor
+    )
+
+
+def form_of(dialect, request, kind, allow_fields=()):
+    return rebuild(DIALECTS[dialect], request, route_of(kind, allow_fields), KEYRING, OWN, None).form

@@ -33,6 +33,7 @@ from cachewall_wire.long_job import checkpoint
 _MAX_COUNTED_PROMPTS = 2048  # of a batch
 _COUNTS_AT_ONCE = 8
 _SHORT_PROMPT_BYTES = 256
+_TEMPLATE_SETTINGS = ("chat_template_kwargs", "documents", "add_generation_prompt", "continue_final_message")
 _CHOICES_OF_ANY_TOOL = (None, "auto", "required", {"type": "auto"}, {"type": "any"})
 
 
@@ -111,6 +112,7 @@ async def _count_upstream(counter: TokenCounter, call: WalledCall, *, ask_histor
 
     if call.dialect.name == "chat":
         prompt = {key: request[key] for key in ("messages", "tools") if request.get(key)}
+        prompt |= _template_settings(request)
         size = PromptSize.of_count(await counter.tokenize(prompt), exact=exact)
         if kind.counts_media and kind.tokenizer != "llamacpp":  # Its /apply-template discards files.
             return size
@@ -128,12 +130,17 @@ async def _count_as_chat(counter: TokenCounter, call: WalledCall) -> PromptSize:
     if not call.route.kind.tokenizer:
         raise NoCounterError
     transcript = await counter.resources.run(partial(transcript_for, call), is_long=counter.is_large)
-    prompt: Json = {"messages": transcript.messages}
+    prompt: Json = {"messages": transcript.messages, **_template_settings(call.request)}
     if transcript.tools:
         prompt["tools"] = transcript.tools
     exact = await counter.resources.run(partial(is_plain_text, call), is_long=counter.is_large)
     size = PromptSize.of_count(await counter.tokenize(prompt), exact=exact)
     return await _add_uncounted_parts(counter, size, call)
+
+
+def _template_settings(request: Json) -> Json:
+    """Return the fields that change what a chat template prints, which a tokenizing route takes too."""
+    return {key: request[key] for key in _TEMPLATE_SETTINGS if request.get(key) is not None}
 
 
 async def _count_batch(counter: TokenCounter, request: Json) -> PromptSize:

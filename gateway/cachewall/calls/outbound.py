@@ -10,6 +10,7 @@ import msgspec
 
 from cachewall.calls.additions import NO_FIELDS, Fields, add_stream_fields
 from cachewall.dialects.base import Dialect
+from cachewall.dialects.extensions import WHEN_ALLOWED, refused_unless_empty
 from cachewall.dialects.forms import UNKNOWN_TYPE, Form
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.marking import Marker
@@ -286,11 +287,15 @@ def _schema_for(dialect: Dialect, kind: Kind, allow_fields: tuple[str, ...]) -> 
     """Narrow a dialect to the fields that a kind takes, and add those that the operator allows."""
     taken = kind.fields | set(allow_fields)
     withheld = (dialect.optional | kind.rejects) - taken
-    allowed: dict[str, Rebuilder] = {}
-    if dialect.runs_model:
-        allowed = dict.fromkeys(allow_fields, free_json)
-    known = {name: rebuilder for name, rebuilder in dialect.request_fields.items() if name not in withheld}
-    return _Schema(object_of(allowed | known, dialect.required), dialect.optional_inside - taken)
+    fields = {name: rebuilder for name, rebuilder in dialect.request_fields.items() if name not in withheld}
+    fields |= {name: refused_unless_empty(name) for name in withheld & dialect.binding}
+    for name in allow_fields:
+        if name in WHEN_ALLOWED and (dialect.runs_model or name in fields):
+            fields[name] = WHEN_ALLOWED[name]
+        elif dialect.runs_model:
+            fields.setdefault(name, free_json)
+    withheld_inside = (dialect.optional_inside | kind.rejects_inside) - taken
+    return _Schema(object_of(fields, dialect.required), withheld_inside)
 
 
 def _header_list(names: Collection[str]) -> str:

@@ -83,6 +83,8 @@ def is_plain_text(call: WalledCall) -> bool:
     """Whether the prompt is made only of text turns, of which a template leaves none out."""
     if call.media or call.refers_to_stored or call.has_unknown or call.request.get("tools"):
         return False
+    if call.request.get("chat_template_kwargs") or call.request.get("documents"):
+        return False
     turns = call.request.get("messages") or call.request.get("input") or ""
     if isinstance(turns, str):
         return True

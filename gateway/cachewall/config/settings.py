@@ -24,7 +24,7 @@ from cachewall.config.values import (
     integer_parser,
 )
 from cachewall.providers.kinds import KINDS
-from cachewall.providers.unsafe_fields import UNSAFE_FIELDS
+from cachewall.providers.unsafe_fields import why_unsafe
 from cachewall_wire.body import MAX_BODY_BYTES
 
 LEAST_DEFAULT_MEMORY_BYTES = 2**30
@@ -42,10 +42,7 @@ def _parse_extra_field(text: str) -> str:
     """Check the name of a request field that the operator wants forwarded. One that could open a wall is refused."""
     if not text.replace("-", "_").isidentifier():
         raise ValueError(f"{quoted(text)} is not the name of one top-level field")
-    reason = UNSAFE_FIELDS.get(text)
-    if reason is None and text.startswith("return_"):
-        reason = UNSAFE_FIELDS["return_*"]
-    if reason:
+    if reason := why_unsafe(text):
         raise ValueError(f"{text!r} cannot be forwarded: it {reason}")
     return text
 

@@ -53,6 +53,7 @@ class Dialect:
     request_fields: ClassVar[Mapping[str, Rebuilder]]  # every top-level field that is safe for some kind
     optional: ClassVar[frozenset[str]] = frozenset()  # the top-level fields that only some kinds take
     optional_inside: ClassVar[frozenset[str]] = frozenset()  # the fields at any depth that only some kinds take
+    binding: ClassVar[frozenset[str]] = frozenset()  # those that are refused, not dropped, where a kind lacks them
     required: ClassVar[tuple[str, ...]]
     builder: ClassVar[type[ReplyBuilder]]
     headers: ClassVar[Mapping[str, str | None]] = {}  # the tenant's headers that go upstream, with their defaults

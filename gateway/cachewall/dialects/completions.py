@@ -1,15 +1,15 @@
 """OpenAI's legacy completions: what a request may hold, and how its reply is rebuilt."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import msgspec
 
 from cachewall.dialects import forms
 from cachewall.dialects.base import GenerationOptions, Opening
-from cachewall.dialects.choices.reply import ChoicesBuilder, join_logprobs, last_finish_reason
-from cachewall.dialects.choices.request import COMMON_FIELDS, ENGINE_SAMPLING_FIELDS, ChoicesDialect
-from cachewall.dialects.choices.structs import Choice, UpstreamReply
+from cachewall.dialects.choices.fields import COMMON_FIELDS, OPTIONAL_COMMON_FIELDS
+from cachewall.dialects.choices.reply import ChoicesBuilder, finish_reason_of, join_logprobs
+from cachewall.dialects.choices.request import ChoicesDialect
+from cachewall.dialects.choices.structs import Choice, Logprobs, UpstreamReply, written_if_null
 from cachewall.dialects.forms import Form
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.rebuilders import BOOLEAN, INTEGER, TEXT, array_of, by_json_type
@@ -41,16 +41,16 @@ def _prompt_array(value: list[Any], visitor: Visitor) -> Any:
 PROMPTS = by_json_type({str: TEXT, list: _prompt_array})
 
 
-class _Logprobs(msgspec.Struct, gc=False):
-    tokens: list[str] | None = None
-    token_logprobs: list[float | None] | None = None
-    top_logprobs: list[dict[str, float] | None] | None = None
-    text_offset: list[int] | None = None
+class _Logprobs(Logprobs):
+    tokens: list[str] | None = written_if_null()
+    token_logprobs: list[float | None] | None = written_if_null()
+    top_logprobs: list[dict[str, float] | None] | None = written_if_null()
+    text_offset: list[int] | None = written_if_null()
 
 
 class _TextChoice(Choice, kw_only=True):
-    text: str = ""
-    logprobs: _Logprobs | None = None
+    text: str | None = msgspec.field(default_factory=str)  # so that an empty one is written
+    logprobs: _Logprobs | None = written_if_null()
 
 
 class CompletionBuilder(ChoicesBuilder):
@@ -62,23 +62,15 @@ class CompletionBuilder(ChoicesBuilder):
     chunk_decoder = whole_decoder
 
     def _scan_whole(self, choice: _TextChoice) -> None:
-        self._watch_logprobs(choice)
+        self._count_output(choice.text or "")
+        choice.text = self.scanner.whole(choice.text or "")
+
+    def _scan_chunk(self, choice: _TextChoice) -> bool:
+        if not choice.text:
+            return False
         self._count_output(choice.text)
-        choice.text = self.scanner.whole(choice.text)
-
-    def _scan_chunk(self, choice: _TextChoice) -> list[Hashable] | None:
-        self._watch_logprobs(choice)
-        channel = (choice.index,)
-        if choice.text:
-            self._count_output(choice.text)
-            choice.text = self.scanner.feed(channel, choice.text)
-        elif not choice.logprobs:
-            return None
-        return [channel]
-
-    def _watch_logprobs(self, choice: _TextChoice) -> None:
-        if choice.logprobs:
-            self.scanner.watch(choice.index, "".join(choice.logprobs.tokens or ()))
+        choice.text = self.scanner.feed((choice.index,), choice.text)
+        return True
 
     def _chunk_with_text(self, channel: tuple[int], text: str) -> Choice:
         return _TextChoice(index=channel[0], text=text)
@@ -86,8 +78,8 @@ class CompletionBuilder(ChoicesBuilder):
     def _join_chunks(self, chunks: list[_TextChoice]) -> Choice:
         return _TextChoice(
             index=chunks[0].index,
-            finish_reason=last_finish_reason(chunks),
-            text="".join(chunk.text for chunk in chunks),
+            finish_reason=finish_reason_of(chunks),
+            text="".join(chunk.text or "" for chunk in chunks),
             logprobs=join_logprobs([chunk.logprobs for chunk in chunks]),
         )
 
@@ -99,13 +91,13 @@ class Completions(ChoicesDialect):
     operation = "text_completion"
     path = "/completions"
     required = ("model", "prompt")
-    optional = frozenset(ENGINE_SAMPLING_FIELDS)
+    optional = frozenset(OPTIONAL_COMMON_FIELDS)
     builder = CompletionBuilder
     chunk_object = "text_completion"
     layouts = (forms.TEXT, forms.TOKEN_IDS, forms.BATCH)
     request_fields = {
         **COMMON_FIELDS,
-        **ENGINE_SAMPLING_FIELDS,
+        **OPTIONAL_COMMON_FIELDS,
         "prompt": PROMPTS,
         "suffix": TEXT,
         "echo": BOOLEAN,

@@ -7,8 +7,9 @@ from cachewall.dialects.choices.structs import UpstreamUsage
 from cachewall.dialects.completions import OPENING_LENGTH, PROMPTS
 from cachewall.dialects.decoding import decode
 from cachewall.dialects.events import WholeReply
+from cachewall.dialects.extensions import PROVIDER
 from cachewall.dialects.json_values import Json
-from cachewall.dialects.rebuilders import HINT, INTEGER, OPAQUE, STRING
+from cachewall.dialects.rebuilders import BOOLEAN, HINT, INTEGER, OPAQUE, STRING, fields_of
 from cachewall.dialects.replies import ReplyBuilder
 from cachewall.dialects.upstream_errors import RawUpstreamError, malformed_reply
 
@@ -60,7 +61,19 @@ class Embeddings(Dialect):
     required = ("model", "input")
     builder = EmbeddingsBuilder
     streams = False
-    request_fields = {"model": OPAQUE, "input": PROMPTS, "dimensions": INTEGER, "encoding_format": STRING, "user": HINT}
+    optional = binding = frozenset(["lora_path"])
+    request_fields = {
+        "model": OPAQUE,
+        "input": PROMPTS,
+        "user": HINT,
+        "provider": PROVIDER,
+        "lora_path": STRING,
+        # Each of these changes the vectors or their encoding, so every kind is sent it.
+        **fields_of(INTEGER, "dimensions output_dimension embd_normalize"),
+        **fields_of(STRING, "encoding_format embedding_type embed_dtype output_dtype endianness"),
+        **fields_of(STRING, "input_type task task_type prompt_name"),
+        **fields_of(BOOLEAN, "normalize normalized use_activation add_special_tokens late_chunking"),
+    }
 
     def opening(self, request: Json) -> Opening:
         return Opening(system_text="", first_turn=str(request["input"][:OPENING_LENGTH]))

@@ -15,6 +15,7 @@ class ChoicesChunk(Struct, gc=False):
     """One chunk of a chat or completions stream, with the next piece of one or more choices."""
 
     choices: list[Any]
+    extras: dict[str, Any] | None = None  # the fields beside them, such as `citations`
 
 
 class UsageChunk(Struct, gc=False):

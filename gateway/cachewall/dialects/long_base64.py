@@ -2,6 +2,7 @@
 
 import base64
 import string
+from collections.abc import Callable, Iterable
 
 from cachewall.walls.slices import SLICE_LENGTH, concatenate, slices_of
 
@@ -46,8 +47,27 @@ def _decode_whole_groups(characters: bytes) -> tuple[bytes, bytes, bool]:
     return data[: 3 * groups], rest, False
 
 
+def join(pieces: Iterable[str]) -> str:
+    """Join pieces of base64, each of which may end in padding of its own. Raises `ValueError` at anything else."""
+    groups: list[list[str]] = [[]]
+    length = 0
+    for piece in filter(None, pieces):
+        groups[-1].append(piece)
+        length += len(piece)
+        if piece.endswith("=") and length % 4 == 0:
+            groups.append([])
+    texts = [concatenate(group) for group in groups if group]
+    if len(texts) <= 1:
+        return "".join(texts)
+    return _encode(b"".join(decode(text, padding=b"==") for text in texts), base64.b64encode)
+
+
 def encode_url_safe(data: bytes) -> str:
     """Return what `base64.urlsafe_b64encode` does, as text."""
+    return _encode(data, base64.urlsafe_b64encode)
+
+
+def _encode(data: bytes, encode: Callable[[bytes], bytes]) -> str:
     step = 3 * SLICE_LENGTH
     pieces = (data[start : start + step] for start in range(0, len(data), step))
-    return concatenate(base64.urlsafe_b64encode(piece).decode() for piece in pieces)
+    return concatenate(encode(piece).decode() for piece in pieces)

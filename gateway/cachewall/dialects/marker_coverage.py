@@ -26,7 +26,9 @@ _NOT_SETTINGS = frozenset(
     tool_choice function_call stop stop_sequences stop_token_ids logit_bias metadata prediction include
     context_management compaction cache_control container
     previous_response_id conversation background_options user safety_identifier
-    prompt_cache_key prompt_cache_options prompt_cache_retention moderation""".split()  # noqa: SIM905
+    prompt_cache_key prompt_cache_options prompt_cache_retention moderation session_id provider extra_body google
+    safety_settings safety_model image_config allowed_token_ids bad_words stop_regex samplers
+    dry_sequence_breakers""".split()  # noqa: SIM905
 )
 
 
@@ -51,6 +53,8 @@ def uncovered_tool_settings(*, built_in_tools: Sequence[Json], custom_tools: Seq
 
 def uncovered_settings(request: Json) -> str:
     """Check a request's top-level settings, and its choice of tool."""
+    if request.get("plugins"):  # OpenRouter's may put what they find ahead of the conversation.
+        return forms.BUILT_IN_TOOL
     for field, value in request.items():
         if field not in _NOT_SETTINGS and not has_only_words(_without_schema(field, value)):
             return forms.FREE_SETTING

@@ -18,6 +18,11 @@ _UNREAD_KEYS = frozenset(
     ["type", "id", "signature", "encrypted_content", "image_url", "file_data", "audio_url", "result", "cache_control"]
 )
 
+_READ_PART_TYPES = ("text", "refusal", "thinking", "reasoning", "tool_reference")  # of a chat message
+_MODEL_OUTPUT_KEYS = frozenset(
+    ["annotations", "executed_tools", "reasoning_text", "reasoning_details", "thinking_blocks"]
+)
+
 
 class PlainChat(NamedTuple):
     """A conversation in any dialect, reduced to what a chat template takes."""
@@ -67,9 +72,12 @@ def _from_chat(request: Json) -> PlainChat:
     for message in request["messages"]:
         checkpoint()
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-        messages.append(message | {"content": reasoning + _content_text(message.get("content"))})
+        text = reasoning + _content_text(message.get("content"))
+        if not _MODEL_OUTPUT_KEYS.isdisjoint(message):
+            text += _model_output_text(message, has_reasoning=bool(reasoning))
+        messages.append(message | {"content": text})
     schema = object_at(request, "response_format").get("json_schema")
-    extra = _json_text(schema) + _json_text(request.get("functions"))
+    extra = _json_text(schema) + _json_text(request.get("functions")) + _template_text(request)
     return PlainChat(messages, request.get("tools") or [], extra)
 
 
@@ -77,7 +85,28 @@ def _content_text(content: Any) -> str:
     """Return the text of a chat message's content."""
     if not isinstance(content, list):
         return text_of(content)
-    return "".join(part.text if isinstance(part, UnknownObject) else text_of([part]) for part in content)
+    return "".join(map(_part_text, content))
+
+
+def _part_text(part: Json) -> str:
+    if isinstance(part, UnknownObject) or part.get("type") in _READ_PART_TYPES:
+        return "".join(_readable_texts(part))
+    return ""
+
+
+def _model_output_text(message: Json, *, has_reasoning: bool) -> str:
+    """Return the text that an earlier reply had beside its content. Blocks of reasoning may repeat its reasoning."""
+    values = [message.get("annotations"), message.get("executed_tools"), message.get("reasoning_text")]
+    if not has_reasoning:
+        for block in (message.get("reasoning_details") or []) + (message.get("thinking_blocks") or []):
+            checkpoint()
+            values += [block.get("text"), block.get("summary"), block.get("thinking")]
+    return "".join(_readable_texts(values))
+
+
+def _template_text(request: Json) -> str:
+    """Return what a request gives the chat template beside its conversation."""
+    return _json_text(request.get("documents")) + _json_text(request.get("chat_template_kwargs"))
 
 
 def _from_messages_or_responses(request: Json) -> PlainChat:
@@ -93,7 +122,7 @@ def _from_messages_or_responses(request: Json) -> PlainChat:
     tools = [_as_function_tool(tool) for tool in request.get("tools") or ()]
     output_settings = request.get("text") or request.get("output_config") or {}
     schema = object_at(output_settings, "format").get("schema")
-    return PlainChat(messages, tools, _json_text(schema))
+    return PlainChat(messages, tools, _json_text(schema) + _template_text(request))
 
 
 def _as_message(turn: Json) -> Json:

@@ -44,6 +44,8 @@ _TYPE_NAMES = {
 _UNCHANGED_TYPES: dict[Rebuilder, set[type]] = {}  # the types that each rebuilder returns as they are
 _TEXT_REBUILDERS: set[Rebuilder] = set()  # those that return a string as it is, unless the visitor reads text
 
+_OMITTED_IF_NULL: set[Rebuilder] = set()
+
 
 def by_json_type(rebuilders: Mapping[type, Rebuilder]) -> Rebuilder:
     """Declare a value that may have any of these JSON types, each with its own rebuilder."""
@@ -128,7 +130,7 @@ def object_of(fields: Mapping[str, Rebuilder], required: Collection[str] = ()) -
                 else:
                     visitor.note_dropped(key)
             elif element is None:
-                if fields[key] not in (forbidden, STORED_ID):
+                if fields[key] not in (forbidden, STORED_ID) and fields[key] not in _OMITTED_IF_NULL:
                     rebuilt[key] = None
             else:
                 path.append(key)
@@ -204,6 +206,12 @@ def tree_of(keys: str = "", text_keys: str = "", *, is_open: bool = False, **spe
     text_tree = tree_with(TEXT)
     rebuild_object = object_of(fields_of(string_tree, keys) | fields_of(text_tree, text_keys) | special_fields)
     return string_tree
+
+
+def omitted_if_null(rebuilder: Rebuilder) -> Rebuilder:
+    """Declare a field for which an SDK writes null by itself, and which a strict upstream may not know."""
+    _OMITTED_IF_NULL.add(rebuilder)
+    return rebuilder
 
 
 def fields_of(rebuilder: Rebuilder, keys: str) -> dict[str, Rebuilder]:

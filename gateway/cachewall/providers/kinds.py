@@ -29,6 +29,7 @@ class Kind:
     # What a request to it holds.
     fields: frozenset[str] = frozenset()  # the optional fields of a dialect that it takes
     rejects: frozenset[str] = frozenset()  # the standard fields that it does not take
+    rejects_inside: frozenset[str] = frozenset()  # the keys below the top level that it does not take
     renamed: Mapping[str, str] = field(default_factory=dict)  # request fields that it knows by another name
     forced: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # fields always set, by dialect
     streams_schemas: bool = True  # It streams a reply that has a `response_format`.
@@ -77,11 +78,33 @@ _ALL_DIALECTS = "chat completions embeddings responses messages"
 _OPENAI_DIALECTS = _speaks("chat completions embeddings responses")
 _OPENAI_FIELDS = _names(
     """prompt_cache_key safety_identifier verbosity modalities prediction audio web_search_options background
-    prompt_cache_breakpoint prompt_cache_options"""
+    prompt_cache_breakpoint prompt_cache_options prompt_cache_retention store metadata"""
 )
 _SAMPLING_FIELDS = _names("top_k min_p repetition_penalty")
-_ENGINE_FIELDS = _SAMPLING_FIELDS | _names(
-    "min_tokens ignore_eos stop_token_ids skip_special_tokens reasoning_content reasoning"
+_BACKEND_FIELDS = _SAMPLING_FIELDS | _names("min_tokens ignore_eos stop_token_ids skip_special_tokens")
+_REASONING_FIELDS = _names("reasoning reasoning_content reasoning_details index include_reasoning thinking")
+_TEMPLATE_FIELDS = _names("chat_template_kwargs add_generation_prompt continue_final_message")
+_ENGINE_FIELDS = (
+    _BACKEND_FIELDS
+    | _REASONING_FIELDS
+    | _TEMPLATE_FIELDS
+    | _names(
+        """length_penalty spaces_between_special_tokens add_special_tokens include_stop_str_in_output no_stop_trim
+        repetition_detection watermarking separate_reasoning modalities audio"""
+    )
+)
+_LLAMACPP_FIELDS = _names(
+    """top_k min_p typical_p top_n_sigma repeat_penalty repeat_last_n mirostat mirostat_tau mirostat_eta dynatemp_range
+    dynatemp_exponent dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
+    xtc_probability xtc_threshold min_keep samplers ignore_eos reasoning_content reasoning_format
+    thinking_budget_tokens parse_tool_calls n_predict"""
+)
+_LLAMACPP_RENAMED = {"n_predict": "max_tokens"}  # so that the door and the limits see it
+_OUTPUT_FIELDS = _names("verbosity modalities audio image_config prediction web_search_options")
+# Of Mistral, Perplexity, Qwen, MiniMax and others that have no row of their own.
+_OTHER_PROVIDERS_FIELDS = _names(
+    """random_seed prompt_mode top_a enable_thinking thinking_budget enable_search reasoning_split reasoning_history
+    return_citations return_images return_videos return_related_questions extra_content store prompt_cache_retention"""
 )
 _EVERY_CALLER = "every caller of the server"
 
@@ -90,7 +113,11 @@ KINDS: Mapping[str, Kind] = {
         dialects=_speaks("chat completions", salt_field="cache_salt"),
         shared_by="no other caller, unless it runs with --unsalted shared",
         owner_field="cache_owner",
-        fields=_ENGINE_FIELDS - {"reasoning", "reasoning_content"},
+        fields=_BACKEND_FIELDS,
+        rejects_inside=_names(
+            """annotations images executed_tools thinking_blocks reasoning_text reasoning_opaque
+            provider_specific_fields phase"""
+        ),
         self_hosted=True,
         health_path="/readyz",
         capacity="cachewall",
@@ -136,7 +163,8 @@ KINDS: Mapping[str, Kind] = {
             "messages": {"n_cache_reuse": 0},
             "completions": {"cache_prompt": False},
         },
-        fields=_names("top_k min_p ignore_eos reasoning_content reasoning_format"),
+        fields=_LLAMACPP_FIELDS | _TEMPLATE_FIELDS,
+        renamed=_LLAMACPP_RENAMED,
         headers={"connection": "close"},  # Some builds fail the request that follows a stream on its connection.
         self_hosted=True,
         health_path="/health",
@@ -192,7 +220,7 @@ KINDS: Mapping[str, Kind] = {
     "gemini": Kind(
         dialects=_speaks("chat embeddings"),
         shared_by="the whole project",
-        fields=_names("extra_content"),
+        fields=_names("extra_content modalities audio web_search_options"),
         rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
         reasoning_in_total=True,
         stops_after_calls=True,
@@ -202,7 +230,7 @@ KINDS: Mapping[str, Kind] = {
     "deepseek": Kind(
         dialects={"chat": "user_id", "messages": "metadata.user_id"},
         shared_by="the whole account",
-        fields=_names("reasoning_content thinking"),
+        fields=_names("reasoning_content thinking index"),
         messages_prefix="/anthropic/v1",
         least_cached_tokens=256,
         warm_sends=2,
@@ -210,39 +238,52 @@ KINDS: Mapping[str, Kind] = {
     "fireworks": Kind(
         dialects=_speaks("chat completions", salt_field="prompt_cache_isolation_key") | {"embeddings": None},
         shared_by="the whole account or deployment",
-        fields=_SAMPLING_FIELDS | _names("ignore_eos reasoning_content prompt_cache_key prediction"),
+        fields=_SAMPLING_FIELDS
+        | _names(
+            """ignore_eos typical_p mirostat_lr mirostat_target reasoning_content reasoning_history thinking
+            safe_tokenization prompt_cache_key prediction metadata index"""
+        ),
         least_cached_tokens=256,
     ),
     "groq": Kind(
         dialects=_speaks("chat responses"),
         streams_schemas=False,
         shared_by="the whole organisation",
-        fields=_names("reasoning_format"),
+        fields=_names(
+            "reasoning reasoning_format include_reasoning documents citation_options disable_tool_validation"
+        ),
         rejects=_names("logit_bias logprobs top_logprobs"),
     ),
     "together": Kind(
         dialects=_speaks("chat completions embeddings"),
         shared_by="the provider's fleet, with no boundary stated between its customers",
-        fields=_SAMPLING_FIELDS | _names("reasoning reasoning_content"),
+        fields=_SAMPLING_FIELDS | _names("reasoning reasoning_content chat_template_kwargs index"),
     ),
     "openrouter": Kind(
         dialects=_speaks(_ALL_DIALECTS),
         shared_by="whoever shares OpenRouter's account at the provider that it picks",
         refuses_long_prompt=False,
         fields=_SAMPLING_FIELDS
-        | _names("prompt_cache_key verbosity reasoning reasoning_details cache_control prediction"),
+        | _REASONING_FIELDS
+        | _OUTPUT_FIELDS
+        | _names(
+            """top_a prompt_cache_key prompt_cache_options prompt_cache_breakpoint session_id cache_control metadata
+            prompt_cache_retention plugins chat_template_kwargs extra_content"""
+        ),
         warm_sends=2,
     ),
     "cloudflare": Kind(
         dialects=_speaks("chat embeddings responses"),
         shared_by="callers that the provider does not state",
         refuses_long_prompt=False,
+        fields=_SAMPLING_FIELDS | _names("reasoning reasoning_content chat_template_kwargs"),
         warm_sends=2,
     ),
     "generic": Kind(
         dialects=_speaks(_ALL_DIALECTS),
         shared_by="callers that are not known",
-        fields=_names("reasoning_content"),
+        fields=_ENGINE_FIELDS | _LLAMACPP_FIELDS | _OUTPUT_FIELDS | _OTHER_PROVIDERS_FIELDS,
+        renamed=_LLAMACPP_RENAMED,
         steady_counts=False,
         refuses_long_prompt=False,
     ),

@@ -4,9 +4,36 @@
 # by its path, with the `type` of each object in brackets, and `*` stands for anything. `unknown` means that it passes
 # only by the default for unknown types. Requests are walked on the kinds `openai` and `anthropic`, on a shared account.
 
-chat requests: {}
-chat replies: {}
-chat events: {}
+chat requests:
+  rewritten:
+    The upstream has its own name for the model: .model
+    A hint becomes one that no other partition can have: .prompt_cache_key .safety_identifier .user
+    A sealed id is opened: .audio.voice.id .messages.audio.id *.file_id
+  dropped:
+    It changes the operator's price, so it needs `allow_fields`: .service_tier
+    The padding that it asks for is never passed on: .stream_options.include_obfuscation
+    The SDK does not say what these objects hold, and only a tool's type and name are kept: "*.allowed_tools.tools"
+
+chat replies:
+  rewritten:
+    The gateway gives its own: .id .model
+    An id is sealed: "*.audio.id"
+    It shows when the upstream finished: "*.audio.expires_at"
+    It is the sum of the counts shown: .usage.total_tokens
+  dropped:
+    It tells of the cache, and is shown only with `signals` set to `show`: .usage.prompt_tokens_details
+    It tells which of the provider's servers answered: .service_tier .system_fingerprint
+    It belongs to a stored completion, which no tenant can read back: .metadata
+
+chat events:
+  rewritten:
+    The gateway gives its own: .id .model
+    An id is sealed: "*.audio.id"
+    It shows when the upstream finished: "*.audio.expires_at"
+  dropped:
+    It tells which of the provider's servers answered: .service_tier .system_fingerprint
+    It is random padding: .obfuscation
+    It comes in a last chunk of its own, if the request asked for it: .usage
 
 responses requests:
   rewritten:

@@ -4,10 +4,11 @@ from cachewall.dialects import forms
 from cachewall.dialects.base import GenerationOptions, Opening
 from cachewall.dialects.chat.fields import OPTIONAL_FIELDS, OPTIONAL_INNER_KEYS, REQUEST_FIELDS
 from cachewall.dialects.chat.reply import ChatBuilder
+from cachewall.dialects.choices.fields import BINDING_FIELDS, OUTPUT_FORM_FIELDS
 from cachewall.dialects.choices.request import ChoicesDialect
 from cachewall.dialects.conversations import SYSTEM_ROLES, is_call_or_result, layout_of
 from cachewall.dialects.forms import Form
-from cachewall.dialects.json_values import Json, object_at, text_of
+from cachewall.dialects.json_values import Json, object_at, text_of, without
 from cachewall.dialects.marker_coverage import uncovered_settings, uncovered_tool_names
 from cachewall.dialects.marking import (
     CategorizedTool,
@@ -21,6 +22,8 @@ from cachewall.dialects.marking import (
 )
 from cachewall.providers.kinds import Rendering
 
+_DEFINED_TOOL_TYPES = ("function", "custom")
+
 
 class Chat(ChoicesDialect):
     """The dialect of `/v1/chat/completions`."""
@@ -31,6 +34,7 @@ class Chat(ChoicesDialect):
     request_fields = REQUEST_FIELDS
     required = ("model", "messages")
     optional = frozenset(OPTIONAL_FIELDS)
+    binding = BINDING_FIELDS | {"documents", "plugins"}
     optional_inside = OPTIONAL_INNER_KEYS
     builder = ChatBuilder
     chunk_object = "chat.completion.chunk"
@@ -80,11 +84,11 @@ class Chat(ChoicesDialect):
         if not uncovered:
             uncovered = uncovered_tool_names(definitions)
         if not uncovered:
-            uncovered = uncovered_settings(request)
+            uncovered = _unmarked_parts(request) or uncovered_settings(request)
 
         shapes = forms.shapes_of(
-            has_tools=bool(definitions) or any(map(is_call_or_result, messages)),
-            has_schema=object_at(request, "response_format").get("type") == "json_schema",
+            has_tools=bool(definitions or request.get("tools")) or any(map(is_call_or_result, messages)),
+            has_schema=_has_output_form(request),
             has_media=has_media,
         )
         return Form(shapes, layout.name, uncovered)
@@ -93,7 +97,9 @@ class Chat(ChoicesDialect):
         asks_to_reason = (
             request.get("reasoning_effort") not in (None, "none")
             or request.get("reasoning_format") == "hidden"
+            or request.get("include_reasoning") is False
             or bool(request.get("reasoning") or request.get("thinking"))
+            or _has_google_thinking(request)
         )
         return super().generation_options(request)._replace(may_reason_unseen=asks_to_reason)
 
@@ -102,6 +108,34 @@ class Chat(ChoicesDialect):
             if request.get(field):
                 return field
         return None
+
+
+def _has_output_form(request: Json) -> bool:
+    """Return whether a request gives its output a schema, a grammar or the like."""
+    response_format = request.get("response_format")
+    if response_format and (response_format["type"] == "json_schema" or len(response_format) > 1):
+        return True
+    return not OUTPUT_FORM_FIELDS.keys().isdisjoint(request)
+
+
+def _unmarked_parts(request: Json) -> str:
+    """Check for tools, formats and documents that have no place for the marker. Returns a reason from `forms`."""
+    for tool in request.get("tools") or ():
+        definition = object_at(tool, tool["type"])
+        is_built_in = tool["type"] not in _DEFINED_TOOL_TYPES
+        if is_built_in or tool.get("defer_loading") or definition.get("defer_loading"):
+            return forms.BUILT_IN_TOOL
+    if request.get("documents"):
+        return forms.FREE_SETTING
+    response_format = request.get("response_format")
+    if response_format and any(without(response_format, "type", "json_schema").values()):
+        return forms.FREE_SETTING
+    return ""
+
+
+def _has_google_thinking(request: Json) -> bool:
+    google = object_at(request, "google") or object_at(object_at(request, "extra_body"), "google")
+    return "thinking_config" in google or "thinkingConfig" in google
 
 
 def _needs_system_message(request: Json, rendering: Rendering) -> bool:
@@ -131,7 +165,7 @@ def _tools(request: Json) -> list[CategorizedTool]:
     tools = []
     for tool in request.get("tools") or ():
         definition = tool.get(tool["type"])
-        if definition:
+        if definition and tool["type"] in _DEFINED_TOOL_TYPES:
             tools.append(CategorizedTool(tool["type"], definition))
     return tools
 

@@ -1,61 +1,18 @@
-"""The request fields and the behaviour that chat completions and legacy completions share."""
+"""The behaviour that chat completions and legacy completions share."""
 
 from typing import ClassVar
 
-from cachewall.dialects.base import ENGINE_STATE_FIELDS, Dialect, GenerationOptions, longest_stop_bytes
+from cachewall.dialects.base import Dialect, GenerationOptions, longest_stop_bytes
+from cachewall.dialects.choices.fields import BINDING_FIELDS
 from cachewall.dialects.choices.reply import ChoicesBuilder, ChoicesEncoder, reply_heading
 from cachewall.dialects.json_values import Json
-from cachewall.dialects.rebuilders import (
-    BOOLEAN,
-    HINT,
-    INTEGER,
-    NUMBER,
-    OPAQUE,
-    STRING,
-    Rebuilder,
-    array_of,
-    by_json_type,
-    forbidden,
-    map_of,
-    object_of,
-)
 from cachewall.dialects.replies import ReplyContext, ReplyEncoder
-
-COMMON_FIELDS: dict[str, Rebuilder] = {
-    "model": OPAQUE,
-    "stream": BOOLEAN,
-    "stream_options": object_of({"include_usage": BOOLEAN}),
-    "max_tokens": INTEGER,
-    "n": INTEGER,
-    "temperature": NUMBER,
-    "top_p": NUMBER,
-    "seed": INTEGER,
-    "stop": by_json_type({str: STRING, list: array_of(STRING)}),
-    "presence_penalty": NUMBER,
-    "frequency_penalty": NUMBER,
-    "logit_bias": map_of(NUMBER),
-    "user": HINT,
-    **ENGINE_STATE_FIELDS,
-    "previous_response_id": forbidden,
-    "conversation": forbidden,
-    "data_sources": forbidden,
-}
-
-# The sampling settings that self-hosted engines add to OpenAI's.
-ENGINE_SAMPLING_FIELDS: dict[str, Rebuilder] = {
-    "top_k": INTEGER,
-    "min_p": NUMBER,
-    "repetition_penalty": NUMBER,
-    "min_tokens": INTEGER,
-    "ignore_eos": BOOLEAN,
-    "stop_token_ids": array_of(INTEGER),
-    "skip_special_tokens": BOOLEAN,
-}
 
 
 class ChoicesDialect(Dialect):
     """A dialect whose replies are lists of choices."""
 
+    binding = BINDING_FIELDS
     builder: ClassVar[type[ChoicesBuilder]]
     chunk_object: ClassVar[str]  # the `object` of a stream's chunks
 

@@ -5,7 +5,7 @@ They declare only the safe fields, so whatever else a reply holds is never read.
 
 from typing import Annotated, Any, Generic, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from cachewall.dialects.json_values import Json
@@ -19,11 +19,32 @@ class SparseStruct(Struct, omit_defaults=True, kw_only=True, gc=False):
     """A struct that is encoded without its empty fields, so that a null and an absent field look the same."""
 
 
-class Choice(Struct, kw_only=True, gc=False):
-    """The fields that every choice has, whole or in a chunk."""
+def written_if_null() -> Any:
+    """Return the default for a field of a `SparseStruct` that is encoded even when it is null."""
+    return field(default_factory=type(None))  # msgspec omits no default that such a factory makes.
 
-    index: Index = 0
-    finish_reason: str | None = None
+
+class _TopLogprob(Struct, gc=False):
+    token: str
+    logprob: float | None = None
+    bytes: tuple[int, ...] | None = None  # The collector does not track a tuple of numbers.
+
+
+class TokenLogprob(_TopLogprob):
+    """One token of a reply, with its likeliest alternatives."""
+
+    top_logprobs: list[_TopLogprob] | None = []
+
+
+class Logprobs(SparseStruct):
+    """Log probabilities in chat's form and in that of legacy completions. Some upstreams use either for both."""
+
+    content: list[TokenLogprob] | None = None
+    refusal: list[TokenLogprob] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+    text_offset: list[int] | None = None
 
 
 class _PromptDetails(SparseStruct):
@@ -92,8 +113,40 @@ class UpstreamUsage(SparseStruct):
         return usage
 
 
+class Choice(SparseStruct, kw_only=True):
+    """The fields that any choice may have, whole or in a chunk. `extras.py` declares what is in the extra ones."""
+
+    index: Index = field(default_factory=int)  # so that 0 is written
+    finish_reason: str | None = written_if_null()
+    stop_reason: Any = None  # vLLM
+    matched_stop: Any = None  # SGLang
+    native_finish_reason: Any = None  # OpenRouter
+    seed: Any = None  # Together
+    content_filter_results: Any = None  # Azure, as are the next two
+    content_filter_result: Any = None
+    content_filter_offsets: Any = None
+    # These two are read and never passed on.
+    usage: UpstreamUsage | None = None  # Moonshot
+    error: Any = None  # OpenRouter
+
+    def has_extras(self) -> bool:
+        """Return whether it has any of the fields that only some providers give."""
+        return not (
+            self.stop_reason is None
+            and self.matched_stop is None
+            and self.native_finish_reason is None
+            and self.seed is None
+            and self.content_filter_results is None
+            and self.content_filter_result is None
+            and self.content_filter_offsets is None
+            and self.usage is None
+            and self.error is None
+        )
+
+
 class _GroqExtension(SparseStruct):
     usage: UpstreamUsage | None = None
+    error: Any = None  # why a stream was cut short
 
 
 ChoiceType = TypeVar("ChoiceType", bound=Choice)
@@ -107,3 +160,25 @@ class UpstreamReply(Struct, Generic[ChoiceType], gc=False):
     x_groq: _GroqExtension | None = None
     error: Any = None
     object: Any = None
+    # `extras.py` declares what is in these.
+    citations: Any = None
+    search_results: Any = None
+    web_search: Any = None
+    images: Any = None
+    videos: Any = None
+    related_questions: Any = None
+    prompt_filter_results: Any = None
+    moderation: Any = None
+
+    def has_extras(self) -> bool:
+        """Return whether it has any of the fields that only some providers give beside the choices."""
+        return not (
+            self.citations is None
+            and self.search_results is None
+            and self.web_search is None
+            and self.images is None
+            and self.videos is None
+            and self.related_questions is None
+            and self.prompt_filter_results is None
+            and self.moderation is None
+        )

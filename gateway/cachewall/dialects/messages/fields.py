@@ -1,6 +1,7 @@
 """What a request to the Messages API may hold."""
 
 from cachewall.dialects.base import ENGINE_STATE_FIELDS
+from cachewall.dialects.extensions import CHAT_TEMPLATE_KWARGS, PLUGINS, PROVIDER
 from cachewall.dialects.messages.blocks import CONTENT
 from cachewall.dialects.messages.tools import CACHE_CONTROL, TOOL
 from cachewall.dialects.rebuilders import (
@@ -54,6 +55,7 @@ PROMPT_FIELDS = {
         text_keys="instructions",
     ),
     "compaction": tree_of("type", text_keys="instructions"),
+    "chat_template_kwargs": CHAT_TEMPLATE_KWARGS,
     "diagnostics": object_of({"previous_message_id": forbidden}),
 }
 
@@ -64,6 +66,8 @@ REQUEST_FIELDS = {
     "server_timeout_minutes": INTEGER,
     "safeguards": array_of(FREE_OBJECT),  # what Claude Code asks the provider to check each tool call for
     "resumption": object_of({"token": forbidden}),
+    "provider": PROVIDER,
+    "plugins": PLUGINS,
     "stream": BOOLEAN,
     "temperature": NUMBER,
     "top_p": NUMBER,

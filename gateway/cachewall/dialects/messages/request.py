@@ -48,7 +48,8 @@ class Messages(Dialect):
     path = "/messages"
     request_fields = REQUEST_FIELDS
     required = ("model", "messages")
-    optional = frozenset(["inference_geo", "compaction"])
+    optional = frozenset(["inference_geo", "compaction", "chat_template_kwargs", "plugins"])
+    binding = frozenset(["plugins"])
     builder: ClassVar[type[ReplyBuilder]] = MessageBuilder
     headers = {"anthropic-version": "2023-06-01", "anthropic-beta": None}
     markable = True

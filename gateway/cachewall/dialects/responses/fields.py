@@ -1,6 +1,7 @@
 """What a request to the Responses API, or to one of its side routes, may hold."""
 
 from cachewall.dialects.base import ENGINE_STATE_FIELDS
+from cachewall.dialects.extensions import CHAT_TEMPLATE_KWARGS, PLUGINS, PROVIDER
 from cachewall.dialects.rebuilders import (
     BOOLEAN,
     FREE_OBJECT,
@@ -61,6 +62,10 @@ REQUEST_FIELDS = {
     "stream": BOOLEAN,
     "include": array_of(STRING),
     "top_k": INTEGER,
+    "chat_template_kwargs": CHAT_TEMPLATE_KWARGS,
+    "structured_outputs": FREE_OBJECT,
+    "provider": PROVIDER,
+    "plugins": PLUGINS,
     "prompt_cache_options": object_of(
         {"mode": STRING, "ttl": STRING, "prewarm": BOOLEAN, "comparison_response_id": forbidden}
     ),
@@ -80,7 +85,7 @@ def _request_fields(keys: str) -> dict[str, Rebuilder]:
 _PROMPT_FIELDS = _request_fields(
     "model input instructions previous_response_id conversation tools tool_choice parallel_tool_calls reasoning text"
 )
-COUNT_FIELDS = _PROMPT_FIELDS | {"personality": STRING}
+COUNT_FIELDS = _PROMPT_FIELDS | {"personality": STRING, "chat_template_kwargs": CHAT_TEMPLATE_KWARGS}
 COMPACTION_FIELDS = _PROMPT_FIELDS | _request_fields(
     "image prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier"
 )

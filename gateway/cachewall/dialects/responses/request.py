@@ -46,7 +46,10 @@ class Responses(Dialect):
     path = "/responses"
     request_fields = REQUEST_FIELDS
     required = ("model",)
-    optional = frozenset(["prompt_cache_key", "safety_identifier", "background", "top_k"])
+    optional = frozenset(
+        ["prompt_cache_key", "safety_identifier", "background", "top_k", "chat_template_kwargs", "plugins"]
+    )
+    binding = frozenset(["plugins"])
     optional_inside = frozenset(["prompt_cache_breakpoint"])
     builder: ClassVar[type[ReplyBuilder]] = ResponseBuilder
     headers = dict.fromkeys(["openai-beta", "x-codex-beta-features", "x-openai-internal-codex-responses-lite"])
