@@ -79,6 +79,7 @@ def builder_for(
         show_cache=call.walls.show_cache,
         assemble=upstream_streams and (gather or not client_streams),
         prompt_tokens=own_prompt_tokens,
+        estimated_prompt_tokens=call.estimated_tokens,
         plain_reasoning=route.kind.plain_reasoning,
         total_terms=call.total_terms(trusts_prompt_count=own_prompt_tokens is None),
         stops_after_calls=route.kind.stops_after_calls,

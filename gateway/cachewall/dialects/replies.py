@@ -33,6 +33,7 @@ class ReplyContext(msgspec.Struct):
     show_cache: bool = False
     assemble: bool = False  # The upstream streams a reply that the tenant gets all at once.
     prompt_tokens: int | None = None  # the gateway's own count, to show where the upstream's could tell of a hit
+    estimated_prompt_tokens: int = 0  # to show where a stream has no count
     plain_reasoning: bool = False  # The upstream's `encrypted_content` is plain text.
     total_terms: TotalTerms = TotalTerms()
     stops_after_calls: bool = False  # The upstream's streams always say `stop` where a whole reply says `tool_calls`.

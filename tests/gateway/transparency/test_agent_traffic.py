@@ -166,6 +166,13 @@ def test_each_piece_of_a_loose_stream_reaches_its_block(events):
     assert message_from(*events)["content"] == [TEXT | {"text": "Hi"}, call("f", x=1), call("g", y=2)]
 
 
+def test_a_stream_without_message_start_is_a_message_with_a_count():
+    outcome = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 5}}
+    message = assembled("messages", [start(0, TEXT), said(0, "東京"), outcome])
+    assert message["content"] == [TEXT | {"text": "東京"}]
+    assert message["usage"]["input_tokens"] > 0 and message["usage"]["output_tokens"] == 5
+
+
 def test_half_a_call_is_left_out_as_in_a_whole_message():
     stop = {"type": "content_block_stop", "index": 1, "incomplete": True}
     message = message_from(start(0, TEXT), said(0, "Hi"), start(1, F), piece(1, '{"x"'), stop)

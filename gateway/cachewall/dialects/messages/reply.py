@@ -93,15 +93,39 @@ class MessageBuilder(ReplyBuilder):
         upstream_event = decode_object(sse_event.data)
         event_type = upstream_event.get("type")
         if event_type == "message_start" and self._assembler is None:
-            message = self._rebuild_message(upstream_event.get("message"))
-            self._assembler = MessageAssembler(message)
-            return [MessagesEvent({"type": event_type, "message": message})]
+            return [self._start_message(upstream_event.get("message"))]
         self.done = event_type == "message_stop"
         if not has_plain_type(upstream_event) or event_type in _OTHER_EVENT_TYPES:
             return []
         if event_type not in _EVENT_TYPES:
             return self._feed_unknown(upstream_event)
+        if self._assembler is None:
+            return [self._start_unannounced_message(), *self._feed_known(upstream_event)]
+        return self._feed_known(upstream_event)
 
+    def finish(self) -> list[ReplyEvent]:
+        if self._assembler is None or not (self.done or self._has_outcome):
+            raise incomplete_stream()
+        return [*self._release_held_text(), MessagesEvent({"type": "message_stop"})]
+
+    def assembled(self) -> list[ReplyEvent]:
+        if self._assembler is None:
+            raise incomplete_stream()
+        return [WholeReply(self._assembler.message())]
+
+    def _start_message(self, upstream_message: Any) -> ReplyEvent:
+        message = self._rebuild_message(upstream_message)
+        self._assembler = MessageAssembler(message)
+        return MessagesEvent({"type": "message_start", "message": message})
+
+    def _start_unannounced_message(self) -> ReplyEvent:
+        """Make up a `message_start`. llama.cpp sends none, and so no count, if its first token is half a character."""
+        if self.context.prompt_tokens is None:
+            self.context.prompt_tokens = self.context.estimated_prompt_tokens
+        return self._start_message({"content": []})
+
+    def _feed_known(self, upstream_event: Json) -> list[ReplyEvent]:
+        event_type = upstream_event["type"]
         event = _EVENT_TYPES[event_type](upstream_event, self._visitor)
         if event_type == "message_delta":
             self._has_outcome = True
@@ -113,16 +137,6 @@ class MessageBuilder(ReplyBuilder):
         if event_type == "content_block_delta":
             return self._feed_delta(event)
         return [*self._release_held_text(), self._emit(event)]
-
-    def finish(self) -> list[ReplyEvent]:
-        if self._assembler is None or not (self.done or self._has_outcome):
-            raise incomplete_stream()
-        return [*self._release_held_text(), MessagesEvent({"type": "message_stop"})]
-
-    def assembled(self) -> list[ReplyEvent]:
-        if self._assembler is None:
-            raise incomplete_stream()
-        return [WholeReply(self._assembler.message())]
 
     def _set_index(self, event: Json) -> None:
         """Give a block's event the index that it lacks: the next if it starts a block, and else the latest."""
