@@ -52,8 +52,8 @@ _ABOUT_THE_ACCOUNT = re.compile(
 )
 _BEARER_TOKEN = re.compile(r"(?<=Bearer )eyJ[\w.-]+")  # Entra's, of which the route has no copy
 _CACHE_COUNT = re.compile(
-    r"(?P<name>(cached|cache[_ ](read|hit|miss|write|creation|n\b))[a-z_ ]{0,24}[\\\"':= ]{0,6})\d[\d,]*(?<!,)"
-    r"|\d[\d,]{0,12}(?=[a-z ]{0,24}\b((un)?cached|from (the )?cache)\b)",
+    r"(?P<name>(cached|cache[_ ](read|hit|miss|write|creation|n\b))[a-z_ ]{0,24}+[\\\"':= ]{0,6})\d[\d,]*(?<!,)"
+    r"|(?<![\d,])\d[\d,]{0,12}+(?=[a-z ]{0,24}\b((un)?cached|from (the )?cache)\b)",
     re.IGNORECASE,
 )
 
@@ -71,6 +71,10 @@ class ErrorScrubber:
         """Return whether scrubbed words speak of an account that other tenants use too."""
         return not self._call.route.owner and _ABOUT_THE_ACCOUNT.search(words) is not None
 
+    def is_clean(self, name: str) -> bool:
+        """Return whether a name, which is of no use if it is altered, may be shown as it is."""
+        return self.words(name) == name and not self.shows_shared_account(name)
+
     def words(self, text: str) -> str:
         """Return the start of a text, without the account's key, cache counts and what the gateway had added."""
         api_key = self._call.route.api_key
@@ -79,7 +83,7 @@ class ErrorScrubber:
             text = text.replace(api_key.value, _HIDDEN)
         text = self._scanner.whole(text)[: 2 * MAX_CHARACTERS]
         text = _BEARER_TOKEN.sub(_HIDDEN, text)
-        if not self._call.walls.show_cache:
+        if not self._call.walls.show_cache and "cache" in text.lower():
             text = _CACHE_COUNT.sub(lambda count: (count["name"] or "") + _HIDDEN, text)
         return scrub(text, self._call.injected)
 
@@ -104,13 +108,13 @@ class ErrorScrubber:
 
     def _value(self, value: Any, key: str, depth: int) -> Any:
         """Clear the value that stands under `key`, or return `_LEFT_OUT`."""
+        checkpoint()
         if value is None:
             return None
         if isinstance(value, int | float) and not isinstance(value, bool) and key not in _NUMBER_KEYS:
             return _LEFT_OUT
         if depth > _MAX_DEPTH or self._values_left <= 0 or self._characters_left <= 0:
             return _LEFT_OUT
-        checkpoint()
         self._values_left -= 1
         if isinstance(value, dict):
             return self._object(value, depth)
@@ -126,16 +130,9 @@ class ErrorScrubber:
     def _object(self, members: Json, depth: int) -> Json:
         cleared = {}
         for key, member in islice(members.items(), _MAX_KEYS):
-            if member is None or not self._may_show_key(key):
+            if member is None or not _KEY.fullmatch(key) or _PRIVATE_KEY.search(_WORD_START.sub("_", key).lower()):
                 continue
             value = self._value(member, key, depth + 1)
-            if value is not _LEFT_OUT:
+            if value is not _LEFT_OUT and self.is_clean(key):
                 cleared[key] = value
         return cleared
-
-    def _may_show_key(self, key: str) -> bool:
-        if self._values_left <= 0 or not _KEY.fullmatch(key):
-            return False
-        if _PRIVATE_KEY.search(_WORD_START.sub("_", key).lower()):
-            return False
-        return self.words(key) == key and not self.shows_shared_account(key)

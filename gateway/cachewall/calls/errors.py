@@ -7,7 +7,6 @@ from cachewall.calls.additions import NO_FIELDS, AdditionRefusedError, Fields, r
 from cachewall.calls.error_details import ErrorScrubber
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.overflow import anthropic_message, overflow_in
-from cachewall.calls.relay import SHORT_REPLY_BYTES
 from cachewall.dialects.error_bodies import ErrorText, error_text
 from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.sharing.resources import Resources
@@ -17,6 +16,7 @@ from cachewall_wire.errors import STATUS, ApiError
 
 RATE_LIMITED = "The upstream's rate limit is reached."
 
+_SHORT_ERROR_BYTES = 512  # Work on a larger one is long work, since its details are cleared value by value.
 _MANY_SECRETS = 10  # to scrub, as a request with many sealed ids has
 _TOO_LONG = re.compile(
     r"context (length|size|window|limit)|maximum (allowed|model|prompt) length|(prompt|input) is too long"
@@ -50,7 +50,7 @@ async def tenant_error(
 
     `additions` are the fields that the caller could leave out. Blaming one gives an `AdditionRefusedError`.
     """
-    is_long = len(raw.body) > SHORT_REPLY_BYTES or len(call.injected) > _MANY_SECRETS
+    is_long = len(raw.body) > _SHORT_ERROR_BYTES or len(call.injected) > _MANY_SECRETS
     return await resources.run(partial(_reworded, raw, call, scanner, additions), is_long=is_long)
 
 
@@ -150,9 +150,7 @@ def _add_upstream_names(error: ApiError, text: ErrorText, scrubber: ErrorScrubbe
     """Show the upstream's own type and code. That code never hides one of the gateway's that says more."""
 
     def may_show(name: str | None) -> bool:
-        if name is None or not _NAME.fullmatch(name):
-            return False
-        return scrubber.words(name) == name and not scrubber.shows_shared_account(name)
+        return name is not None and _NAME.fullmatch(name) is not None and scrubber.is_clean(name)
 
     if error.status != 429 and may_show(text.type):
         error.shown_type = text.type

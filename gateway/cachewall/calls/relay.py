@@ -28,6 +28,7 @@ from cachewall.upstreams.transport import MAX_REPLY_BYTES, Response
 from cachewall.walls.ownership import Sealer, origin_of
 from cachewall.walls.scrub import Secrets
 from cachewall_wire.errors import ApiError, detached
+from cachewall_wire.long_job import checkpoint
 
 Write = Callable[[bytes, ReplyBuilder], Awaitable[None]]
 
@@ -192,7 +193,7 @@ class Relay:
                 end = offset + (_LARGE_EVENT_PIECE_BYTES if pending_bytes > SHORT_REPLY_BYTES else _PIECE_BYTES)
                 piece, offset = chunk[offset:end], end
                 largest_event_bytes = max(largest_event_bytes, pending_bytes)
-                kept_bytes = builder.kept_bytes + len(self._opening) + len(reader.whole_body)
+                kept_bytes = builder.kept_bytes + len(self._opening) + len(reader.bare_json)
                 resources.set_memory(Use.REPLY, 2 * len(chunk) + _COPIES_OF_EVENT * pending_bytes + kept_bytes)
                 size_bytes = await self._relay_piece(reader, piece, response, write)
                 if builder.context.assemble:
@@ -205,8 +206,8 @@ class Relay:
 
         if not builder.done and reader.parser.pending_bytes:
             await self._relay_piece(reader, None, response, write)
-        if reader.whole_body:
-            return await self._end_whole(reader.whole_body)
+        if whole_body := reader.whole_body():
+            return await self._end_whole(whole_body)
         closing = builder.finish()
         if self._opening:
             await self._write_opening(write)
@@ -243,8 +244,13 @@ class Relay:
         """Return the encoded events, and the error that ended them if one did. What came before it is the client's."""
         encoded = []
         try:
-            for events in reader.finish() if piece is None else reader.feed(piece):
-                encoded.append(self._encode(events))
+            if piece is None:
+                encoded.append(self._encode(reader.rebuild_last()))
+            else:
+                for upstream_event in reader.parser.feed(piece):
+                    checkpoint()
+                    if events := reader.rebuild(upstream_event):
+                        encoded.append(self._encode(events))
         except (ApiError, RawUpstreamError) as error:
             return b"".join(encoded), [detached(error)]
         return b"".join(encoded), []

@@ -10,6 +10,7 @@ from cachewall.dialects.error_statuses import status_by_name, status_by_number
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import MAX_ERROR_BYTES, RawUpstreamError
 from cachewall_wire.large_json.decode import decode_json
+from cachewall_wire.long_job import checkpoint
 
 _MAX_NESTING = 4  # of routers that each wrap the error of the one behind them
 _MAX_PROBLEMS = 10  # of a validator's list
@@ -128,10 +129,11 @@ def _error_inside(value: Json) -> Any:
 
 
 def _read(value: Any, nesting: int) -> ErrorText:
+    checkpoint()
     outer = _unwrapped(value)
     if isinstance(outer, str):
         outer = {"message": outer}
-    if not isinstance(outer, dict):
+    if not outer or not isinstance(outer, dict):
         return ErrorText()
     members = _members_of(outer)
     message = _first_string(members, *_MESSAGE_KEYS)
@@ -208,8 +210,8 @@ def _joined(problems: list[ErrorText]) -> ErrorText:
 
 def _own_status(*objects: Json) -> int | None:
     """Return the status that these objects name. A number counts for more than a name."""
-    numbers = [members.get(key) for members in objects for key in _NUMBER_KEYS]
-    names = [members.get(key) for members in objects for key in _NAME_KEYS]
+    numbers = [members[key] for members in objects for key in _NUMBER_KEYS if key in members]
+    names = [members[key] for members in objects for key in _NAME_KEYS if key in members]
     return status_by_number(numbers) or status_by_name(names)
 
 

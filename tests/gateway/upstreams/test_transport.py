@@ -13,6 +13,7 @@ import trustme
 import uvloop
 
 from cachewall.config.settings import Timeouts
+from cachewall.dialects.upstream_errors import ReplyTooLargeError
 from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.llhttp_transport import LlhttpTransport
 from cachewall.upstreams.transport import (
@@ -28,6 +29,7 @@ from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 from tests.support.standin import StandIn
 
+TOO_LARGE = "it sent a reply that is too large"
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\nmine"
 STRAY = OK.replace(b"mine", b"lost")
 CLOSE = None
@@ -228,13 +230,14 @@ def test_a_compressed_body_is_not_expanded(transport_class):
         ([CLOSE], CLOSED_EARLY),
         ([OK[:-1], CLOSE], CLOSED_EARLY),
         ([b"SSH-2.0\r\n\r\n"], NOT_HTTP),
-        ([b"HTTP/1.1 200 OK\r\n\r\n", b"x" * 200_000], ""),
+        ([b"HTTP/1.1 200 OK\r\n\r\n", b"x" * 200_000], TOO_LARGE),
     ],
     ids=["nothing", "short", "not HTTP", "too large"],
 )
 def test_a_broken_reply_has_the_same_cause_on_both_transports(transport_class, pieces, cause):
     error = failure(*pieces, transport_class=transport_class)
-    assert (type(error), error.status, error.cause) == (ApiError, 502, cause)
+    error_type = ReplyTooLargeError if cause == TOO_LARGE else ApiError
+    assert (type(error), error.status, error.cause) == (error_type, 502, cause)
 
 
 @both_transports
