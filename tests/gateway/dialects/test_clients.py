@@ -10,7 +10,7 @@ from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
 
 from tests.support.deployment import UPSTREAM_KEY, key_of
-from tests.support.provider import ANSWER, CALLS
+from tests.support.provider import ANSWER, CALLS, render
 from tests.support.requests import SCHEMA
 
 QUESTION = {"role": "user", "content": "Weather? My card is 4111 1111 1111 1111."}
@@ -52,7 +52,8 @@ def test_chat(client, provider, stream):
     assert [(call.id, json.loads(call.function.arguments)) for call in first.tool_calls] == CALLS
     messages += [first, *({"role": "tool", "tool_call_id": call.id, "content": "mild"} for call in first.tool_calls)]
     assert ask().content == ANSWER
-    assert len(provider.reused[1]) >= len(provider.prompts[0]) - 1 and "4111" not in provider.prompts[1]
+    first_prompt, second_prompt = (render(seen.body) for seen in provider.seen[:2])
+    assert len(provider.reused[1]) >= len(first_prompt) - 1 and "4111" not in second_prompt
 
 
 @both_ways
@@ -109,7 +110,7 @@ def test_messages_with_signed_thinking(deploy, provider, stream, timing):
     messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
     second, seen = ask(), provider.seen[-1]
     assert second.content[-1].text == ANSWER and provider.reused[1]
-    assert (second.usage.input_tokens, second.usage.cache_read_input_tokens) == (len(provider.prompts[1]), 0)
+    assert (second.usage.input_tokens, second.usage.cache_read_input_tokens) == (len(render(provider.seen[-1].body)), 0)
     assert (seen.path, seen.headers["x-api-key"]) == ("/v1/messages?beta=true", UPSTREAM_KEY)
     assert seen.headers["anthropic-beta"] == "one,two"
     assert seen.headers["anthropic-version"] == client.default_headers["anthropic-version"]
