@@ -1,5 +1,7 @@
 """The probes against real engines."""
 
+import re
+
 import pytest
 
 from tests.support.requests import PATHS, plain
@@ -29,7 +31,7 @@ def test_llama_server_declared_as_vllm_has_a_broken_salt_and_a_proven_marker(wri
 
 def test_the_door_of_llama_server_is_exact(deploy, llama):
     gateway = deploy(llama, kind="llamacpp", tenants={"a": {}, "b": {"limits": {"max_prompt_tokens": 1}}})
-    assert "2048" in gateway.chat(max_tokens=2048).json()["error"]["message"]
+    assert "2047" in gateway.chat(**plain("chat", "word " * 2048)).json()["error"]["message"]
     for dialect in ("chat", "completions", "messages", "responses"):
         body = plain(
             dialect,
@@ -37,7 +39,7 @@ def test_the_door_of_llama_server_is_exact(deploy, llama):
             **{"max_output_tokens" if dialect == "responses" else "max_tokens": 1},
         )
         usage = gateway.post(PATHS[dialect], json=body).json()["usage"]
-        counted = int(gateway.post(PATHS[dialect], "b", json=body).json()["error"]["message"].split()[5])
+        counted = int(re.search(r"too long: (\d+) tokens", gateway.post(PATHS[dialect], "b", json=body).text)[1])
         assert (
             abs(counted - (usage.get("prompt_tokens") or usage["input_tokens"])) <= (dialect != "completions") * 8
         )  # another marker
