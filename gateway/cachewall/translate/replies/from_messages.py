@@ -1,0 +1,119 @@
+"""Reading a reply of the Messages API."""
+
+from typing import Any
+
+from cachewall.dialects.events import MessagesEvent, ReplyEvent
+from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.usage import Usage
+from cachewall.translate.arguments import as_text
+from cachewall.translate.replies.parts import Part
+from cachewall.translate.replies.reader import Reader, tokens_at
+from cachewall.translate.replies.sequencer import Sequencer
+from cachewall_wire.long_job import checkpoint
+
+
+class MessagesReader(Reader):
+    """Reads a message. Its indexes are taken as hints, as `MessageAssembler` takes them."""
+
+    def __init__(self, sequencer: Sequencer, request: Json) -> None:
+        super().__init__(sequencer, request)
+        self._calls: dict[int, tuple[Part, Json]] = {}  # those that have not stopped, with their opening `input`
+        self._thinking: list[str] | None = None  # the pieces of the thinking block that has not stopped
+        self._signature = ""
+
+    def read_whole(self, body: Any) -> None:
+        self._read_message(body)
+
+    def read_event(self, event: ReplyEvent) -> bool:
+        if not isinstance(event, MessagesEvent):
+            return False
+        body = event.body
+        if body["type"] == "content_block_delta":
+            self._read_delta(body["index"], object_at(body, "delta"))
+        elif body["type"] == "content_block_start":
+            self._start(body["index"], object_at(body, "content_block"))
+        elif body["type"] == "content_block_stop":
+            self._stop(body["index"])
+        elif body["type"] == "message_start":
+            self._read_message(body["message"])
+        elif body["type"] == "message_delta":
+            self._read_outcome(body["delta"], body["usage"])
+        elif body["type"] == "message_stop":
+            self._end_thinking()
+            for index in list(self._calls):
+                self._stop(index)
+            return True
+        return False
+
+    def _read_message(self, message: Json) -> None:
+        for index, block in enumerate(message["content"]):
+            checkpoint()
+            self._start(index, block)
+            self._stop(index)
+        self._read_outcome(message, message["usage"])
+
+    def _start(self, index: int, block: Json) -> None:
+        self._end_thinking()
+        block_type = block.get("type")
+        if block_type == "text":
+            self.sequencer.add_text("text", block.get("text") or "")
+        elif block_type == "thinking":
+            self._signature = block.get("signature") or ""
+            self._add_thinking(block.get("thinking") or "")
+        elif block_type == "redacted_thinking":
+            self.sequencer.end_reasoning({"type": block_type, "data": block.get("data")})
+        elif block_type == "tool_use":
+            if index in self._calls and self._calls[index][0].call_id == block.get("id"):
+                return  # Its start is repeated.
+            self._stop(index)
+            part = self.sequencer.begin_call(block.get("id") or "", block.get("name") or "")
+            self._calls[index] = (part, block.get("input") or {})
+
+    def _read_delta(self, index: int, delta: Json) -> None:
+        delta_type = delta.get("type")
+        if delta_type == "text_delta":
+            self._end_thinking()
+            self.sequencer.add_text("text", delta["text"])
+        elif delta_type == "thinking_delta":
+            self._add_thinking(delta["thinking"])
+        elif delta_type == "signature_delta":
+            self._signature = delta.get("signature") or ""
+        elif delta_type == "input_json_delta" and self._calls:
+            part, _ = self._calls.get(index) or next(reversed(self._calls.values()))
+            self.sequencer.add_to(part, delta["partial_json"])
+
+    def _stop(self, index: int) -> None:
+        self._end_thinking()
+        if index in self._calls:
+            part, opening_input = self._calls.pop(index)
+            if not part.pieces:
+                self.sequencer.add_to(part, as_text(opening_input))
+            self.sequencer.end(part)
+
+    def _add_thinking(self, text: str) -> None:
+        if self._thinking is None:
+            self._thinking = []
+        self._thinking.append(text)
+        self.sequencer.add_text("reasoning", text)
+
+    def _end_thinking(self) -> None:
+        if self._thinking is None:
+            return
+        block = {"type": "thinking", "thinking": "".join(self._thinking), "signature": self._signature}
+        self.sequencer.end_reasoning(block)
+        self._thinking = None
+        self._signature = ""
+
+    def _read_outcome(self, outcome: Json, usage: Json) -> None:
+        stop_reason = outcome.get("stop_reason")
+        if stop_reason in ("max_tokens", "model_context_window_exceeded"):
+            self.outcome.ending = "cut off"
+        elif stop_reason == "refusal":
+            self.outcome.ending = "refused"
+        self.outcome.usage = Usage(
+            uncached=tokens_at(usage, "input_tokens"),
+            cache_read=tokens_at(usage, "cache_read_input_tokens"),
+            cache_write=tokens_at(usage, "cache_creation_input_tokens"),
+            output=tokens_at(usage, "output_tokens"),
+        )
+        self.outcome.reasoning_tokens = getattr(usage.get("output_tokens_details"), "thinking_tokens", 0)

@@ -1,0 +1,151 @@
+"""Putting a reply's parts in the one order that every client accepts: each is opened, filled and closed in turn.
+
+An upstream may interleave calls, or send text in the middle of one. What cannot be written yet waits here.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from cachewall.dialects.json_values import Json
+from cachewall.dialects.upstream_errors import malformed_reply
+from cachewall.translate.arguments import freeform_input
+from cachewall.translate.replies.parts import Outcome, Part, PartKind, Writer
+from cachewall.translate.tool_names import ToolNames
+from cachewall_wire.long_job import checkpoint
+
+_PIECE_BYTES = 64  # of memory, beside its text
+_PART_BYTES = 1024
+
+
+class Sequencer:
+    """Takes the pieces of one reply from a reader, and gives them to a writer. Without one, it only collects them."""
+
+    def __init__(self, writer: Writer | None, names: ToolNames, seal: Callable[[Json], str], reply_id: str) -> None:
+        self.parts: list[Part] = []  # those that have been opened
+        self.kept_bytes = 0
+        self._writer = writer
+        self._names = names
+        self._seal = seal
+        self._reply_id = reply_id
+        self._waiting: deque[Part] = deque()  # The first may be open.
+        self._open_part: Part | None = None
+        self._written_pieces = 0  # of the open part
+        self._call_ids: set[str] = set()
+
+    def add_text(self, kind: PartKind, text: str) -> None:
+        """Add a piece of text, of a refusal or of reasoning."""
+        if text:
+            self.add_to(self._latest(kind), text)
+
+    def begin_call(self, call_id: str = "", name: str = "") -> Part:
+        """Begin a call. Its id and its name may be changed until its arguments come."""
+        return self._begin(Part("call", call_id=call_id, upstream_name=name))
+
+    def add_to(self, part: Part, text: str) -> None:
+        """Add a piece to a part that has begun."""
+        if not text or (part.is_complete and text.isspace()):
+            return
+        if part.is_complete and not any(waiting is part for waiting in self._waiting):
+            raise malformed_reply()  # The client has been told that the call was whole.
+        part.pieces.append(text)
+        self.kept_bytes += len(text) + _PIECE_BYTES
+        if part is self._open_part and self._writer:  # as nearly always
+            self._writer.add(part, text)
+            self._written_pieces += 1
+        else:
+            self._advance()
+
+    def end_reasoning(self, state: Json) -> None:
+        """End the latest reasoning, or add some that has no text, with what its upstream will want back."""
+        part = self._latest("reasoning")
+        part.seal = self._seal(state)
+        self.kept_bytes += len(part.seal)
+        self.end(part)
+
+    def end_text(self) -> None:
+        """End the latest part if it is text, so that more text will be a part of its own."""
+        if self._waiting and self._waiting[-1].kind in ("text", "refusal"):
+            self.end(self._waiting[-1])
+
+    def end(self, part: Part) -> None:
+        """Note that a part is complete."""
+        part.is_complete = True
+        self._advance()
+
+    def finish(self, outcome: Outcome) -> None:
+        """Write all that is still waiting, and the stream's end."""
+        for part in self._waiting:
+            part.is_complete = True
+        self._advance()
+        if self._writer:
+            if not self.parts:
+                self._writer.begin()
+            self._writer.end(self.parts, outcome)
+
+    def _latest(self, kind: PartKind) -> Part:
+        if self._waiting and self._waiting[-1].kind == kind and not self._waiting[-1].is_complete:
+            return self._waiting[-1]
+        return self._begin(Part(kind))
+
+    def _begin(self, part: Part) -> Part:
+        if self._waiting and self._waiting[-1].kind != "call":  # More of it can be another part.
+            self._waiting[-1].is_complete = True
+        self._waiting.append(part)
+        self.kept_bytes += _PART_BYTES
+        return part
+
+    def _advance(self) -> None:
+        """Write as much as can be written now."""
+        while self._waiting:
+            checkpoint()
+            part = self._waiting[0]
+            if part is not self._open_part:
+                if not part.is_complete and self._must_wait(part):
+                    return
+                self._open(part)
+            if self._writer and self._written_pieces < len(part.pieces):
+                self._writer.add(part, "".join(part.pieces[self._written_pieces :]))
+                self._written_pieces = len(part.pieces)
+            if not part.is_complete:
+                return
+            self._close(part)
+
+    def _must_wait(self, part: Part) -> bool:
+        """Return whether too little is known of an unfinished part to open it."""
+        if part.kind != "call":
+            return not part.pieces
+        if part.pieces in ([], ["{}"]) or not part.upstream_name:  # Some upstreams send the real arguments next.
+            return True
+        is_wrapped = self._names.is_freeform(self._names.for_client(part.upstream_name)) and not part.has_plain_input
+        return is_wrapped  # noqa: RET504
+
+    def _open(self, part: Part) -> None:
+        if part.kind == "call":
+            self._prepare_call(part)
+        if self._writer and not self.parts:  # Not sooner: until now, another model could still take over.
+            self._writer.begin()
+        part.number = len(self.parts)
+        self.parts.append(part)
+        self._open_part = part
+        self._written_pieces = 0
+        if self._writer:
+            self._writer.open(part)
+
+    def _prepare_call(self, part: Part) -> None:
+        part.tool = self._names.for_client(part.upstream_name)
+        part.is_freeform = self._names.is_freeform(part.tool)
+        if part.is_freeform and not part.has_plain_input:
+            part.pieces = [freeform_input(part.text)]
+        elif not part.is_freeform and not part.pieces:
+            part.pieces = ["{}"]
+        if not part.call_id or part.call_id in self._call_ids:
+            part.call_id = f"call_{self._reply_id[:24]}_{len(self.parts)}"
+        self._call_ids.add(part.call_id)
+
+    def _close(self, part: Part) -> None:
+        if part.kind == "reasoning" and not part.seal:
+            part.seal = self._seal({})
+        self._waiting.popleft()
+        self._open_part = None
+        if self._writer:
+            self._writer.close(part)

@@ -1,0 +1,91 @@
+"""What the three readers of requests share: checking the client's fields, and accounting for each one."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+from cachewall.dialects.base import Dialect
+from cachewall.dialects.json_values import Json
+from cachewall.dialects.rebuilders import Rebuilder, object_of
+from cachewall.dialects.visitors import RecordingVisitor
+from cachewall.translate.requests.conversation import Conversation, Reasoning
+from cachewall.translate.target import Target
+from cachewall_wire.errors import ApiError, invalid
+
+_MAX_NAME_CHARACTERS = 64
+
+
+class UntranslatableError(ApiError):
+    """A request has something that the upstream's dialect cannot express, and that would be missed."""
+
+
+class _CheckingVisitor(RecordingVisitor):
+    """Checks a request's types and changes nothing. The walls act later, on its translation."""
+
+    def owned_id(self, value: str) -> str:
+        raise self.refusal("names a stored response, which a translated model does not keep; send the whole history")
+
+    def stored_id(self, value: str) -> str:
+        raise self.refusal("names a stored object, which a translated model cannot use; send its content")
+
+    def takes_unknown_type(self, type_name: str) -> bool:
+        return True  # The reader refuses it, or drops it if it is a tool.
+
+
+@cache
+def _schema_of(dialect: Dialect) -> Rebuilder:
+    return object_of(dialect.request_fields, dialect.required)
+
+
+class Reading:
+    """One request that is being read, and what its translation leaves out."""
+
+    def __init__(self, dialect: Dialect, fields: Json, target: Target) -> None:
+        """Check `fields` as the dialect declares them. Raises `ApiError`."""
+        self._target = target
+        self._visitor = _CheckingVisitor()
+        declared = {name: value for name, value in fields.items() if name not in target.allow_fields}
+        checked = _schema_of(dialect)(declared, self._visitor)
+        self.fields: Json = {name: value for name, value in checked.items() if value is not None}
+        self.fields |= {name: fields[name] for name in target.allow_fields if name in fields}
+        self.conversation = Conversation()
+
+    @property
+    def dropped(self) -> Collection[str]:
+        """The dotted names of what is left out."""
+        return self._visitor.dropped
+
+    def take(self, name: str) -> Any:
+        """Return a top-level field, or None, and count it as translated."""
+        return self.fields.pop(name, None)
+
+    def drop(self, dotted_name: str) -> None:
+        """Note that something is left out, whose loss does no harm."""
+        self._visitor.note_dropped(dotted_name)
+
+    def drop_others(self, place: str, value: Json, translated_keys: Collection[str]) -> None:
+        """Note each field of an object that holds anything, and is not among those translated."""
+        for key, element in value.items():
+            if element and key not in translated_keys:
+                self.drop(f"{place}.{key}")
+
+    def refusal(self, param: str, what: str | None = None) -> UntranslatableError:
+        """Return the error for a field, or for one type of thing in it, that has no counterpart."""
+        subject = f"`{param}`" if what is None else f"`{what[:_MAX_NAME_CHARACTERS]}` in `{param}`"
+        message = f"{subject} has no counterpart in {self._target.dialect.title}, to which this model is translated."
+        return UntranslatableError("invalid_request", message, param=param)
+
+    def required(self, value: Json, key: str, param: str) -> Any:
+        """Return a field without which an object means nothing."""
+        if value.get(key) is None:
+            raise invalid(f"`{key}` is required in `{param}`.", param)
+        return value[key]
+
+    def add_reasoning(self, sealed: object, dotted_name: str) -> None:
+        """Add reasoning that the gateway sealed for this upstream. Any other is dropped, as it would be refused."""
+        state = self._target.seal.open(sealed, self._target.dialect.name)
+        if state is None:
+            self.conversation.lost_reasoning = True
+            self.drop(dotted_name)
+        else:
+            self.conversation.add("assistant", Reasoning(state))
