@@ -88,7 +88,7 @@ def _forwarded(text: ErrorText, status: int, call: WalledCall, scrubber: ErrorSc
         return ForwardedUpstreamError("upstream_unavailable", message, status=status)
     if not 400 <= status < 500:
         return ForwardedUpstreamError("upstream_error", message)
-    if call.dialect.name == "messages" and may_explain and status in (400, 413, 422):
+    if call.client_dialect.name == "messages" and may_explain and status in (400, 413, 422):
         overflow = overflow_in(message, text.members, call.output_tokens)
         if overflow:
             return ForwardedUpstreamError("context_length_exceeded", anthropic_message(overflow))

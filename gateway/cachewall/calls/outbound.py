@@ -1,5 +1,6 @@
 """Building the call that goes upstream. Nothing of the tenant's is copied unless its dialect declares it safe."""
 
+from cachewall.translate.translation import Translation
 import math
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
@@ -88,6 +89,21 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
     origin: Origin | None = None  # the replica that has what it refers to
     canary_candidates: set[bytes] | None = None  # in a large body, so that no reply's scan has to read it
     stored_created_at: int | None = None  # when the stored response that it asks about was made
+    translation: Translation | None = None  # of the client's request, if that did not fit the upstream as it was
+
+    @property
+    def client_dialect(self) -> Dialect:
+        return self.translation.client_dialect if self.translation else self.dialect
+
+    def with_translation(self, translation: Translation | None) -> "WalledCall":
+        """Return the same call, as made from a translation. In another dialect, it gets that one's default headers."""
+        if translation is None:
+            return self
+        http = self.http
+        if translation.changes_dialect:
+            defaults = {name: value for name, value in self.dialect.headers.items() if value}
+            http = http._replace(headers={**http.headers, **defaults})
+        return msgspec.structs.replace(self, translation=translation, http=http)
 
     def with_http(self, http: HttpCall) -> "WalledCall":
         """Return the same call with other headers or query parameters."""
@@ -143,7 +159,7 @@ def rebuild(
     """Check and redact each field of a request, and copy those that the route's kind takes. Raises `ApiError`."""
     kind = route.kind
     if dialect.name not in kind.dialects:
-        message = f"The model {route.model} is not served on this route, and the gateway does not translate."
+        message = f"The model {route.model} is not served on this route."
         raise invalid(message, "model")
     schema = _schema_for(dialect, kind, route.upstream.allow_fields)
     visitor = RequestVisitor(

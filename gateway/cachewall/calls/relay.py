@@ -37,6 +37,7 @@ OPENING_WAIT_S = 0.2  # for the first token, by the events that precede it
 
 _PIECE_BYTES = 8 * 1024  # of a stream, for one turn
 _LARGE_EVENT_PIECE_BYTES = 256 * 1024
+_LARGE_KEPT_BYTES = 2 * 1024 * 1024
 _COPIES_OF_EVENT = 4  # while it is parsed, rebuilt and encoded
 _MAX_OPENING_BYTES = 512 * 1024  # Each opening event of a response repeats the request's tools.
 
@@ -119,6 +120,7 @@ class Relay:
         self._delays_opening = delays_opening and not builder.context.assemble
         self._opening = b""  # the events that are waiting
         self._opening_due_at = 0.0
+        self._has_unwritten_events = False  # The latest piece had events that the encoder made no bytes of.
         # A response can hold compressed text, of which a tenant's own server could send a bomb.
         may_have_bomb = call.route.has_own_servers and call.dialect.name == "responses"
         self._is_all_long = encoder.is_slow or may_have_bomb
@@ -193,7 +195,7 @@ class Relay:
                 end = offset + (_LARGE_EVENT_PIECE_BYTES if pending_bytes > SHORT_REPLY_BYTES else _PIECE_BYTES)
                 piece, offset = chunk[offset:end], end
                 largest_event_bytes = max(largest_event_bytes, pending_bytes)
-                kept_bytes = builder.kept_bytes + len(self._opening) + len(reader.bare_json)
+                kept_bytes = builder.kept_bytes + self._encoder.kept_bytes + len(self._opening) + len(reader.bare_json)
                 resources.set_memory(Use.REPLY, 2 * len(chunk) + _COPIES_OF_EVENT * pending_bytes + kept_bytes)
                 size_bytes = await self._relay_piece(reader, piece, response, write)
                 if builder.context.assemble:
@@ -222,7 +224,8 @@ class Relay:
         None stands for the end of the stream.
         """
         builder = self._builder
-        is_long = reader.parser.pending_bytes > SHORT_REPLY_BYTES or self._is_all_long
+        is_long = reader.parser.pending_bytes > SHORT_REPLY_BYTES or self._is_slow_to_encode()
+        self._has_unwritten_events = False
         rebuilding = partial(self._rebuild_events, reader, piece)
         encoded, errors = await self._resources.run(rebuilding, is_long=is_long, keeps_decoded=True)
         if encoded:
@@ -233,6 +236,10 @@ class Relay:
                 await self._delay_or_write(encoded, write)
             else:
                 await write(encoded, builder)
+            response.made_progress()
+        elif self._has_unwritten_events:  # A translation may keep events back, and the hold must know that they came.
+            self._note_times()
+            await write(b"", builder)
             response.made_progress()
         elif builder.has_textless_token and not builder.has_first_token:
             await write(b"", builder)  # The hold needs to know when a token with no text came.
@@ -280,7 +287,7 @@ class Relay:
         self, last_events: Callable[[], Sequence[ReplyEvent]], size_bytes: int, *, may_wait: bool = True
     ) -> Ending:
         """Make the reply's ending from its last events, which come of about `size_bytes` from the upstream."""
-        is_long = size_bytes > SHORT_REPLY_BYTES or self._is_all_long
+        is_long = size_bytes > SHORT_REPLY_BYTES or self._is_slow_to_encode()
         resources = self._resources
         if is_long:
             resources.add_memory(Use.REPLY, size_bytes)  # for their encoding
@@ -291,8 +298,15 @@ class Relay:
     def _encode(self, events: Sequence[ReplyEvent]) -> bytes:
         """Encode events, and scan the very bytes that will leave, for a canary in a field that is not text."""
         encoded = self._encoder.encode(events)
-        self._builder.scanner.check(encoded)
+        if encoded:
+            self._builder.scanner.check(encoded)
+        elif events:
+            self._has_unwritten_events = True
         return encoded
+
+    def _is_slow_to_encode(self) -> bool:
+        """Whether even a small event may be long work, since the encoder may repeat all that it has kept."""
+        return self._is_all_long or self._encoder.kept_bytes > _LARGE_KEPT_BYTES
 
     def _ending(self, events: Sequence[ReplyEvent]) -> Ending:
         is_whole = len(events) == 1 and isinstance(events[0], WholeReply)

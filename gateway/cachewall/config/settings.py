@@ -132,13 +132,17 @@ class Model:
 
     upstream: str
     name: str | None = None  # what the upstream calls it, if that differs
+    dialects: tuple[Literal["chat", "completions", "embeddings", "responses", "messages"], ...] | None = None
     context_tokens: PositiveInt | None = None
+    max_output_tokens: PositiveInt | None = None
     fallbacks: tuple[str, ...] = ()
     prices: Prices | None = None
     tokenizer: Path | None = None
     deadlines: tuple[Deadline, ...] = ()
 
     def __post_init__(self) -> None:
+        if self.dialects == ():
+            raise ValueError("dialects needs at least one dialect; leave it out for all that the upstream's kind has")
         sizes = {deadline.tokens for deadline in self.deadlines}
         if len(sizes) < len(self.deadlines):
             raise ValueError("deadlines has one size twice")

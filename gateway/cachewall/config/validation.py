@@ -1,5 +1,6 @@
 """Checks the rules that span several keys or files. A configuration that breaks one is refused."""
 
+from cachewall.providers.kinds import KINDS
 import os
 from collections.abc import Collection, Iterator, Sequence
 from importlib.util import find_spec
@@ -31,6 +32,10 @@ def settings_problems(document: Document, settings: Settings) -> Iterator[Proble
     for name, model in settings.models.items():
         keys = ("models", name)
         yield from _check_reference(document, (*keys, "upstream"), "upstream", model.upstream, settings.upstreams)
+        if model.dialects and model.upstream in settings.upstreams:
+            spoken = KINDS[settings.upstreams[model.upstream].kind].dialects
+            for index, name in enumerate(model.dialects):
+                yield from _check_reference(document, (*keys, "dialects", index), "dialect of its kind", name, spoken)
         if model.tokenizer:
             yield from _check_tokenizer(document, (*keys, "tokenizer"), model.tokenizer)
         for index, fallback in enumerate(model.fallbacks):

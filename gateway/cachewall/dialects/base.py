@@ -48,6 +48,7 @@ class Dialect:
     """
 
     name: ClassVar[str]  # as the table of kinds has it
+    title: ClassVar[str] = ""  # as a message to a tenant names it; only a dialect that is translated has one
     operation: ClassVar[str]  # as OpenTelemetry names it
     path: ClassVar[str]  # below an OpenAI-style base URL
     request_fields: ClassVar[Mapping[str, Rebuilder]]  # every top-level field that is safe for some kind
@@ -58,6 +59,7 @@ class Dialect:
     builder: ClassVar[type[ReplyBuilder]]
     headers: ClassVar[Mapping[str, str | None]] = {}  # the tenant's headers that go upstream, with their defaults
     markable: ClassVar[bool] = False  # A request has a place for the marker.
+    translates: ClassVar[bool] = False  # A model that is not served in it can be called in another.
     layouts: ClassVar[tuple[str, ...]] = (forms.TEXT,)  # those that a probe tries; the first is the commonest
     work: ClassVar[str] = "generation"  # Each kind of work has cold times of its own.
     streams: ClassVar[bool] = True

@@ -126,6 +126,11 @@ class ReplyEncoder:
     def __init__(self, error_event: ErrorEncoder) -> None:
         self._error_event = error_event
 
+    @property
+    def kept_bytes(self) -> int:
+        """The memory of what it keeps of the reply so far."""
+        return 0
+
     def encode(self, events: Sequence[ReplyEvent]) -> bytes:
         """Return the JSON of a `WholeReply`, or the server-sent events for anything else."""
         if len(events) == 1:  # as nearly always

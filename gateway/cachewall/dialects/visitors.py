@@ -124,7 +124,50 @@ class Visitor:
         return malformed_reply()
 
 
-class RequestVisitor(Visitor):
+class RecordingVisitor(Visitor):
+    """Takes a mistake for the client's, and records the names of the fields that are dropped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped: dict[str, None] = {}  # an ordered set of dotted names
+
+    def note_dropped(self, key: str) -> None:
+        """Record the field's dotted name, without the indexes of arrays."""
+        if len(self.dropped) < _MAX_DROPPED_NAMES:
+            parents = [step for step in self.path if isinstance(step, str)]
+            dotted_name = ".".join([*parents, key[:_MAX_DROPPED_KEY_CHARACTERS]])
+            self.dropped[dotted_name] = None
+
+    def missing_field(self) -> None:
+        """Refuse the request."""
+        raise self.refusal("is required")
+
+    def unexpected_value(self, value: str, reason: str) -> str:
+        """Refuse the request."""
+        raise self.refusal(reason)
+
+    def unknown_type(self, value: Json, known_types: Collection[str]) -> Any:
+        """Refuse the request, since leaving the object out would change the prompt."""
+        self.path.append("type")
+        raise self.refusal("must be one of " + ", ".join(known_types))
+
+    def refusal(self, reason: str, code: str = "invalid_request") -> ApiError:
+        """Return an error that names the current field."""
+        field_name = self._field_name()
+        return ApiError(code, f"`{field_name}` {reason}.", param=field_name)
+
+    def _field_name(self) -> str:
+        """Return the path to the current value, as in `messages[0].content`."""
+        name = ""
+        for step in self.path:
+            if isinstance(step, int):
+                name += f"[{step}]"
+            else:
+                name += f".{step}"
+        return name.removeprefix(".")
+
+
+class RequestVisitor(RecordingVisitor):
     """Redacts a request's text, opens its sealed ids and refuses what is not allowed. It records what it came upon."""
 
     def __init__(
@@ -152,7 +195,6 @@ class RequestVisitor(Visitor):
         self._derive_hint = hint
         self._reasoning = reasoning
 
-        self.dropped: dict[str, None] = {}  # an ordered set of dotted names
         self.injected: list[str] = []  # what the gateway put in, which the tenant must not see again
         self.media_parts: list[MediaPart] = []
         self.reasoning_texts: list[str] = []  # what an engine reads out of `encrypted_content`
@@ -269,44 +311,10 @@ class RequestVisitor(Visitor):
         self.injected.append(unsealed.upstream_id)
         return unsealed.upstream_id
 
-    def note_dropped(self, key: str) -> None:
-        """Record the field's dotted name, without the indexes of arrays."""
-        if len(self.dropped) < _MAX_DROPPED_NAMES:
-            parents = [step for step in self.path if isinstance(step, str)]
-            dotted_name = ".".join([*parents, key[:_MAX_DROPPED_KEY_CHARACTERS]])
-            self.dropped[dotted_name] = None
-
-    def missing_field(self) -> None:
-        """Refuse the request."""
-        raise self.refusal("is required")
-
-    def unexpected_value(self, value: str, reason: str) -> str:
-        """Refuse the request."""
-        raise self.refusal(reason)
-
-    def unknown_type(self, value: Json, known_types: Collection[str]) -> Any:
-        """Refuse the request, since leaving the object out would change the prompt."""
-        self.path.append("type")
-        raise self.refusal("must be one of " + ", ".join(known_types))
-
-    def refusal(self, reason: str, code: str = "invalid_request") -> ApiError:
-        """Return an error that names the current field."""
-        field_name = self._field_name()
-        return ApiError(code, f"`{field_name}` {reason}.", param=field_name)
-
     def _note_reference(self) -> None:
         self.refers_to_stored = True
         self.account_bound = True
 
-    def _field_name(self) -> str:
-        """Return the path to the current value, as in `messages[0].content`."""
-        name = ""
-        for step in self.path:
-            if isinstance(step, int):
-                name += f"[{step}]"
-            else:
-                name += f".{step}"
-        return name.removeprefix(".")
 
 
 class ReplyVisitor(Visitor):

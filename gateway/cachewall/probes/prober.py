@@ -1,5 +1,7 @@
 """One gateway's probes, put together."""
 
+from dataclasses import replace
+from cachewall.providers.kinds import kind_speaking
 from cachewall.probes.budget import Budget, Purpose
 from cachewall.probes.calibrator import Calibrator
 from cachewall.probes.client_factory import ProbeClientFactory
@@ -26,8 +28,12 @@ class Prober:
         snapshot = self.gateway.snapshot
         by_key: dict[str, Route] = {}
         for route in snapshot.all_routes:
-            if route.key not in by_key and snapshot.users(route):
+            first = by_key.get(route.key)
+            if first is None and snapshot.users(route):
                 by_key[route.key] = route
+            elif first and first.kind is not route.kind:  # Two names of one model differ in their `dialects`.
+                dialect_names = frozenset([*first.kind.dialects, *route.kind.dialects])
+                by_key[route.key] = replace(first, kind=kind_speaking(route.upstream.kind, dialect_names))
         return list(by_key.values())
 
     def due(self, route: Route) -> list[ProofTarget]:

@@ -1,5 +1,7 @@
 """What each kind of upstream supports. Adding a provider is adding a row to `KINDS`."""
 
+from dataclasses import replace
+from functools import cache
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,6 +40,8 @@ class Kind:
     # What its replies hold.
     reasoning_in_total: bool = False  # It counts reasoning only in `total_tokens`.
     stops_after_calls: bool = False  # Its streams always say `stop` where a whole reply says `tool_calls`.
+
+    is_openai: bool = False  # It is OpenAI's own API, with its newest names and values.
 
     # How it is reached.
     key_header: str = "authorization"
@@ -191,6 +195,7 @@ KINDS: Mapping[str, Kind] = {
     ),
     "openai": Kind(
         dialects=_OPENAI_DIALECTS,
+        is_openai=True,
         shared_by="the whole organisation",
         hint_field="prompt_cache_key",
         fields=_OPENAI_FIELDS,
@@ -200,6 +205,7 @@ KINDS: Mapping[str, Kind] = {
     ),
     "azure": Kind(
         dialects=_OPENAI_DIALECTS,
+        is_openai=True,
         shared_by="the whole Azure subscription, across its resources and keys",
         fields=_OPENAI_FIELDS,
         key_header="api-key",
@@ -288,3 +294,12 @@ KINDS: Mapping[str, Kind] = {
         refuses_long_prompt=False,
     ),
 }
+
+
+@cache
+def kind_speaking(name: str, dialect_names: frozenset[str]) -> Kind:
+    """Return a kind with only these of its dialects, or with all of them if none is named."""
+    kind = KINDS[name]
+    if not dialect_names:
+        return kind
+    return replace(kind, dialects={dialect: salt for dialect, salt in kind.dialects.items() if dialect in dialect_names})

@@ -6,7 +6,7 @@ from cachewall.calls.additions import NO_FIELDS
 from cachewall.calls.errors import tenant_error
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.relay import Ending, Relay, builder_for
-from cachewall.dialects.replies import ReplyBuilder
+from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
 from cachewall.dialects.upstream_errors import RawUpstreamError, ReplyTooLargeError, UnusableReplyError
 from cachewall.proxy.door import PromptCount
 from cachewall.proxy.gateway import Gateway
@@ -40,14 +40,14 @@ async def attempt_on(
     # The builder reads the upstream's dialect, and the encoder writes the client's.
     builder = builder_for(
         call,
-        request.fields,
+        call.translation.fields if call.translation else request.fields,
         replica.name,
         request.log.id,
         request.log.arrived,
         own_prompt_tokens=count.own_tokens,
         gather=writer.gathers,
     )
-    encoder = request.dialect.encoder(request.fields, builder.context)
+    encoder = _encoder_for(request, call, count, builder.context)
     writer.start_attempt(builder, encoder)
 
     try:
@@ -93,6 +93,13 @@ async def attempt_on(
             gateway.alarms.report_foreign_canary(request, call, replica.name, builder.scanner.leaked)
 
     return ending
+
+
+def _encoder_for(request: ValidatedRequest, call: WalledCall, count: PromptCount, context: ReplyContext) -> ReplyEncoder:
+    if call.translation is None:
+        return request.dialect.encoder(request.fields, context)
+    prompt_tokens = count.size.best_estimate if count.size else call.estimated_tokens
+    return call.translation.encoder(request.fields, context, prompt_tokens)
 
 
 def _is_lost_reply(error: ApiError, call: WalledCall, attempt: Attempt) -> bool:

@@ -43,7 +43,17 @@ class PassedCall(NamedTuple):
 
 
 async def pass_door(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> PassedCall:
-    """Shorten the call's output to what fits, or raise `ApiError` if the upstream or the policy has no room for it.
+    """Shorten the call's output to what fits, or raise `ApiError` if the upstream or the policy has no room for it."""
+    models_limit = plan.call.route.max_output_tokens
+    if models_limit is None or largest_limit(plan.call) <= models_limit:
+        return await _fit_context(gateway, request, plan)
+    call = await _cut_output(request, plan.call, max(models_limit, least_limit(plan.call)))
+    passed = await _fit_context(gateway, request, replace(plan, call=call))
+    return passed._replace(max_tokens=largest_limit(passed.plan.call))
+
+
+async def _fit_context(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> PassedCall:
+    """Fit the prompt and the output into the context.
 
     The prompt is counted only if its bytes do not settle that, or if the hold or the reply's usage needs the count.
     """
@@ -57,7 +67,7 @@ async def pass_door(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> 
     if surely_fits and not plan.held and not plan.hides_counts:
         return PassedCall(plan, PromptCount())
 
-    size = await _measure(gateway, request.resources, plan, must_count=not surely_fits)
+    size = await measure_prompt(gateway, request.resources, plan, must_count=not surely_fits)
     # On a held route, show our own exact count unless a probe has seen that the upstream's is the same on a hit.
     prefers_own = plan.held and size.exact and plan.status.steady_counts is not True and not call.walls.show_cache
     count = PromptCount(size)
@@ -118,11 +128,15 @@ async def _fit_output(door: Door, request: ValidatedRequest, call: WalledCall, p
     room = max(room, least_output)
     if largest_limit(call) <= room:
         return call
+    return await _cut_output(request, call, room)
+
+
+async def _cut_output(request: ValidatedRequest, call: WalledCall, most_output_tokens: int) -> WalledCall:
     request.resources.add_memory(Use.CALL, len(call.http.body or b""))
-    return await request.resources.run(partial(with_output_cut, call, room), is_long=is_large(call))
+    return await request.resources.run(partial(with_output_cut, call, most_output_tokens), is_long=is_large(call))
 
 
-async def _measure(gateway: Gateway, resources: Resources, plan: Plan, *, must_count: bool) -> PromptSize:
+async def measure_prompt(gateway: Gateway, resources: Resources, plan: Plan, *, must_count: bool) -> PromptSize:
     """Count the prompt, or estimate it if counting fails and an estimate is safe."""
     call = plan.call
     endpoints = gateway.isolation.engines.counting_endpoints(call.route, plan.replicas)

@@ -1,13 +1,14 @@
 """The request path: each stage takes the typed value that the one before it returned.
 
-    authenticate -> admit -> read -> validate -> apply walls -> reserve tokens -> send -> write
-       Caller               RawBody  ValidatedRequest   Plan                     Ending
+    authenticate -> admit -> read -> validate -> translate -> apply walls -> reserve tokens -> send -> write
+       Caller               RawBody  ValidatedRequest              Plan                        Ending
 
 `send` passes the door and tries the replicas, once for each model. It writes a stream's events as they come, or as the
 hold lets them go, and returns only the reply's last bytes. Any stage ends the request by raising `ApiError`. `app.py`
 turns that into an error reply, and records every request however it ended.
 """
 
+from cachewall.proxy.translated_count import count_translated, needs_translated_count
 from contextlib import nullcontext
 
 from cachewall.proxy.admission import Admission
@@ -29,9 +30,13 @@ async def serve_model_request(gateway: Gateway, client: Downstream) -> None:
         with UntilClientLeaves(client.receive) if body.size_bytes > SMALL_BODY_BYTES else nullcontext():
             request = await validate(client, caller, body)
             del body  # Its memory is no longer counted.
-            plan = await make_first_plan(gateway, request)
-        await admission.reserve_tokens(request, plan)
-        ending = await send(gateway, client, request, plan)
+            plan = None if needs_translated_count(request) else await make_first_plan(gateway, request)
+        if plan is None:
+            with UntilClientLeaves(client.receive):
+                ending = await count_translated(gateway, client, request)
+        else:
+            await admission.reserve_tokens(request, plan)
+            ending = await send(gateway, client, request, plan)
         await client.write_most_of(ending)
     # The last bytes leave only now, so that a client which calls again at once finds its limits settled.
     await client.write_rest_of(ending)

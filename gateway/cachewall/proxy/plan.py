@@ -8,7 +8,9 @@ from cachewall.calls.additions import NO_FIELDS, STREAM_OPTIONS, Fields
 from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls, rebuild
 from cachewall.isolation.status import Decision, RouteStatus, decide
 from cachewall.proxy.gateway import Gateway
-from cachewall.proxy.request import ValidatedRequest
+from cachewall.proxy.request import ApiVersion, ValidatedRequest
+from cachewall.proxy.translating import is_long_to_translate, translate_for
+from cachewall.translate.translation import Translation
 from cachewall.sharing.resources import Use
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
@@ -53,16 +55,9 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     Of the gateway's own fields, it leaves out `left_out` and those that the upstream has lately refused this tenant.
     """
     isolation = gateway.isolation
-    dialect = request.dialect  # the upstream's: the gateway does not translate, so it is the client's too
-    if isolation.statuses.of(route, dialect).capacity_unknown:
-        await isolation.engines.read_due([route], _CAPACITY_WAIT_S)
-
-    redactor = redactor_for(request.policy.redact)
-    rebuilding = partial(rebuild, dialect, request.fields, route, request.snapshot.keyring, request.partition, redactor)
     resources = request.resources
-    expected_bytes = request.memory_bytes + request.size_bytes  # for a copy of the fields, and their encoding
-    resources.add_memory(Use.CALL, expected_bytes)
-    rebuilt = await resources.run(rebuilding, is_long=request.is_large)
+    rebuilt, translation = await rebuild_for(gateway, request, route)
+    dialect = rebuilt.dialect  # the upstream's
 
     status = isolation.statuses.of(route, dialect)
     decision = decide(request.policy, route, dialect, status, rebuilt.form)
@@ -84,7 +79,10 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     growth_bytes = len(call.http.body or b"") - request.size_bytes  # Redaction can make a text longer.
     growth_bytes += sum(map(len, call.reasoning_texts))
     resources.add_memory(Use.CALL, 2 * max(0, growth_bytes))
+    call = call.with_translation(translation)
     version = request.version
+    if dialect is not request.dialect:  # The client's headers are of another API.
+        version = ApiVersion({}, version.azure_version)
     if STREAM_OPTIONS in call.additions:
         version = version.with_stream_options()
     return Plan(
@@ -96,6 +94,26 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
         proven=decision.proven,
         hides_counts=dialect.runs_model and must_hide_counts(call, status, decision),
     )
+
+
+async def rebuild_for(gateway: Gateway, request: ValidatedRequest, route: Route) -> tuple[RebuiltRequest, Translation | None]:
+    """Translate the request if the route needs that, and rebuild it in the dialect that goes upstream."""
+    translation = await translate_for(request, route)
+    dialect, fields = request.dialect, request.fields
+    if translation:
+        dialect, fields = translation.target.dialect, translation.fields
+    if gateway.isolation.statuses.of(route, dialect).capacity_unknown:
+        await gateway.isolation.engines.read_due([route], _CAPACITY_WAIT_S)
+
+    redactor = redactor_for(request.policy.redact)
+    rebuilding = partial(rebuild, dialect, fields, route, request.snapshot.keyring, request.partition, redactor)
+    expected_bytes = request.memory_bytes + request.size_bytes  # for a copy of the fields, and their encoding
+    request.resources.add_memory(Use.CALL, expected_bytes)
+    is_long = request.is_large or (translation is not None and is_long_to_translate(request))
+    rebuilt = await request.resources.run(rebuilding, is_long=is_long)
+    if translation:
+        rebuilt.visitor.dropped = dict.fromkeys(translation.dropped) | rebuilt.visitor.dropped
+    return rebuilt, translation
 
 
 def allowed_replicas(gateway: Gateway, call: WalledCall, status: RouteStatus) -> list[Replica]:

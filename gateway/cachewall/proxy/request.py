@@ -1,5 +1,6 @@
 """The read and validate stages: from a request's bytes to a request for a model that its tenant may use."""
 
+from cachewall.translate.reasoning_seal import mentions_seal
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -73,6 +74,7 @@ class ValidatedRequest(Struct, frozen=True, kw_only=True):
     size_bytes: int = 0  # of its JSON
     memory_bytes: int = 0  # of its fields
     is_large: bool = False  # Work on it is long work.
+    has_sealed_reasoning: bool = False  # Or text that looks like it.
 
     @property
     def streamed(self) -> bool:
@@ -101,7 +103,7 @@ async def read(client: Downstream) -> RawBody:
 async def validate(client: Downstream, caller: Caller, body: RawBody) -> ValidatedRequest:
     """Parse the body, and find the request's route and partition. Raises `ApiError` if it has none."""
     is_slow_to_parse = body.is_large()
-    parsed = await client.resources.run(partial(_parse, body), is_long=is_slow_to_parse)
+    parsed, has_sealed_reasoning = await client.resources.run(partial(_parse, body), is_long=is_slow_to_parse)
     fields, footprint = parsed
     client.resources.set_memory(Use.BODY, footprint.memory_bytes)
     if "deployment" in client.path_params:  # Azure's clients name the model in the path.
@@ -123,6 +125,7 @@ async def validate(client: Downstream, caller: Caller, body: RawBody) -> Validat
         resources=client.resources,
         size_bytes=body.size_bytes,
         memory_bytes=footprint.memory_bytes,
+        has_sealed_reasoning=has_sealed_reasoning,
         is_large=is_slow_to_parse or _is_slow_to_rebuild(body, parsed, caller.policy, client.dialect),
     )
 
@@ -136,8 +139,10 @@ def _is_slow_to_rebuild(body: RawBody, parsed: ParsedBody, policy: Policy, diale
     return dialect.has_compressed_text(parsed.fields)
 
 
-def _parse(body: RawBody) -> ParsedBody:
-    return parse_and_measure(body.decompressed())
+def _parse(body: RawBody) -> tuple[ParsedBody, bool]:
+    """Return the parsed body, and whether it may hold reasoning that the gateway sealed."""
+    data = body.decompressed()
+    return parse_and_measure(data), mentions_seal(data)
 
 
 def read_api_version(client: Downstream) -> ApiVersion:

@@ -1,5 +1,6 @@
 """The send stage: trying a model's replicas and then its fallbacks, until one answers."""
 
+from cachewall.proxy.translating import TRANSLATED_HEADER
 import asyncio
 from contextlib import nullcontext
 from functools import partial
@@ -131,6 +132,8 @@ async def _send_to_model(
     client.reply.set_or_clear(MAX_TOKENS_HEADER, str(max_tokens or ""))
     request.log.model = plan.call.route.model
     client.reply.set_or_clear("x-cachewall-dropped", plan.call.dropped)
+    is_translated = plan.call.dialect is not request.dialect
+    client.reply.set_or_clear(TRANSLATED_HEADER, plan.call.dialect.name if is_translated else "")
     client.own_prompt_tokens = count.own_tokens
     affinity = None
     if len(plan.replicas) > 1:  # Nothing may wait for a turn once the hold's deadline counts.

@@ -5,6 +5,7 @@ reasoning goes out sealed: encrypted, and authenticated for one tenant and one a
 `PREFIX` and then, in URL-safe base64, the AES-SIV of the JSON `[form, state]`.
 """
 
+from cachewall_wire.long_job import checkpoint
 import base64
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from cachewall_wire.large_json.encode import encode_json
 
 PREFIX = "cachewall-reasoning-1."
 
+_PREFIX_BYTES = PREFIX.encode()
+_SEARCH_BYTES = 1024 * 1024
 _MAX_STATE_BYTES = 2 * 1024 * 1024
 _MAX_SEAL_CHARACTERS = 2 * _MAX_STATE_BYTES
 
@@ -27,6 +30,15 @@ _MAX_SEAL_CHARACTERS = 2 * _MAX_STATE_BYTES
 def is_sealed(value: object) -> bool:
     """Return whether a signature is of the gateway's making, for whichever tenant and upstream."""
     return isinstance(value, str) and value.startswith(PREFIX)
+
+
+def mentions_seal(body: bytes) -> bool:
+    """Return whether a request's JSON may hold a seal. That is much quicker to find than where it is."""
+    for start in range(0, len(body), _SEARCH_BYTES):
+        checkpoint()
+        if body.find(_PREFIX_BYTES, start, start + _SEARCH_BYTES + len(_PREFIX_BYTES)) >= 0:
+            return True
+    return False
 
 
 class ReasoningSeal(NamedTuple):

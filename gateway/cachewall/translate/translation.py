@@ -29,6 +29,7 @@ _MAX_NAME_CHARACTERS = {
 class Translation(NamedTuple):
     """A request in the dialect that goes upstream, before any wall, and what is needed to encode its reply."""
 
+    client_dialect: Dialect
     target: Target
     fields: Json
     dropped: Collection[str]  # the dotted names of what it leaves out
@@ -39,8 +40,9 @@ class Translation(NamedTuple):
     def changes_dialect(self) -> bool:
         return self.names is not None
 
-    def encoder(self, dialect: Dialect, request: Json, context: ReplyContext, prompt_tokens: int) -> ReplyEncoder:
-        """Return an encoder for one reply. `dialect` and `request` are the client's."""
+    def encoder(self, request: Json, context: ReplyContext, prompt_tokens: int) -> ReplyEncoder:
+        """Return an encoder for one reply to the client's `request`."""
+        dialect = self.client_dialect
         if self.names is not None:
             return TranslatingEncoder(dialect, request, self.target, self.fields, self.names, context, prompt_tokens)
         encoder = dialect.encoder(request, context)
@@ -76,7 +78,7 @@ def with_own_reasoning(request: Json, target: Target, *, is_first_model: bool) -
     reasoning_filter = ReasoningFilter(target.seal, is_first_model=is_first_model)
     fields = reasoning_filter.apply(target.dialect.name, request)
     seals_reasoning = not is_first_model and target.dialect.name != "chat"
-    return Translation(target, fields, reasoning_filter.dropped, seals_reasoning=seals_reasoning)
+    return Translation(target.dialect, target, fields, reasoning_filter.dropped, seals_reasoning=seals_reasoning)
 
 
 def _translate(dialect: Dialect, request: Json, target: Target) -> Translation:
@@ -87,7 +89,7 @@ def _translate(dialect: Dialect, request: Json, target: Target) -> Translation:
     freeform = [name for name, tool in tools.items() if tool.is_freeform]
     names = ToolNames(_MAX_NAME_CHARACTERS[target.dialect.name], tools, freeform)
     written = _WRITERS[target.dialect.name](reading, target, names)
-    return Translation(target, carried_fields(reading, target) | written, reading.dropped, names)
+    return Translation(dialect, target, carried_fields(reading, target) | written, reading.dropped, names)
 
 
 def _check_tool_choice(reading: Reading) -> None:

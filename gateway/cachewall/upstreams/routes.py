@@ -7,7 +7,7 @@ from pathlib import Path
 from cachewall.config.policy import Policy, ReplicaConfig
 from cachewall.config.settings import Deadline, Settings, Upstream
 from cachewall.config.values import Secret
-from cachewall.providers.kinds import KINDS, Kind, Rendering
+from cachewall.providers.kinds import Kind, Rendering, kind_speaking
 from cachewall.walls.ownership import account_of
 
 
@@ -19,12 +19,13 @@ class Route:
     upstream_model: str
     upstream_name: str
     upstream: Upstream
-    kind: Kind
+    kind: Kind  # with only the dialects that this model is served in
     replicas: tuple[ReplicaConfig, ...]
     api_key: Secret | None
     owner: str | None  # the tenant whose own account this is, or None for the operator's
     dedicated: bool
     context_tokens: int | None = None
+    max_output_tokens: int | None = None
     tokenizer: Path | None = None
     deadlines: tuple[Deadline, ...] = ()
 
@@ -72,12 +73,13 @@ def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
         upstream_model=model_settings.name or model,
         upstream_name=model_settings.upstream,
         upstream=upstream,
-        kind=KINDS[upstream.kind],
+        kind=kind_speaking(upstream.kind, frozenset(model_settings.dialects or ())),
         replicas=upstream.urls,
         api_key=upstream.api_key,
         owner=None,
         dedicated=False,
         context_tokens=model_settings.context_tokens,
+        max_output_tokens=model_settings.max_output_tokens,
         tokenizer=model_settings.tokenizer,
         deadlines=model_settings.deadlines,
     )

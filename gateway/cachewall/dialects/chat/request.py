@@ -29,6 +29,7 @@ class Chat(ChoicesDialect):
     """The dialect of `/v1/chat/completions`."""
 
     name = "chat"
+    title = "Chat Completions"
     operation = "chat"
     path = "/chat/completions"
     request_fields = REQUEST_FIELDS
@@ -39,6 +40,7 @@ class Chat(ChoicesDialect):
     builder = ChatBuilder
     chunk_object = "chat.completion.chunk"
     markable = True
+    translates = True
     layouts = (forms.USER_FIRST, *forms.LAYOUTS_WITH_SYSTEM)
 
     def opening(self, request: Json) -> Opening:

@@ -44,6 +44,7 @@ class Messages(Dialect):
     """The dialect of `/v1/messages`."""
 
     name = "messages"
+    title = "the Messages API"
     operation = "chat"
     path = "/messages"
     request_fields = REQUEST_FIELDS
@@ -53,6 +54,7 @@ class Messages(Dialect):
     builder: ClassVar[type[ReplyBuilder]] = MessageBuilder
     headers = {"anthropic-version": "2023-06-01", "anthropic-beta": None}
     markable = True
+    translates = True
     layouts = forms.LAYOUTS_WITH_SYSTEM
 
     def user(self, request: Json) -> str | None:

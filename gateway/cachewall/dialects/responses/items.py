@@ -181,8 +181,19 @@ _NEVER_STORED_TYPES = ("compaction_trigger", "configuration_update", "context_co
 
 
 def rebuild_item(value: Any, visitor: Visitor) -> Any:
-    """Rebuild one item. In a request, one that is little more than an id is a reference, whatever type it claims."""
-    item_id = OBJECT(value, visitor).get("id")
+    """Rebuild one item. Encrypted reasoning binds a request to no account, since a fallback can go without it."""
+    is_encrypted_reasoning = OBJECT(value, visitor).get("type") == "reasoning" and value.get("encrypted_content")
+    if not is_encrypted_reasoning or not isinstance(visitor, RequestVisitor):
+        return _rebuild_item(value, visitor)
+    was_bound = visitor.account_bound
+    item = _rebuild_item(value, visitor)
+    visitor.account_bound = was_bound
+    return item
+
+
+def _rebuild_item(value: Json, visitor: Visitor) -> Any:
+    """In a request, an item that is little more than an id is a reference, whatever type it claims."""
+    item_id = value.get("id")
     if item_id is None:
         return _ITEM_BY_TYPE(value, visitor)
 

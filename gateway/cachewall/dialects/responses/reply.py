@@ -37,7 +37,7 @@ from cachewall_wire.large_json.footprint import footprint_of
 ECHOED_SETTINGS = object_of(ECHOED_FIELDS)
 
 _MAX_OUTPUT_TOKENS = 2**31
-_DEFAULT_SETTINGS: Json = {"instructions": None, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+DEFAULT_SETTINGS: Json = {"instructions": None, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _SETTINGS_FROM_UPSTREAM = ("temperature", "top_p", "reasoning", "store")  # plain ones, whose defaults only it knows
 _MODERATION = tree_of(
     "input output type flagged model code",
@@ -64,7 +64,7 @@ _RESULT = object_of(
 
 # The events that carry the whole response.
 _OPENING_EVENT_TYPES = ("response.created", "response.queued", "response.in_progress")
-_CLOSING_EVENT_TYPES = ("response.completed", "response.incomplete", "response.done")
+CLOSING_EVENT_TYPES = ("response.completed", "response.incomplete", "response.done")
 
 # The events that carry a part of its output.
 _CONTENT_EVENT_TYPE = re.compile(
@@ -148,7 +148,7 @@ class ResponseBuilder(ReplyBuilder):
         if event_type == "response.failed" and isinstance(response, dict):
             self._record_usage(response)
             raise RawUpstreamError(encode_json({"error": response.get("error")}))
-        if event_type in _CLOSING_EVENT_TYPES:
+        if event_type in CLOSING_EVENT_TYPES:
             self._closing_event = ResponsesEvent(event_type, {"response": self._rebuild_response(response)})
             self.done = True
         elif event_type in _OPENING_EVENT_TYPES and event_type not in self._opening_types_sent:
@@ -270,7 +270,7 @@ class ResponseBuilder(ReplyBuilder):
             "incomplete_details": None,
             "output": [],
             **result,
-            **_DEFAULT_SETTINGS,
+            **DEFAULT_SETTINGS,
             **self._echoed_settings(response),
             "usage": self._record_usage(response),
         }

@@ -42,6 +42,7 @@ class Responses(Dialect):
     """The dialect of `/v1/responses`."""
 
     name = "responses"
+    title = "the Responses API"
     operation = "chat"
     path = "/responses"
     request_fields = REQUEST_FIELDS
@@ -54,6 +55,7 @@ class Responses(Dialect):
     builder: ClassVar[type[ReplyBuilder]] = ResponseBuilder
     headers = dict.fromkeys(["openai-beta", "x-codex-beta-features", "x-openai-internal-codex-responses-lite"])
     markable = True
+    translates = True
     layouts = forms.LAYOUTS_WITH_SYSTEM
 
     def has_compressed_text(self, request: Json) -> bool:
@@ -174,6 +176,7 @@ class Compaction(Responses):
     path = "/responses/compact"
     request_fields = COMPACTION_FIELDS
     builder = CompactionBuilder
+    translates = False
     streams = False
 
     @property

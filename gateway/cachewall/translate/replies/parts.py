@@ -26,7 +26,8 @@ class Part(Struct):
     tool: ToolName = ToolName("")
     is_freeform: bool = False  # The client's tool takes plain text.
     has_plain_input: bool = False  # The upstream gives it that text, and not JSON around it.
-    is_complete: bool = False  # Nothing more of it can come.
+    is_complete: bool = False  # No more of it is expected.
+    is_closed: bool = False  # The client has been told so.
 
     @property
     def text(self) -> str:

@@ -3,6 +3,7 @@
 An upstream may interleave calls, or send text in the middle of one. What cannot be written yet waits here.
 """
 
+from sys import getsizeof
 from collections import deque
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from cachewall.translate.replies.parts import Outcome, Part, PartKind, Writer
 from cachewall.translate.tool_names import ToolNames
 from cachewall_wire.long_job import checkpoint
 
-_PIECE_BYTES = 64  # of memory, beside its text
+_PIECE_BYTES = 8  # for its place in a list
 _PART_BYTES = 1024
 
 
@@ -22,6 +23,7 @@ class Sequencer:
 
     def __init__(self, writer: Writer | None, names: ToolNames, seal: Callable[[Json], str], reply_id: str) -> None:
         self.parts: list[Part] = []  # those that have been opened
+        self.characters = 0  # of all pieces
         self.kept_bytes = 0
         self._writer = writer
         self._names = names
@@ -43,12 +45,13 @@ class Sequencer:
 
     def add_to(self, part: Part, text: str) -> None:
         """Add a piece to a part that has begun."""
-        if not text or (part.is_complete and text.isspace()):
+        if not text or (part.is_closed and text.isspace()):
             return
-        if part.is_complete and not any(waiting is part for waiting in self._waiting):
+        if part.is_closed:
             raise malformed_reply()  # The client has been told that the call was whole.
         part.pieces.append(text)
-        self.kept_bytes += len(text) + _PIECE_BYTES
+        self.characters += len(text)
+        self.kept_bytes += getsizeof(text) + _PIECE_BYTES
         if part is self._open_part and self._writer:  # as nearly always
             self._writer.add(part, text)
             self._written_pieces += 1
@@ -116,8 +119,8 @@ class Sequencer:
             return not part.pieces
         if part.pieces in ([], ["{}"]) or not part.upstream_name:  # Some upstreams send the real arguments next.
             return True
-        is_wrapped = self._names.is_freeform(self._names.for_client(part.upstream_name)) and not part.has_plain_input
-        return is_wrapped  # noqa: RET504
+        # A freeform tool's input can be taken out of its JSON only when that is whole.
+        return self._names.is_freeform(self._names.for_client(part.upstream_name)) and not part.has_plain_input
 
     def _open(self, part: Part) -> None:
         if part.kind == "call":
@@ -145,6 +148,7 @@ class Sequencer:
     def _close(self, part: Part) -> None:
         if part.kind == "reasoning" and not part.seal:
             part.seal = self._seal({})
+        part.is_closed = True
         self._waiting.popleft()
         self._open_part = None
         if self._writer:

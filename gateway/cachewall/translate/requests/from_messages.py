@@ -37,7 +37,7 @@ def read(reading: Reading) -> None:
         _read_message(reading, message, place="messages.content")
         reading.drop_others("messages", message, ("role", "content", "output_config"))
         effort = object_at(message, "output_config").get("effort") or effort
-    if conversation.turns and conversation.turns[-1].role == "assistant":
+    if reading.dialect.runs_model and conversation.turns and conversation.turns[-1].role == "assistant":
         raise reading.refusal("messages", "an assistant's turn to go on from")
 
     _read_tool_choice(reading, reading.take("tool_choice"))

@@ -1,11 +1,12 @@
 """What the three readers of requests share: checking the client's fields, and accounting for each one."""
 
+from cachewall.dialects.extensions import WHEN_ALLOWED
 from collections.abc import Collection
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachewall.dialects.base import Dialect
-from cachewall.dialects.json_values import Json
+from cachewall.dialects.json_values import Json, without
 from cachewall.dialects.rebuilders import Rebuilder, object_of
 from cachewall.dialects.visitors import RecordingVisitor
 from cachewall.translate.requests.conversation import Conversation, Reasoning
@@ -13,6 +14,22 @@ from cachewall.translate.target import Target
 from cachewall_wire.errors import ApiError, invalid
 
 _MAX_NAME_CHARACTERS = 64
+
+
+class _FieldNames(NamedTuple):
+    """What one dialect calls the fields that a writer may have to name."""
+
+    turns: str
+    stop: str
+    effort: str
+    output_format: str
+
+
+_FIELD_NAMES = {
+    "chat": _FieldNames("messages", "stop", "reasoning_effort", "response_format"),
+    "messages": _FieldNames("messages", "stop_sequences", "thinking", "output_config"),
+    "responses": _FieldNames("input", "", "reasoning.effort", "text"),
+}
 
 
 class UntranslatableError(ApiError):
@@ -28,6 +45,9 @@ class _CheckingVisitor(RecordingVisitor):
     def stored_id(self, value: str) -> str:
         raise self.refusal("names a stored object, which a translated model cannot use; send its content")
 
+    def possible_id(self, value: str) -> str:
+        return value
+
     def takes_unknown_type(self, type_name: str) -> bool:
         return True  # The reader refuses it, or drops it if it is a tool.
 
@@ -42,12 +62,15 @@ class Reading:
 
     def __init__(self, dialect: Dialect, fields: Json, target: Target) -> None:
         """Check `fields` as the dialect declares them. Raises `ApiError`."""
+        self.dialect = dialect
+        self.names = _FIELD_NAMES[dialect.name]
         self._target = target
         self._visitor = _CheckingVisitor()
-        declared = {name: value for name, value in fields.items() if name not in target.allow_fields}
-        checked = _schema_of(dialect)(declared, self._visitor)
+        # What the operator has allowed is checked only in the upstream's dialect.
+        allowed = [name for name in target.allow_fields if name in WHEN_ALLOWED or name not in dialect.request_fields]
+        checked = _schema_of(dialect)(without(fields, *allowed), self._visitor)
+        checked |= {name: fields.get(name) for name in allowed}
         self.fields: Json = {name: value for name, value in checked.items() if value is not None}
-        self.fields |= {name: fields[name] for name in target.allow_fields if name in fields}
         self.conversation = Conversation()
 
     @property

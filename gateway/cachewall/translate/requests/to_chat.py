@@ -123,7 +123,7 @@ class _MessageWriter:
             return {"type": "image_url", "image_url": without_nulls(url=part.url, detail=detail)}
         url = data_url_of(part)
         if not url.startswith("data:"):
-            raise self._reading.refusal(self._reading.turns_field, "a document by its URL")
+            raise self._reading.refusal(self._reading.names.turns, "a document by its URL")
         return {"type": "file", "file": {"filename": part.filename or "document.pdf", "file_data": url}}
 
     def _id(self, call_id: str) -> str:

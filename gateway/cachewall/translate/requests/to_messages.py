@@ -119,7 +119,7 @@ class _MessageWriter:
             if isinstance(part, Image):
                 blocks.append({"type": "image", "source": self._source(part.url)})
                 if part.detail not in (None, "auto"):
-                    self._reading.drop(f"{self._reading.turns_field}.content.detail")
+                    self._reading.drop(f"{self._reading.names.turns}.content.detail")
             elif not isinstance(part, Text):
                 source = self._source(data_url_of(part))
                 blocks.append(without_nulls(type="document", source=source, title=part.filename))
@@ -132,7 +132,7 @@ class _MessageWriter:
             return {"type": "url", "url": url}
         start = _DATA_URL_START.match(url)
         if start is None:
-            raise self._reading.refusal(self._reading.turns_field, "a data: URL that is not base64")
+            raise self._reading.refusal(self._reading.names.turns, "a data: URL that is not base64")
         media_type = start[1].lower().replace("image/jpg", "image/jpeg")
         return {"type": "base64", "media_type": media_type, "data": url[start.end() :]}
 
@@ -151,9 +151,11 @@ def _tool_choice(conversation: Conversation, names: ToolNames) -> Json | None:
     is_one_at_a_time = conversation.parallel_calls is False and choice != "none"
     if choice is None and not is_one_at_a_time:
         return None
-    written: Json = {"type": _TOOL_CHOICES[choice or "auto"]} if not isinstance(choice, ToolName) else {"type": "tool"}
+    written: Json
     if isinstance(choice, ToolName):
-        written["name"] = names.for_upstream(choice)
+        written = {"type": "tool", "name": names.for_upstream(choice)}
+    else:
+        written = {"type": _TOOL_CHOICES[choice or "auto"]}
     if is_one_at_a_time:
         written["disable_parallel_tool_use"] = True
     return written
@@ -179,7 +181,7 @@ def _add_thinking(request: Json, reading: Reading, target: Target) -> None:
         or lacks_its_thinking(request["messages"], has_lost_some=conversation.lost_reasoning)
         or (thinks_by_budget and budget < LEAST_BUDGET_TOKENS)
     ):
-        reading.drop(reading.effort_field)
+        reading.drop(reading.names.effort)
     elif thinks_by_budget:
         request["thinking"] = {"type": "enabled", "budget_tokens": budget}
     else:
@@ -192,7 +194,7 @@ def _add_output_format(request: Json, reading: Reading) -> None:
     if output_format is None:
         return
     if output_format.schema is None:
-        raise reading.refusal(reading.format_field, "json_object")
+        raise reading.refusal(reading.names.output_format, "json_object")
     schema = output_format.schema
     if output_format.description and "description" not in schema:
         schema = {"description": output_format.description, **schema}

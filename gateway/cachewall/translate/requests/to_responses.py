@@ -29,7 +29,7 @@ def write(reading: Reading, target: Target, names: ToolNames) -> Json:
     """Return the request for a conversation that has been read."""
     conversation = reading.conversation
     if conversation.stop:
-        raise reading.refusal(reading.stop_field)
+        raise reading.refusal(reading.names.stop)
     request = without_nulls(instructions=TEXT_SEPARATOR.join(conversation.system) or None)
     request["input"] = _items(conversation, names)
     if conversation.tools:
@@ -42,7 +42,7 @@ def write(reading: Reading, target: Target, names: ToolNames) -> Json:
         request["max_output_tokens"] = max(conversation.max_output_tokens, _LEAST_OUTPUT_TOKENS)
     if target.model.startswith(_MODELS_WITHOUT_REASONING):
         if conversation.effort:
-            reading.drop(reading.effort_field)
+            reading.drop(reading.names.effort)
     else:
         request |= _reasoning_fields(conversation.effort, target)
     return request | without_nulls(text=_text_settings(conversation), user=conversation.user, store=False)
