@@ -1,6 +1,5 @@
 """Building the call that goes upstream. Nothing of the tenant's is copied unless its dialect declares it safe."""
 
-from cachewall.translate.translation import Translation
 import math
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
@@ -21,6 +20,7 @@ from cachewall.dialects.rebuilders import Rebuilder, free_json, object_of
 from cachewall.dialects.usage import TotalTerms
 from cachewall.dialects.visitors import RequestVisitor
 from cachewall.providers.kinds import Kind
+from cachewall.translate.translation import Translation
 from cachewall.upstreams.client import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.walls.canary import canary_of, line_of

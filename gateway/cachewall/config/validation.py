@@ -1,6 +1,5 @@
 """Checks the rules that span several keys or files. A configuration that breaks one is refused."""
 
-from cachewall.providers.kinds import KINDS
 import os
 from collections.abc import Collection, Iterator, Sequence
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from cachewall.config.policy_files import PolicyFile
 from cachewall.config.problems import Problem, quoted, suggest
 from cachewall.config.settings import Settings
 from cachewall.config.values import Secret
+from cachewall.providers.kinds import KINDS
 
 MIN_SECRET_CHARACTERS = 32
 MIN_TOKEN_CHARACTERS = 12  # of the admin token; a shorter one opens nothing

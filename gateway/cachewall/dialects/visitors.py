@@ -316,7 +316,6 @@ class RequestVisitor(RecordingVisitor):
         self.account_bound = True
 
 
-
 class ReplyVisitor(Visitor):
     """Scans a reply's text for canaries, and seals its ids."""
 

@@ -1,13 +1,14 @@
 """One gateway's probes, put together."""
 
 from dataclasses import replace
-from cachewall.providers.kinds import kind_speaking
+
 from cachewall.probes.budget import Budget, Purpose
 from cachewall.probes.calibrator import Calibrator
 from cachewall.probes.client_factory import ProbeClientFactory
 from cachewall.probes.fault_runner import FaultProbeRunner
 from cachewall.probes.proof_planner import ProofPlanner, ProofTarget
 from cachewall.probes.proof_runner import ProofRunner
+from cachewall.providers.kinds import kind_speaking
 from cachewall.proxy.gateway import Gateway
 from cachewall.upstreams.routes import Route
 

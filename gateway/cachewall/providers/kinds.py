@@ -1,9 +1,8 @@
 """What each kind of upstream supports. Adding a provider is adding a row to `KINDS`."""
 
-from dataclasses import replace
-from functools import cache
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 
@@ -302,4 +301,6 @@ def kind_speaking(name: str, dialect_names: frozenset[str]) -> Kind:
     kind = KINDS[name]
     if not dialect_names:
         return kind
-    return replace(kind, dialects={dialect: salt for dialect, salt in kind.dialects.items() if dialect in dialect_names})
+    return replace(
+        kind, dialects={dialect: salt for dialect, salt in kind.dialects.items() if dialect in dialect_names}
+    )

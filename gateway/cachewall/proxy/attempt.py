@@ -95,7 +95,9 @@ async def attempt_on(
     return ending
 
 
-def _encoder_for(request: ValidatedRequest, call: WalledCall, count: PromptCount, context: ReplyContext) -> ReplyEncoder:
+def _encoder_for(
+    request: ValidatedRequest, call: WalledCall, count: PromptCount, context: ReplyContext
+) -> ReplyEncoder:
     if call.translation is None:
         return request.dialect.encoder(request.fields, context)
     prompt_tokens = count.size.best_estimate if count.size else call.estimated_tokens

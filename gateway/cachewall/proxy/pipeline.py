@@ -8,7 +8,6 @@ hold lets them go, and returns only the reply's last bytes. Any stage ends the r
 turns that into an error reply, and records every request however it ended.
 """
 
-from cachewall.proxy.translated_count import count_translated, needs_translated_count
 from contextlib import nullcontext
 
 from cachewall.proxy.admission import Admission
@@ -18,6 +17,7 @@ from cachewall.proxy.plan import make_first_plan
 from cachewall.proxy.request import SMALL_BODY_BYTES, read, validate
 from cachewall.proxy.send import send
 from cachewall.proxy.stored import make_stored_plan, validate_stored
+from cachewall.proxy.translated_count import count_translated, needs_translated_count
 from cachewall.tenants.authenticator import Caller
 from cachewall_wire.disconnect import UntilClientLeaves
 

@@ -10,8 +10,8 @@ from cachewall.isolation.status import Decision, RouteStatus, decide
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.request import ApiVersion, ValidatedRequest
 from cachewall.proxy.translating import is_long_to_translate, translate_for
-from cachewall.translate.translation import Translation
 from cachewall.sharing.resources import Use
+from cachewall.translate.translation import Translation
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 from cachewall.walls.ownership import WrongReplicaError, origin_of
@@ -96,7 +96,9 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     )
 
 
-async def rebuild_for(gateway: Gateway, request: ValidatedRequest, route: Route) -> tuple[RebuiltRequest, Translation | None]:
+async def rebuild_for(
+    gateway: Gateway, request: ValidatedRequest, route: Route
+) -> tuple[RebuiltRequest, Translation | None]:
     """Translate the request if the route needs that, and rebuild it in the dialect that goes upstream."""
     translation = await translate_for(request, route)
     dialect, fields = request.dialect, request.fields

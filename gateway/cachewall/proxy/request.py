@@ -1,6 +1,5 @@
 """The read and validate stages: from a request's bytes to a request for a model that its tenant may use."""
 
-from cachewall.translate.reasoning_seal import mentions_seal
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -16,6 +15,7 @@ from cachewall.sharing.resources import Resources, Use
 from cachewall.telemetry.request_log import RequestLog
 from cachewall.tenants.authenticator import Caller
 from cachewall.tenants.snapshot import ConfigSnapshot
+from cachewall.translate.reasoning_seal import mentions_seal
 from cachewall.upstreams.client import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.walls.partition import Partition, partition_of

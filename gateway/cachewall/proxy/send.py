@@ -1,6 +1,5 @@
 """The send stage: trying a model's replicas and then its fallbacks, until one answers."""
 
-from cachewall.proxy.translating import TRANSLATED_HEADER
 import asyncio
 from contextlib import nullcontext
 from functools import partial
@@ -19,6 +18,7 @@ from cachewall.proxy.reply_writer import ReplyWriter
 from cachewall.proxy.request import ValidatedRequest
 from cachewall.proxy.retry import Action, ReplicaQueue, Situation, next_action
 from cachewall.proxy.stalled_client import UnlessStalled
+from cachewall.proxy.translating import TRANSLATED_HEADER
 from cachewall.upstreams.queues import Turn
 from cachewall.upstreams.replicas import Affinity
 from cachewall.upstreams.routes import Route

@@ -27,7 +27,9 @@ async def translate_for(request: ValidatedRequest, route: Route) -> Translation 
         work = partial(translate, dialect, request.fields, targets)
     elif dialect.markable and _may_have_others_turns(request, route):
         is_first_model = route.account == request.route.account
-        work = partial(with_own_reasoning, request.fields, _target(request, route, dialect), is_first_model=is_first_model)
+        work = partial(
+            with_own_reasoning, request.fields, _target(request, route, dialect), is_first_model=is_first_model
+        )
     else:
         return None
     request.resources.add_memory(Use.CALL, _COPIES * request.memory_bytes)

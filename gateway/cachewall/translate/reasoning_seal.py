@@ -5,7 +5,6 @@ reasoning goes out sealed: encrypted, and authenticated for one tenant and one a
 `PREFIX` and then, in URL-safe base64, the AES-SIV of the JSON `[form, state]`.
 """
 
-from cachewall_wire.long_job import checkpoint
 import base64
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from cachewall.dialects.json_values import Json
 from cachewall.walls.keyring import Keyring
 from cachewall_wire.large_json.decode import decode_json
 from cachewall_wire.large_json.encode import encode_json
+from cachewall_wire.long_job import checkpoint
 
 PREFIX = "cachewall-reasoning-1."
 

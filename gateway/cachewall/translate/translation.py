@@ -99,6 +99,8 @@ def _check_tool_choice(reading: Reading) -> None:
     if isinstance(choice, ToolName):
         can_be_met = choice in conversation.tools
     else:
-        can_be_met = choice in (None, "auto", "none", "required") and (bool(conversation.tools) or not is_forced(choice))
+        can_be_met = choice in (None, "auto", "none", "required") and (
+            bool(conversation.tools) or not is_forced(choice)
+        )
     if not can_be_met:
         raise reading.refusal("tool_choice")

@@ -3,9 +3,9 @@
 An upstream may interleave calls, or send text in the middle of one. What cannot be written yet waits here.
 """
 
-from sys import getsizeof
 from collections import deque
 from collections.abc import Callable
+from sys import getsizeof
 
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import malformed_reply

@@ -28,7 +28,10 @@ class ResponsesWriter(Writer):
         }
         if outcome.ending == "finished":
             return response | {"status": "completed"}
-        return response | {"status": "incomplete", "incomplete_details": {"reason": _INCOMPLETE_REASONS[outcome.ending]}}
+        return response | {
+            "status": "incomplete",
+            "incomplete_details": {"reason": _INCOMPLETE_REASONS[outcome.ending]},
+        }
 
     def begin(self) -> None:
         response = self._response([])

@@ -2,16 +2,7 @@
 
 from cachewall.dialects.json_values import Json, object_at, text_of
 from cachewall.dialects.messages.billing_block import remove_billing_block
-from cachewall.translate.requests.conversation import (
-    Call,
-    Content,
-    Document,
-    Image,
-    OutputFormat,
-    Result,
-    Text,
-    Tool,
-)
+from cachewall.translate.requests.conversation import Call, Content, Document, Image, OutputFormat, Result, Text, Tool
 from cachewall.translate.requests.reading import Reading
 from cachewall.translate.requests.reasoning_levels import effort_for_budget
 from cachewall.translate.tool_names import ToolName, original_id

@@ -3,16 +3,7 @@
 from typing import Any
 
 from cachewall.dialects.json_values import Json, object_at
-from cachewall.translate.requests.conversation import (
-    Call,
-    Content,
-    Document,
-    Image,
-    OutputFormat,
-    Result,
-    Text,
-    Tool,
-)
+from cachewall.translate.requests.conversation import Call, Content, Document, Image, OutputFormat, Result, Text, Tool
 from cachewall.translate.requests.reading import Reading
 from cachewall.translate.tool_names import ToolName
 from cachewall_wire.long_job import checkpoint

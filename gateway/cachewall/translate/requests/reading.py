@@ -1,11 +1,11 @@
 """What the three readers of requests share: checking the client's fields, and accounting for each one."""
 
-from cachewall.dialects.extensions import WHEN_ALLOWED
 from collections.abc import Collection
 from functools import cache
 from typing import Any, NamedTuple
 
 from cachewall.dialects.base import Dialect
+from cachewall.dialects.extensions import WHEN_ALLOWED
 from cachewall.dialects.json_values import Json, without
 from cachewall.dialects.rebuilders import Rebuilder, object_of
 from cachewall.dialects.visitors import RecordingVisitor

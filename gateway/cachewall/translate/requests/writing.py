@@ -33,7 +33,9 @@ def as_function(tool: Tool) -> Tool:
         return tool
     paragraphs = [tool.description, "Give the tool's whole input as the text of `input`."]
     if tool.grammar:
-        paragraphs.append(f"It must follow this {tool.grammar.get('syntax')} grammar:\n{tool.grammar.get('definition')}")
+        paragraphs.append(
+            f"It must follow this {tool.grammar.get('syntax')} grammar:\n{tool.grammar.get('definition')}"
+        )
     return Tool(tool.name, TEXT_SEPARATOR.join(filter(None, paragraphs)), FREEFORM_PARAMETERS)
 
 
