@@ -38,6 +38,11 @@ _PARAMS = {
 }
 
 
+def declared_type_of(path):
+    """The SDK's type for the body of a request to a path."""
+    return _PARAMS[path]
+
+
 @cache
 def _hints(shape):
     return typing_extensions.get_type_hints(shape)
@@ -149,7 +154,7 @@ class Provider(StandIn):
 
     def _responses(self, body, prompt, cached, calls):
         for item in body["input"] if isinstance(body["input"], list) else ():
-            if item.get("type") == "reasoning" and item["encrypted_content"] != "sealed:" + item.get("id", ""):
+            if item.get("type") == "reasoning" and not self._has_signed(item):
                 return refusal("The encrypted content does not match its item."), []
         number = f"{self.port}x{next(self._numbers):04}"
         output = [
@@ -182,6 +187,11 @@ class Provider(StandIn):
         return whole, response_events(whole)
 
     _compact = _responses
+
+    def _has_signed(self, item):
+        """Whether reasoning is this provider's own, and belongs to its item. It may come without an id."""
+        content = item["encrypted_content"]
+        return content.startswith(f"sealed:rs_{self.port}x") and content.endswith(item.get("id", ""))
 
     async def _recall(self, request):
         name, _, action = request.path.partition("/responses/")[2].partition("/")
