@@ -1,7 +1,6 @@
 """Finding the generated texts in a delta, and scanning each as the next piece of the text that it continues."""
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from cachewall.dialects.json_values import Json, UnknownObject, strings_in, without
@@ -101,9 +100,16 @@ def scan_run(run: Run, scanner: CanaryScanner) -> None:
             piece.holder[piece.key] = text = scanner.feed(piece.channel, text, signed=piece.is_signed)
         if scanner.holding and position + 1 < len(run):
             following = run[position + 1]
-            if following is None or following.channel != piece.channel:
-                for _, held_text in scanner.flush(partial(_equals, piece.channel)):
-                    piece.holder[piece.key] = concatenate([text, held_text])
+            is_interrupted = following is None or following.channel != piece.channel
+            if is_interrupted and (released := with_held_text(text, piece.channel, scanner)):
+                piece.holder[piece.key] = released
+
+
+def with_held_text(text: str, channel: Hashable, scanner: CanaryScanner) -> str:
+    """Return scanned text together with what the scanner holds back of its channel."""
+    for _, held_text in scanner.flush(lambda held_channel: held_channel == channel):
+        return concatenate([text, held_text])
+    return text
 
 
 def watch_entries(entries: list[Any], channel: tuple[Hashable, ...], scanner: CanaryScanner) -> None:
@@ -115,7 +121,3 @@ def watch_entries(entries: list[Any], channel: tuple[Hashable, ...], scanner: Ca
             checkpoint()
             for text in strings_in(value):
                 scanner.watch((*channel, hash(key)), text)
-
-
-def _equals(one: object, other: object) -> bool:
-    return one == other

@@ -11,7 +11,7 @@ from cachewall.dialects.chat import fragments
 from cachewall.dialects.chat.assembly import assemble_message
 from cachewall.dialects.chat.fragments import Piece, Run, Wrap, field_wrap, in_object
 from cachewall.dialects.chat.parts import EXTRA_CONTENT, PROXY_FIELDS, content_parts, model_fields
-from cachewall.dialects.chat.structs import TOP_LEVEL_TEXTS, ChunkChoice, Delta, Message, WholeChoice
+from cachewall.dialects.chat.structs import TOP_LEVEL_TEXTS, ChunkChoice, Delta, Message, WholeChoice, only_arguments
 from cachewall.dialects.chat.tool_calls import Call, ToolCalls
 from cachewall.dialects.choices.reply import ChoicesBuilder, finish_reason_of, join_logprobs
 from cachewall.dialects.choices.structs import Choice, UpstreamReply
@@ -83,7 +83,9 @@ class ChatBuilder(ChoicesBuilder):
                 return False
             plain.content = self._scan_text(choice.index, "content", content)
             return True
-        if not content and self._scan_plain_reasoning(choice.index, plain):
+        if not content and (
+            self._scan_plain_reasoning(choice.index, plain) or self._scan_plain_arguments(choice.index, plain)
+        ):
             return True
 
         choice.delta = delta = self._rebuild(plain)
@@ -114,6 +116,24 @@ class ChatBuilder(ChoicesBuilder):
         if not self.has_first_token:
             self.began_with_reasoning = True
         setattr(delta, name, self._scan_text(index, name, text))
+        return True
+
+    def _scan_plain_arguments(self, index: int, delta: Delta) -> bool:
+        """Scan a delta that only continues the arguments of the latest call, and return whether it is such a one."""
+        calls = self._calls.get((index, "tool_calls"))
+        if calls is None or self.scanner.holding or (found := only_arguments(delta)) is None:
+            return False
+        call_index, function = found
+        text = function.arguments
+        if not text or not isinstance(text, str) or (call := calls.continue_latest(call_index, text)) is None:
+            return False
+        channel = (index, "tool_calls", call.number)
+        self._count_output(text)
+        function.arguments = text = self.scanner.feed(channel, text)
+        if self.scanner.holding:
+            self._wraps[index] = {channel: partial(_tool_call_delta, call_index, "function", "arguments")}
+            if call.arguments.is_complete:
+                function.arguments = fragments.with_held_text(text, channel, self.scanner)
         return True
 
     def _scan_text(self, index: int, name: str, text: str) -> str:

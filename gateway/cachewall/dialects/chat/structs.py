@@ -57,6 +57,16 @@ class Delta(SparseStruct):
     provider_specific_fields: Any = None
 
 
+def only_arguments(delta: Delta) -> tuple[int | None, _FunctionCall] | None:
+    """Return the index and the function of a delta's one tool call, if that has no id or name and is all there is."""
+    if not delta.tool_calls or len(delta.tool_calls) > 1:
+        return None
+    index, function = delta.tool_calls[0].index, delta.tool_calls[0].function
+    if function is None or function.name or delta != Delta(tool_calls=[_ToolCall(index=index, function=function)]):
+        return None
+    return index, function
+
+
 class Message(Delta):
     """A whole message. It always has a role and a `content`, and never an empty list of tool calls."""
 

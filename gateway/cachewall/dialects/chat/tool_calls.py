@@ -75,6 +75,14 @@ class ToolCalls:
         self._latest = call
         return call
 
+    def continue_latest(self, index: int | None, text: str) -> Call | None:
+        """Add arguments that come with only an index to the latest call, if they can belong to no other."""
+        call = self._latest
+        if call is None or index != call.number or index != call.index or call.arguments.is_complete or call.next_id:
+            return None
+        call.arguments.add(text)
+        return call
+
     def _earlier_call(self, fragment: _Fragment) -> tuple[Call | None, bool]:
         """Return the call that a fragment is most likely to continue, and whether it does."""
         at_index = self._latest if fragment.position is None else self._by_index.get(fragment.position)
