@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-AGENTS := .venv/agents
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+AGENTS := .venv/agents
+AGENT_PACKAGES := @anthropic-ai/claude-code @openai/codex ai @ai-sdk/openai @ai-sdk/anthropic @ai-sdk/openai-compatible zod
 
 .PHONY: run demo drill test test-slow test-all stress agents fuzz lint format bench bench-gateway gpu
 
@@ -26,8 +27,8 @@ stress: .venv/.dev ## 200,000 requests among faults, then abusive clients, and c
 	$(BIN)/python -m tests.stress $(ARGS)
 
 agents: .venv/.dev ## Current Claude Code, Codex and Vercel AI SDK through the gateway; ARGS go to pytest
-	mkdir -p $(AGENTS) && cp tests/agents/package.json $(AGENTS)
-	cd $(AGENTS) && npm update --engine-strict && npm list
+	npm install --prefix $(AGENTS) --engine-strict $(AGENT_PACKAGES:%=%@latest)
+	npm list --prefix $(AGENTS)
 	AGENTS=$(AGENTS) unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
 		$(BIN)/pytest tests/agents/trial.py -v --basetemp $(AGENTS)/runs $(ARGS)
 

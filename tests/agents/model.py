@@ -36,6 +36,7 @@ class ScriptedModel(StandIn):
 
     def __init__(self, script):
         super().__init__(self._answer)
+        self.pages["/v1/responses"] = 426  # to a WebSocket, as the gateway answers. Codex then uses HTTP at once.
         self._script = script
         self._numbers = itertools.count()
 

@@ -16,7 +16,7 @@ from tests.agents.recorder import Recorder
 from tests.agents.task import write_files
 from tests.agents.vercel import Vercel
 from tests.support.deployment import key_of
-from tests.support.transparency import request_differences
+from tests.support.transparency import request_differences, without_billing_block
 
 VERCEL_KINDS = {"chat": "openai", "responses": "openai", "anthropic": "anthropic", "compatible": "vllm"}
 CLIENTS = [
@@ -97,7 +97,8 @@ def test_task(client, direct, timing, deploy, cleanup, tmp_path, caplog):
     unneeded_paths = [name.replace("input.", r"input\.\d+\.") for name in NOT_NEEDED]
     for exchange in exchanges:
         assert set(filter(None, exchange.dropped.split(", "))) <= set(NOT_NEEDED)
-        assert request_differences(exchange.body, exchange.upstream_body, unneeded_paths) == []
+        sent = exchange.body if client.kind == "anthropic" else without_billing_block(exchange.body)
+        assert request_differences(sent, exchange.upstream_body, unneeded_paths) == []
         for name in NEEDED_HEADERS:
             assert exchange.upstream_headers.get(name) == exchange.headers.get(name), name
     assert part_types(exchanges) == part_types(direct)

@@ -13,7 +13,7 @@ class Difference(NamedTuple):
 
 
 # What may differ in a request as the upstream receives it: a pattern for the path, and the reason.
-# The marker is the one other difference. `without_marker` takes it out.
+# The other two differences are the marker and the billing block. See `without_marker` and `without_billing_block`.
 ALLOWED_IN_REQUESTS = {
     r"cache_salt": "The salt partitions the cache.",
     r"n_cache_reuse|cache_prompt": "llama.cpp would reuse text that follows the marker, or a prompt that has none.",
@@ -85,6 +85,14 @@ def with_whole_prompt_count(reply):
     return reply | {"usage": usage}
 
 
+def without_billing_block(request):
+    """Return a request without Claude Code's billing block, which defeats the cache of any kind but `anthropic`."""
+    if not isinstance(request.get("system"), list):
+        return request
+    blocks = [block for block in request["system"] if not block["text"].startswith("x-anthropic-billing-header:")]
+    return request | {"system": blocks}
+
+
 def without_marker(value):
     """Return a request without the marker, and without the parts, messages and fields that were added to carry it."""
     if isinstance(value, str):
@@ -97,6 +105,8 @@ def without_marker(value):
     for key in ("description", "instructions", "system"):
         if fields.get(key) in ("", []):
             del fields[key]
+    if "input" in fields and "tools" in fields:  # In Responses, the tool that carries it moves ahead of built-in ones.
+        fields["tools"].sort(key=lambda tool: tool["type"] not in ("function", "custom", "namespace"))
     system = fields.get("system")
     if isinstance(system, str):  # In Messages, the marker may be a block of its own.
         fields["system"] = [{"type": "text", "text": system}]
