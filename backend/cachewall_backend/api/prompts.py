@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 
 import msgspec
 
+from cachewall_backend.api.described_tools import DESCRIBED_FORMAT, with_tools_described
 from cachewall_backend.api.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Message, TokenizeRequest, Tool
 from cachewall_backend.api.tools import FORCED_FORMAT, ToolFormat, detect_tool_format, forced_call_schema
 from cachewall_backend.engine.request import Prompt, SamplingParams, too_long
@@ -118,13 +119,14 @@ def reply_schema(body: ChatRequest | CompletionRequest, context: PromptContext) 
 
 
 def _require_tool_format(context: PromptContext) -> ToolFormat:
-    """Return the tool format of the model's chat template, or raise a 400 if it has none that is supported."""
+    """Return the tool format of the model's chat template, or raise a 400 if that format is not supported."""
     template = context.tokenizer.template
-    if template:
-        tool_format = detect_tool_format(template.source)
-        if tool_format:
-            return tool_format
-    raise invalid("This model's chat template has no tools, or calls them in a form that is not supported.", "tools")
+    if template is None or "tools" not in template.source:
+        return DESCRIBED_FORMAT
+    tool_format = detect_tool_format(template.source)
+    if tool_format is None:
+        raise invalid("This model's chat template calls tools in a form that is not supported.", "tools")
+    return tool_format
 
 
 def _logprob_alternatives(body: ChatRequest | CompletionRequest) -> int | None:
@@ -141,10 +143,12 @@ def _logprob_alternatives(body: ChatRequest | CompletionRequest) -> int | None:
 def _render_chat(
     messages: list[Message], tools: list[Tool], context: PromptContext, *, add_generation_prompt: bool = True
 ) -> str:
-    if tools or any(message.tool_calls for message in messages):
-        _require_tool_format(context)
     turns = [message.for_template() for message in messages]
-    return context.tokenizer.render_chat(turns, msgspec.to_builtins(tools), add_generation_prompt=add_generation_prompt)
+    definitions = msgspec.to_builtins(tools)
+    uses_tools = bool(tools) or any(message.tool_calls for message in messages)
+    if uses_tools and _require_tool_format(context) is DESCRIBED_FORMAT:
+        turns, definitions = with_tools_described(turns, definitions), []
+    return context.tokenizer.render_chat(turns, definitions, add_generation_prompt=add_generation_prompt)
 
 
 def _forced_call_schema(body: ChatRequest) -> Schema:

@@ -70,7 +70,7 @@ def test_prompts_as_token_ids_and_in_batches(backend):
 @pytest.mark.parametrize(
     "body",
     [
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
         {"response_format": {"type": "grammar"}},
         {"best_of": 3},
         {"min_p": 0.1},

@@ -96,6 +96,22 @@ def test_a_forced_call_and_its_result_go_through_the_template(new_engine, tokeni
     )
 
 
+def test_a_template_that_has_no_tools_gets_them_as_text(start_backend):
+    backend = start_backend()
+
+    def prompt_of(messages):
+        tokens = backend.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()["tokens"]
+        return b"".join(backend.engine.tokenizer.token_bytes[token] for token in tokens).decode()
+
+    first = [{"role": "system", "content": "Be brief."}, *ASK]
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city":"Lima"}'}}
+    second = [*first, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "mild"}]
+    assert prompt_of(first).index("Be brief.") < prompt_of(first).index('"Graz"')
+    assert prompt_of(second).startswith(f"{prompt_of(first)}<tool_call>{CALL}</tool_call>")
+    assert "user\n<tool_response>mild</tool_response>" in prompt_of(second)
+    assert '"Graz"' in prompt_of(ASK)
+
+
 def test_replies_keep_to_a_schema_and_the_metrics_count_them(start_backend):
     class Verdict(BaseModel):
         warm: bool
