@@ -8,11 +8,14 @@ import subprocess
 import sys
 import zipfile
 
+import anthropic
+import openai
 import psutil
 import pytest
 
 from tests.support.manual import ROOT, examples
 from tests.support.servers import CACHEWALL, eventually, process
+from tests.support.translating import tool_in
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +31,27 @@ def wheel(tmp_path_factory):
 
 def is_gone(child):
     return not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+
+def check_the_other_dialects(address, key):
+    """The backend speaks only chat, so these are translated. They have the settings that coding agents send."""
+    question = {"model": "chat", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    with anthropic.Anthropic(base_url=f"http://{address}", api_key=key, max_retries=0, timeout=120) as client:
+        asked = question | {"max_tokens": 128_000, "thinking": {"type": "adaptive"}, "extra_body": {"temperature": 0}}
+        whole = client.messages.create(**asked)
+        assert "Paris" in whole.content[0].text
+        assert client.messages.count_tokens(**question).input_tokens > 10
+        with client.messages.stream(**asked | {"max_tokens": 2}, tools=[tool_in("messages")]) as stream:
+            assert stream.get_final_message().usage.input_tokens > whole.usage.input_tokens
+
+    question = {"model": "chat", "input": question["messages"]}
+    with openai.OpenAI(base_url=f"http://{address}/v1", api_key=key, max_retries=0, timeout=120) as client:
+        asked = question | {"max_output_tokens": 32_000, "reasoning": {"effort": "low"}, "temperature": 0}
+        with client.responses.stream(**asked) as stream:
+            assert "Paris" in stream.get_final_response().output_text
+        assert client.responses.input_tokens.count(**question).input_tokens > 10
+        tools = {"tools": [tool_in("responses")], "parallel_tool_calls": True, "max_output_tokens": 2}
+        assert client.responses.create(**asked | tools).usage.input_tokens > whole.usage.input_tokens
 
 
 def test_a_plain_install_has_no_torch(wheel):
@@ -60,6 +84,7 @@ def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(command_and_
         address = re.search(r"127\.0\.0\.1:\d+", lines[0])[0]
         program = examples("README.md", "python")[0].replace("127.0.0.1:8080", address)
         assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=120).strip()
+        check_the_other_dialects(address, (tmp_path / "local/secrets/acme.key").read_text().strip())
         children = psutil.Process(up.pid).children(recursive=True)
         os.killpg(up.pid, signal.SIGINT)
         assert up.wait(60) == 0

@@ -117,6 +117,7 @@ KINDS: Mapping[str, Kind] = {
         shared_by="no other caller, unless it runs with --unsalted shared",
         owner_field="cache_owner",
         fields=_BACKEND_FIELDS,
+        rejects=_names("reasoning_effort"),
         rejects_inside=_names(
             """annotations images executed_tools thinking_blocks reasoning_text reasoning_opaque
             provider_specific_fields phase"""

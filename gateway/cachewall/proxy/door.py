@@ -63,6 +63,8 @@ async def _fit_context(gateway: Gateway, request: ValidatedRequest, plan: Plan) 
         return PassedCall(plan, PromptCount(own_tokens=0) if plan.hides_counts else PromptCount())
 
     door = plan.status.door.narrowed(request.policy.limits.max_prompt_tokens)
+    if call.client_dialect is not call.dialect:  # The client's limit was chosen for another API's models, or by us.
+        door = door._replace(refused_beyond=None)
     surely_fits = _surely_fits(door, call)
     if surely_fits and not plan.held and not plan.hides_counts:
         return PassedCall(plan, PromptCount())

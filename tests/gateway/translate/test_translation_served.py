@@ -153,6 +153,14 @@ def test_a_models_output_limit_shortens_what_an_agent_asks_for(deploy, upstream)
     assert (upstream.seen[-1].body["max_tokens"], reply.headers["x-cachewall-max-tokens"]) == (4096, "4096")
 
 
+def test_an_output_that_does_not_fit_is_shortened_even_where_the_upstream_would_refuse_it(deploy, provider):
+    gateway = deploy(provider.root, kind="anthropic", settings=only("messages", context_tokens=8192))
+    assert gateway.post(PATHS["messages"], json=plain("messages", max_tokens=32000)).status_code == 400
+    reply = gateway.post(PATHS["responses"], json=plain("responses", max_output_tokens=32000))
+    assert reply.status_code == 200
+    assert 7000 < provider.seen[-1].body["max_tokens"] == int(reply.headers["x-cachewall-max-tokens"]) < 8192
+
+
 class Outage:
     """Two providers, of which the first can be taken down. Each refuses reasoning that it did not sign."""
 
