@@ -25,6 +25,7 @@ class Turn(NamedTuple):
     calls: tuple[Call, ...] = ()
     fills_context: bool = False  # It reports so many tokens that the client will compact.
     compaction: str = ""  # the content of a compaction item
+    thought: str = ""  # the text of its reasoning, in chat and Messages
 
     @property
     def prompt_tokens(self):
@@ -51,7 +52,8 @@ class ScriptedModel(StandIn):
 
 def _chat(turn, number, request):
     calls = []
-    deltas = [{"role": "assistant"}, *({"content": piece} for piece in pieces(turn.text))]
+    deltas = [{"role": "assistant"}, *({"reasoning_content": piece} for piece in pieces(turn.thought))]
+    deltas += [{"content": piece} for piece in pieces(turn.text)]
     for index, call in enumerate(turn.calls):
         arguments = json.dumps(call.arguments)
         opening = {"id": f"call_{number}_{index}", "type": "function"}
@@ -62,6 +64,8 @@ def _chat(turn, number, request):
     usage = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": 5, "total_tokens": turn.prompt_tokens + 5}
     ending = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
     message = {"role": "assistant", "content": turn.text or None, "tool_calls": calls or None}
+    if turn.thought:
+        message["reasoning_content"] = turn.thought
     events = [head | {"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
     events += [head | {"choices": [ending | {"delta": {}}]}, head | {"choices": [], "usage": usage}, "[DONE]"]
     return head | {"choices": [ending | {"message": message}], "usage": usage}, events
@@ -94,7 +98,7 @@ def _responses(turn, number, request):
 
 
 def _messages(turn, number, request):
-    content = [{"type": "thinking", "thinking": "", "signature": f"signed{number}"}]
+    content = [{"type": "thinking", "thinking": turn.thought, "signature": f"signed{number}"}]
     if turn.text:
         content.append({"type": "text", "text": turn.text})
     for index, call in enumerate(turn.calls):
