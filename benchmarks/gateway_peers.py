@@ -116,14 +116,17 @@ def start_cachewall(
     tenants: int = 2,
     redis: bool = False,
     first_tenants_url: str = "",
+    chat_only: bool = False,
 ) -> RunningServer:
     """Start cachewall with a salt, a planted canary, the scan, the door, limits, the ledger, metrics and the log.
 
     With `redis`, Redis's processor time and memory count as the gateway's. With `first_tenants_url`, the first tenant
-    has an upstream of its own there.
+    has an upstream of its own there. With `chat_only`, the other dialects are translated.
     """
     port = free_port()
     model = {"upstream": "pool", "name": "served", "context_tokens": 10**8, "prices": {"input": 1}}
+    if chat_only:
+        model["dialects"] = ["chat"]
     settings = {"listen": f"127.0.0.1:{port}", "admin": ADMIN, "state": "state", "models": {"chat": model}}
     redis_pids = []
     if redis:

@@ -1,7 +1,7 @@
 """Compare the gateway's speed with that of Portkey, LiteLLM and a plain nginx proxy.
 
 `wrk` sends the load, and nginx is the upstream. The gateways take turns within each round, and a figure is the median
-over the rounds.
+over the rounds. The contenders "from Messages" and "from Responses" are cachewall translating those dialects to chat.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import httpx
 
 from benchmarks import gateway_peers as peers
 from benchmarks.machine import allow_many_connections, describe
+from tests.support.requests import PATHS
 from tests.support.servers import program
 
 CHAT_PATH = "/v1/chat/completions"
@@ -45,6 +46,7 @@ class Contender(NamedTuple):
 
     start: Callable[[ExitStack, Path, str], peers.RunningServer]
     tenants: int = 2
+    dialect: str = "chat"  # of its clients
 
 
 class Measurement(NamedTuple):
@@ -63,6 +65,8 @@ CONTENDERS = {
     "cachewall": Contender(peers.start_cachewall),
     "with 5,000 tenants": Contender(partial(peers.start_cachewall, tenants=5000), tenants=5000),
     "with Redis": Contender(partial(peers.start_cachewall, redis=True)),
+    "from Messages": Contender(partial(peers.start_cachewall, chat_only=True), dialect="messages"),
+    "from Responses": Contender(partial(peers.start_cachewall, chat_only=True), dialect="responses"),
     "nginx": Contender(peers.start_plain_proxy),
     "Portkey": Contender(peers.start_portkey),
     "LiteLLM": Contender(peers.start_litellm),
@@ -80,22 +84,35 @@ def chat_body(kilobytes: float, **fields: object) -> str:
     return json.dumps({"model": "chat", "messages": messages, "max_tokens": 256, **fields})
 
 
+def body_in(dialect: str, case: Case) -> str:
+    """Return the JSON of a case's conversation in a dialect. Each becomes the same chat request upstream."""
+    body = json.loads(chat_body(case.kilobytes, stream=case.stream))
+    if dialect == "chat":
+        return json.dumps(body)
+    system, *turns = body.pop("messages")
+    if dialect == "messages":
+        return json.dumps(body | {"system": system["content"], "messages": turns})
+    body["max_output_tokens"] = body.pop("max_tokens")
+    return json.dumps(body | {"instructions": system["content"], "input": turns})
+
+
 def check_reply(url: str, headers: dict[str, str], body: str, case: Case) -> None:
     """Check that a gateway relays the upstream's whole text, since a quick error must not count as speed."""
     first_tenants_headers = {name: value.replace("%d", "0") for name, value in headers.items()}
-    reply = httpx.post(url + CHAT_PATH, content=body, headers=first_tenants_headers, timeout=60)
+    reply = httpx.post(url, content=body, headers=first_tenants_headers, timeout=60)
     sentences = peers.STREAM_CHUNKS // 5 if case.stream else 10
-    assert reply.text.count("lazy") == sentences, reply.text[:500]
+    deltas, _, _ = reply.text.partition("response.output_text.done")  # From there on, Responses repeats the text.
+    assert deltas.count("lazy") == sentences, reply.text[:500]
 
 
-def wrk_script(headers: dict[str, str], body: str, tenants: int) -> str:
+def wrk_script(path: str, headers: dict[str, str], body: str, tenants: int) -> str:
     """Return a Lua script with which `wrk` sends the body as each tenant in turn."""
     header_table = ", ".join(f'["{name}"] = string.format("{value}", i)' for name, value in headers.items())
     return f"""
         local requests, sent = {{}}, 0
         function init()
             for i = 0, {tenants - 1} do
-                requests[i] = wrk.format("POST", "{CHAT_PATH}", {{{header_table}}}, [==[{body}]==])
+                requests[i] = wrk.format("POST", "{path}", {{{header_table}}}, [==[{body}]==])
             end
         end
         function request()
@@ -104,15 +121,16 @@ def wrk_script(headers: dict[str, str], body: str, tenants: int) -> str:
         end"""
 
 
-def measure(gateway: peers.RunningServer, tenants: int, case: Case, folder: Path, seconds: int) -> Measurement:
+def measure(gateway: peers.RunningServer, contender: Contender, case: Case, folder: Path, seconds: int) -> Measurement:
     """Load one gateway with `wrk` for that many seconds."""
-    body = chat_body(case.kilobytes, stream=case.stream)
+    path, body = PATHS[contender.dialect], body_in(contender.dialect, case)
     headers = {"content-type": "application/json", **gateway.headers}
-    check_reply(gateway.url, headers, body, case)
+    check_reply(gateway.url + path, headers, body, case)
+    tenants = contender.tenants
     if case.kilobytes > 1:
         tenants = min(tenants, MAX_LARGE_REQUESTS)
     script = folder / "load.lua"
-    script.write_text(wrk_script(headers, body, tenants))
+    script.write_text(wrk_script(path, headers, body, tenants))
 
     wrk = program("wrk", "apt install wrk")
     command = [wrk, "-t1", f"-c{case.connections}", f"-d{seconds}s", "--timeout=30s", "-s", script, gateway.url]
@@ -127,9 +145,9 @@ def measure(gateway: peers.RunningServer, tenants: int, case: Case, folder: Path
     return Measurement(requests_per_second, cpu_ms=1000 * cpu_s / requests)
 
 
-def advantage(case: Case, ours: Measurement, theirs: Measurement) -> float:
-    """Return how many times better cachewall did than another gateway in one round."""
-    if case.compared_by == "rate":
+def advantage(case: Case, rival: Contender, ours: Measurement, theirs: Measurement) -> float:
+    """Return how many times better cachewall did than a rival in one round. Translation is always compared by CPU."""
+    if case.compared_by == "rate" and rival.dialect == "chat":
         return ours.requests_per_second / theirs.requests_per_second
     return theirs.cpu_ms / ours.cpu_ms
 
@@ -149,7 +167,7 @@ def run_case(case: Case, names: list[str], upstream_url: str, root: Path, rounds
         for round_number in range(1 + rounds):
             order.reverse()  # so that no gateway always follows the same other
             for name in order:
-                measurement = measure(gateways[name], CONTENDERS[name].tenants, case, root, seconds)
+                measurement = measure(gateways[name], CONTENDERS[name], case, root, seconds)
                 if round_number > 0:  # The first round only warms up.
                     measurements[name].append(measurement)
 
@@ -158,7 +176,7 @@ def run_case(case: Case, names: list[str], upstream_url: str, root: Path, rounds
         rate = statistics.median(measurement.requests_per_second for measurement in measurements[name])
         cpu_ms = statistics.median(measurement.cpu_ms for measurement in measurements[name])
         pairs = zip(measurements["cachewall"], measurements[name], strict=True)
-        ratio = statistics.median(advantage(case, ours, theirs) for ours, theirs in pairs)
+        ratio = statistics.median(advantage(case, CONTENDERS[name], ours, theirs) for ours, theirs in pairs)
         speed = f"{rate:8.0f} a second {cpu_ms:8.2f} ms of CPU"
         start = f"ready in {gateways[name].ready_seconds:5.2f} s with {idle_megabytes[name]:4.0f} MB"
         print(f"  {name:19} {speed}   {start}   cachewall {ratio:6.2f}x", flush=True)
