@@ -11,10 +11,10 @@ from cachewall.calls.outbound import WalledCall
 from cachewall.dialects.error_bodies import split_json
 from cachewall.dialects.json_values import Json
 from cachewall.walls.canary_scanner import CanaryScanner
-from cachewall.walls.scrub import MAX_CHARACTERS, scrub
+from cachewall.walls.field_names import is_hidden_in_error
+from cachewall.walls.scrub import HIDDEN, MAX_CHARACTERS, scrub
 from cachewall_wire.long_job import checkpoint
 
-_HIDDEN = "[hidden]"
 _MAX_VALUES = 200
 _MAX_DETAIL_CHARACTERS = 8000
 _MAX_DEPTH = 8
@@ -32,17 +32,6 @@ _NUMBER_KEYS = frozenset(
     min_length max_length actual_length multiple_of expected""".split()  # noqa: SIM905
 )
 _KEY = re.compile(r"[\w@$.\[\]-]{1,64}", re.ASCII)
-_PRIVATE_KEY = re.compile(
-    r"""
-    ^(input|body|request|payload|headers?)$                                           # the request, as it went upstream
-    | cach | usage | timing | latency | duration | elapsed | time | created | (^|_)(ms|at|hit|kv)$ | slot  # signals
-    | (^|_)(id|ids|org|key|token)$ | organi[sz]ation | account | project | workspace | subscription | consumer | owner
-    | user | email | quota | billing | credit | balance | authori[sz] | secret | cookie                  # the account
-    | trace | stack | debug | host | endpoint | api_base | replica | worker                              # the servers
-    """,
-    re.VERBOSE,
-)
-_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|-")
 
 _ABOUT_THE_ACCOUNT = re.compile(
     r"\b(organi[sz]ation|(your|the|this|for|in) (account|workspace|project|subscription|plan)|billing|credits?|quota"
@@ -50,7 +39,6 @@ _ABOUT_THE_ACCOUNT = re.compile(
     r"|(org|proj|wrkspc)[-_]\w|projects?[/ `]+\w*\d|subscriptions/|arn:aws)",
     re.IGNORECASE,
 )
-_BEARER_TOKEN = re.compile(r"(?<=Bearer )eyJ[\w.-]+")  # Entra's, of which the route has no copy
 _CACHE_COUNT = re.compile(
     r"(?P<name>(cached|cache[_ ](read|hit|miss|write|creation|n\b))[a-z_ ]{0,24}+[\\\"':= ]{0,6})\d[\d,]*(?<!,)"
     r"|(?<![\d,])\d[\d,]{0,12}+(?=[a-z ]{0,24}\b((un)?cached|from (the )?cache)\b)",
@@ -63,6 +51,7 @@ class ErrorScrubber:
 
     def __init__(self, call: WalledCall, scanner: CanaryScanner) -> None:
         self._call = call
+        self._secrets = call.secrets()
         self._scanner = scanner
         self._values_left = _MAX_VALUES
         self._characters_left = _MAX_DETAIL_CHARACTERS
@@ -77,15 +66,10 @@ class ErrorScrubber:
 
     def words(self, text: str) -> str:
         """Return the start of a text, without the account's key, cache counts and what the gateway had added."""
-        api_key = self._call.route.api_key
-        if api_key:
-            # The key goes only whole: matching its pieces in text that a tenant wrote would let it be guessed.
-            text = text.replace(api_key.value, _HIDDEN)
-        text = self._scanner.whole(text)[: 2 * MAX_CHARACTERS]
-        text = _BEARER_TOKEN.sub(_HIDDEN, text)
+        text = self._scanner.whole(self._secrets.hide_key_in(text))[: 2 * MAX_CHARACTERS]
         if not self._call.walls.show_cache and "cache" in text.lower():
-            text = _CACHE_COUNT.sub(lambda count: (count["name"] or "") + _HIDDEN, text)
-        return scrub(text, self._call.injected)
+            text = _CACHE_COUNT.sub(lambda count: (count["name"] or "") + HIDDEN, text)
+        return scrub(text, self._secrets.injected)
 
     def message(self, text: str, depth: int = 0) -> str:
         """Scrub a text. If it ends in JSON, as a router's copy of another error does, that is cleared as details."""
@@ -124,13 +108,13 @@ class ErrorScrubber:
         if isinstance(value, str):
             text = self.message(value, depth)
             self._characters_left -= len(text)
-            return _HIDDEN if self.shows_shared_account(text) else text
+            return HIDDEN if self.shows_shared_account(text) else text
         return value
 
     def _object(self, members: Json, depth: int) -> Json:
         cleared = {}
         for key, member in islice(members.items(), _MAX_KEYS):
-            if member is None or not _KEY.fullmatch(key) or _PRIVATE_KEY.search(_WORD_START.sub("_", key).lower()):
+            if member is None or not _KEY.fullmatch(key) or is_hidden_in_error(key):
                 continue
             value = self._value(member, key, depth + 1)
             if value is not _LEFT_OUT and self.is_clean(key):

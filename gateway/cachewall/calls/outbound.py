@@ -29,6 +29,7 @@ from cachewall.walls.keyring import Keyring
 from cachewall.walls.ownership import Origin, Sealer
 from cachewall.walls.partition import Partition
 from cachewall.walls.redaction import Redactor
+from cachewall.walls.scrub import Secrets
 from cachewall_wire.body import LARGE_BODY_BYTES
 from cachewall_wire.errors import invalid
 from cachewall_wire.large_json.encode import encode_json
@@ -128,6 +129,11 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
         if self.media or self.refers_to_stored or not self.http.body:
             return TotalTerms(only_reasoning, most_prompt_tokens=math.inf)
         return TotalTerms(only_reasoning, most_prompt_tokens=len(self.http.body))
+
+    def secrets(self) -> Secrets:
+        """Return what the upstream's own words, in a reply or an error, must not show."""
+        api_key = self.route.api_key
+        return Secrets(api_key.value if api_key else "", self.injected)
 
     def new_scanner(self) -> CanaryScanner:
         """Return a canary scanner for one reply to this call."""

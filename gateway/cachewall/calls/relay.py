@@ -26,7 +26,6 @@ from cachewall.sharing.resources import Resources, Use
 from cachewall.telemetry.request_log import Attempt
 from cachewall.upstreams.transport import MAX_REPLY_BYTES, Response
 from cachewall.walls.ownership import Sealer, origin_of
-from cachewall.walls.scrub import Secrets
 from cachewall_wire.errors import ApiError, detached
 from cachewall_wire.long_job import checkpoint
 
@@ -86,7 +85,7 @@ def builder_for(
         total_terms=call.total_terms(trusts_prompt_count=own_prompt_tokens is None),
         stops_after_calls=route.kind.stops_after_calls,
         allowed_types=route.upstream.allow_types,
-        secrets=Secrets(route.api_key.value if route.api_key else "", call.injected),
+        secrets=call.secrets(),
     )
     return call.dialect.builder(request, context)
 

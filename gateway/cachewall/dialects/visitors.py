@@ -1,6 +1,5 @@
 """What happens to the text, media and ids that rebuilders come upon, in a request and in a reply."""
 
-import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
@@ -10,6 +9,7 @@ from cachewall.dialects.media import MediaKind, MediaPart, url_has_scheme
 from cachewall.dialects.reasoning_state import ReasoningState
 from cachewall.dialects.upstream_errors import malformed_reply
 from cachewall.walls.canary_scanner import CanaryScanner
+from cachewall.walls.field_names import is_hidden_in_output
 from cachewall.walls.ownership import Origin, Sealer, WrongReplicaError, not_found
 from cachewall.walls.redaction import Redactor, SensitiveTextError
 from cachewall_wire.errors import ApiError
@@ -18,14 +18,6 @@ DROP: Any = object()  # A visitor returns this to have the field left out.
 
 _MAX_DROPPED_NAMES = 64
 _MAX_DROPPED_KEY_CHARACTERS = 64
-
-# Fields of an unknown type that a reply leaves out, by their names.
-_CACHE_SIGNAL_KEY = re.compile(r"cache|usage|timing", re.IGNORECASE)
-_SUSPECT_KEY = re.compile(
-    r"latency|duration|elapsed|prefill|ttft|(^|_)(tokens|ms|us|ns|secs?|seconds|time|timestamp|created|at|hits?)$"
-    r"|organi[sz]ation|(^|_)(org|project|workspace|account|subscription)(_id)?$|api_?key|authorization|rate_?limit",
-    re.IGNORECASE,
-)
 
 
 class Visitor:
@@ -349,7 +341,7 @@ class ReplyVisitor(Visitor):
 
     def hides_unknown_field(self, key: str, *, is_allowed: bool) -> bool:
         """Hide what may tell of the cache and, unless the operator has allowed the type, of times or the account."""
-        return bool(_CACHE_SIGNAL_KEY.search(key) or (not is_allowed and _SUSPECT_KEY.search(key)))
+        return is_hidden_in_output(key, is_allowed=is_allowed)
 
     def signed_text(self, value: str) -> str:
         """Raise at another partition's canary, and remove nothing."""

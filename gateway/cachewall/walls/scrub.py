@@ -7,10 +7,15 @@ from typing import NamedTuple
 from cachewall.walls.slices import concatenate, slices_of
 from cachewall_wire.long_job import checkpoint
 
+HIDDEN = "[hidden]"
 MAX_CHARACTERS = 2000
 
 _FRAGMENT_CHARACTERS = 8
-_ACCOUNT_ID = re.compile(r"(org[-_]|proj_|wrkspc_)[A-Za-z0-9]{6,64}")
+# It starts a word, and has a digit or is longer than words are, unlike `Georg_Cantor` and `proj_layout`.
+_ACCOUNT_ID = re.compile(
+    r"(?<![A-Za-z0-9])(org[-_]|proj_|wrkspc_)(?=[A-Za-z]{0,19}[0-9]|[A-Za-z]{20})[A-Za-z0-9]{6,64}"
+)
+_BEARER_TOKEN = re.compile(r"(?<=Bearer )eyJ[\w.-]+")  # Entra's, of which the route has no copy
 
 
 class Secrets(NamedTuple):
@@ -19,17 +24,25 @@ class Secrets(NamedTuple):
     api_key: str = ""
     injected: Sequence[str] = ()  # the salts, hints and ids that the gateway added to the request
 
+    def hide_key_in(self, text: str) -> str:
+        """Return a text without the account's credential.
+
+        That goes only whole: matching its pieces in text that a tenant wrote would let it be guessed.
+        """
+        if self.api_key:
+            text = text.replace(self.api_key, HIDDEN)
+        return _hide_matches(_BEARER_TOKEN, text)
+
     def hide_in(self, text: str) -> str:
         """Return a text of any length, with each whole secret and each id of an account replaced by `[hidden]`."""
         if len(text) < _FRAGMENT_CHARACTERS:
             return text
-        if self.api_key:
-            text = text.replace(self.api_key, "[hidden]")
+        text = self.hide_key_in(text)
         for secret in self.injected:
             checkpoint()
             if len(secret) >= _FRAGMENT_CHARACTERS:
-                text = text.replace(secret, "[hidden]")
-        return concatenate(_ACCOUNT_ID.sub("[hidden]", piece) for piece in slices_of(text))
+                text = text.replace(secret, HIDDEN)
+        return _hide_matches(_ACCOUNT_ID, text)
 
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
@@ -45,8 +58,12 @@ def scrub(text: str, secrets: Iterable[str]) -> str:
         if position not in hidden_positions:
             pieces.append(character)
         elif position - 1 not in hidden_positions:
-            pieces.append("[hidden]")
+            pieces.append(HIDDEN)
     return "".join(pieces)
+
+
+def _hide_matches(pattern: re.Pattern[str], text: str) -> str:
+    return concatenate(pattern.sub(HIDDEN, piece) for piece in slices_of(text))
 
 
 def _fragments_in(text: str, secrets: Iterable[str]) -> set[str]:

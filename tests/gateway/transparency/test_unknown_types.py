@@ -140,13 +140,16 @@ def test_the_operator_can_allow_a_type_but_not_a_stored_file(deploy, upstream, d
 @pytest.mark.parametrize("dialect", ["responses", "messages"])
 def test_a_reply_loses_only_signals_and_the_account_and_can_come_back(deploy, upstream, dialect):
     signals = {"cached_tokens": 96, "prefill_ms": 3, "organization": "acme"}
-    new = NEW | {"file_id": "file-made1", "log": f"by org-a1B2c3D4 with {UPSTREAM_KEY}"}
+    signals |= {"promptTokens": 4, "createdAt": 1, "tookMs": 3, "projectId": "p"}
+    new = NEW | {"file_id": "file-made1", "log": f"by org-a1B2c3D4 with {UPSTREAM_KEY} or Bearer eyJhbGci.e30.c2ln"}
+    new |= {"link": "https://example.com/wiki/Georg_Cantor/proj_layout"}
     upstream.replies(whole_with(dialect, new | signals))
     gateway = deploy(upstream.url, kind="generic")
     received = first_output(dialect, gateway.post(PATHS[dialect], json=plain(dialect)))
-    assert received == new | {"file_id": received["file_id"], "log": "by [hidden] with [hidden]"}
+    assert received == new | {"file_id": received["file_id"], "log": "by [hidden] with [hidden] or Bearer [hidden]"}
     assert "made1" not in received["file_id"]
 
+    del received["link"]  # This kind is sent no remote URL.
     assert gateway.post(PATHS[dialect], json=holding(dialect, received)).status_code == 200
     assert found_in(dialect, upstream.seen[-1].body)["file_id"] == "file-made1"
     assert gateway.post(PATHS[dialect], "b", json=holding(dialect, received)).status_code == 403
