@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import imagesize
 
 from cachewall.dialects import long_base64
-from cachewall.walls.slices import SLICE_LENGTH
+from cachewall.walls.slices import SLICE_LENGTH, slices_of
 from cachewall_wire.long_job import checkpoint
 
 MediaKind = Literal["image", "audio", "video", "file"]
@@ -34,6 +34,8 @@ _PAGE_TOKENS = 3000
 _FILE_BYTES_PER_TOKEN = 16
 _PDF_PAGE = re.compile(rb"/Type\s{0,8}/Page\b")
 _PDF_PAGE_BYTES = 20  # more than that pattern reads
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/=]*")
 
 
 class MediaPart(NamedTuple):
@@ -79,6 +81,11 @@ def size_of(part: MediaPart) -> MediaSize:
 def url_has_scheme(url: str, *schemes: str) -> bool:
     """Return whether a URL starts with one of `schemes`, in any case. Only its start is read, since it may be huge."""
     return url[: len("https://")].lower().startswith(schemes)
+
+
+def is_base64(value: str, start: int = 0) -> bool:
+    """Return whether a value has only the characters of base64, from `start` on."""
+    return all(map(_BASE64.fullmatch, slices_of(value, start)))
 
 
 def _decoded(value: str) -> bytes:

@@ -6,12 +6,16 @@ import pytest
 
 from cachewall.calls.outbound import rebuild
 from cachewall.calls.relay import builder_for
+from cachewall.calls.size import transcript_for
+from cachewall.config.policy import Redact
 from cachewall.dialects import forms
+from cachewall.dialects.plain_chat import flat_text
 from cachewall.dialects.sse import EventParser
 from cachewall.dialects.table import DIALECTS
 from cachewall.walls.canary import canary_of
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
+from cachewall.walls.redaction import redactor_for
 from cachewall_wire.errors import ApiError
 from tests.support.deployment import SECRET, UPSTREAM_KEY
 from tests.support.rebuilding import KEYRING, OWN, build, route_of
@@ -115,6 +119,14 @@ def test_the_door_counts_all_of_it(deploy, upstream, dialect):
         {"image": "/etc/theirs.png"},
         {"model_url": "http://theirs.invalid/"},
         {"from": "file:///theirs"},
+        {"from": "file:/theirs"},
+        {"from": " http://theirs.invalid/ "},
+        {"URL": "/theirs"},
+        {"src": "http://theirs.invalid/a b"},
+        {"call_id": "http://theirs.invalid/"},
+        {"image_path": "/theirs.png"},
+        {"picture": {"type": "input_image", "path": "/theirs.png"}},
+        {"cacheSalt": "theirs"},
     ],
 )
 def test_it_names_nothing_stored_and_has_an_engine_fetch_nothing(dialect, fields):
@@ -124,6 +136,43 @@ def test_it_names_nothing_stored_and_has_an_engine_fetch_nothing(dialect, fields
         assert error.status in (400, 403, 404) and error.param
     else:
         assert b"theirs" not in call.http.body and call.dropped
+
+
+@pytest.mark.parametrize("dialect", MARKABLE)
+def test_text_behind_the_start_of_a_data_url_is_redacted_and_counted(dialect):
+    new = {"type": "hologram", "caption": f"data:image/png;base64, my card is {CARD}"}
+    call = build(dialect, holding(dialect, new), redactor=redactor_for(Redact(detect=("cards",))))
+    assert CARD.encode() not in call.http.body and "my card is" in flat_text(transcript_for(call))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"image_url": "data:application/octet-stream;base64,AAAA"},
+        {"view": "DATA:image/png;base64,AAAA"},
+        {"image_url": "https://example.com/cube.png"},
+        {"view": {"type": "image", "source": {"data": "AAAA" * 16}}},
+    ],
+)
+def test_its_images_count_as_images(fields):
+    call = build("chat", holding("chat", {"type": "hologram", **fields}), "openai")
+    assert [part.kind for part in call.media] == ["image"]
+
+
+def test_a_type_that_starts_as_a_stored_id_does_keeps_its_name():
+    new = {"type": "file_search_20260101", "caption": "A cube."}
+    assert new in build("messages", holding("messages", new)).request["messages"][0]["content"]
+
+
+def test_a_new_annotation_may_cite_anything_but_names_nothing_stored():
+    def citing(**fields):
+        answer = {"role": "assistant", "content": "A", "annotations": [{"type": "map_citation", **fields}]}
+        return build("chat", plain("chat", messages=[{"role": "user", "content": "Hi"}, answer]))
+
+    call = citing(url="https://example.com/", place_id="p1", result="A cube.")
+    assert not call.dropped and "A cube." in flat_text(transcript_for(call))
+    with pytest.raises(ApiError, match="stored object"):
+        citing(vector_store_id="theirs")
 
 
 @pytest.mark.parametrize("dialect", ["responses", "messages"])

@@ -24,6 +24,7 @@ from cachewall.dialects.rebuilders import (
     tagged_union,
     tree_of,
 )
+from cachewall.dialects.unknown_types import rebuild_unknown_source
 from cachewall.dialects.visitors import Visitor
 
 CACHE_CONTROL = tree_of("type ttl")
@@ -33,13 +34,12 @@ _KNOWN_ANNOTATION = provider_data(
     f"""{SOURCE_KEYS} {_CITATION_TYPES} uncited cited_text encrypted_index document_id tool_call_id file_id filename
     quote hash image_url summary publish_time logo_url"""
 )
-_OTHER_ANNOTATION = provider_data()
 
 
 def _annotation(value: Any, visitor: Visitor) -> Any:
     if isinstance(value, dict) and value.get("type") in _CITATION_TYPES.split():
         return _KNOWN_ANNOTATION(value, visitor)
-    return _OTHER_ANNOTATION(value, visitor)
+    return rebuild_unknown_source(value, visitor)
 
 
 def _media(kind: MediaKind) -> Rebuilder:

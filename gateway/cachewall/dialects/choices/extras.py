@@ -6,6 +6,7 @@ from cachewall.dialects.choices.sources import SOURCE_KEYS, provider_data
 from cachewall.dialects.choices.structs import Choice, UpstreamReply
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.rebuilders import Rebuilder
+from cachewall.dialects.unknown_types import rebuild_unknown_source
 from cachewall.dialects.visitors import Visitor
 from cachewall_wire.long_job import checkpoint
 
@@ -29,7 +30,7 @@ _REPLY_FIELDS: dict[str, Rebuilder] = {
     "videos": _SOURCES,
     "related_questions": _SOURCES,
     "prompt_filter_results": _FILTER_RESULTS,
-    "moderation": provider_data(),  # Its keys are categories, which change with the model.
+    "moderation": rebuild_unknown_source,  # Its keys are categories, which change with the model.
 }
 _CHOICE_FIELDS: dict[str, Rebuilder] = {
     "stop_reason": _STOP,

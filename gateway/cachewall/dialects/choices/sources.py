@@ -13,20 +13,19 @@ SOURCE_KEYS = """type id index url uri title name text content snippet descripti
     end_index"""
 
 _STORED_KEYS = ("file_id", "container_id")
-_MAX_KEY_CHARACTERS = 256
 
 
-def provider_data(keys: str | None = None) -> Rebuilder:
+def provider_data(keys: str) -> Rebuilder:
     """Declare objects and arrays, nested in any way, whose strings a provider may have written.
 
-    `keys` are separated by spaces. Without them any key passes, but for those that the visitor hides. A URL in such
-    data is only cited, and no upstream fetches it, unless it is an `image_url`'s.
+    Only `keys` pass, which are separated by spaces. A URL in such data is only cited, and no upstream fetches it,
+    unless it is an `image_url`'s.
     """
-    known_keys = None if keys is None else frozenset(keys.split())
+    known_keys = frozenset(keys.split())
     return lambda value, visitor: _rebuild(value, visitor, known_keys)
 
 
-def _rebuild(value: Any, visitor: Visitor, known_keys: Collection[str] | None) -> Any:
+def _rebuild(value: Any, visitor: Visitor, known_keys: Collection[str]) -> Any:
     checkpoint()
     if type(value) is str:
         return visitor.provider_text(value)
@@ -37,7 +36,7 @@ def _rebuild(value: Any, visitor: Visitor, known_keys: Collection[str] | None) -
 
     rebuilt: Json = {}
     for key, element in value.items():
-        if not _passes(key, visitor, known_keys):
+        if key not in known_keys:
             checkpoint()
             visitor.note_dropped(key)
             continue
@@ -48,12 +47,6 @@ def _rebuild(value: Any, visitor: Visitor, known_keys: Collection[str] | None) -
         elif type(element) is str and is_image:
             rebuilt[key] = visitor.media("image", visitor.url(element))
         else:
-            rebuilt[visitor.text(key)] = _rebuild(element, visitor, known_keys)
+            rebuilt[key] = _rebuild(element, visitor, known_keys)
         visitor.path.pop()
     return rebuilt
-
-
-def _passes(key: str, visitor: Visitor, known_keys: Collection[str] | None) -> bool:
-    if known_keys is not None:
-        return key in known_keys
-    return len(key) <= _MAX_KEY_CHARACTERS and not visitor.hides_unknown_field(key, is_allowed=False)
