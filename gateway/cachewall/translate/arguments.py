@@ -5,8 +5,10 @@ from contextlib import suppress
 import msgspec
 
 from cachewall.dialects.json_values import Json
+from cachewall_wire.body import MAX_DEPTH
 from cachewall_wire.large_json.decode import decode_json
 from cachewall_wire.large_json.encode import encode_json
+from cachewall_wire.large_json.footprint import footprint_of
 
 # Where a dialect has no freeform tools, one is offered as a function with these parameters.
 FREEFORM_PARAMETERS: Json = {
@@ -24,16 +26,21 @@ def as_text(arguments: str | Json) -> str:
 
 
 def as_object(arguments: str | Json) -> Json:
-    """Return arguments as an object. A text that is not one is kept under the key `arguments`."""
+    """Return arguments as an object. A text that is not one, or nests too deep, is kept under the key `arguments`."""
     if not isinstance(arguments, str):
         return arguments
-    if not arguments.strip():
+    if arguments.strip() in ("", "null"):
         return {}
     with suppress(msgspec.DecodeError, RecursionError):
         decoded: object = decode_json(arguments.encode())
-        if isinstance(decoded, dict):
+        if isinstance(decoded, dict) and not _is_too_deep(decoded, arguments):
             return decoded
     return {"arguments": arguments}
+
+
+def _is_too_deep(decoded: Json, text: str) -> bool:
+    """Return whether arguments nest deeper than a request may, which the walls rely on."""
+    return text.count("{") + text.count("[") > MAX_DEPTH and footprint_of(decoded).depth > MAX_DEPTH
 
 
 def freeform_input(arguments: str) -> str:

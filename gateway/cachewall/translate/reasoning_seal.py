@@ -20,6 +20,7 @@ from cachewall_wire.large_json.encode import encode_json
 from cachewall_wire.long_job import checkpoint
 
 PREFIX = "cachewall-reasoning-1."
+EMPTY_SEAL = PREFIX + "empty"  # It opens for no upstream.
 
 _PREFIX_BYTES = PREFIX.encode()
 _SEARCH_BYTES = 1024 * 1024

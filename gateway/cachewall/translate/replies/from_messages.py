@@ -7,7 +7,7 @@ from cachewall.dialects.json_values import Json, object_at
 from cachewall.dialects.usage import Usage
 from cachewall.translate.arguments import as_text
 from cachewall.translate.replies.parts import Part
-from cachewall.translate.replies.reader import Reader, tokens_at
+from cachewall.translate.replies.reader import Reader, count_at
 from cachewall.translate.replies.sequencer import Sequencer
 from cachewall_wire.long_job import checkpoint
 
@@ -17,12 +17,15 @@ class MessagesReader(Reader):
 
     def __init__(self, sequencer: Sequencer, request: Json) -> None:
         super().__init__(sequencer, request)
-        self._calls: dict[int, tuple[Part, Json]] = {}  # those that have not stopped, with their opening `input`
+        self._calls: dict[int, tuple[Part, Json]] = {}  # those that have not ended, with their opening `input`
         self._thinking: list[str] | None = None  # the pieces of the thinking block that has not stopped
         self._signature = ""
+        self._latest_call: Part | None = None
+        self._stopped_index: int | None = None  # of a call that has stopped, and whose arguments may yet come
 
     def read_whole(self, body: Any) -> None:
         self._read_message(body)
+        self._finish()
 
     def read_event(self, event: ReplyEvent) -> bool:
         if not isinstance(event, MessagesEvent):
@@ -39,9 +42,7 @@ class MessagesReader(Reader):
         elif body["type"] == "message_delta":
             self._read_outcome(body["delta"], body["usage"])
         elif body["type"] == "message_stop":
-            self._end_thinking()
-            for index in list(self._calls):
-                self._stop(index)
+            self._finish()
             return True
         return False
 
@@ -54,6 +55,9 @@ class MessagesReader(Reader):
 
     def _start(self, index: int, block: Json) -> None:
         self._end_thinking()
+        if self._stopped_index is not None:
+            self._end_call(self._stopped_index)
+            self._stopped_index = None
         block_type = block.get("type")
         if block_type == "text":
             self.sequencer.add_text("text", block.get("text") or "")
@@ -65,8 +69,8 @@ class MessagesReader(Reader):
         elif block_type == "tool_use":
             if index in self._calls and self._calls[index][0].call_id == block.get("id"):
                 return  # Its start is repeated.
-            self._stop(index)
-            part = self.sequencer.begin_call(block.get("id") or "", block.get("name") or "")
+            self._end_call(index)
+            part = self._latest_call = self.sequencer.begin_call(block.get("id") or "", block.get("name") or "")
             self._calls[index] = (part, block.get("input") or {})
 
     def _read_delta(self, index: int, delta: Json) -> None:
@@ -78,12 +82,24 @@ class MessagesReader(Reader):
             self._add_thinking(delta["thinking"])
         elif delta_type == "signature_delta":
             self._signature = delta.get("signature") or ""
-        elif delta_type == "input_json_delta" and self._calls:
-            part, _ = self._calls.get(index) or next(reversed(self._calls.values()))
+        elif delta_type == "input_json_delta" and self._latest_call:
+            part = self._calls[index][0] if index in self._calls else self._latest_call
             self.sequencer.add_to(part, delta["partial_json"])
 
     def _stop(self, index: int) -> None:
         self._end_thinking()
+        if index in self._calls and not self._calls[index][0].pieces:
+            self._stopped_index = index
+        else:
+            self._end_call(index)
+
+    def _finish(self) -> None:
+        self._end_thinking()
+        for index in list(self._calls):
+            checkpoint()
+            self._end_call(index)
+
+    def _end_call(self, index: int) -> None:
         if index in self._calls:
             part, opening_input = self._calls.pop(index)
             if not part.pieces:
@@ -111,9 +127,9 @@ class MessagesReader(Reader):
         elif stop_reason == "refusal":
             self.outcome.ending = "refused"
         self.outcome.usage = Usage(
-            uncached=tokens_at(usage, "input_tokens"),
-            cache_read=tokens_at(usage, "cache_read_input_tokens"),
-            cache_write=tokens_at(usage, "cache_creation_input_tokens"),
-            output=tokens_at(usage, "output_tokens"),
+            uncached=count_at(usage, "input_tokens"),
+            cache_read=count_at(usage, "cache_read_input_tokens"),
+            cache_write=count_at(usage, "cache_creation_input_tokens"),
+            output=count_at(usage, "output_tokens"),
         )
         self.outcome.reasoning_tokens = getattr(usage.get("output_tokens_details"), "thinking_tokens", 0)

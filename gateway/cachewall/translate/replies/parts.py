@@ -1,7 +1,7 @@
 """A reply in no particular dialect."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -14,24 +14,40 @@ from cachewall.translate.tool_names import ToolName
 PartKind = Literal["text", "refusal", "reasoning", "call"]
 
 
+class Citation(NamedTuple):
+    """A web page that a text cites, and the characters that it is cited for if those are known."""
+
+    url: str
+    title: str = ""
+    start_index: int = 0
+    end_index: int = 0
+
+
 class Part(Struct):
     """One text, one stretch of reasoning or one call, as far as it has come."""
 
     kind: PartKind
     pieces: list[str] = []  # of its text or its arguments
     number: int = 0  # among the parts that the client has been given
+    citations: list[Citation] = []  # of text, once it is closed
     seal: str = ""  # of reasoning
     call_id: str = ""
     upstream_name: str = ""  # of the tool
     tool: ToolName = ToolName("")
     is_freeform: bool = False  # The client's tool takes plain text.
     has_plain_input: bool = False  # The upstream gives it that text, and not JSON around it.
+    is_opened: bool = False  # The client has been given its start.
     is_complete: bool = False  # No more of it is expected.
     is_closed: bool = False  # The client has been told so.
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def has_no_arguments(self) -> bool:
+        """Whether a call has at most `{}` so far, which some upstreams send ahead of the real arguments."""
+        return self.pieces in ([], ["{}"])
 
 
 class Outcome(Struct):

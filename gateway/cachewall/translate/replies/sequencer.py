@@ -10,7 +10,7 @@ from sys import getsizeof
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import malformed_reply
 from cachewall.translate.arguments import freeform_input
-from cachewall.translate.replies.parts import Outcome, Part, PartKind, Writer
+from cachewall.translate.replies.parts import Citation, Outcome, Part, PartKind, Writer
 from cachewall.translate.tool_names import ToolNames
 from cachewall_wire.long_job import checkpoint
 
@@ -33,6 +33,8 @@ class Sequencer:
         self._open_part: Part | None = None
         self._written_pieces = 0  # of the open part
         self._call_ids: set[str] = set()
+        self._all_citations: set[Citation] = set()
+        self._new_citations: list[Citation] = []  # that no text has taken yet
 
     def add_text(self, kind: PartKind, text: str) -> None:
         """Add a piece of text, of a refusal or of reasoning."""
@@ -41,7 +43,22 @@ class Sequencer:
 
     def begin_call(self, call_id: str = "", name: str = "") -> Part:
         """Begin a call. Its id and its name may be changed until its arguments come."""
-        return self._begin(Part("call", call_id=call_id, upstream_name=name))
+        return self.begin(Part("call", call_id=call_id, upstream_name=name))
+
+    def begin(self, part: Part) -> Part:
+        """Put a part next in line."""
+        if self._waiting and self._waiting[-1].kind != "call":  # More of it can be another part.
+            self._waiting[-1].is_complete = True
+        self._waiting.append(part)
+        self.kept_bytes += _PART_BYTES
+        return part
+
+    def cite(self, citation: Citation) -> None:
+        """Add a citation to the next text that ends. One that is repeated counts once."""
+        if citation not in self._all_citations:
+            self._all_citations.add(citation)
+            self._new_citations.append(citation)
+            self.kept_bytes += _PART_BYTES + getsizeof(citation.url) + getsizeof(citation.title)
 
     def add_to(self, part: Part, text: str) -> None:
         """Add a piece to a part that has begun."""
@@ -60,6 +77,8 @@ class Sequencer:
 
     def end_reasoning(self, state: Json) -> None:
         """End the latest reasoning, or add some that has no text, with what its upstream will want back."""
+        if not state and not self._is_latest("reasoning"):
+            return
         part = self._latest("reasoning")
         part.seal = self._seal(state)
         self.kept_bytes += len(part.seal)
@@ -80,22 +99,23 @@ class Sequencer:
         for part in self._waiting:
             part.is_complete = True
         self._advance()
+        if self._new_citations:  # No text was left to take them.
+            sources = "".join(f"\n{citation.url}" for citation in self._new_citations)
+            self.add_text("text", "\n\nSources:" + sources)
+            self.end_text()
         if self._writer:
             if not self.parts:
                 self._writer.begin()
             self._writer.end(self.parts, outcome)
 
-    def _latest(self, kind: PartKind) -> Part:
-        if self._waiting and self._waiting[-1].kind == kind and not self._waiting[-1].is_complete:
-            return self._waiting[-1]
-        return self._begin(Part(kind))
+    def _is_latest(self, kind: PartKind) -> bool:
+        """Return whether the latest part is of this kind, and can take more."""
+        return bool(self._waiting) and self._waiting[-1].kind == kind and not self._waiting[-1].is_complete
 
-    def _begin(self, part: Part) -> Part:
-        if self._waiting and self._waiting[-1].kind != "call":  # More of it can be another part.
-            self._waiting[-1].is_complete = True
-        self._waiting.append(part)
-        self.kept_bytes += _PART_BYTES
-        return part
+    def _latest(self, kind: PartKind) -> Part:
+        if self._is_latest(kind):
+            return self._waiting[-1]
+        return self.begin(Part(kind))
 
     def _advance(self) -> None:
         """Write as much as can be written now."""
@@ -105,6 +125,9 @@ class Sequencer:
             if part is not self._open_part:
                 if not part.is_complete and self._must_wait(part):
                     return
+                if part.kind == "call" and not part.upstream_name and not part.pieces:  # It was only an empty entry.
+                    self._waiting.popleft()
+                    continue
                 self._open(part)
             if self._writer and self._written_pieces < len(part.pieces):
                 self._writer.add(part, "".join(part.pieces[self._written_pieces :]))
@@ -117,7 +140,7 @@ class Sequencer:
         """Return whether too little is known of an unfinished part to open it."""
         if part.kind != "call":
             return not part.pieces
-        if part.pieces in ([], ["{}"]) or not part.upstream_name:  # Some upstreams send the real arguments next.
+        if part.has_no_arguments or not part.upstream_name:
             return True
         # A freeform tool's input can be taken out of its JSON only when that is whole.
         return self._names.is_freeform(self._names.for_client(part.upstream_name)) and not part.has_plain_input
@@ -127,6 +150,7 @@ class Sequencer:
             self._prepare_call(part)
         if self._writer and not self.parts:  # Not sooner: until now, another model could still take over.
             self._writer.begin()
+        part.is_opened = True
         part.number = len(self.parts)
         self.parts.append(part)
         self._open_part = part
@@ -148,6 +172,8 @@ class Sequencer:
     def _close(self, part: Part) -> None:
         if part.kind == "reasoning" and not part.seal:
             part.seal = self._seal({})
+        if part.kind == "text":
+            part.citations, self._new_citations = self._new_citations, []
         part.is_closed = True
         self._waiting.popleft()
         self._open_part = None

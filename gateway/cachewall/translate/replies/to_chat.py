@@ -4,6 +4,7 @@ from cachewall.dialects.choices.reply import reply_heading
 from cachewall.dialects.events import ChoicesChunk, StreamEnd, UsageChunk
 from cachewall.dialects.json_values import Json, object_at
 from cachewall.translate.replies.parts import Outcome, Part, Writer, has_call
+from cachewall_wire.long_job import checkpoint
 
 _FIELD_BY_KIND = {"text": "content", "refusal": "refusal", "reasoning": "reasoning_content"}
 
@@ -23,6 +24,8 @@ class ChatWriter(Writer):
         seals = [part.seal for part in parts if part.kind == "reasoning"]
         if seals:
             message["reasoning_details"] = [_detail(seal, index) for index, seal in enumerate(seals)]
+        if annotations := _annotations(parts):
+            message["annotations"] = annotations
         if has_call(parts):
             message["tool_calls"] = [_call(part, part.text) for part in parts if part.kind == "call"]
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(parts, outcome)}
@@ -52,6 +55,8 @@ class ChatWriter(Writer):
             self._seals += 1
 
     def end(self, parts: list[Part], outcome: Outcome) -> None:
+        if annotations := _annotations(parts):  # in one delta, since OpenAI's SDK cannot join two such lists
+            self._write({"annotations": annotations})
         self._write({}, _finish_reason(parts, outcome))
         if object_at(self.request, "stream_options").get("include_usage"):
             self.events.append(UsageChunk(self._usage(outcome)))
@@ -72,6 +77,20 @@ class ChatWriter(Writer):
         if outcome.reasoning_tokens:
             usage["completion_tokens_details"] = {"reasoning_tokens": outcome.reasoning_tokens}
         return usage
+
+
+def _annotations(parts: list[Part]) -> list[Json]:
+    """Return the citations, with their positions in the one text that the parts are joined to."""
+    annotations = []
+    offset = 0
+    for part in parts:
+        for citation in part.citations:
+            checkpoint()
+            position = {"start_index": offset + citation.start_index, "end_index": offset + citation.end_index}
+            annotations.append({"type": "url_citation", "url_citation": citation._asdict() | position})
+        if part.kind == "text":
+            offset += sum(map(len, part.pieces))
+    return annotations
 
 
 def _detail(seal: str, index: int) -> Json:

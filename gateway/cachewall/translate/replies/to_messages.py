@@ -3,13 +3,20 @@
 from cachewall.dialects.events import MessagesEvent
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.usage import Usage
-from cachewall.translate.arguments import as_object
+from cachewall.translate.arguments import as_object, as_text
+from cachewall.translate.reasoning_seal import EMPTY_SEAL
 from cachewall.translate.replies.parts import Outcome, Part, Writer, has_call
 from cachewall.translate.tool_names import id_for_messages_client
+
+_MAX_CITED_CHARACTERS = 150  # as Anthropic has it
 
 
 class MessagesWriter(Writer):
     """Writes a message. A seal is a thinking block's signature, or a redacted block if the reasoning has no text."""
+
+    # Whether the open call's arguments start as an object, or None while they are blank. The SDKs take nothing else, so
+    # any other arguments wait for the call's end.
+    _has_object: bool | None = None
 
     def whole(self, parts: list[Part], outcome: Outcome) -> Json:
         content = [_block(part, is_filled=True) for part in parts]
@@ -25,6 +32,10 @@ class MessagesWriter(Writer):
 
     def add(self, part: Part, text: str) -> None:
         if part.kind == "call":
+            if self._has_object is None and not text.isspace():
+                self._has_object = text.lstrip().startswith("{")
+            if not self._has_object:
+                return
             delta = {"type": "input_json_delta", "partial_json": text}
         elif part.kind == "reasoning":
             delta = {"type": "thinking_delta", "thinking": text}
@@ -36,6 +47,14 @@ class MessagesWriter(Writer):
         if part.kind == "reasoning" and part.pieces:
             delta = {"type": "signature_delta", "signature": part.seal}
             self._write("content_block_delta", index=part.number, delta=delta)
+        elif part.kind == "call" and not self._has_object:
+            delta = {"type": "input_json_delta", "partial_json": as_text(as_object(part.text))}
+            self._write("content_block_delta", index=part.number, delta=delta)
+        self._has_object = None
+        for citation in _citations(part):
+            self._write(
+                "content_block_delta", index=part.number, delta={"type": "citations_delta", "citation": citation}
+            )
         self._write("content_block_stop", index=part.number)
 
     def end(self, parts: list[Part], outcome: Outcome) -> None:
@@ -56,11 +75,28 @@ def _block(part: Part, *, is_filled: bool) -> Json:
     if part.kind == "call":
         call_id = id_for_messages_client(part.call_id)
         return {"type": "tool_use", "id": call_id, "name": part.tool.name, "input": as_object(text)}
+    if part.citations:
+        return {"type": "text", "text": text, "citations": _citations(part)}
     if part.kind != "reasoning":
         return {"type": "text", "text": text}
     if not part.pieces:
         return {"type": "redacted_thinking", "data": part.seal}
     return {"type": "thinking", "thinking": text, "signature": part.seal if is_filled else ""}
+
+
+def _citations(part: Part) -> list[Json]:
+    """Return a text's citations. The seal in each keeps it from being sent back to Anthropic, which would refuse it."""
+    text = part.text if part.citations else ""
+    return [
+        {
+            "type": "web_search_result_location",
+            "url": url,
+            "title": title or None,
+            "cited_text": text[start : min(end, start + _MAX_CITED_CHARACTERS)],
+            "encrypted_index": EMPTY_SEAL,
+        }
+        for url, title, start, end in part.citations
+    ]
 
 
 def _stop_fields(parts: list[Part], outcome: Outcome) -> Json:

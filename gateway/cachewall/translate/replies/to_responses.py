@@ -53,6 +53,9 @@ class ResponsesWriter(Writer):
 
     def close(self, part: Part) -> None:
         text = part.text
+        for index, annotation in enumerate(_annotations(part)):
+            fields = {"annotation_index": index, "annotation": annotation}
+            self._write("output_text.annotation.added", **self._position(part), **fields)
         if part.kind != "reasoning" or part.pieces:
             event_name, field = _streamed_field(part)
             named = {"name": part.tool.name} if field == "arguments" else {}
@@ -136,4 +139,8 @@ def _content_part(part: Part, text: str) -> Json:
         return {"type": "summary_text", "text": text}
     if part.kind == "refusal":
         return {"type": "refusal", "refusal": text}
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+    return {"type": "output_text", "text": text, "annotations": _annotations(part), "logprobs": []}
+
+
+def _annotations(part: Part) -> list[Json]:
+    return [{"type": "url_citation", **citation._asdict()} for citation in part.citations]
