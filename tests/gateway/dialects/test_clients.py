@@ -123,7 +123,8 @@ def test_anthropic_gets_its_own_errors_and_model_list(deploy, provider):
     with pytest.raises(anthropic.AuthenticationError) as refused:
         gateway.anthropic("nobody").messages.create(model="chat", messages=[QUESTION], max_tokens=1)
     assert refused.value.body["error"]["type"] == "authentication_error" and refused.value.request_id
-    assert "does not translate" in gateway.chat().text and not provider.seen
+    reply = gateway.post("/v1/completions", json={"model": "chat", "prompt": "Hello"})
+    assert "is not served on this route" in reply.text and not provider.seen
 
 
 @both_ways

@@ -95,7 +95,7 @@ def test_a_translated_request_is_proven_by_the_proofs_of_the_upstreams_dialect(d
     reply = gateway.post(PATHS[source], json=plain(source, tools=[tool_in(source)]))
     assert (reply.status_code, log_line(reply)["held"]) == (200, False)
     assert "cache_salt" in engine.seen[-1].body
-    assert list(gateway.status().partitions) == ["chat"]
+    assert list(gateway.status()["partition"]) == ["chat"]
 
 
 def test_sealed_reasoning_is_redacted_and_counted_once_it_is_opened(deploy, upstream):

@@ -24,6 +24,8 @@ chat replies:
     It tells of the cache, and is shown only with `signals` set to `show`: .usage.prompt_tokens_details
     It tells which of the provider's servers answered: .service_tier .system_fingerprint
     It belongs to a stored completion, which no tenant can read back: .metadata
+  unknown:
+    Its keys are categories, which change with the model: .moderation
 
 chat events:
   rewritten:
@@ -34,6 +36,8 @@ chat events:
     It tells which of the provider's servers answered: .service_tier .system_fingerprint
     It is random padding: .obfuscation
     It comes in a last chunk of its own, if the request asked for it: .usage
+  unknown:
+    Its keys are categories, which change with the model: .moderation
 
 responses requests:
   rewritten:

@@ -124,9 +124,13 @@ def test_a_response_goes_back_to_the_replica_and_account_that_made_it(deploy, cl
     one.stop()
     two.stop()
     reasoning = made[0].output[0].to_dict()
-    for bound in ({"previous_response_id": made[0].id}, {"input": [reasoning]}, {"input": [reasoning | {"id": None}]}):
-        assert gateway.post("/v1/responses", json=plain("responses") | bound).status_code == 503
+    assert gateway.post("/v1/responses", json=plain("responses", previous_response_id=made[0].id)).status_code == 503
     assert not spare.seen
+    question = {"role": "user", "content": "More"}
+    for item in (reasoning, reasoning | {"id": None}):  # It falls back, without the first account's reasoning.
+        reply = gateway.post("/v1/responses", json=plain("responses") | {"input": [item, question]})
+        assert (reply.json()["model"], reply.headers["x-cachewall-dropped"]) == ("other", "input.reasoning")
+        assert [turn.get("role") for turn in spare.seen[-1].body["input"]] == ["user"]
     assert (
         create(model="chat", input="More", previous_response_id=create(model="chat", input="New").id).model == "other"
     )

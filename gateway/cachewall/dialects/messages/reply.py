@@ -77,6 +77,7 @@ class MessageBuilder(ReplyBuilder):
         self._upstream_usage = MessageUsage()
         self._assembler: MessageAssembler | None = None  # from `message_start` on
         self._has_outcome = False  # `message_delta` has come.
+        self._shows_estimate = False  # of the prompt, since the upstream has given no count yet
         self._latest_index = -1  # of a block
         self._is_in_unsure_block = False
 
@@ -122,6 +123,7 @@ class MessageBuilder(ReplyBuilder):
         """Make up a `message_start`. llama.cpp sends none, and so no count, if its first token is half a character."""
         if self.context.prompt_tokens is None:
             self.context.prompt_tokens = self.context.estimated_prompt_tokens
+            self._shows_estimate = True
         return self._start_message({"content": []})
 
     def _feed_known(self, upstream_event: Json) -> list[ReplyEvent]:
@@ -239,6 +241,8 @@ class MessageBuilder(ReplyBuilder):
         if reported:
             self._upstream_usage = self._upstream_usage.updated_by(convert(reported, MessageUsage))
             self.usage = self._upstream_usage.true_counts(self.context)
+            if self._shows_estimate and self.usage.prompt:
+                self.context.prompt_tokens = None
         return self._upstream_usage.for_tenant(self.context)
 
 
