@@ -112,6 +112,19 @@ def test_the_guide_to_coding_agents(provider, tmp_path):
             assert client.responses.create(model=codex["model"], input="Hello").output_text == ANSWER
 
 
+def test_the_guide_to_agents_on_any_model(engine, provider, tmp_path):
+    Walkthrough("docs/guides/hosted-apis.md", tmp_path).run("cachewall init", **PROVIDER_KEYS)
+    replacements = in_place_of_vllm(engine) | in_place_of_providers(provider)
+    guide = Walkthrough("docs/guides/agents-on-any-model.md", tmp_path, replacements)
+    guide.write("cachewall.yaml")
+    key = (tmp_path / "secrets/acme.key").read_text().strip()
+    with guide.serving("cachewall serve"), openai.OpenAI(base_url=f"{guide.url}/v1", api_key=key) as client:
+        assert guide.step("text", "translated").strip() in guide.run("curl", CACHEWALL_KEY=key)
+        assert client.responses.create(model="claude-sonnet-5-6", input="Hello").output_text == ANSWER
+        provider.stop()
+        assert client.responses.create(model="claude-sonnet-5-6", input="Hello").model == "coder"
+
+
 def test_the_production_guide_with_redis_and_two_workers(engine, redis, tmp_path):
     replacements = in_place_of_vllm(engine) | {"redis://127.0.0.1:6379": redis.url}
     guide = Walkthrough("docs/guides/production.md", tmp_path, replacements)
