@@ -94,11 +94,12 @@ class GenerationApi:
         def deliver(item: Output | ApiError) -> None:
             loop.call_soon_threadsafe(outbox.put, item)
 
+        partition = partition_for(prepared.cache_salt, share_unsalted=self._settings.unsalted == "shared")
         request = Request(
             prompts=prepared.prompts,
             sampling=prepared.sampling,
             n=prepared.n,
-            partition=partition_for(prepared.cache_salt, share_unsalted=self._settings.unsalted == "shared"),
+            partition=partition._replace(public=prepared.public),
             owner=prepared.cache_owner,
             deliver=deliver,
         )

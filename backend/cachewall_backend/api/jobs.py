@@ -8,9 +8,11 @@ import msgspec
 
 from cachewall_backend.api import prompts
 from cachewall_backend.api.prompts import PromptContext
+from cachewall_backend.api.public_prefix import find_public_pages
 from cachewall_backend.api.schema import Body, ChatRequest, CompletionRequest, TokenizeRequest, owner_of, validate
 from cachewall_backend.api.tools import CallableTools
 from cachewall_backend.engine.request import Prompt, SamplingParams
+from cachewall_backend.memory.layout import PublicPages
 from cachewall_backend.model.grammar import Grammar, Schema, load_vocabulary
 from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_wire.body import RawBody, parse_object
@@ -55,6 +57,7 @@ class PreparedRequest(NamedTuple):
     tools: CallableTools | None  # if the reply may have tool calls
     cache_salt: str | None
     cache_owner: str
+    public: PublicPages
     stream: bool
     include_usage: bool
 
@@ -67,14 +70,19 @@ def prepare(
     if body.stream_options and not body.stream:
         raise invalid("`stream_options` needs `stream: true`.", "stream_options")
     context = PromptContext(state.tokenizer, state.eos_tokens, served.max_model_len)
+    built_prompts = prompts.build_prompts(body, context)
+    public = PublicPages()
+    if isinstance(body, ChatRequest):
+        public = find_public_pages(body, built_prompts[0].tokens, context)
     return PreparedRequest(
-        prompts=prompts.build_prompts(body, context),
+        prompts=built_prompts,
         n=body.n,
         sampling=prompts.build_sampling(body, context),
         schema=prompts.reply_schema(body, context),
         tools=_callable_tools(body, context),
         cache_salt=body.cache_salt,
         cache_owner=body.cache_owner,
+        public=public,
         stream=body.stream,
         include_usage=bool(body.stream_options and body.stream_options.include_usage),
     )

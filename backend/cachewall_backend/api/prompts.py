@@ -29,7 +29,7 @@ def build_prompts(body: ChatRequest | CompletionRequest, context: PromptContext)
     if isinstance(body, ChatRequest):
         max_tokens = body.max_completion_tokens or body.max_tokens
         default_max_tokens = context.max_model_len
-        text = _render_chat(body.messages, body.tools, context)
+        text = render_chat(body.messages, body.tools, context)
         token_lists = [_encode(text, context, add_special=False, max_tokens=max_tokens)]
     else:
         max_tokens = body.max_tokens
@@ -52,7 +52,7 @@ def build_prompts(body: ChatRequest | CompletionRequest, context: PromptContext)
 def tokenize(body: TokenizeRequest, context: PromptContext) -> list[int]:
     """Return the tokens of a `/tokenize` request. By default, a prompt gets special tokens and messages do not."""
     if body.messages is not None and body.prompt is None:
-        text = _render_chat(body.messages, body.tools, context, add_generation_prompt=body.add_generation_prompt)
+        text = render_chat(body.messages, body.tools, context, add_generation_prompt=body.add_generation_prompt)
         return _encode(text, context, add_special=bool(body.add_special_tokens))
     if body.prompt is not None and body.messages is None:
         return _encode(body.prompt, context, add_special=body.add_special_tokens is not False)
@@ -140,9 +140,10 @@ def _logprob_alternatives(body: ChatRequest | CompletionRequest) -> int | None:
     return None
 
 
-def _render_chat(
+def render_chat(
     messages: list[Message], tools: list[Tool], context: PromptContext, *, add_generation_prompt: bool = True
 ) -> str:
+    """Return the prompt that the model's template makes of a chat."""
     turns = [message.for_template() for message in messages]
     definitions = msgspec.to_builtins(tools)
     uses_tools = bool(tools) or any(message.tool_calls for message in messages)

@@ -78,7 +78,7 @@ class Message(StrictStruct):
 
     def for_template(self) -> dict[str, Any]:
         """Return the message as chat templates expect it."""
-        turn: dict[str, Any] = {"role": self.role, "content": self._text()}
+        turn: dict[str, Any] = {"role": self.role, "content": self.text()}
         if self.role == "developer":
             turn["role"] = "system"
         if self.name:
@@ -89,7 +89,8 @@ class Message(StrictStruct):
             turn["tool_call_id"] = self.tool_call_id
         return turn
 
-    def _text(self) -> str:
+    def text(self) -> str:
+        """Return the message's content as one text."""
         if isinstance(self.content, list):
             return "\n".join(part.text for part in self.content)
         return self.content or ""
@@ -133,6 +134,13 @@ class StreamOptions(StrictStruct):
     include_usage: bool | None = None
 
 
+class PublicPrefix(StrictStruct):
+    """The part of a chat that other partitions may share: its tools, and the start of its first message."""
+
+    salt: Annotated[str, Meta(min_length=1, max_length=1024)]
+    characters: Annotated[int, Meta(ge=0)]  # of the first message's text
+
+
 class GenerationRequest(StrictStruct, kw_only=True):
     """The parameters that chat completions and legacy completions share."""
 
@@ -168,6 +176,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=512)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    cache_public: PublicPrefix | None = None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):

@@ -149,7 +149,8 @@ class Engine:
         zeroed_before = pool.events["zeroed_pages"]
         sequences = self.scheduler.running + self.scheduler.waiting
         for request in {sequence.request for sequence in sequences if sequence.owner == owner}:
-            self._fail(request, ApiError("overloaded", "The request was ended, since its owner's cache was erased."))
+            self._abort(request, SequenceState.CANCELLED)  # A failure would free its public pages too.
+            request.deliver(ApiError("overloaded", "The request was ended, since its owner's cache was erased."))
         pool.erase(owner)
         _zero_tensors(*self.runner.scratch())
         return pool.events["zeroed_pages"] - zeroed_before

@@ -75,7 +75,8 @@ class Scheduler:
         if full_pages > full_pages_before:
             digests = sequence.chain.digests(sequence.tokens, full_pages)
             for table_index in range(full_pages_before, full_pages):
-                self.pool.publish(sequence, table_index, digests[table_index])
+                is_public = table_index < sequence.public.pages
+                self.pool.publish(sequence, table_index, digests[table_index], is_public=is_public)
         if sequence.state is SequenceState.PREFILL and span.end == len(sequence.tokens):
             sequence.transition_to(SequenceState.DECODE)
 
@@ -117,7 +118,7 @@ class Scheduler:
         """On a prefill worker, return the span of a finished prompt that a decode worker asks for."""
         for sequence in self._running_in(SequenceState.SENDING):
             if sequence.request is request and 0 <= start < end <= sequence.computed_tokens:
-                return Span(request.partition.root, sequence.block_table, start, end)
+                return sequence.span(start, end)
         raise transfer_failed("the prefill worker does not hold it")
 
     def _running_in(self, state: SequenceState) -> list[Sequence]:
@@ -150,7 +151,11 @@ class Scheduler:
         One that does not fit may be overtaken while those that it found running still run. Then all wait for it.
         """
         for sequence in fairness.start_candidates(self.waiting, self.running):
-            if self._is_busy(sequence.owner) or self._would_flush_cache(sequence):
+            if (
+                self._is_busy(sequence.owner)
+                or self._awaits_public_pages(sequence)
+                or self._would_flush_cache(sequence)
+            ):
                 continue
             if self._make_room(sequence):
                 return sequence
@@ -179,6 +184,14 @@ class Scheduler:
                 transfer_pages += len(sequence.block_table)
         transfer_share = max(transfers / self._max_running, transfer_pages / self.pool.counts().total)
         return prefill_tokens >= self._chunk_tokens or transfer_share >= _MAX_TRANSFER_SHARE
+
+    def _awaits_public_pages(self, sequence: Sequence) -> bool:
+        """Return whether a running sequence is computing this one's public pages, which it will then find cached."""
+        if not sequence.public.pages:
+            return False
+        return any(
+            other.public.partition == sequence.public.partition and other.lacks_public_pages for other in self.running
+        )
 
     def _would_flush_cache(self, sequence: Sequence) -> bool:
         """Return whether an owner that has its half of the pool would evict others' prefixes to run yet more."""
@@ -242,13 +255,13 @@ class Scheduler:
     def _begin_transfer(self, sequence: Sequence) -> None:
         sequence.transition_to(SequenceState.RECEIVING)
         self.counts["transfers"] += 1
-        partition = sequence.request.partition
+        span = sequence.span(sequence.computed_tokens, len(sequence.tokens) - 1)
         transfer = Transfer(
             id=f"{self.transfer_id_prefix}-{self.counts['transfers']}",
             tokens=list(sequence.tokens),
-            partition=partition,
+            partition=sequence.request.partition,
             owner=sequence.owner,
-            span=Span(partition.root, tuple(sequence.block_table), sequence.computed_tokens, len(sequence.tokens) - 1),
+            span=span._replace(block_table=tuple(span.block_table)),
         )
         self.transfers[transfer] = sequence
         self.pool.begin_write(transfer.pages)

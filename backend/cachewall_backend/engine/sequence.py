@@ -35,6 +35,7 @@ class Sequence:
         self.request = request
         self.choice = choice
         self.owner = request.owner
+        self.public = request.partition.public
         self.prompt = request.prompts[choice // request.n]
         self.state = SequenceState.NEW
         self.block_table: list[PageRef] = []
@@ -48,7 +49,7 @@ class Sequence:
         self.blocked_turn: int | None = None  # when it was first in line, and did not fit
 
         self.generated = TokenCounts()  # kept only if the request has a penalty
-        self.chain = PrefixChain(request.partition.root)
+        self.chain = PrefixChain(request.partition)
         self.text = TextStream(request.sampling.stop)
 
         # With a grammar, a sampled token waits here until the grammar has taken it and the next mask has come.
@@ -81,6 +82,11 @@ class Sequence:
         """Whether it has generated all the tokens that it may."""
         return len(self.tokens) >= len(self.prompt.tokens) + self.prompt.max_tokens
 
+    @property
+    def lacks_public_pages(self) -> bool:
+        """Whether some of its public pages are still to be computed."""
+        return self.computed_tokens < self.public.pages * PAGE_TOKENS
+
     def append(self, token: int) -> None:
         """Add a generated token."""
         self.tokens.append(token)
@@ -102,4 +108,8 @@ class Sequence:
     def next_span(self, max_tokens: int) -> Span:
         """Return the span of the next tokens that are still to be computed."""
         end = min(len(self.tokens), self.computed_tokens + max_tokens)
-        return Span(self.request.partition.root, self.block_table, self.computed_tokens, end)
+        return self.span(self.computed_tokens, end)
+
+    def span(self, start: int, end: int) -> Span:
+        """Return the span of these positions."""
+        return Span(self.request.partition.root, self.block_table, start, end, self.public)

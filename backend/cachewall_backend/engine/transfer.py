@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cachewall_backend.memory.layout import PageRef, Span
+from cachewall_backend.memory.layout import PageRef, PublicPages, Span
 from cachewall_backend.memory.prefix import Partition
 from cachewall_backend.states import TRANSFER_TRANSITIONS, TransferState, transition
 from cachewall_wire.errors import ApiError
@@ -18,6 +18,7 @@ class Manifest(NamedTuple):
     start: int
     end: int
     checksum: bytes
+    public: PublicPages = PublicPages()
 
 
 @dataclass(eq=False)
@@ -66,6 +67,7 @@ class Transfer:
             start=piece.start,
             end=piece.end,
             checksum=received_checksum,
+            public=piece.public,
         )
         for name in Manifest._fields:
             if getattr(manifest, name) != getattr(expected, name):

@@ -6,10 +6,10 @@ from msgspec import Meta, Struct
 
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.transfer import Manifest
-from cachewall_backend.memory.layout import PAGE_TOKENS
+from cachewall_backend.memory.layout import PAGE_TOKENS, PublicPages
 from cachewall_wire.errors import ApiError
 
-PROTOCOL = 1
+PROTOCOL = 2
 PIECE_BYTES = 16 * 1024 * 1024
 PING_EVERY_S = 1.0
 
@@ -46,6 +46,7 @@ class PrefillRequest(Struct):
     partition: Annotated[bytes, Meta(min_length=32, max_length=32)]
     lasting: bool  # whether the partition is cacheable
     owner: Name
+    public: PublicPages = PublicPages()
 
 
 class PrefillReply(Struct):

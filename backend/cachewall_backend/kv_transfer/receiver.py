@@ -187,6 +187,7 @@ class KVReceiver:
             partition=transfer.partition.root,
             lasting=transfer.partition.cacheable,
             owner=transfer.owner,
+            public=transfer.partition.public,
         )
         client.open_transfers += 1
         try:

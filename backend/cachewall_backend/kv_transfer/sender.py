@@ -119,7 +119,7 @@ class KVSender:
             prompts=[Prompt(message.tokens, max_tokens=1)],
             n=1,
             sampling=SamplingParams(temperature=0),
-            partition=Partition(message.partition, cacheable=message.lasting),
+            partition=Partition(message.partition, cacheable=message.lasting, public=message.public),
             owner=message.owner,
             deliver=deliver,
             keep_pages=True,
@@ -166,6 +166,7 @@ class KVSender:
             start=message.start,
             end=message.start + values.shape[1],
             checksum=checksum,
+            public=request.partition.public,
         )
         return PullReply(manifest, checksum_key)
 

@@ -26,6 +26,13 @@ class PageRef(NamedTuple):
     generation: int
 
 
+class PublicPages(NamedTuple):
+    """The first pages of a sequence, which hold only a public prefix and belong to that prefix's partition."""
+
+    partition: bytes = b""
+    pages: int = 0
+
+
 class Span(NamedTuple):
     """One sequence's share of a step: it writes positions `start` to `end` and reads 0 to `end`."""
 
@@ -33,6 +40,13 @@ class Span(NamedTuple):
     block_table: Sequence[PageRef]
     start: int
     end: int
+    public: PublicPages = PublicPages()
+
+    def partition_at(self, table_index: int) -> bytes:
+        """Return the partition that the page at this place in the block table must belong to."""
+        if table_index < self.public.pages:
+            return self.public.partition
+        return self.partition
 
     @property
     def length(self) -> int:

@@ -1,6 +1,7 @@
 """The page allocator: which pages are free, who holds the others, and which prefix each full page caches.
 
 It touches no tensor and reads no clock. A *holder* is a sequence. An *owner* is the tenant that a sequence belongs to.
+A *public* page holds only text that the operator has declared public, and no tenant owns it.
 """
 
 import heapq
@@ -12,6 +13,8 @@ from typing import NamedTuple
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import PageRef
 from cachewall_backend.states import PAGE_TRANSITIONS, PageState, transition
+
+_PUBLIC = "\ud800"  # stands for the owner of public pages; no request can name it, since it is not valid Unicode
 
 
 @dataclass(slots=True)
@@ -30,7 +33,7 @@ class _Page:
         self.state = transition(PAGE_TRANSITIONS, self.state, state)
 
     def add_owner(self, owner: str) -> None:
-        if owner not in self.owners:
+        if owner not in self.owners and _PUBLIC not in self.owners:
             self.owners += (owner,)
 
 
@@ -114,7 +117,7 @@ class PagePool:
         self._held.setdefault(holder, []).extend(pages)
         return [PageRef(page.index, page.generation) for page in pages]
 
-    def publish(self, holder: Hashable, table_index: int, digest: bytes) -> None:
+    def publish(self, holder: Hashable, table_index: int, digest: bytes, *, is_public: bool = False) -> None:
         """Offer a page that has just been filled to the prefix cache. A duplicate of a known page stays private."""
         page = self._held[holder][table_index]
         known_page = self._by_digest.get(digest)
@@ -124,6 +127,8 @@ class PagePool:
             return
         page.transition_to(PageState.SHARED)
         page.digest = digest
+        if is_public:
+            page.owners = (_PUBLIC,)
         self._by_digest[digest] = page
 
     def release(self, holder: Hashable, *, keep_cached: bool) -> None:
@@ -172,7 +177,7 @@ class PagePool:
         self._zero_and_free(expired)
 
     def erase(self, owner: str) -> None:
-        """Take every page that the owner has used out of the cache. One that is held is zeroed on its release."""
+        """Uncache every page that the owner has used, but for public ones. A held one is zeroed on its release."""
         pages = [page for page in self._by_digest.values() if owner in page.owners]
         unheld = []
         for page in pages:
@@ -206,17 +211,35 @@ class PagePool:
         def priority(owner: str) -> tuple[bool, int, str]:
             return owner != first_owner, -len(self._cache[owner]), owner
 
-        heap = [priority(owner) for owner in self._cache]
+        heap = [priority(owner) for owner in self._cache if owner != _PUBLIC]
         heapq.heapify(heap)
         evicted = []
         for _ in range(count):
+            if not heap or self._public_goes_first(heap[0][-1], first_owner):
+                evicted.append(self._take_least_recent(_PUBLIC))
+                continue
             _, _, owner = heapq.heappop(heap)
-            least_recent = next(iter(self._cache[owner].values()))
-            self._remove_from_cache(least_recent)
-            evicted.append(least_recent)
+            evicted.append(self._take_least_recent(owner))
             if owner in self._cache:
                 heapq.heappush(heap, priority(owner))
         self._zero_and_free(evicted)
+
+    def _public_goes_first(self, owner: str, first_owner: str | None) -> bool:
+        """Return whether a public page is evicted ahead of this owner's.
+
+        Public pages serve many owners, so being the most is not enough: they must also have gone unused for longer.
+        """
+        if owner == first_owner or len(self._cache.get(_PUBLIC, ())) <= len(self._cache[owner]):
+            return False
+        return self._least_recent(_PUBLIC).cached_at < self._least_recent(owner).cached_at
+
+    def _least_recent(self, owner: str) -> _Page:
+        return next(iter(self._cache[owner].values()))
+
+    def _take_least_recent(self, owner: str) -> _Page:
+        page = self._least_recent(owner)
+        self._remove_from_cache(page)
+        return page
 
     def _add_to_cache(self, page: _Page) -> None:
         page.cached_at = self.now

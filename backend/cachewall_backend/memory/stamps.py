@@ -3,6 +3,9 @@
 Every page carries a stamp: whose data it holds, from which allocation, and how many of its slots are written. Only a
 completed write sets a stamp and only zeroing clears one. The scheduler and the allocator have no say, so a mistake in
 their records shows up here as a block table that disagrees with the stamps.
+
+A public page has its prefix's partition in its stamp. So every sequence of that prefix may read it, as one of its
+public pages and nowhere else. Like any full page, it cannot be written again.
 """
 
 from collections import Counter
@@ -68,7 +71,7 @@ class Stamps:
             stamp = self._stamps[page]
             # The slots that earlier steps should have written. It is negative for a page past the span's start.
             expected_slots = min(PAGE_TOKENS, span.start - table_index * PAGE_TOKENS)
-            if stamp.written_slots and stamp.partition != span.partition:
+            if stamp.written_slots and stamp.partition != span.partition_at(table_index):
                 return "a page belongs to another partition"
             if stamp.written_slots < expected_slots:
                 return "a page has not been written"
@@ -86,7 +89,7 @@ def stamps_after(span: Span) -> dict[int, Stamp]:
     stamps = {}
     for table_index, (page, generation) in enumerate(span.written_pages, start=span.start // PAGE_TOKENS):
         written_slots = min(PAGE_TOKENS, span.end - table_index * PAGE_TOKENS)
-        stamps[page] = Stamp(span.partition, generation, written_slots)
+        stamps[page] = Stamp(span.partition_at(table_index), generation, written_slots)
     return stamps
 
 

@@ -39,18 +39,16 @@ class GpuKVStore:
         """Copy the stamps of the span's block table to the host. This waits for the device."""
         pages = [ref.page for ref in span.block_table if 0 <= ref.page < self.page_count]
         records = self.stamps.index_select(0, self._upload(pages)).tolist()
-        own_tag = _partition_tag(span.partition)
+        known = {_partition_tag(partition): partition for partition in (span.partition, span.public.partition)}
         stamps = {}
         for page, (tag, generation, written_slots) in zip(pages, records, strict=True):
-            partition = span.partition if tag == own_tag else None
-            stamps[page] = Stamp(partition, generation, written_slots)
+            stamps[page] = Stamp(known.get(tag), generation, written_slots)
         return Stamps(self.page_count, stamps)
 
     def record_write(self, span: Span) -> None:
         """Stamp the pages of a span that has been written in every layer."""
         stamps = stamps_after(span)
-        tag = _partition_tag(span.partition)
-        records = [(tag, stamp.generation, stamp.written_slots) for stamp in stamps.values()]
+        records = [(_partition_tag(partition or b""), *rest) for partition, *rest in stamps.values()]
         self.stamps.index_copy_(0, self._upload(list(stamps)), self._upload(records))
 
     def _upload(self, integers: object) -> Tensor:
@@ -102,10 +100,11 @@ class StepBuffer:
             if index < len(step.spans):
                 span = step.spans[index]
                 sections["spans"] += [span.start, span.end, row_count, first_page, _partition_tag(span.partition)]
+                sections["spans"] += [_partition_tag(span.public.partition), span.public.pages]
                 tables.extend(chain.from_iterable(span.read_pages))
                 span_rows = max(1, span.length)
             else:
-                sections["spans"] += [0, 0, row_count, first_page, 0]
+                sections["spans"] += [0, 0, row_count, first_page, 0, 0, 0]
                 span_rows = 1
             sections["row_spans"] += [index] * span_rows
             for offset in range(0, span_rows, tile_tokens):

@@ -77,7 +77,9 @@ class Traffic(RuleBasedStateMachine):
             transfer.begin_pulling(0)
         if tokens:
             piece = transfer.next_piece(tokens)
-            transfer.begin_write(piece, Manifest(transfer.id, piece.partition, transfer.owner, *piece[2:], b""), b"")
+            transfer.begin_write(
+                piece, Manifest(transfer.id, piece.partition, transfer.owner, piece.start, piece.end, b""), b""
+            )
             copy_in(self.engine.store, piece, self._prefilled(transfer.tokens)[:, piece.start : piece.end])
             transfer.end_write(piece.end - piece.start)
         if transfer.is_complete or not tokens:

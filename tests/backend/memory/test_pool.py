@@ -40,7 +40,7 @@ def test_a_page_in_use_is_never_evicted_and_a_leak_is_noticed():
 
 def test_a_digest_depends_on_the_salt_and_on_every_earlier_token():
     def last_digest(salt, first_token=0, share=False):
-        chain = PrefixChain(partition_for(salt, share_unsalted=share).root)
+        chain = PrefixChain(partition_for(salt, share_unsalted=share))
         return chain.digests([first_token, *range(31)], 2)[1]
 
     assert last_digest("a") == last_digest("a")
@@ -63,3 +63,28 @@ def test_the_tables_allow_no_shortcut():
     assert [state for state, to in PAGE_TRANSITIONS.items() if PageState.FREE in to] == [PageState.DIRTY]
     with pytest.raises(InvariantError):
         transition(SEQUENCE_TRANSITIONS, SequenceState.REJECTED, SequenceState.DECODE)
+
+
+def cache_as(pool, owner, digests, *, now, is_public=False):
+    pool.now = now
+    pool.allocate("writer", len(digests), owner)
+    for position, digest in enumerate(digests):
+        pool.publish("writer", position, digest, is_public=is_public)
+    pool.release("writer", keep_cached=True)
+
+
+@pytest.mark.parametrize(("public_used_at", "evicted"), [(2, b"own"), (0, b"p3")])
+def test_a_long_public_prefix_is_evicted_only_if_it_has_gone_unused_for_longer(public_used_at, evicted):
+    pool = PagePool(4, list)
+    cache_as(pool, "a", [b"own"], now=1)
+    cache_as(pool, "a", [b"p1", b"p2", b"p3"], now=public_used_at, is_public=True)
+    pool.allocate("new", 1, "b")
+    assert {b"own", b"p1", b"p2", b"p3"} - pool._by_digest.keys() == {evicted}
+
+
+def test_a_flood_does_not_flush_a_public_prefix():
+    pool = PagePool(8, list)
+    cache_as(pool, "a", [b"p1", b"p2"], now=0, is_public=True)
+    for number in range(20):
+        cache_as(pool, "b", [b"flood %d" % number], now=1 + number)
+    assert len(pool.acquire_prefix("reader", [b"p1", b"p2"])) == 2

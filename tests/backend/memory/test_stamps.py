@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.memory.layout import KVShape, PageRef, Span
+from cachewall_backend.memory.layout import KVShape, PageRef, PublicPages, Span
 from cachewall_backend.memory.store import KVStore, OwnershipError, StepAccess
 
 FULL, PARTIAL, FOREIGN, BLANK = PageRef(0, 1), PageRef(1, 2), PageRef(2, 3), PageRef(3, 4)
@@ -72,3 +72,34 @@ def test_a_write_counts_only_once_it_has_reached_every_layer(store):
         access.read(1, access.page_index([0]), torch.empty(1, 16, 4))
     with pytest.raises(OwnershipError, match="not been written"):
         StepAccess(store, [Span(b"a", [BLANK], 4, 5)])
+
+
+PUBLIC = PublicPages(b"p", 1)
+
+
+@pytest.fixture
+def public_store():
+    """The partition `a` has filled a public page, and then one of its own."""
+    store = KVStore(KVShape(2, 1, 2), 4, torch.float32, torch.device("cpu"))
+    write(store, Span(b"a", [FULL, PARTIAL], 0, 32, PUBLIC))
+    return store
+
+
+def test_any_partition_of_a_prefix_reads_its_public_page(public_store):
+    write(public_store, Span(b"b", [FULL, BLANK], 16, 17, PUBLIC))
+    assert [public_store.stamps[page].partition for page in (0, 1, 3)] == [b"p", b"a", b"b"]
+
+
+@pytest.mark.parametrize(
+    ("span", "reason"),
+    [
+        pytest.param(Span(b"a", [FULL, BLANK], 16, 17), "another partition", id="read as the writer's own"),
+        pytest.param(Span(b"b", [FULL, BLANK], 16, 17, PublicPages(b"q", 1)), "another partition", id="other prefix"),
+        pytest.param(Span(b"b", [FULL, PARTIAL, BLANK], 32, 33, PublicPages(b"p", 2)), "another partition", id="late"),
+        pytest.param(Span(b"b", [FULL, PARTIAL, BLANK], 32, 33, PUBLIC), "another partition", id="the page behind"),
+        pytest.param(Span(b"a", [FULL], 15, 16, PUBLIC), "overwrite", id="written again"),
+    ],
+)
+def test_a_public_page_is_nobodys_own_and_a_tenants_page_is_never_public(public_store, span, reason):
+    with pytest.raises(OwnershipError, match=reason):
+        write(public_store, span)

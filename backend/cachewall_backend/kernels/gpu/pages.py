@@ -11,12 +11,14 @@ from cachewall_backend.memory.layout import PAGE_TOKENS
 PAGE = tl.constexpr(PAGE_TOKENS)
 
 # A span, in `spans`.
-SPAN_FIELDS = tl.constexpr(5)
+SPAN_FIELDS = tl.constexpr(7)
 SPAN_START = tl.constexpr(0)  # the first position that it writes
 SPAN_END = tl.constexpr(1)
 SPAN_FIRST_ROW = tl.constexpr(2)  # among the step's tokens
 SPAN_FIRST_PAGE = tl.constexpr(3)  # where its block table starts in `tables`
 SPAN_PARTITION = tl.constexpr(4)
+SPAN_PUBLIC_PARTITION = tl.constexpr(5)
+SPAN_PUBLIC_PAGES = tl.constexpr(6)  # how many of its first pages belong to that partition
 
 # An entry of a block table, in `tables`.
 REF_FIELDS = tl.constexpr(2)
@@ -36,6 +38,13 @@ TILE_OFFSET = tl.constexpr(1)  # its first token, counted from the span's start
 
 
 @triton.jit
+def partition_at(span: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Return the partition that the page which holds `position` must belong to."""
+    is_public = position // PAGE < tl.load(span + SPAN_PUBLIC_PAGES)
+    return tl.where(is_public, tl.load(span + SPAN_PUBLIC_PARTITION), tl.load(span + SPAN_PARTITION))
+
+
+@triton.jit
 def checked_page(
     span: tl.tensor, tables: tl.tensor, stamps: tl.tensor, position: tl.tensor, mask: tl.tensor, pool_pages: int
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -45,7 +54,7 @@ def checked_page(
     """
     start = tl.load(span + SPAN_START)
     first_page = tl.load(span + SPAN_FIRST_PAGE)
-    partition = tl.load(span + SPAN_PARTITION)
+    partition = partition_at(span, position)
     ref = tables + (first_page + position // PAGE) * REF_FIELDS
     page = tl.load(ref + REF_PAGE, mask, 0)
     generation = tl.load(ref + REF_GENERATION, mask, 0)
@@ -132,7 +141,7 @@ def stamp_written(
     if (position < end) & is_last_in_page & (tl.load(faults + span_index) == 0):
         ref = tables + (tl.load(span + SPAN_FIRST_PAGE) + position // PAGE) * REF_FIELDS
         stamp = stamps + tl.load(ref + REF_PAGE) * STAMP_FIELDS
-        tl.store(stamp + STAMP_PARTITION, tl.load(span + SPAN_PARTITION))
+        tl.store(stamp + STAMP_PARTITION, partition_at(span, position))
         tl.store(stamp + STAMP_GENERATION, tl.load(ref + REF_GENERATION))
         tl.store(stamp + STAMP_WRITTEN_SLOTS, position % PAGE + 1)
 
