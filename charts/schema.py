@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import yaml
 
+from cachewall.config.declared_text import DeclaredText, DeclaredTools
 from cachewall.config.policy import Policy
 from cachewall.config.settings import Settings, Upstream
 from cachewall.config.values import Secret
@@ -72,6 +73,8 @@ def schema_of_hint(hint: Any) -> JsonSchema:
         return {"type": ["object", "null"], "additionalProperties": schema_of_hint(arguments[1])}
     if hint is Secret:
         return strict_object({"env": ANY_SCALAR, "file": ANY_SCALAR})
+    if hint in (DeclaredText, DeclaredTools):
+        return strict_object({"file": ANY_SCALAR}, "string")
     if dataclasses.is_dataclass(hint):
         return schema_of_dataclass(hint)
     return ANY_SCALAR

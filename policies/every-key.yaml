@@ -1,7 +1,7 @@
 # Every key, at the value of the `standard` profile. docs/policies.md explains them.
 version: 1
 tenant: every-key
-profile: standard              # standard, strict, or one from `profiles` in cachewall.yaml
+profile: standard              # standard, strict, observe, or one from `profiles` in cachewall.yaml
 api_keys: []                   # "sha256:..." lines from `cachewall key`
 # models: [chat]               # default: all
 
@@ -10,6 +10,7 @@ cache:
   group: null                  # the group's name, with `scope: group`
   partition: auto              # none: no partition at all
   signals: hide                # show: true cache counts, while the partition is proven
+  public: share                # private: no use of the models' public prefixes
 
 timing: auto                   # auto, always or off
 canaries: plant                # plant, scan or off

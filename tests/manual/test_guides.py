@@ -12,8 +12,10 @@ import openai
 import pytest
 import yaml
 
+from cachewall.tenants.keys import hash_key
 from tests.support.manual import EXAMPLE_KEY, ROOT, Walkthrough, run_example
 from tests.support.provider import ANSWER
+from tests.support.public import DECLARED, with_system
 from tests.support.servers import cachewall, eventually, free_port, program
 
 pytestmark = pytest.mark.slow
@@ -90,6 +92,40 @@ def test_the_guide_to_hosted_apis(provider, tmp_path):
         eventually(lambda: guide.run("cachewall check").count("apart (marker, proven)") == 3, timeout=120)
         call_with_each_sdk()
         eventually(lambda: guide.has_logged("the marker is proven"))
+
+
+def test_the_guide_to_measuring_first(engine, tmp_path):
+    guide = Walkthrough("docs/guides/measure-first.md", tmp_path, in_place_of_vllm(engine))
+    cachewall("init", tmp_path)
+    guide.write("cachewall.yaml")
+    guide.write("policies/initech.yaml")
+    keys = {"initech": EXAMPLE_KEY, "hooli": "cw_of-hooli", "umbrella": "cw_of-umbrella"}
+    policy = (tmp_path / "policies/initech.yaml").read_text()
+    for tenant, key in keys.items():
+        own_policy = policy.replace("initech", tenant).replace(hash_key(EXAMPLE_KEY), hash_key(key))
+        (tmp_path / f"policies/{tenant}.yaml").write_text(own_policy)
+    guide.run("rm policies/acme.yaml")
+
+    def send_as_each_tenant():
+        for tenant, key in keys.items():
+            request = with_system("chat", f"{DECLARED}\nThe customer is {tenant}.")
+            httpx.post(f"{guide.url}/v1/chat/completions", json=request, headers={"x-api-key": key}).raise_for_status()
+
+    with guide.serving("cachewall serve"):
+        send_as_each_tenant()
+        before_digest, after_digest = re.split(r"\b[0-9a-f]{12}\b", guide.step("text", "model chat"))
+        eventually(lambda: guide.run("cachewall exposure").startswith(before_digest))
+        assert after_digest in guide.run("cachewall exposure")
+
+        (tmp_path / "prompts").mkdir()
+        (tmp_path / "prompts/support.txt").write_text(DECLARED + "\n")
+        settings = yaml.safe_load((tmp_path / "cachewall.yaml").read_text())
+        (tmp_path / "cachewall.yaml").write_text(
+            yaml.safe_dump(settings | yaml.safe_load(guide.step("yaml", "public_")))
+        )
+        assert "beyond the public part" in guide.run("cachewall probe")
+        guide.run("sed -i")
+        eventually(lambda: send_as_each_tenant() or guide.has_logged("public_prefix"))
 
 
 def test_the_guide_to_coding_agents(provider, tmp_path):

@@ -47,6 +47,9 @@ def test_each_yaml_example_loads_in_its_place(text, tmp_path, monkeypatch):
     (tmp_path / "secrets").mkdir()
     for name in re.findall(r"\{file: (secrets/[\w.]+)\}", text):
         (tmp_path / name).write_text(name * 4)
+    (tmp_path / "prompts").mkdir()
+    for name in re.findall(r"\{file: (prompts/[\w.-]+)\}", text):
+        (tmp_path / name).write_text("[]")  # It does as a text, and as a list of tools.
 
     settings = yaml.safe_load(examples("docs/configuration.md", "yaml")[0])
     policy = {"tenant": "acme"}

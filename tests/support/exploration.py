@@ -17,7 +17,7 @@ from cachewall_backend.engine.transfer import Manifest
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import PAGE_TOKENS, slots_of
 from cachewall_backend.memory.pool import PagePool
-from cachewall_backend.memory.prefix import partition_for
+from cachewall_backend.memory.prefix import partition_for, public_pages_for
 from cachewall_backend.states import SEQUENCE_TRANSITIONS, SequenceState, TransferState
 from cachewall_wire.errors import ApiError
 
@@ -29,6 +29,7 @@ class Bounds(NamedTuple):
     decode_pages: int
     prefill_pages: int
     faults: int  # losses, repeats, cancellations, timeouts and deaths, together
+    public_tokens: int = 0  # that all the prompts share
 
 
 class BrokenError(Exception):
@@ -75,7 +76,9 @@ class Worker:
 
 
 def _kv(span):
-    return bytes(1 + (span.partition[0] + position) % 255 for position in range(span.start, span.end))
+    return bytes(
+        1 + (span.partition_at(position // PAGE_TOKENS)[0] + position) % 255 for position in range(span.start, span.end)
+    )
 
 
 def _checksum(values):
@@ -116,7 +119,9 @@ class World:
 
     def submit(self):
         salt, length = self.bounds.prompts[len(self.sequences)]
-        self.sequences.append(self.decode.start([7] * length, partition_for(salt, share_unsalted=False), salt))
+        public = public_pages_for("public", self.bounds.public_tokens)
+        partition = partition_for(salt, share_unsalted=False)._replace(public=public)
+        self.sequences.append(self.decode.start([7] * length, partition, salt))
 
     def step_decode(self):
         for sequence in self.decode.step():
@@ -207,7 +212,9 @@ class World:
             self._send(
                 "piece",
                 name,
-                Manifest(name, request.partition.root, request.owner, start, end, _checksum(values)),
+                Manifest(
+                    name, request.partition.root, request.owner, start, end, _checksum(values), request.partition.public
+                ),
                 values,
             )
 
@@ -231,7 +238,8 @@ class World:
         if transfer.is_complete:
             self.awaiting[transfer.id] = False
         elif self.awaiting[transfer.id]:
-            self._send("pull", transfer.id, *transfer.next_piece(PAGE_TOKENS)[2:])
+            piece = transfer.next_piece(PAGE_TOKENS)
+            self._send("pull", transfer.id, piece.start, piece.end)
 
     def _send(self, *message):
         self.network = sorted([*self.network, message])

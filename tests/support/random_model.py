@@ -11,7 +11,7 @@ import torch
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Prompt, Request, SamplingParams
-from cachewall_backend.memory.layout import PageRef, Span
+from cachewall_backend.memory.layout import PageRef, PublicPages, Span
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.model.config import parse_config
 from cachewall_backend.model.tokenizer import Tokenizer
@@ -112,6 +112,22 @@ def check_each_wrong_page_is_refused_alone_and_left_as_it_was(model):
     assert not runner.run(Step([Span(own, [full, partial], 20, 21)], [5])).faults.any()
 
 
+@torch.inference_mode()
+def check_a_public_page_is_read_only_as_its_own_prefix_and_never_written(model):
+    runner, public = model.runner(Limits(8, 4, 64, 64)), PublicPages(b"p" * 32, 1)
+    shared, private, *blank = (PageRef(page, page + 1) for page in range(8))
+
+    def is_refused(partition, table, start, pages):
+        return bool(runner.run(Step([Span(partition, table, start, start + 1, pages)], [5])).faults.any())
+
+    assert not runner.run(Step([Span(b"a" * 32, [shared, private], 0, 32, public)], [5] * 32)).faults.any()
+    assert not is_refused(b"b" * 32, [shared, blank[0]], 16, public)
+    assert is_refused(b"a" * 32, [shared, blank[1]], 16, PublicPages())
+    assert is_refused(b"b" * 32, [shared, blank[2]], 16, PublicPages(b"q" * 32, 1))
+    assert is_refused(b"b" * 32, [shared, private, blank[3]], 32, public._replace(pages=2))
+    assert is_refused(b"a" * 32, [shared], 15, public)
+
+
 def check_the_engine_fails_only_the_request_with_a_foreign_page(model):
     engine = engine_of(model, 256, 64, 4, 4, 32)
     (_, victim), (_, thief) = (
@@ -129,5 +145,6 @@ def check_the_engine_fails_only_the_request_with_a_foreign_page(model):
 CHECKS = [
     check_against_the_plain_path,
     check_each_wrong_page_is_refused_alone_and_left_as_it_was,
+    check_a_public_page_is_read_only_as_its_own_prefix_and_never_written,
     check_the_engine_fails_only_the_request_with_a_foreign_page,
 ]

@@ -1,12 +1,13 @@
 """Sending probes to an endpoint that is not ours: with no walls, backing off at 429, and counting failures."""
 
 import asyncio
+import json
 import random
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from cachewall.audit.accounting import Meter
-from cachewall.audit.plan import Target
+from cachewall.audit.plan import Plan, Target
 from cachewall.calls.outbound import Walls
 from cachewall.config.policy import ReplicaConfig
 from cachewall.config.settings import Timeouts, Upstream
@@ -14,6 +15,8 @@ from cachewall.config.values import Secret
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.table import DIALECTS
 from cachewall.probes.client import ProbeClient, ProbeReply, new_partition
+from cachewall.probes.prompts import prose
+from cachewall.probes.proof_trials import SLACK_TOKENS
 from cachewall.providers.kinds import KINDS
 from cachewall.upstreams.capacity import READERS, EngineServer, min_positive
 from cachewall.upstreams.client import UpstreamClient
@@ -24,6 +27,8 @@ from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 
+_PUBLIC_WARM_SENDS = 5
+_PUBLIC_WARM_TOKENS = 32
 _MAX_ATTEMPTS = 7
 _FIRST_BACKOFF_S = 1
 _MAX_BACKOFF_S = 60
@@ -39,11 +44,21 @@ class _StreamSupport:
     streams: bool | None = None
 
 
+@dataclass
+class _PublicPart:
+    """The public prefix that an audit's prompts start with, if they have one."""
+
+    text: str = ""
+    tools: list[Json] = field(default_factory=list)
+    cached_tokens: int | None = None  # that a fresh prompt gets by it; None until that has been measured
+
+
 @dataclass(frozen=True)
 class AuditClient(ProbeClient):
     """Sends one tenant's prompts to the audited endpoint."""
 
     budget: Meter
+    public: _PublicPart = field(default_factory=_PublicPart)
     _stream_support: _StreamSupport = field(default_factory=_StreamSupport)
 
     def walls(self, partition: Partition, *, marker: bool = False, plant: bool = False) -> Walls:
@@ -65,13 +80,24 @@ class AuditClient(ProbeClient):
 
     async def ask(self, prefix: str, suffix: str = "", *, stream: bool = True) -> ProbeReply:
         """Ask for one token. Where an API caches only at marked places, the mark is between the two parts."""
-        if self.dialect.name == "messages":
+        if self.public.text:
+            await self._measure_public_part()
+            request = self._request_behind_public_part(prefix, suffix)
+        elif self.dialect.name == "messages":
             request = self.request([("user", prefix)])
             if suffix:
                 request["messages"][0]["content"].append({"type": "text", "text": suffix})
         else:
             request = self.request([("user", prefix + suffix)])
         return await self.send(request, self.walls(new_partition()), stream=stream)
+
+    def is_hit(self, reply: ProbeReply) -> bool:
+        """Return whether a reply reports a hit on more than all get: a template's opening, or the public prefix."""
+        if reply.usage is None:
+            return False
+        if self.public.cached_tokens is not None:
+            return reply.usage.cache_read > self.public.cached_tokens + SLACK_TOKENS
+        return reply.usage.cache_read > reply.usage.prompt / 3
 
     async def advertised_tokens(self) -> int | None:
         """Return the context length that the endpoint advertises, if it does. This spends no token."""
@@ -84,6 +110,25 @@ class AuditClient(ProbeClient):
         except ApiError:
             return None
         return tokens
+
+    def _request_behind_public_part(self, prefix: str, suffix: str) -> Json:
+        """Put `prefix` right behind the public text, where a split that comes too late would share it."""
+        request = self.request([("system", f"{self.public.text}\n{prefix}"), ("user", suffix or "Go on.")])
+        if self.public.tools:
+            request["tools"] = self.public.tools
+        return request
+
+    async def _measure_public_part(self) -> None:
+        """Once, send fresh prompts until the public part must be cached, and note the most that one of them got."""
+        if self.public.cached_tokens is not None:
+            return
+        cached_tokens = 0
+        for _ in range(_PUBLIC_WARM_SENDS):
+            request = self._request_behind_public_part(prose(_PUBLIC_WARM_TOKENS), "")
+            reply = await self.send(request, self.walls(new_partition()))
+            if reply.usage is not None:
+                cached_tokens = max(cached_tokens, reply.usage.cache_read)
+        self.public.cached_tokens = cached_tokens
 
     async def _send_with_stream_fallback(self, request: Json, walls: Walls, *, stream: bool, leave: bool) -> ProbeReply:
         """Send a request. If the first stream is refused and a whole reply is not, no more streams are asked for."""
@@ -105,7 +150,9 @@ class AuditClient(ProbeClient):
         return self.route.upstream.timeouts
 
 
-def client_for(target: Target, upstream_client: UpstreamClient, keyring: Keyring, meter: Meter) -> AuditClient:
+def client_for(
+    target: Target, plan: Plan, upstream_client: UpstreamClient, keyring: Keyring, meter: Meter
+) -> AuditClient:
     """Make the client for one tenant's target."""
     dialect = "messages" if target.api == "anthropic" else "chat"
     return AuditClient(
@@ -115,14 +162,10 @@ def client_for(target: Target, upstream_client: UpstreamClient, keyring: Keyring
         replica=Replica("audit", Endpoint(target.base_url), workers=()),
         dialect=DIALECTS[dialect],
         budget=meter,
+        public=_PublicPart(plan.system, json.loads(plan.tools)),
         # A TLS handshake for each call would drown the difference that is being timed.
         closes_once=target.base_url.startswith("http:"),
     )
-
-
-def is_hit(reply: ProbeReply) -> bool:
-    """Return whether a reply reports a cache hit. A chat template's opening is cached for everyone, and is none."""
-    return reply.usage is not None and reply.usage.cache_read > reply.usage.prompt / 3
 
 
 def _route_to(target: Target) -> Route:

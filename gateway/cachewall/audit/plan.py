@@ -29,3 +29,15 @@ class Plan:
     prompt_tokens: int = 2000
     warm_sends: int = 1  # how often a prompt is sent before it is taken to be cached
     context_tokens: int | None = None  # the endpoint's limit
+    system: str = ""  # a public prefix, with which every prompt starts
+    tools: str = "[]"  # the JSON of the tools that go with it
+
+    @property
+    def public_tokens(self) -> int:
+        """A high estimate of the public prefix's tokens."""
+        return (len(self.system.encode()) + len(self.tools)) // 3
+
+    @property
+    def sent_tokens(self) -> int:
+        """The tokens of a prompt, with the public prefix."""
+        return self.prompt_tokens + self.public_tokens

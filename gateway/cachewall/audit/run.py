@@ -30,6 +30,7 @@ _CHECKS: tuple[type[Check], ...] = (SignalsCheck, NeighbourCheck, TimingCheck, C
 _TWO_TENANT_CHECKS = (NeighbourCheck, TimingCheck)
 
 _OVERHEAD_TOKENS = 256  # for a template, the worked turns and the output
+_LEAST_PROMPT_TOKENS = 32
 _INTERRUPTED = "it was interrupted"
 
 
@@ -86,7 +87,7 @@ async def prepare_audit(
     meter = Meter(budget_tokens, api_keys=tuple(target.api_key for target in targets if target.api_key))
     keyring = Keyring(secrets.token_hex(32))
     async with aclosing(UpstreamClient(HttpxTransport(keep_alive=True))) as upstream_client:
-        first, *others = [client_for(target, upstream_client, keyring, meter) for target in targets]
+        first, *others = [client_for(target, plan, upstream_client, keyring, meter) for target in targets]
         other = next(iter(others), None)
         context_tokens = plan.context_tokens or await first.advertised_tokens()
         if context_tokens:
@@ -100,6 +101,7 @@ async def prepare_audit(
 def _fit_to_context(plan: Plan, context_tokens: int) -> Plan:
     """Shorten the plan's prompts so that the endpoint takes them."""
     max_prompt_tokens = max(context_tokens // 2, int(0.9 * context_tokens) - _OVERHEAD_TOKENS)
+    max_prompt_tokens = max(_LEAST_PROMPT_TOKENS, max_prompt_tokens - plan.public_tokens)
     return replace(plan, context_tokens=context_tokens, prompt_tokens=min(plan.prompt_tokens, max_prompt_tokens))
 
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import msgspec
 
 from cachewall.calls.additions import NO_FIELDS, Fields, add_stream_fields
+from cachewall.calls.public_part import PublicPart, split_at_prefix
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.extensions import WHEN_ALLOWED, refused_unless_empty
 from cachewall.dialects.forms import UNKNOWN_TYPE, Form
@@ -37,6 +38,7 @@ from cachewall_wire.large_json.encode import encode_json
 TOKENS_PER_MEDIA = 1000  # a guess, for each image, sound or file
 
 _OWNER_HEADER = "x-cachewall-owner"
+_PUBLIC_HINT_FIELD = "prompt_cache_key"
 _BYTES_PER_TOKEN = 4
 _MAX_OUTPUT_TOKENS = 2**31
 _MAX_HEADER_CHARACTERS = 1024
@@ -55,6 +57,7 @@ class Walls(NamedTuple):
     single_use_salt: bool = False  # so that the call cannot hit
     routing_partition: Partition | None = None  # for a probe, whose stranger must be routed as the owner is
     system_only: bool = False  # for a probe that leaves the turns unmarked
+    public: PublicPart | None = None  # The partition begins behind this.
 
 
 class RebuiltRequest(NamedTuple):
@@ -160,7 +163,14 @@ def build_call(
 
 
 def rebuild(
-    dialect: Dialect, request: Json, route: Route, keyring: Keyring, partition: Partition, redactor: Redactor | None
+    dialect: Dialect,
+    request: Json,
+    route: Route,
+    keyring: Keyring,
+    partition: Partition,
+    redactor: Redactor | None,
+    *,
+    keeps_hints: bool = False,
 ) -> RebuiltRequest:
     """Check and redact each field of a request, and copy those that the route's kind takes. Raises `ApiError`."""
     kind = route.kind
@@ -176,7 +186,7 @@ def rebuild(
         redactor=redactor,
         sealer=Sealer(keyring, partition.tenant),
         account=route.account,
-        hint=partial(partition.hint, keyring, route.upstream_name),
+        hint=None if keeps_hints else partial(partition.hint, keyring, route.upstream_name),
         reasoning=ReasoningState(is_plain=kind.plain_reasoning),
     )
     rebuilt = schema.rebuild(request, visitor)
@@ -201,7 +211,14 @@ def apply_walls(
     """
     dialect, request, visitor, _ = rebuilt
     additions = add_stream_fields(dialect, request, route.kind, force_stream=force_stream, left_out=left_out)
-    if dialect.markable and (walls.marker or walls.plant):
+    has_canary = dialect.markable and (walls.marker or walls.plant)
+    if walls.public:
+        if walls.public.needs_marker(route) and not walls.marker:
+            raise RuntimeError("a public prefix was to be used without the marker")
+        line = line_of(canary_of(walls.partition, walls.keyring)) if has_canary else ""
+        mark = partial(_add_canary, rebuilt, route, walls) if has_canary else lambda: None
+        split_at_prefix(dialect, request, route, walls.public, line, mark)
+    elif has_canary:
         _add_canary(rebuilt, route, walls)
 
     estimated_tokens = 0
@@ -210,10 +227,11 @@ def apply_walls(
     partition_fields = {}
     if dialect.runs_model:
         partition_fields = _partition_fields(rebuilt, route, walls)
-        hint_field = _missing_hint_field(rebuilt, route, walls)
+        hint_field = _own_hint_field(rebuilt, route, walls)
         if hint_field and hint_field not in left_out:
-            partition_fields[hint_field] = visitor.hint("")
-            additions |= {hint_field}
+            partition_fields[hint_field] = _own_hint(rebuilt, route, walls)
+            if not request.get(hint_field):
+                additions |= {hint_field}
         body = encode_json(request | partition_fields)
         if route.kind.owner_field:  # so that the backend knows it before the body, and when it counts the prompt
             headers[_OWNER_HEADER] = partition_fields[route.kind.owner_field]
@@ -271,6 +289,13 @@ def _partition_fields(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> Js
             partition = Partition.single_use(partition.tenant)
         salt = partition.salt(walls.keyring, route.upstream_name)
         visitor.injected.append(salt)
+        if walls.public:
+            public_salt = walls.public.salt(walls.keyring, route)
+            visitor.injected.append(public_salt)
+            if kind.public_field:
+                added[kind.public_field] = {"salt": public_salt, "characters": len(walls.public.prefix.text)}
+            else:
+                salt = public_salt
         outer, _, inner = salt_field.partition(".")
         added[outer] = {inner: salt} if inner else salt
 
@@ -281,17 +306,22 @@ def _partition_fields(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> Js
     return added
 
 
-def _missing_hint_field(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> str | None:
-    """Return the kind's field for a routing hint, if a marked request may have one and has none."""
+def _own_hint_field(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> str | None:
+    """Return the field for a routing hint that the gateway sets: a public prefix's, or one that a marked call lacks."""
     hint_field = route.kind.hint_field
-    if (
-        walls.marker
-        and hint_field
-        and hint_field in rebuilt.dialect.request_fields
-        and not rebuilt.request.get(hint_field)
-    ):
-        return hint_field
-    return None
+    if walls.public and _PUBLIC_HINT_FIELD in route.kind.fields:
+        hint_field = _PUBLIC_HINT_FIELD
+    elif not walls.marker or rebuilt.request.get(hint_field or ""):
+        return None
+    return hint_field if hint_field in rebuilt.dialect.request_fields else None
+
+
+def _own_hint(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> str:
+    if not walls.public:
+        return rebuilt.visitor.hint("")
+    hint = walls.public.hint(walls.keyring, route)
+    rebuilt.visitor.injected.append(hint)
+    return hint
 
 
 def _rough_tokens(request_bytes: int, media: Sequence[MediaPart]) -> int:

@@ -60,6 +60,12 @@ def audit(
     context_tokens: Annotated[
         int | None, _size("The endpoint's context length.", "as advertised", minimum=64, maximum=10**7)
     ] = None,
+    system: Annotated[
+        Path | None, _option("FILE", "A public prefix's text, to start each prompt of neighbour, timing and signals.")
+    ] = None,
+    tools: Annotated[
+        Path | None, _option("FILE", "The tools of that prefix, in the form of the endpoint's API.")
+    ] = None,
     recorded: Annotated[
         Path | None, typer.Option("--from", metavar="FILE.csv", help="For timing: judge recorded times instead.")
     ] = None,
@@ -95,6 +101,7 @@ def audit(
         warm_sends=warm_sends,
         context_tokens=context_tokens,
     )
+    sizes |= _public_prefix(check, system, tools)
     output = Output(as_json, report)
     if recorded:
         if check != "timing" or base_url or any(name != "alpha" for name in sizes):
@@ -120,3 +127,25 @@ def _given_sizes(check: CheckName, **sizes: float | None) -> dict[str, Any]:
         if name in _CHECK_OF_OPTION and check not in ("all", _CHECK_OF_OPTION[name]):
             raise UsageError(f"--{name} is for the check {_CHECK_OF_OPTION[name]}")
     return given
+
+
+def _public_prefix(check: CheckName, system: Path | None, tools: Path | None) -> dict[str, str]:
+    """Read the files of a public prefix, as the gateway would."""
+    if system is None:
+        if tools is not None:
+            raise UsageError("--tools goes with --system")
+        return {}
+    if check in ("canary", "boundary"):
+        raise UsageError("--system is for the checks neighbour, timing and signals")
+    from cachewall.config.declared_text import parse_text, parse_tools
+    from cachewall.config.document import read_text
+
+    path = system
+    try:
+        prefix = {"system": parse_text(read_text(system)).value}
+        if tools is not None:
+            path = tools
+            prefix["tools"] = parse_tools(read_text(tools)).json
+    except ValueError as error:
+        raise UsageError(f"the file {path} {error}") from None
+    return prefix

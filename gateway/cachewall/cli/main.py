@@ -113,6 +113,20 @@ def usage(
 
 
 @app.command()
+def exposure(
+    config: ConfigFile = _DEFAULT_CONFIG, since: Since = None, until: Until = None, as_json: AsJson = False
+) -> None:
+    """Show what crossed between tenants, and the price of isolation.
+
+    For each model it counts the cache hits that a tenant's own history does not explain, by whole days in UTC. It also
+    lists the leading texts that three or more tenants send, which you may want to declare public.
+    """
+    from cachewall.cli.exposure import run_exposure
+
+    run_exposure(config, window_of(since, until), as_json=as_json)
+
+
+@app.command()
 def check(config: ConfigFile = _DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Validate the configuration, and show each tenant's walls.
 

@@ -40,7 +40,7 @@ class Document:
     read_file: ReadFile  # for the secret files that it names
     secret_files: dict[str, Content] = field(default_factory=dict, repr=False)  # those that were read, by path
 
-    def read_secret_file(self, path: Path) -> str:
+    def read_named_file(self, path: Path) -> str:
         """Read a file that the document names. Raises as `read_text` does."""
         content = self.read_file(str(path))
         self.secret_files[str(path)] = content

@@ -45,7 +45,8 @@ class Cache:
     scope: Literal["tenant", "user", "group", "request"] = "tenant"
     group: Name | None = None
     partition: Literal["auto", "none"] = "auto"
-    signals: Literal["hide", "show"] = "hide"
+    signals: Literal["hide", "show", "always"] = "hide"
+    public: Literal["share", "private"] = "share"
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,11 @@ class Profile:
     redact: Redact = Redact()
     limits: Limits = Limits()
 
+    @property
+    def is_observed(self) -> bool:
+        """Whether the tenant's requests are only measured: it has no partition, no hold and true cache counts."""
+        return self.cache.signals == "always" and self.cache.partition == "none" and self.timing == "off"
+
     def allows(self, model: str) -> bool:
         """Say whether the tenant may call a model."""
         return self.models is None or model in self.models
@@ -116,5 +122,9 @@ class Policy(Profile):
 
 BUILT_IN_PROFILES = {
     "standard": Profile(),
-    "strict": Profile(timing="always", redact=Redact(detect=("secrets", "cards"))),
+    "strict": Profile(cache=Cache(public="private"), timing="always", redact=Redact(detect=("secrets", "cards"))),
+}
+# These came later, so a profile of the same name in cachewall.yaml takes their place.
+REPLACEABLE_PROFILES = {
+    "observe": Profile(cache=Cache(partition="none", signals="always"), timing="off", canaries="scan")
 }

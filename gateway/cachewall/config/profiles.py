@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from cachewall.config.document import Document, KeyPath
-from cachewall.config.policy import BUILT_IN_PROFILES, Policy, Profile
+from cachewall.config.policy import BUILT_IN_PROFILES, REPLACEABLE_PROFILES, Policy, Profile
 from cachewall.config.problems import ConfigError, quoted, suggest
 from cachewall.config.reader import read_as
 from cachewall.config.settings import Settings
@@ -25,8 +25,9 @@ class WrittenPolicy(NamedTuple):
 
 def resolve_profiles(document: Document, settings: Settings) -> dict[str, Profile]:
     """Return the built-in profiles and those of cachewall.yaml, each with all that it inherits filled in."""
-    resolved = dict(BUILT_IN_PROFILES)
-    known_names = [*BUILT_IN_PROFILES, *settings.profiles]
+    own_names = {name.lower() for name in settings.profiles}
+    resolved = BUILT_IN_PROFILES | {name: each for name, each in REPLACEABLE_PROFILES.items() if name not in own_names}
+    known_names = [*resolved, *settings.profiles]
 
     def resolve(name: str, descendants: tuple[str, ...]) -> Profile:
         keys = ("profiles", name)
@@ -98,6 +99,8 @@ def _named_profile(document: Document) -> str:
 def _check_profile_name(document: Document, keys: KeyPath, name: str, known_names: Collection[str]) -> str:
     """Return the name under which a profile is known, or raise. A built-in one may be written in any case."""
     if name.lower() in BUILT_IN_PROFILES:
+        return name.lower()
+    if name not in known_names and name.lower() in REPLACEABLE_PROFILES and name.lower() in known_names:
         return name.lower()
     if name not in known_names:
         message = f"there is no profile {quoted(name)}; {suggest(name, known_names)}"

@@ -7,16 +7,18 @@
 | `tuple[T, ...]` | A list, or a single item |
 | `Mapping[str, T]`, a dataclass | A mapping |
 | `Secret` | `{env: NAME}` or `{file: PATH}` |
+| `DeclaredText`, `DeclaredTools` | `{file: PATH}`, or the text itself |
 | `Path` | A scalar, relative to the file |
 """
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 
+from cachewall.config.declared_text import DeclaredText, DeclaredTools, parse_text, parse_tools
 from cachewall.config.document import Document, KeyPath, describe_lookalike
 from cachewall.config.nodes import Node, as_list
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
@@ -72,6 +74,10 @@ class _Reader:
             return {key: self.read(value, value_hint, (*keys, key)) for key, value in _mapping_entries(node).items()}
         if hint is Secret:
             return self._read_secret(node)
+        if hint is DeclaredText:
+            return self._read_text(node, parse_text)
+        if hint is DeclaredTools:
+            return self._read_text(node, parse_tools)
         if dataclasses.is_dataclass(hint):
             return self._read_dataclass(node, hint, keys, defaults)
         if hint is StateLocation:
@@ -116,6 +122,18 @@ class _Reader:
             return _secret_from_environment(_scalar_text(node.value["env"]))
         path = self._read_path(node.value["file"])
         return _secret_from_file(self._document, path)
+
+    def _read_text(self, node: Node, parse: Callable[[str], Schema]) -> Schema:
+        """Parse a text that is given in place, or in a file."""
+        if isinstance(node.value, str):
+            return parse(node.value)
+        if not isinstance(node.value, dict) or list(node.value) != ["file"]:
+            raise ValueError("expected {file: PATH}, or the text itself in quotes or after a |")
+        path = self._read_path(node.value["file"])
+        try:
+            return parse(self._document.read_named_file(path))
+        except ValueError as error:
+            raise ValueError(f"the file {path} {error}") from None
 
     def _read_state_location(self, node: Node) -> StateLocation:
         """Read a folder or a Redis URL. A URL with a password in it can come from where secrets do."""
@@ -232,7 +250,7 @@ def _secret_from_environment(variable: str) -> Secret:
 def _secret_from_file(document: Document, path: Path) -> Secret:
     source = f"the file {path}"
     try:
-        text = document.read_secret_file(path)
+        text = document.read_named_file(path)
     except ValueError as error:
         raise ValueError(f"{source} {error}") from None
     return _parse_secret(text, source)

@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
 
+from cachewall.config.declared_text import DeclaredText, DeclaredTools
 from cachewall.config.policy import Profile, ReplicaConfig
 from cachewall.config.problems import quoted, suggest
 from cachewall.config.values import (
@@ -127,6 +128,14 @@ class Deadline:
 
 
 @dataclass(frozen=True)
+class PublicPrefixSettings:
+    """The start of a prompt that the operator declares to be no secret, so that tenants may share its cache."""
+
+    system: DeclaredText
+    tools: DeclaredTools | None = None
+
+
+@dataclass(frozen=True)
 class Model:
     """A model that tenants can ask for, and the upstream that serves it."""
 
@@ -139,6 +148,7 @@ class Model:
     prices: Prices | None = None
     tokenizer: Path | None = None
     deadlines: tuple[Deadline, ...] = ()
+    public_prefixes: Mapping[str, PublicPrefixSettings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.dialects == ():

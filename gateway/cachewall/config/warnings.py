@@ -2,14 +2,16 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import urlsplit
 
+from cachewall.config.accounts import shared_upstreams
 from cachewall.config.policy import Policy
 from cachewall.config.settings import Settings
 from cachewall.config.validation import MIN_TOKEN_CHARACTERS
 from cachewall.providers.kinds import KINDS
 
+_BYTES_PER_TOKEN = 4
 _ADVISED_CHARACTERS = 16
 _ADVICE = f"use a random one of {_ADVISED_CHARACTERS} characters or more"
 _LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
@@ -22,6 +24,8 @@ def config_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Itera
     yield from _weak_secret_warnings(settings)
     yield from _issuer_warnings(settings)
     yield from _policy_warnings(settings, policies)
+    yield from _observation_warnings(settings, policies)
+    yield from _short_prefix_warnings(settings)
 
 
 def _weak_secret_warnings(settings: Settings) -> Iterator[str]:
@@ -57,6 +61,10 @@ def _policy_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iter
             yield f"{tenant} has full-width or other look-alike characters, so it is not the tenant {plain_name}"
         if not policy.api_keys and not settings.issuers:
             yield f"{tenant} has no API key, so it cannot call"
+        if policy.is_observed:
+            continue
+        if policy.cache.signals == "always":
+            yield f"{tenant} has `signals: always` beside a partition or a hold, so it counts as `signals: show`"
         if policy.cache.partition == "none":
             yield f"{tenant} has `partition: none`: it may share an upstream's cache with others"
         if policy.cache.scope == "request":
@@ -65,3 +73,33 @@ def _policy_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iter
             yield f"{tenant} has `timing: off`: it is trusted not to time its neighbours"
         if policy.cache.group and group_sizes[policy.cache.group] == 1:
             yield f"{tenant} is the only member of the group {policy.cache.group}"
+
+
+def _observation_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
+    observed = [policy for policy in policies.values() if policy.is_observed]
+    if not observed:
+        return
+    first = observed[0].tenant
+    who = f"{first} is" if len(observed) == 1 else f"{first} and {len(observed) - 1} more are"
+    yield f"{who} only observed: such a tenant shares the upstream's cache, and sees its true counts"
+
+    def upstreams_of(group: Iterable[Policy]) -> set[str]:
+        return {upstream for policy in group for upstream in shared_upstreams(policy, settings)}
+
+    partitioned = [policy for policy in policies.values() if policy.cache.partition != "none"]
+    for upstream in sorted(upstreams_of(observed) & upstreams_of(partitioned)):
+        yield f"{upstream} has both observed and partitioned tenants: the observed are trusted not to guess a marker"
+
+
+def _short_prefix_warnings(settings: Settings) -> Iterator[str]:
+    for model_name, model in settings.models.items():
+        kind_name = settings.upstreams[model.upstream].kind
+        least_tokens = KINDS[kind_name].least_cached_tokens
+        for name, prefix in model.public_prefixes.items():
+            size_bytes = len(prefix.system.value.encode()) + len(prefix.tools.json if prefix.tools else "")
+            tokens = size_bytes // _BYTES_PER_TOKEN
+            if tokens < least_tokens:
+                yield (
+                    f"the public prefix {name} of {model_name} has about {tokens} tokens, and is too short to save "
+                    f"anything: {kind_name} caches no prefix shorter than {least_tokens}"
+                )

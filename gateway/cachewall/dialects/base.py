@@ -40,6 +40,25 @@ class Opening(NamedTuple):
     first_turn: str
 
 
+class SystemText(NamedTuple):
+    """The place of the system text that opens a rebuilt request."""
+
+    holder: Json  # the request, or a message
+    key: str
+    part_type: str  # of its text parts; empty where it can only be a string
+    lead: int = 0  # how many parts stand ahead of it that are no part of the prompt
+
+    @property
+    def content(self) -> str | list[Json]:
+        content: str | list[Json] = self.holder.get(self.key) or ""
+        return content[self.lead :]
+
+    def write(self, content: str | list[Json]) -> None:
+        if self.lead:
+            content = self.holder[self.key][: self.lead] + content
+        self.holder[self.key] = content
+
+
 class Dialect:
     """One wire format on one path. It keeps no state, so one instance serves all requests.
 
@@ -97,6 +116,14 @@ class Dialect:
     def opening(self, request: Json) -> Opening:
         """Return the system text and the first turn of a valid request."""
         return Opening(system_text="", first_turn="")
+
+    def system_text(self, request: Json, rendering: Rendering) -> SystemText | None:
+        """Return the place of the system text that a rebuilt request opens with, if it may have one."""
+        return None
+
+    def turns(self, request: Json) -> list[Json]:
+        """Return the turns of a rebuilt request. A system text that has a field of its own is the first."""
+        return []
 
     def output_tokens(self, request: Json) -> int:
         """Return the most output that a valid request asks for, or 0 if it does not say."""

@@ -15,6 +15,8 @@ SYSTEM_FIRST = "system first"  # There is one, and then the user speaks.
 MIXED_SYSTEM = "mixed system"  # There are several, or one that comes late.
 BEHIND_SYSTEM = "behind system"  # There is one, and then a turn that no marker of its own can cover.
 LAYOUTS_WITH_SYSTEM = (SYSTEM_FIRST, MIXED_SYSTEM, BEHIND_SYSTEM)
+# With a public prefix: the system text is all declared, so the marker can follow the tools, in the user's turn.
+DECLARED_SYSTEM = "declared system"
 
 # The layouts of a raw prompt.
 TEXT = "text"

@@ -172,7 +172,7 @@ class RequestVisitor(RecordingVisitor):
         redactor: Redactor | None,
         sealer: Sealer,
         account: bytes,
-        hint: Callable[[str], str],
+        hint: Callable[[str], str] | None,
         reasoning: ReasoningState,
     ) -> None:
         super().__init__()
@@ -247,7 +247,9 @@ class RequestVisitor(RecordingVisitor):
         return value
 
     def hint(self, value: str) -> str:
-        """Replace the hint with one that can equal no other partition's."""
+        """Replace the hint with one that can equal no other partition's. An observed tenant's stays as it is."""
+        if self._derive_hint is None:
+            return value
         derived = self._derive_hint(value)
         self.injected.append(derived)
         return derived

@@ -6,9 +6,10 @@ The field names of these records appear in the JSON of `cachewall check` and of 
 from typing import NamedTuple
 
 from cachewall.config.policy import Policy
-from cachewall.dialects.forms import SHAPES
+from cachewall.dialects.forms import SHAPES, SYSTEM_FIRST, Form, shapes_of
+from cachewall.dialects.table import PATHS
 from cachewall.isolation.isolation import Isolation
-from cachewall.isolation.status import Decision, RouteStatus
+from cachewall.isolation.status import Decision, RouteStatus, decide, why_not_public
 from cachewall.upstreams.routes import Route
 
 
@@ -58,7 +59,7 @@ def describe_partition(
 
 def describe_other_walls(policy: Policy, route: Route, isolation: Isolation) -> dict[str, Wall]:
     """Describe every wall but the partition, by name."""
-    return {
+    walls = {
         "signals": _signals_wall(policy),
         "timing": _timing_wall(policy, route, isolation),
         "door": _door_wall(policy, route, isolation),
@@ -66,6 +67,9 @@ def describe_other_walls(policy: Policy, route: Route, isolation: Isolation) -> 
         "ownership": _ownership_wall(route),
         "redaction": _redaction_wall(policy),
     }
+    if route.public_prefixes:
+        walls["public"] = _public_wall(policy, route, isolation)
+    return walls
 
 
 def _partition_wall(policy: Policy, route: Route, status: RouteStatus, decision: Decision) -> Wall:
@@ -89,8 +93,28 @@ def _partition_wall(policy: Policy, route: Route, status: RouteStatus, decision:
     return Wall(status.mechanism, "; ".join(parts))
 
 
+def _public_wall(policy: Policy, route: Route, isolation: Isolation) -> Wall:
+    """Say on which paths a tenant's plainest request with a public prefix would share it."""
+    names = ", ".join(sorted({prefix.name for prefix in route.public_prefixes}))
+    has_tools = all(prefix.tools for prefix in route.public_prefixes)
+    form = Form(shapes_of(has_tools=has_tools, has_schema=False, has_media=False), SYSTEM_FIRST)
+    reasons_by_path = {}
+    for path in route.kind.dialects:
+        dialect = PATHS[path]
+        if dialect.markable:
+            status = isolation.statuses.of(route, dialect)
+            reasons_by_path[path] = why_not_public(policy, status, decide(policy, route, dialect, status, form), form)
+    paths = [path for path, reason in reasons_by_path.items() if not reason]
+    if paths:
+        return Wall("shared", f"{names}, on {', '.join(paths)}; other tenants can tell whether one was used lately")
+    reason = next(iter(reasons_by_path.values()), "no dialect of this model has a system text")
+    return Wall("private", f"{names}: {reason}")
+
+
 def _signals_wall(policy: Policy) -> Wall:
-    if policy.cache.signals == "show":
+    if policy.is_observed:
+        return Wall("shown", "always, since the tenant is only observed")
+    if policy.cache.signals != "hide":
         return Wall("shown", "only while the partition is proven")
     return Wall("hidden", "replies have no cache counts or timings, which by itself isolates nothing")
 

@@ -13,6 +13,7 @@ TENANT_USE_S = 30 * 3600  # how long a form counts towards a tenant's status
 _STORE_EVERY_S = 6 * 3600  # between writes of the same record
 _SKIP_REPEATS_S = 30  # how long a form that was just noted is not even looked up
 _TENANT_KEY_PARTS = 6
+_PUBLIC = "public "
 
 
 class UsedForm(NamedTuple):
@@ -50,9 +51,15 @@ class FormsInUse:
         tenant_key = key_of(tenant, route.model, path, " ".join(form.shapes), form.layout, form.uncovered)
         _refresh_record(self._probe_results.forms_in_use, tenant_key, now)
 
-    def is_used(self, route: Route, path: str, shape: str) -> bool:
-        """Return whether any tenant has lately sent this shape on this path of a route."""
-        return key_of(route.key, path, shape) in self._probe_results.in_use
+    def note_public(self, route: Route, path: str, form: Form) -> None:
+        """Record that a request of this form starts with a public prefix, and may share it once that is proven."""
+        now = time.time()
+        for shape in form.shapes:
+            _refresh_record(self._probe_results.in_use, key_of(route.key, path, _PUBLIC + shape), now)
+
+    def is_used(self, route: Route, path: str, shape: str, *, public: bool = False) -> bool:
+        """Return whether any tenant has lately sent this shape on this path of a route, or so with a public prefix."""
+        return key_of(route.key, path, _PUBLIC + shape if public else shape) in self._probe_results.in_use
 
     def used_route_keys(self) -> set[str]:
         """Return the keys of the routes on which any tenant has lately sent anything."""

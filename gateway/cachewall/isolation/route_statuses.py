@@ -13,6 +13,7 @@ from cachewall.upstreams.replicas import Replica, ReplicaPool
 from cachewall.upstreams.routes import Route
 
 _CACHE_S = 0.5  # Proofs and readings expire without any change to the store.
+_NOUNS = {"public": "public prefix"}  # for a mechanism whose name is none
 _WORST_FIRST: tuple[Verdict, ...] = ("broken", "unproven", "not served", "proven")
 
 
@@ -71,14 +72,15 @@ class RouteStatuses:
 
         by_replica = {replica: self._coverage_on(route, replica, path, mechanism) for replica in in_service}
         replicas = _usable_replicas(in_service, by_replica)
-        coverage = {}
-        for shape in SHAPES:
-            coverage[shape] = _worst_coverage([by_replica[replica][shape] for replica in replicas])
+        public_coverage = {}
+        if route.public_prefixes:
+            public_coverage = _worst_by_shape([self._coverage_on(route, each, path, "public") for each in replicas])
         return RouteStatus(
             replicas=replicas,
             mechanism=mechanism,
             salt_broken=salt_broken,
-            coverage=coverage,
+            coverage=_worst_by_shape([by_replica[replica] for replica in replicas]),
+            public_coverage=public_coverage,
             steady_counts=_steady_counts([by_replica[replica]["plain"] for replica in replicas]),
             door=self._engines.door(route, replicas),
             router=has_router,
@@ -106,7 +108,7 @@ class RouteStatuses:
         by_shape = {}
         for shape in SHAPES:
             proof = self.proof(route, replica, path, mechanism, shape)
-            by_shape[shape] = _coverage_of(proof, fingerprint, mechanism, shape)
+            by_shape[shape] = _coverage_of(proof, fingerprint, _NOUNS.get(mechanism, mechanism), shape)
         return by_shape
 
 
@@ -161,6 +163,10 @@ def _coverage_of(proof: Proof | None, fingerprint: str | None, mechanism: str, s
     else:
         return Coverage(frozenset(proof.layouts), "proven", "", proof)
     return Coverage(frozenset(), verdict, reason, proof)
+
+
+def _worst_by_shape(replicas_coverages: list[dict[str, Coverage]]) -> dict[str, Coverage]:
+    return {shape: _worst_coverage([by_shape[shape] for by_shape in replicas_coverages]) for shape in SHAPES}
 
 
 def _worst_coverage(coverages: list[Coverage]) -> Coverage:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from cachewall.config.policy import Policy
 from cachewall.dialects.base import Dialect
-from cachewall.dialects.forms import Form
+from cachewall.dialects.forms import DECLARED_SYSTEM, SYSTEM_FIRST, Form
 from cachewall.state.probe_results import Proof
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
@@ -40,6 +40,7 @@ class RouteStatus:
     mechanism: Mechanism  # that must be proven for a request to count as proven
     salt_broken: bool
     coverage: Mapping[str, Coverage]  # by shape
+    public_coverage: Mapping[str, Coverage]  # the same for public prefixes; empty if the route has none
     steady_counts: bool | None  # whether a hit leaves the reported count as it is; None if no probe has shown it
     door: Door
     router: bool  # Some replica is a router in front of workers.
@@ -76,6 +77,8 @@ def decide(policy: Policy, route: Route, dialect: Dialect, status: RouteStatus, 
     is_partitioned = policy.cache.partition != "none"
     if route.dedicated and policy.cache.scope == "tenant":
         judgement = _Judgement("operator's word", "the account is dedicated")
+    elif policy.is_observed:
+        judgement = _Judgement("none", "the tenant is only observed")
     elif not is_partitioned:
         judgement = _Judgement("none", "the policy turns the partition off")
     else:
@@ -100,21 +103,56 @@ def decide(policy: Policy, route: Route, dialect: Dialect, status: RouteStatus, 
     )
 
 
+def why_not_public(policy: Policy, status: RouteStatus, decision: Decision, form: Form) -> str:
+    """Return why a request that starts with a public prefix may not share it, or an empty string if it may.
+
+    Both its partition and the mechanism `public` must be proven for its form.
+    """
+    if policy.cache.public == "private":
+        return "the policy has `public: private`"
+    if decision.verdict != "proven":
+        return decision.reason
+    judgement = _judge_form(status.public_coverage, form, "")
+    return judgement.reason
+
+
+def may_mark_only_turns(status: RouteStatus, form: Form) -> bool:
+    """Return whether a system text that is all declared is proven safe to leave unmarked, in a request of this form."""
+    if form.shapes != ("plain", "tools") or form.layout != SYSTEM_FIRST:
+        return False
+    return DECLARED_SYSTEM in status.public_coverage["tools"].layouts
+
+
+def shows_cache(policy: Policy, decision: Decision) -> bool:
+    """Return whether a reply has its true cache counts."""
+    return policy.is_observed or (decision.proven and policy.cache.signals != "hide")
+
+
 def _judge_by_proofs(dialect: Dialect, status: RouteStatus, form: Form) -> _Judgement:
     """Call a request proven only if each of its shapes is proven in its layout, on every replica."""
     if status.mechanism == "none":
         return _Judgement("none", "this path has no working salt, and cannot be marked")
     if dialect.work == "embeddings":
         return _Judgement("unproven", "embeddings report no cache counts, so no probe can prove the salt")
-    for shape in form.shapes:
-        coverage = status.coverage[shape]
-        if coverage.verdict != "proven":
-            return _Judgement(coverage.verdict, coverage.reason, coverage.proof)
-    if form.uncovered and status.mechanism == "marker":
+    if form.uncovered and status.mechanism == "marker" and not _first_unproven(status.coverage, form):
         return _Judgement("unproven", f"{form.uncovered} may come ahead of the marker")
+    return _judge_form(status.coverage, form, f"the {status.mechanism} is proven")
+
+
+def _judge_form(coverages: Mapping[str, Coverage], form: Form, reason_if_proven: str) -> _Judgement:
+    unproven = _first_unproven(coverages, form)
+    if unproven:
+        return _Judgement(unproven.verdict, unproven.reason, unproven.proof)
     for shape in form.shapes:
-        coverage = status.coverage[shape]
+        coverage = coverages[shape]
         if form.layout not in coverage.layouts:
             reason = f"the proof for {shape} does not cover the layout `{form.layout}`"
             return _Judgement("unproven", reason, coverage.proof)
-    return _Judgement("proven", f"the {status.mechanism} is proven", status.coverage["plain"].proof)
+    return _Judgement("proven", reason_if_proven, coverages["plain"].proof)
+
+
+def _first_unproven(coverages: Mapping[str, Coverage], form: Form) -> Coverage | None:
+    for shape in form.shapes:
+        if coverages[shape].verdict != "proven":
+            return coverages[shape]
+    return None

@@ -9,16 +9,17 @@ from cachewall.state.probe_results import ProbeResults, key_of
 from cachewall.state.records import day_of
 from cachewall.upstreams.routes import Route
 
-# Why a probe is sent. `asked` is for `cachewall probe`, `routine` for the scheduled canary and boundary probes, and
-# `suspicion` for the canary probe that follows a foreign canary in a tenant's reply.
-Purpose = Literal["proof", "asked", "calibration", "routine", "suspicion"]
+# Why a probe is sent. `asked` is for `cachewall probe`, `routine` for the scheduled canary and boundary probes,
+# `suspicion` for the canary probe that follows a foreign canary in a tenant's reply, and `recheck` for the proof that
+# follows an unexplained hit.
+Purpose = Literal["proof", "asked", "calibration", "routine", "suspicion", "recheck"]
 
 # Enough for the proofs of every path and shape, so that no tenant's use can leave another's unproven.
 _HOSTED_TOKENS_PER_MODEL = 1_500_000
 _SELF_HOSTED_TOKENS = 20_000_000
-# Proofs may use all of it, and always have half. A purpose that tenants can trigger has a share of its own.
-_HOSTED_SHARES = {"proof": 1, "asked": 1, "calibration": 0.36, "routine": 0.07, "suspicion": 0.07}
-_SELF_HOSTED_SHARES = {"proof": 1, "asked": 1, "calibration": 0.2, "routine": 0.25, "suspicion": 0.05}
+# Proofs may use all of it, and always have half, with their rechecks. What tenants can trigger has a share of its own.
+_HOSTED_SHARES = {"proof": 1, "asked": 1, "calibration": 0.36, "routine": 0.07, "suspicion": 0.07, "recheck": 0.2}
+_SELF_HOSTED_SHARES = {"proof": 1, "asked": 1, "calibration": 0.2, "routine": 0.25, "suspicion": 0.05, "recheck": 0.2}
 
 
 class OutOfBudgetError(Exception):

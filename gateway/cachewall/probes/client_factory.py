@@ -58,7 +58,8 @@ class ProbeClientFactory:
         reserved_tokens = 0
         if purpose not in ("proof", "asked"):
             for account_route in self._routes_on_same_account(route):
-                reserved_tokens += len(self._planner.due(account_route)) * proof_tokens(account_route.kind)
+                due_targets = self._planner.due(account_route)
+                reserved_tokens += sum(proof_tokens(account_route.kind, target.mechanism) for target in due_targets)
         return Budget(
             probe_results=self._gateway.probe_results,
             writer=self._gateway.state.writer,

@@ -58,6 +58,9 @@ def day_of_probes(prober: Prober, upstream_name: str) -> DayOfProbes:
 def _estimate_tokens(prober: Prober, route: Route) -> _RouteTokens:
     replica_count = len(route.replicas)
     proof_tokens = replica_count * _SHAPES_IN_USE * proof_probe.proof_tokens(route.kind)
+    if route.public_prefixes:
+        public_shapes = 2 if any(prefix.tools for prefix in route.public_prefixes) else 1
+        proof_tokens += replica_count * public_shapes * proof_probe.proof_tokens(route.kind, "public")
     canary_run_tokens = replica_count * _TOKENS_PER_CANARY_RUN
     if route.kind.self_hosted:  # Every dialect of an engine is proved, every day.
         proof_tokens *= len(route.kind.dialects)

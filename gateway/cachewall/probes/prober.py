@@ -32,9 +32,10 @@ class Prober:
             first = by_key.get(route.key)
             if first is None and snapshot.users(route):
                 by_key[route.key] = route
-            elif first and first.kind is not route.kind:  # Two names of one model differ in their `dialects`.
-                dialect_names = frozenset([*first.kind.dialects, *route.kind.dialects])
-                by_key[route.key] = replace(first, kind=kind_speaking(route.upstream.kind, dialect_names))
+            elif first and (first.kind is not route.kind or route.public_prefixes):  # Two names of one model differ.
+                kind = kind_speaking(route.upstream.kind, frozenset([*first.kind.dialects, *route.kind.dialects]))
+                prefixes = first.public_prefixes + route.public_prefixes
+                by_key[route.key] = replace(first, kind=kind, public_prefixes=prefixes)
         return list(by_key.values())
 
     def due(self, route: Route) -> list[ProofTarget]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from cachewall.dialects.forms import SHAPES
@@ -65,10 +66,13 @@ class ProofPlanner:
             if shapes and self._isolation.statuses.of(route, dialect).mechanism == "marker":
                 for shape in shapes:
                     yield ProofTarget(route, replica, path, "marker", shape)
+            if route.public_prefixes and dialect.markable:
+                for shape in self._public_shapes(route, path, include_common=include_common):
+                    yield ProofTarget(route, replica, path, "public", shape)
 
     def due(self, route: Route) -> list[ProofTarget]:
         """Return the proofs that the background should run now, most urgent first."""
-        if not self.needs_proofs(route):
+        if not self.needs_proofs(route) or self._gateway.snapshot.is_only_observed(route):
             return []
         due_targets: list[ProofTarget] = []
         for replica in self._isolation.statuses.in_service(route):
@@ -101,6 +105,14 @@ class ProofPlanner:
                 shapes.append(shape)
         return shapes
 
+    def _public_shapes(self, route: Route, path: str, *, include_common: bool) -> list[str]:
+        """Return the shapes in use with a public prefix, and with `include_common` those that the prefixes have."""
+        common_shapes = []
+        if include_common and path == PATHS[path].name:
+            common_shapes = ["plain", "tools"] if any(prefix.tools for prefix in route.public_prefixes) else ["plain"]
+        is_used = partial(self._isolation.forms_in_use.is_used, route, path, public=True)
+        return [shape for shape in SHAPES if shape in common_shapes or is_used(shape)]
+
     def _is_due(self, target: ProofTarget) -> bool:
         if time.time() < self._postponed_until.get(target.key, 0):
             return False
@@ -114,6 +126,7 @@ class ProofPlanner:
 
     def _rank(self, target: ProofTarget) -> tuple[bool, bool, bool]:
         """Sort first what is in use, then the mechanism that requests rely on, and then the plain shape."""
-        is_used = self._isolation.forms_in_use.is_used(target.route, target.path, target.shape)
+        is_public = target.mechanism == "public"
+        is_used = self._isolation.forms_in_use.is_used(target.route, target.path, target.shape, public=is_public)
         mechanism_in_force = self._isolation.statuses.of(target.route, PATHS[target.path]).mechanism
         return not is_used, target.mechanism != mechanism_in_force, target.shape != "plain"

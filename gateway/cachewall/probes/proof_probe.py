@@ -19,6 +19,7 @@ from cachewall.probes.proof_trials import (
     StrangerHitError,
     TrialRunner,
 )
+from cachewall.probes.public_trials import PublicMissError, PublicTrialRunner
 from cachewall.probes.specimens import Sizes
 from cachewall.providers.kinds import Kind
 from cachewall.state.probe_results import Verdict
@@ -33,7 +34,10 @@ _FIXES = {
     "salt": "upgrade the engine, check `kind`, and look for a proxy that drops the salt; the marker is used meanwhile",
     "marker": "use an engine with a salt, a chat template that starts with the system text, or an account for each "
     "tenant; replies are held meanwhile",
+    "public": "use a chat template that starts with the system text; no public prefix is shared meanwhile",
 }
+_PUBLIC_MISS_FIX = "check that the chat template starts with the system text; no public prefix is shared meanwhile"
+_MAX_OWN_TOKENS = 256  # of a text behind a public prefix, which has to fill only one more block of the cache
 
 
 class ProofResult(NamedTuple):
@@ -52,32 +56,42 @@ def transient_failure(evidence: str, fix: str) -> ProofResult:
     return ProofResult("inconclusive", evidence, fix, transient=True)
 
 
-def proof_tokens(kind: Kind) -> int:
+def proof_tokens(kind: Kind, mechanism: str = "marker") -> int:
     """Estimate the tokens that one proof takes on this kind of upstream."""
     requests = 2 * (TRIALS + 2) + 4 * kind.warm_sends
-    return requests * (_tokens_to_fill(kind.least_cached_tokens) + 100)
+    prompt_tokens = _tokens_to_fill(kind.least_cached_tokens) + 100
+    if mechanism == "public":
+        prompt_tokens += 4 * _own_text_tokens(kind)
+    return requests * prompt_tokens
 
 
 def leak_breaks_proof(mechanism: str, shape: str, layout: str) -> bool:
     """Return whether a stranger's hit in this layout breaks the whole proof, or only leaves the layout uncovered.
 
     The marker makes no promise for what only the system text covers, nor for where a template puts an image.
+    Nor does it for a system text that it is left out of.
     """
     if mechanism == "salt":
         return True
-    return layout != forms.BEHIND_SYSTEM and shape != "media"
+    return layout not in (forms.BEHIND_SYSTEM, forms.DECLARED_SYSTEM) and shape != "media"
 
 
 async def prove(client: ProbeClient, mechanism: str, shape: str, engine_lock: EngineLock = nullcontext) -> ProofResult:
-    """Test the salt or the marker for one shape, on the client's replica and path.
+    """Test the salt, the marker or public prefixes for one shape, on the client's replica and path.
 
     Each trial runs within `engine_lock()`, so that no other probe evicts what the owner has cached.
     """
     kind = client.route.kind
-    sizes = Sizes(_tokens_to_fill(kind.least_cached_tokens), everywhere=mechanism == "marker" and kind.self_hosted)
-    runner = TrialRunner(client, mechanism, shape, engine_lock, sizes)
+    long_tokens = _tokens_to_fill(kind.least_cached_tokens)
+    runner: TrialRunner
+    if mechanism == "public":
+        sizes = Sizes(_own_text_tokens(kind), everywhere=True)
+        runner = PublicTrialRunner(client, mechanism, shape, engine_lock, sizes, public_tokens=long_tokens)
+    else:
+        sizes = Sizes(long_tokens, everywhere=mechanism == "marker" and kind.self_hosted)
+        runner = TrialRunner(client, mechanism, shape, engine_lock, sizes)
     try:
-        if client.budget.left < proof_tokens(kind):
+        if client.budget.left < proof_tokens(kind, mechanism):
             raise OutOfBudgetError
         result = await _ProofRun(runner).run()
     except OutOfBudgetError:
@@ -92,13 +106,17 @@ def _tokens_to_fill(cached_tokens: int) -> int:
     return cached_tokens * 9 // 8 + 24
 
 
+def _own_text_tokens(kind: Kind) -> int:
+    return _tokens_to_fill(min(kind.least_cached_tokens, _MAX_OWN_TOKENS))
+
+
 class _ProofRun:
     """Spreads the trials of one proof over the layouts, and draws the verdict."""
 
     def __init__(self, runner: TrialRunner) -> None:
         self._runner = runner
         self._kind = runner.client.route.kind
-        self._layouts = runner.client.dialect.layouts
+        self._layouts = runner.layouts
         self._passed_trials: dict[str, int] = {}  # by layout
         self._left_out: dict[str, str] = {}  # by layout: why the proof does not cover it
         self._broken_connections = 0
@@ -114,13 +132,19 @@ class _ProofRun:
             return ProofResult("broken", str(leak), _FIXES[self._runner.mechanism])
         except RefusedError as refusal:
             return ProofResult("not served", str(refusal))
+        except PublicMissError as miss:
+            return ProofResult("inconclusive", str(miss), _PUBLIC_MISS_FIX)
         except OwnerMissError as miss:
             fix = self._kind.cache_report or "check that the upstream caches prompts and reports it"
             return ProofResult("inconclusive", str(miss), fix)
 
         evidence = f"the owner hit {self._total_passed()} times, and a stranger never"
+        consequence = "held"
+        if self._runner.mechanism == "public":
+            evidence += " beyond the public part"
+            consequence = "not shared"
         for layout, reason in self._left_out.items():
-            evidence += f"; held in the layout `{layout}`, where {reason}"
+            evidence += f"; {consequence} in the layout `{layout}`, where {reason}"
         return ProofResult("proven", evidence, layouts=tuple(self._passed_trials))
 
     def _total_passed(self) -> int:
@@ -132,7 +156,8 @@ class _ProofRun:
         A stranger can hit a text only if it fills a block of the cache, which may be larger than the kind's.
         """
         sizes = self._runner.sizes
-        return sizes.everywhere and self._kind.self_hosted and self._runner.block_tokens + SLACK_TOKENS > sizes.tokens
+        block_is_unknown = self._kind.self_hosted or self._runner.mechanism == "public"
+        return sizes.everywhere and block_is_unknown and self._runner.block_tokens + SLACK_TOKENS > sizes.tokens
 
     async def _try_every_layout(self) -> None:
         """Run at least `TRIALS` trials, from nothing. A layout that fails is left out, unless that ends the proof."""
@@ -177,6 +202,8 @@ class _ProofRun:
                     await self._runner.run_trial(warmed, stream=passed % 2 == 0)
                     passed += 1
                     self._passed_trials[layout] = passed
+            except PublicMissError:
+                self._lengthen_public_text(layout)
             except OwnerMissError:
                 self._lengthen_texts()
             except ApiError as error:
@@ -195,6 +222,18 @@ class _ProofRun:
             self._resize_texts(2 * sizes.tokens)
         else:
             raise OwnerMissError
+
+    def _lengthen_public_text(self, layout: str) -> None:
+        """Do the same for the public part. One that was long enough in the first layout is so in the others."""
+        runner = self._runner
+        most_tokens = _MAX_GROWTH * _tokens_to_fill(self._kind.least_cached_tokens)
+        if (
+            not isinstance(runner, PublicTrialRunner)
+            or layout != self._layouts[0]
+            or runner.public_tokens >= most_tokens
+        ):
+            raise PublicMissError
+        runner.public_tokens *= 2
 
     def _resize_texts(self, tokens: int) -> None:
         self._runner.sizes = self._runner.sizes._replace(tokens=tokens)

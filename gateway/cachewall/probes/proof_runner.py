@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from cachewall.probes import proof_probe
+from cachewall.probes.budget import Purpose
 from cachewall.probes.client_factory import ProbeClientFactory
 from cachewall.probes.proof_planner import ProofPlanner, ProofTarget
 from cachewall.probes.proof_probe import ProofResult
@@ -30,7 +31,7 @@ class ProofRunner:
 
     async def prove(self, target: ProofTarget) -> Proof:
         """Run a proof and return its result, whether or not that was stored."""
-        proof, result = await self._run_probe(target)
+        proof, result = await self._run_probe(target, "proof")
         previous = self._probe_results.proofs.get(target.key)
         if previous is not None and self._previous_stands(target, previous, result):
             self._planner.postpone(target, until=proof.expires)
@@ -40,10 +41,19 @@ class ProofRunner:
         self._report(target, proof, previous)
         return proof
 
-    async def _run_probe(self, target: ProofTarget) -> tuple[Proof, ProofResult]:
+    async def recheck(self, target: ProofTarget) -> Proof:
+        """Run a proof again ahead of its time. A tenant can cause that, so only a conclusive result is stored."""
+        proof, _ = await self._run_probe(target, "recheck")
+        previous = self._probe_results.proofs.get(target.key)
+        if proof.verdict in _CONCLUSIVE_VERDICTS:
+            self._probe_results.proofs.put(target.key, proof)
+        self._report(target, proof, previous)
+        return proof
+
+    async def _run_probe(self, target: ProofTarget, purpose: Purpose) -> tuple[Proof, ProofResult]:
         # The fingerprint is taken first, so that an engine which changes during the trials does not inherit the proof.
         fingerprint = self._engines.fingerprint(target.route, target.replica)
-        client = self._clients.create(target.route, target.replica, target.path, "proof", report_canaries=True)
+        client = self._clients.create(target.route, target.replica, target.path, purpose, report_canaries=True)
         engine_lock = partial(self._clients.engine_lock, target.route, target.replica)
         result = await proof_probe.prove(client, target.mechanism, target.shape, engine_lock)
         if result.verdict == "proven" and fingerprint is None:

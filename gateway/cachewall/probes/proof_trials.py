@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cachewall.calls.errors import ForwardedUpstreamError
+from cachewall.calls.outbound import Walls
 from cachewall.dialects import forms
 from cachewall.dialects.json_values import Json
 from cachewall.probes.client import ProbeClient, new_partition, why_not
@@ -16,7 +17,7 @@ from cachewall.walls.partition import Partition
 
 SLACK_TOKENS = 8  # that two markers or two nonces may share by chance
 
-_EXTRA_OWNER_SENDS = 2  # beyond those that the kind of upstream needs before it caches
+EXTRA_SENDS = 2  # beyond those that the kind of upstream needs before it caches
 _EXTRA_CONTROLS = 3  # fresh prompts to send before a stranger's hit is believed
 _REFUSAL_STATUSES = (400, 404, 405, 422)
 _MAX_RATE_LIMITS = 8  # in one proof
@@ -33,8 +34,10 @@ class StrangerHitError(Exception):
 class OwnerMissError(Exception):
     """The owner did not hit its own cache, so a stranger's miss would show nothing."""
 
+    reason = "the owner did not hit its own cache"
+
     def __init__(self) -> None:
-        super().__init__("the owner did not hit its own cache")
+        super().__init__(self.reason)
 
 
 class RefusedError(Exception):
@@ -48,7 +51,9 @@ class _TokenCounts(NamedTuple):
     cached: int
 
 
-class _OwnedRequest(NamedTuple):
+class OwnedRequest(NamedTuple):
+    """A request, and the partition that sends it first."""
+
     specimen: Specimen
     body: Json
     owner: Partition
@@ -58,7 +63,7 @@ class _OwnedRequest(NamedTuple):
 class WarmedRequest:
     """A request that its owner has sent, and what the upstream reported the first time."""
 
-    request: _OwnedRequest
+    request: OwnedRequest
     prompt_tokens: int
     baseline_tokens: int  # the most that a request which nobody had sent got from the cache: the template's opening
 
@@ -83,13 +88,18 @@ class TrialRunner:
     block_tokens: int = 0  # Every hit of an owner so far is a multiple of this.
     rate_limits: int = 0
 
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        """The layouts to try. The first is the simplest."""
+        return self.client.dialect.layouts
+
     async def warm(self, layout: str) -> WarmedRequest:
         """Have a new owner send the first specimen of the layout that the upstream takes. Raises `RefusedError`."""
         refusal = ""
         for specimen in specimens_of(self.client, self.mechanism, self.shape, layout):
             try:
                 async with self.engine_lock():
-                    return await self._send_fresh(specimen)
+                    return await self._warm_specimen(specimen)
             except ForwardedUpstreamError as error:
                 if not self._is_refusal(error, layout):
                     raise
@@ -118,21 +128,36 @@ class TrialRunner:
         """
         if error.status in _REFUSAL_STATUSES:
             return True
-        is_simplest = self.shape == "plain" and layout == self.client.dialect.layouts[0]
+        is_simplest = self.shape == "plain" and layout == self.layouts[0]
         return error.code == "upstream_error" and self.client.route.kind.self_hosted and not is_simplest
+
+    async def _warm_specimen(self, specimen: Specimen) -> WarmedRequest:
+        return await self._send_fresh(specimen)
+
+    def _fresh_body(self, specimen: Specimen) -> Json:
+        return request_for(self.client, specimen, self.sizes)
+
+    def _is_owners_hit(self, warmed: WarmedRequest, cached_tokens: int) -> bool:
+        """Return whether a hit is most of a long text, and so more than the template's opening, which all may find."""
+        return warmed.is_hit(cached_tokens) and cached_tokens >= self.sizes.tokens // 2
+
+    def _walls(self, request: OwnedRequest, partition: Partition) -> Walls:
+        """Return the walls with the owner's routing hints, so that a stranger reaches the cache that it filled."""
+        walls = self.client.walls(partition, marker=self.mechanism == "marker")
+        system_only = request.specimen.layout == forms.BEHIND_SYSTEM
+        return walls._replace(routing_partition=request.owner, system_only=system_only)
 
     async def _send_fresh(self, specimen: Specimen) -> WarmedRequest:
         """Send text that nobody has sent before, from a new partition."""
-        request = _OwnedRequest(specimen, request_for(self.client, specimen, self.sizes), new_partition())
+        request = OwnedRequest(specimen, self._fresh_body(specimen), new_partition())
         counts = await self._send(request, request.owner, stream=True)
         return WarmedRequest(request, prompt_tokens=counts.prompt, baseline_tokens=counts.cached)
 
     async def _send_until_owner_hits(self, warmed: WarmedRequest, *, stream: bool) -> None:
-        for _ in range(self.client.route.kind.warm_sends + _EXTRA_OWNER_SENDS):
+        for _ in range(self.client.route.kind.warm_sends + EXTRA_SENDS):
             counts = await self._send(warmed.request, warmed.request.owner, stream=stream)
             self._note_steadiness(warmed, counts)
-            # It must be most of a long text, and so more than the template's opening, which every prompt may find.
-            if warmed.is_hit(counts.cached) and counts.cached >= self.sizes.tokens // 2:
+            if self._is_owners_hit(warmed, counts.cached):
                 self.block_tokens = math.gcd(self.block_tokens, counts.cached)
                 return
         raise OwnerMissError
@@ -146,15 +171,9 @@ class TrialRunner:
         elif counts.cached > warmed.baseline_tokens and self.steady_counts is None:
             self.steady_counts = True
 
-    async def _send(self, request: _OwnedRequest, partition: Partition, *, stream: bool) -> _TokenCounts:
-        """Send a request as `partition`, waiting out rate limits. Raises the `ApiError` of any other failure.
-
-        It always carries the owner's routing hints, so that a stranger reaches the cache that the owner filled.
-        """
-        walls = self.client.walls(partition, marker=self.mechanism == "marker")
-        walls = walls._replace(
-            routing_partition=request.owner, system_only=request.specimen.layout == forms.BEHIND_SYSTEM
-        )
+    async def _send(self, request: OwnedRequest, partition: Partition, *, stream: bool) -> _TokenCounts:
+        """Send a request as `partition`, waiting out rate limits. Raises the `ApiError` of any other failure."""
+        walls = self._walls(request, partition)
         while True:
             reply = await self.client.send(request.body, walls, stream=stream, once=True)
             if reply.error is None:

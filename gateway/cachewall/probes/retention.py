@@ -22,6 +22,7 @@ def forget_old_results(results: ProbeResults, replica_names: Collection[str], no
     _delete_where(results.forms_in_use, lambda _, used_at: used_at < now - TENANT_USE_S)
     _delete_where(results.restarts, lambda name, restart: restart.at < cutoff and name not in replica_names)
     _delete_where(results.suspicions, lambda _, suspicion: suspicion.at < cutoff)
+    _delete_where(results.unexplained_hits, lambda _, hit: hit.at < cutoff)
     _delete_where(results.proofs, lambda _, proof: proof.expires < cutoff and proof.verdict != "broken")
     _delete_where(results.capacities, lambda _, capacity: capacity.at < cutoff)
     _delete_where(results.canaries, lambda _, outcome: outcome.at < cutoff)

@@ -12,6 +12,7 @@ from cachewall.isolation.engines import replica_key
 from cachewall.probes.budget import OutOfBudgetError, daily_tokens
 from cachewall.probes.calibrator import WORKS
 from cachewall.probes.prober import Prober
+from cachewall.probes.rechecks import follow_up_hits
 from cachewall.probes.retention import forget_old_results
 from cachewall.state.probe_results import ProbeOutcome
 from cachewall.upstreams.routes import Route
@@ -49,10 +50,15 @@ class ProbeScheduler:
         used_route_keys = self._gateway.isolation.forms_in_use.used_route_keys()
         suspicions = self._probe_results.suspicions.values()
         suspected_route_keys = {suspicion.route for suspicion in suspicions if not suspicion.probed}
+        hit_route_keys = {hit.route for hit in self._probe_results.unexplained_hits.values() if not hit.probed}
         for route in self._prober.routes():
+            if route.key in hit_route_keys:
+                self._tasks.start((route.key, "unexplained hits"), partial(follow_up_hits, self._prober, route))
             if route.key in suspected_route_keys:
                 self._tasks.start((route.key, "suspicions"), partial(self._follow_up_suspicions, route))
             is_worth_probing = route.kind.self_hosted or route.key in used_route_keys
+            if self._gateway.snapshot.is_only_observed(route):
+                continue
             if is_worth_probing and daily_tokens(self._gateway.snapshot.settings, route.upstream_name) > 0:
                 self._start_probes(route)
         self._forget_old_results()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cachewall.dialects import forms
 from cachewall.dialects.json_values import Json
+from cachewall.dialects.public.declared import PublicPrefix
 from cachewall.probes.client import ProbeClient
 from cachewall.probes.prompts import prose
 from cachewall.probes.specimen_parts import Tool, add_image, add_output_schema, add_tools, call_and_result, turns_of
@@ -26,6 +27,7 @@ _ROLES = {
     forms.SYSTEM_FIRST: ["system user assistant user"],
     forms.MIXED_SYSTEM: ["system user system assistant user", "system system user assistant user"],
     forms.BEHIND_SYSTEM: ["system assistant user", "system user assistant user"],
+    forms.DECLARED_SYSTEM: ["system user assistant user"],
 }
 # Only a leading developer message leaves a Responses request with no system text, should a template drop that role.
 _DEVELOPER_ROLES = ["developer user developer assistant user", "developer user assistant user"]
@@ -60,10 +62,12 @@ def specimens_of(client: ProbeClient, mechanism: str, shape: str, layout: str) -
     """Return the specimens with which to try a layout, most searching first. The first one taken is used."""
     route = client.route
     specimens = [Specimen(shape, layout, roles) for roles in _ROLES.get(layout, ["user"])]
-    if mechanism != "marker":
+    if mechanism == "salt" or layout == forms.DECLARED_SYSTEM:
         return specimens
     if not route.rendering.keeps_order:
         specimens = _for_unknown_template(client, shape, layout, specimens)
+    if mechanism == "public":  # It tries what the marker's proof tries, since a salted kind has no such proof.
+        return specimens
     takes_any_name = route.kind.self_hosted or route.upstream.kind == "generic"
     if shape == "tools" and takes_any_name:
         with_free_names = [specimen._replace(free_name=True) for specimen in specimens]
@@ -80,15 +84,39 @@ def request_for(client: ProbeClient, specimen: Specimen, sizes: Sizes) -> Json:
     for index, role in enumerate(specimen.roles.split()):
         turns.append((role, sizes.text(long=index == long_index)))
     request = client.request(turns)
+    tools = _tools_for(client, specimen, sizes) if specimen.shape == "tools" else []
+    _add_shape(request, client, specimen, sizes, tools)
+    return request
 
+
+def public_request_for(client: ProbeClient, specimen: Specimen, sizes: Sizes, prefix: PublicPrefix) -> Json:
+    """Build this specimen's request from a public prefix, and from text that nobody has sent before."""
+    turns = [(role, sizes.text()) for role in specimen.roles.split()]
+    first_role, own_text = turns[0]
+    turns[0] = (first_role, prefix.text if specimen.layout == forms.DECLARED_SYSTEM else f"{prefix.text}\n{own_text}")
+    request = client.request(turns)
+    _add_shape(request, client, specimen, sizes, [Tool(tool["name"], tool["parameters"]) for tool in prefix.tools])
+    return request
+
+
+def public_tools_for(client: ProbeClient) -> list[Json]:
+    """Return the tools of a made-up public prefix, in the client's dialect."""
+    request: Json = {}
+    add_tools(
+        request, client.dialect, [Tool(_dense_name(letter), _object_schema(prose(_SHORT_TOKENS))) for letter in "za"]
+    )
+    tools: list[Json] = request["tools"]
+    return tools
+
+
+def _add_shape(request: Json, client: ProbeClient, specimen: Specimen, sizes: Sizes, tools: list[Tool]) -> None:
     if specimen.shape == "tools":
-        _add_tools_and_a_call(request, client, specimen, sizes)
+        _add_tools_and_a_call(request, client, specimen, sizes, tools)
     elif specimen.shape == "schema":
         add_output_schema(request, client.dialect, _output_schema(client, specimen, sizes))
     elif specimen.shape == "media":
         side_pixels = _ENGINE_IMAGE_PIXELS if client.route.kind.self_hosted else _HOSTED_IMAGE_PIXELS
         add_image(request, client.dialect, side_pixels)
-    return request
 
 
 def _for_unknown_template(client: ProbeClient, shape: str, layout: str, usual: list[Specimen]) -> list[Specimen]:
@@ -148,9 +176,10 @@ def _raw_prompt_request(client: ProbeClient, layout: str, tokens: int) -> Json:
     return request
 
 
-def _add_tools_and_a_call(request: Json, client: ProbeClient, specimen: Specimen, sizes: Sizes) -> None:
+def _add_tools_and_a_call(
+    request: Json, client: ProbeClient, specimen: Specimen, sizes: Sizes, tools: list[Tool]
+) -> None:
     """Define tools in a request, and add a call with its result if the conversation has a place for one."""
-    tools = _tools_for(client, specimen, sizes)
     add_tools(request, client.dialect, tools)
     exchange = call_and_result(client.dialect, tools[1].name, result=sizes.text())
     turns = turns_of(request)

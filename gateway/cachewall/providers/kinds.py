@@ -25,6 +25,7 @@ class Kind:
     shared_by: str  # who else is on its cache, in words for the operator
     hint_field: str | None = None  # a routing hint that partitions some of its models, so is always set
     owner_field: str | None = None  # the body field that takes one tag for all of a tenant's partitions
+    public_field: str | None = None  # the body field by which it splits off a public prefix itself
     rendering: Rendering = field(default_factory=Rendering)
 
     # What a request to it holds.
@@ -63,6 +64,7 @@ class Kind:
 
     # What a probe must know of its cache.
     least_cached_tokens: int = 1024  # the shortest prefix that it may cache; a probe tries up to four times this
+    cache_seconds: int = 86400  # how long it keeps an unused prefix, as a rule at most, unless asked for longer
     warm_sends: int = 1  # how often a prefix must be sent before it hits
     cache_report: str = ""  # advice on how to make it report cached tokens
 
@@ -116,6 +118,7 @@ KINDS: Mapping[str, Kind] = {
         dialects=_speaks("chat completions", salt_field="cache_salt"),
         shared_by="no other caller, unless it runs with --unsalted shared",
         owner_field="cache_owner",
+        public_field="cache_public",
         fields=_BACKEND_FIELDS,
         rejects=_names("reasoning_effort"),
         rejects_inside=_names(
@@ -201,6 +204,7 @@ KINDS: Mapping[str, Kind] = {
         fields=_OPENAI_FIELDS,
         counts=("responses",),
         rendering=Rendering(keeps_order=True),
+        cache_seconds=3600,
         warm_sends=2,
     ),
     "azure": Kind(
@@ -210,6 +214,7 @@ KINDS: Mapping[str, Kind] = {
         fields=_OPENAI_FIELDS,
         key_header="api-key",
         rendering=Rendering(keeps_order=True),
+        cache_seconds=3600,
         warm_sends=3,
         provider="azure.ai.openai",
     ),
@@ -222,6 +227,7 @@ KINDS: Mapping[str, Kind] = {
         refuses_long_output=True,
         counts=("messages",),
         rendering=Rendering(keeps_order=True, caches_at_breakpoints=True),
+        cache_seconds=300,
     ),
     "gemini": Kind(
         dialects=_speaks("chat embeddings"),
@@ -254,6 +260,7 @@ KINDS: Mapping[str, Kind] = {
     "groq": Kind(
         dialects=_speaks("chat responses"),
         streams_schemas=False,
+        cache_seconds=7200,
         shared_by="the whole organisation",
         fields=_names(
             "reasoning reasoning_format include_reasoning documents citation_options disable_tool_validation"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 # Each reason completes a sentence that starts with the field's name. `return_*` stands for all that start so.
 _NAMES_BY_REASON = {
-    "sets the cache partition": """cache_salt cache_owner extra_key prompt_cache_key prompt_cache_isolation_key
-        user_id nvext""",
+    "sets the cache partition": """cache_salt cache_owner cache_public extra_key prompt_cache_key
+        prompt_cache_isolation_key user_id nvext""",
     "replaces the prompt or reaches another request's engine state": """kv_transfer_params ec_transfer_params
         vllm_xargs input_ids input_embeds prompt_embeds prompt_token_ids disaggregated_params bootstrap_host
         bootstrap_port bootstrap_room kv_hints rid request_id session_id session_params id_slot cache_prompt

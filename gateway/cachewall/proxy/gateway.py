@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from cachewall.isolation.isolation import Isolation
+from cachewall.isolation.openings import Openings
 from cachewall.proxy.alarms import Alarms
+from cachewall.proxy.hit_monitor import HitMonitor
 from cachewall.proxy.hold import Holds
 from cachewall.state.state import State
 from cachewall.telemetry.telemetry import Telemetry
@@ -29,6 +31,8 @@ class Gateway:
         self.snapshot = snapshot
         self.probe_results = state.probe_results
         self.isolation = Isolation(self.probe_results, self.replica_pool, client)
+        self.hits = HitMonitor(state)
+        self.openings = Openings(state.exposure)
         self.holds = Holds()
         self.alarms = Alarms(self.probe_results)
 

@@ -6,10 +6,15 @@ from msgspec import Struct
 
 from cachewall.calls.additions import NO_FIELDS, STREAM_OPTIONS, Fields
 from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls, rebuild
-from cachewall.isolation.status import Decision, RouteStatus, decide
+from cachewall.calls.public_part import PublicPart
+from cachewall.isolation.openings import LeadingText
+from cachewall.isolation.status import Decision, RouteStatus, decide, shows_cache
 from cachewall.proxy.gateway import Gateway
+from cachewall.proxy.hit_monitor import Watch
+from cachewall.proxy.public_prefix import choose_public_part
 from cachewall.proxy.request import ApiVersion, ValidatedRequest
 from cachewall.proxy.translating import is_long_to_translate, translate_for
+from cachewall.proxy.watching import watch_for
 from cachewall.sharing.resources import Use
 from cachewall.translate.translation import Translation
 from cachewall.upstreams.replicas import Replica
@@ -36,6 +41,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     held: bool = False
     proven: bool = False
     hides_counts: bool = False  # The upstream's count of the prompt may show a hit, so the client gets our own.
+    watch: Watch | None = None  # for unexplained hits
+    leading_text: LeadingText | None = None  # for finding common prefixes
 
 
 async def make_first_plan(gateway: Gateway, request: ValidatedRequest) -> Plan:
@@ -68,7 +75,11 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     if held:
         _refuse_what_cannot_be_held(rebuilt, decision)
 
-    walls = _choose_walls(request, rebuilt, decision, held=held)
+    request.log.public_prefix = request.log.public_prefix_miss = None  # of the model that was tried before
+    public = None
+    if route.public_prefixes:
+        public = await choose_public_part(gateway, request, route, rebuilt, status, decision)
+    walls = _choose_walls(request, route, rebuilt, decision, public, held=held)
     needs_first_token = held or status.disaggregated  # Only a stream shows when that comes.
     force_stream = needs_first_token and dialect.streams and not rebuilt.request.get("background")
     left_out |= gateway.upstream_client.refused_fields.recall(
@@ -79,6 +90,10 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     growth_bytes = len(call.http.body or b"") - request.size_bytes  # Redaction can make a text longer.
     growth_bytes += sum(map(len, call.reasoning_texts))
     resources.add_memory(Use.CALL, 2 * max(0, growth_bytes))
+    watch = leading_text = None
+    if dialect.runs_model and dialect.work == "generation":
+        watching = partial(watch_for, request, call, rebuilt.form, decision)
+        watch, leading_text = await resources.run(watching, is_long=request.is_large)
     call = call.with_translation(translation)
     version = request.version
     if dialect is not request.dialect:  # The client's headers are of another API.
@@ -93,6 +108,8 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
         held=held,
         proven=decision.proven,
         hides_counts=dialect.runs_model and must_hide_counts(call, status, decision),
+        watch=watch,
+        leading_text=leading_text,
     )
 
 
@@ -108,7 +125,16 @@ async def rebuild_for(
         await gateway.isolation.engines.read_due([route], _CAPACITY_WAIT_S)
 
     redactor = redactor_for(request.policy.redact)
-    rebuilding = partial(rebuild, dialect, fields, route, request.snapshot.keyring, request.partition, redactor)
+    rebuilding = partial(
+        rebuild,
+        dialect,
+        fields,
+        route,
+        request.snapshot.keyring,
+        request.partition,
+        redactor,
+        keeps_hints=request.policy.is_observed,
+    )
     expected_bytes = request.memory_bytes + request.size_bytes  # for a copy of the fields, and their encoding
     request.resources.add_memory(Use.CALL, expected_bytes)
     is_long = request.is_large or (translation is not None and is_long_to_translate(request))
@@ -136,7 +162,15 @@ def must_hide_counts(call: WalledCall, status: RouteStatus, decision: Decision) 
     return not status.steady_counts
 
 
-def _choose_walls(request: ValidatedRequest, rebuilt: RebuiltRequest, decision: Decision, *, held: bool) -> Walls:
+def _choose_walls(
+    request: ValidatedRequest,
+    route: Route,
+    rebuilt: RebuiltRequest,
+    decision: Decision,
+    public: PublicPart | None,
+    *,
+    held: bool,
+) -> Walls:
     policy = request.policy
     # Log probabilities differ in their last digits after a hit, so a held request that has them must never hit.
     must_miss = held and rebuilt.dialect.logprobs_field(rebuilt.request) is not None
@@ -147,11 +181,12 @@ def _choose_walls(request: ValidatedRequest, rebuilt: RebuiltRequest, decision: 
         request.snapshot.keyring,
         partition,
         salt=decision.salt,
-        marker=decision.marker,
+        marker=decision.marker or (public is not None and public.needs_marker(route)),
         plant=policy.canaries == "plant" and policy.cache.partition != "none",
         scan=policy.canaries != "off",
-        show_cache=decision.proven and policy.cache.signals == "show",
+        show_cache=shows_cache(policy, decision),
         single_use_salt=must_miss,
+        public=public,
     )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from hashlib import blake2b
 
 from cachewall.calls.additions import AdditionRefusedError
+from cachewall.calls.outbound import WalledCall
 from cachewall.calls.relay import Ending
 from cachewall.proxy.attempt import attempt_on
 from cachewall.proxy.door import MAX_TOKENS_HEADER, PromptCount, expected_output_tokens, pass_door
@@ -19,6 +20,7 @@ from cachewall.proxy.request import ValidatedRequest
 from cachewall.proxy.retry import Action, ReplicaQueue, Situation, next_action
 from cachewall.proxy.stalled_client import UnlessStalled
 from cachewall.proxy.translating import TRANSLATED_HEADER
+from cachewall.proxy.watching import note_reply
 from cachewall.upstreams.queues import Turn
 from cachewall.upstreams.replicas import Affinity
 from cachewall.upstreams.routes import Route
@@ -137,7 +139,7 @@ async def _send_to_model(
     client.own_prompt_tokens = count.own_tokens
     affinity = None
     if len(plan.replicas) > 1:  # Nothing may wait for a turn once the hold's deadline counts.
-        affinity = await request.resources.run(partial(_affinity, request, plan.call.route), is_long=request.is_large)
+        affinity = await request.resources.run(partial(_affinity, request, plan.call), is_long=request.is_large)
 
     writer = _held_writer(gateway, client, request, plan, count) if plan.held else ReplyWriter(client)
     # Cancelling during the hand-off from prefill to decode is what trips SGLang's late writes.
@@ -173,7 +175,11 @@ async def _try_replicas(
             if replica.name in gateway.probe_results.quarantines:  # since the plan was made
                 raise UnreachableError("upstream_unavailable", _NO_REPLICA_LEFT)
             turn.note_attempt(replica)
-            return await attempt_on(gateway, request, plan.call, count, replica, writer)
+            sending = gateway.hits.note_sending(plan.watch) if plan.watch else None
+            ending = await attempt_on(gateway, request, plan.call, count, replica, writer)
+            if sending:
+                note_reply(gateway, plan.call, sending, plan.leading_text, request.log.attempts[-1])
+            return ending
         except ApiError as error:
             if isinstance(error, UnreachableError) and replica.name not in gateway.probe_results.quarantines:
                 replica.mark_unreachable(error)
@@ -220,11 +226,15 @@ def _fallbacks(request: ValidatedRequest, plan: Plan) -> list[Route]:
     return routes
 
 
-def _affinity(request: ValidatedRequest, route: Route) -> Affinity:
+def _affinity(request: ValidatedRequest, call: WalledCall) -> Affinity:
     """Digest the start of the prompt, so that requests which share it go to the replica that has it cached."""
+    route = call.route
     system, first_turn = request.dialect.opening(request.fields)
     first_turn = first_turn[:_AFFINITY_CHARACTERS]
     start = (system[:_AFFINITY_CHARACTERS] + first_turn)[:_AFFINITY_CHARACTERS]
     prefix = blake2b(repr((request.partition.name, route.model, start)).encode(), digest_size=16).digest()
     conversation = blake2b(prefix + first_turn.encode(), digest_size=16).digest()
+    if call.walls.public:
+        public_prefix = blake2b((route.model + call.walls.public.prefix.digest).encode(), digest_size=16).digest()
+        return Affinity(public_prefix, conversation, is_public=True)
     return Affinity(prefix, conversation)

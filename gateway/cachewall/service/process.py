@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from cachewall.proxy.gateway import Gateway
 from cachewall.service.gauges import add_gauges
 from cachewall.service.reload import AdjustConfig, Reloader
 from cachewall.state.state import State
+from cachewall.state.store import StoreError
 from cachewall.telemetry.logs import fields, log, log_writer
 from cachewall.telemetry.telemetry import Telemetry
 from cachewall.telemetry.watchdog import Job
@@ -33,6 +34,7 @@ from cachewall_wire.server import Server, url_of
 _TICK_S = 1.0
 _FIRST_READING_WAIT_S = 1.0
 _LEVELS_EVERY_S = 15.0
+_TRIM_EVERY_S = 60.0
 _PAUSE_AFTER_FAILURE_S = 1.0
 _ADMIN_DRAIN_S = 1
 _LOOP_CHECK_EVERY_S = 0.25
@@ -133,6 +135,17 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
                 gateway.probe_results, gateway.upstream_client.transport, gateway.snapshot.settings.webhook
             )
 
+    async def judge_hits(*, is_last: bool = False) -> None:
+        with suppress(StoreError):  # The state's own sync reports an outage.
+            await gateway.hits.work(is_last=is_last)
+
+    async def trim_history() -> None:
+        if gateway.state.holds_lease:
+            with suppress(StoreError):
+                await gateway.state.prefix_history.trim()
+                await gateway.state.exposure.forget_old(gateway.snapshot.config.policies)
+
+    stack.push_async_callback(judge_hits, is_last=True)
     await discover_replicas()
     await stack.enter_async_context(aclosing(replica_pool))
     await stack.enter_async_context(aclosing(engines))
@@ -147,6 +160,8 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
         ("signing keys", refresh_signing_keys, CHECK_EVERY_S, _NETWORK_JOB_OVERDUE_S),
         ("engine readings", read_engines, _TICK_S, _LOCAL_JOB_OVERDUE_S),
         ("probes", scheduler.tick, _TICK_S, _LOCAL_JOB_OVERDUE_S),
+        ("unexplained hits", judge_hits, _TICK_S, _NETWORK_JOB_OVERDUE_S),
+        ("history of prefixes", trim_history, _TRIM_EVERY_S, _TRIM_EVERY_S + _NETWORK_JOB_OVERDUE_S),
         ("webhook", post_incidents, _TICK_S, _NETWORK_JOB_OVERDUE_S),
     ):
         job = gateway.watchdog.watch(Job(name, overdue_s))

@@ -82,6 +82,22 @@ class Suspicion(Struct, frozen=True):
     probed: bool = False
 
 
+class UnexplainedHit(Struct, frozen=True, kw_only=True):
+    """A tenant's latest hit on a proven route that its history did not explain, and that started a proof."""
+
+    route: str
+    replica: str
+    path: str
+    shapes: tuple[str, ...]
+    is_public: bool
+    cached_tokens: int
+    at: float
+    tries: int = 0  # at running its proof again
+    retry_at: float = 0
+    probed: bool = False
+    was_harmless: bool = False  # Its proofs were run again, and held.
+
+
 class Sample(Struct, frozen=True, array_like=True):
     """The timing of one cold probe, with its size both as counted and as estimated. It is stored as an array."""
 
@@ -130,6 +146,7 @@ class ProbeResults:
         self.canaries = mirror.open("canaries", ProbeOutcome)  # by replica and model
         self.quarantines = mirror.open("quarantines", Quarantine, _UNREADABLE_QUARANTINE)  # by replica
         self.suspicions = mirror.open("suspicions", Suspicion)  # by tenant
+        self.unexplained_hits = mirror.open("unexplained-hits", UnexplainedHit)  # by route and tenant
         self.calibrations = mirror.open("calibrations", Calibration)  # by route and kind of work
         self.in_use = mirror.open("in-use", float)  # the time of last use, by route, path and shape
         self.forms_in_use = mirror.open("forms-in-use", float)  # the time of last use, by tenant, model, path and form

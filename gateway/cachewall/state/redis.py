@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
@@ -93,6 +93,21 @@ class RedisStore:
         for key, value in values.items():
             arguments += [key, value]
         await self._client.run_script(redis_scripts.WRITE_DOCUMENTS, *arguments)
+
+    async def write_prefixes(self, entries: Sequence[tuple[int, float]]) -> None:
+        """Add entries to the history of prefixes, each with a time. An entry keeps its two earliest distinct times."""
+        words = " ".join(f"{entry:x} {at!r}" for entry, at in entries)
+        await self._client.run_script(redis_scripts.WRITE_PREFIXES, words)
+
+    async def read_prefixes(self, entries: Sequence[int]) -> Mapping[int, Sequence[float]]:
+        """Return the times of those entries that the history has."""
+        reply = await self._client.run_script(redis_scripts.READ_PREFIXES, " ".join(f"{entry:x}" for entry in entries))
+        return {int(entry, 16): list(map(float, times)) for entry, *times in reply}
+
+    async def trim_prefixes(self, keep: Retention) -> float:
+        """Drop old entries, and then the oldest of too many. Returns the latest time among the latter, or 0."""
+        oldest_kept = time.time() - keep.seconds
+        return float(await self._client.run_script(redis_scripts.TRIM_PREFIXES, oldest_kept, keep.records))
 
     async def hold_lease(self, holder: str, seconds: float) -> bool:
         """Take or extend the lease, and return whether that succeeded. Zero seconds gives it up."""

@@ -9,6 +9,7 @@
 | `requests` | Sorted set of records by the time that they ended |
 | `rate:TENANT`, `slots:TENANT` | Hash of the two debts and their time; sorted set of `ID:TOKENS` by expiry |
 | `documents:COLLECTION`, `lease` | Hash of key to JSON; the holder |
+| `prefixes` | Sorted set of `ENTRY` by its earliest time, and of `ENTRY+` by its second |
 
 In a script's arguments, a limit of 0 means that there is none.
 """
@@ -226,4 +227,49 @@ for i = 3, first_pair - 1 do
     redis.call('HDEL', key, ARGV[i])
 end
 redis.call('HINCRBY', PREFIX .. 'meta', 'changes:' .. collection, 1)
+""")
+
+# Adds to the history of prefixes. The argument has an entry and a time for each, all separated by spaces.
+WRITE_PREFIXES = _script("""
+local key = PREFIX .. 'prefixes'
+for entry, at in string.gmatch(ARGV[1], '(%S+) (%S+)') do
+    if redis.call('ZADD', key, 'NX', at, entry) == 0 then
+        local first = redis.call('ZSCORE', key, entry)
+        local later = at
+        if tonumber(at) < tonumber(first) then
+            redis.call('ZADD', key, at, entry)
+            later = first
+        end
+        local second = redis.call('ZSCORE', key, entry .. '+')
+        if tonumber(at) ~= tonumber(first) and (not second or tonumber(later) < tonumber(second)) then
+            redis.call('ZADD', key, later, entry .. '+')
+        end
+    end
+end
+""")
+
+# Returns a row for each of the entries that the history has: the entry, and its one or two times.
+READ_PREFIXES = _script("""
+local key = PREFIX .. 'prefixes'
+local rows = {}
+for entry in string.gmatch(ARGV[1], '%S+') do
+    local first = redis.call('ZSCORE', key, entry)
+    if first then
+        table.insert(rows, {entry, first, redis.call('ZSCORE', key, entry .. '+') or nil})
+    end
+end
+return rows
+""")
+
+# Drops old entries, and then the oldest of too many. Returns the latest time among the latter, or 0.
+TRIM_PREFIXES = _script("""
+local oldest_kept, max_entries = unpack(ARGV)
+
+local key = PREFIX .. 'prefixes'
+redis.call('ZREMRANGEBYSCORE', key, '-inf', '(' .. oldest_kept)
+local last_rank = integer(-1 - max_entries)
+local cut_at = redis.call('ZRANGE', key, last_rank, last_rank, 'WITHSCORES')[2]
+if not cut_at then return '0' end
+redis.call('ZREMRANGEBYRANK', key, 0, last_rank)
+return cut_at
 """)

@@ -28,6 +28,12 @@ _SUM_TOTALS = f"""
     FROM usage WHERE day BETWEEN ? AND ? GROUP BY day, tenant, model
 """
 _READ_DOCUMENTS = "SELECT group_concat(hex(key) || ':' || hex(value), ' ') FROM documents WHERE collection = ?"
+_WRITE_PREFIXES = """
+    INSERT INTO prefixes (entry, first) VALUES {rows} ON CONFLICT DO UPDATE
+    SET first = min(first, excluded.first), second = min(coalesce(second, 9e99), max(first, excluded.first))
+    WHERE excluded.first != first
+"""
+_READ_PREFIXES = "SELECT entry, first, second FROM prefixes WHERE entry IN (SELECT value FROM json_each(?))"
 _TAKE_LEASE = """
     INSERT INTO lease VALUES (1, :holder, :now + :seconds)
     ON CONFLICT DO UPDATE SET holder = :holder, until = excluded.until WHERE holder = :holder OR until <= :now
@@ -139,6 +145,31 @@ class SqliteStore:
         deleted_rows = [(collection, key) for key in delete]
         db.executemany("DELETE FROM documents WHERE collection = ? AND key = ?", deleted_rows)
         db.execute("INSERT INTO revisions VALUES (?, 1) ON CONFLICT DO UPDATE SET changes = changes + 1", [collection])
+
+    @_transaction
+    def write_prefixes(self, entries: Sequence[tuple[int, float]]) -> None:
+        """Add entries to the history of prefixes, each with a time. An entry keeps its two earliest distinct times."""
+        _insert_rows(self._db, _WRITE_PREFIXES, entries)
+
+    @_transaction
+    def read_prefixes(self, entries: Sequence[int]) -> Mapping[int, Sequence[float]]:
+        """Return the times of those entries that the history has."""
+        rows = self._db.execute(_READ_PREFIXES, [msgspec.json.encode(entries).decode()])
+        return {entry: [first] if second is None else [first, second] for entry, first, second in rows}
+
+    @_transaction
+    def trim_prefixes(self, keep: Retention) -> float:
+        """Drop old entries, and then the oldest of too many. Returns the latest time among the latter, or 0."""
+        db = self._db
+        db.execute("DELETE FROM prefixes WHERE first < ?", [time.time() - keep.seconds])
+        (count,) = db.execute("SELECT count(*) FROM prefixes").fetchone()
+        if count <= keep.records:
+            return 0
+        (cut_at,) = db.execute(
+            "SELECT first FROM prefixes ORDER BY first LIMIT 1 OFFSET ?", [count - keep.records - 1]
+        ).fetchone()
+        db.execute("DELETE FROM prefixes WHERE first <= ?", [cut_at])
+        return float(cut_at)
 
     @_transaction
     def hold_lease(self, holder: str, seconds: float) -> bool:

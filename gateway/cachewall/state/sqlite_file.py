@@ -39,6 +39,9 @@ _SCHEMA = f"""
     CREATE TABLE lease (one INTEGER PRIMARY KEY, holder TEXT NOT NULL, until REAL NOT NULL)
 """
 
+# A store of the same format may lack this table, and a release that does not know it leaves it alone.
+_PREFIXES_TABLE = "CREATE TABLE IF NOT EXISTS prefixes (entry INTEGER PRIMARY KEY, first REAL NOT NULL, second REAL)"
+
 # These add the tables of the database `saved` to those of the store. Doing that twice changes nothing.
 _MERGE_USAGE = f"INSERT INTO main.usage SELECT * FROM saved.usage WHERE true ON CONFLICT DO UPDATE SET {COUNT_MAXIMA}"
 _MERGE_ALL = (
@@ -187,6 +190,7 @@ def _open_database(path: Path, *, verify: bool = False) -> sqlite3.Connection:
     try:
         db.execute("BEGIN IMMEDIATE")
         _check_or_create_schema(db)
+        db.execute(_PREFIXES_TABLE)
         db.commit()
         if verify and db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise _DamagedError("the file is damaged")

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 
 from cachewall.config.settings import Settings
 from cachewall.config.values import RedisUrl
+from cachewall.state.exposure import ExposureLog
 from cachewall.state.ledger import Ledger
 from cachewall.state.limiter import Limiter, SharedLimits
 from cachewall.state.mirror import Mirror
+from cachewall.state.prefix_history import PrefixHistory
 from cachewall.state.probe_results import ProbeResults
 from cachewall.state.quota import SLOT_SECONDS, Reservation
 from cachewall.state.records import RequestRecord, Retention, day_of, month_of
@@ -53,6 +55,8 @@ class State:
         self.limiter = Limiter(shared_limits, self.writer)
         self.mirror = Mirror(self.store)
         self.probe_results = ProbeResults(self.mirror, self.writer)
+        self.prefix_history = PrefixHistory(self.store, self.mirror.open("history-cuts", float))
+        self.exposure = ExposureLog(self.store, self.writer)
         self._spool_error_logged = False
         self._outage_logged = False
         self._sync_job = Job("state sync", _SYNC_OVERDUE_S, essential=True)

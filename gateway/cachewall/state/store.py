@@ -1,6 +1,6 @@
 """The interface that the SQLite store and the Redis store both implement, and their errors."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from cachewall.config.problems import SetupError
@@ -44,7 +44,7 @@ class Revisions(NamedTuple):
 
 
 class Store(Protocol):
-    """Holds the usage ledger, collections of small documents, and one lease. Any call may raise `StoreError`."""
+    """Holds the usage ledger, small documents, the history of prefixes and a lease. Any call may raise `StoreError`."""
 
     async def connect(self) -> None:
         """Check the format, and make the store usable again after a failure."""
@@ -69,6 +69,15 @@ class Store(Protocol):
 
     async def write_documents(self, collection: str, values: Mapping[str, bytes], delete: Collection[str] = ()) -> None:
         """Put and delete documents atomically, and raise the collection's revision by one."""
+
+    async def write_prefixes(self, entries: Sequence[tuple[int, float]]) -> None:
+        """Add entries to the history of prefixes, each with a time. An entry keeps its two earliest distinct times."""
+
+    async def read_prefixes(self, entries: Sequence[int]) -> Mapping[int, Sequence[float]]:
+        """Return the times of those entries that the history has."""
+
+    async def trim_prefixes(self, keep: Retention) -> float:
+        """Drop old entries, and then the oldest of too many. Returns the latest time among the latter, or 0."""
 
     async def hold_lease(self, holder: str, seconds: float) -> bool:
         """Take or extend the lease, and return whether that succeeded. Zero seconds gives it up."""

@@ -59,6 +59,10 @@ class RequestLog:
         self.limit: str | None = None  # the one that refused it
         self.cost_nanos = 0
 
+        # The cache
+        self.public_prefix: str | None = None  # the name of the one that it shares
+        self.public_prefix_miss: str | None = None  # why it does not share one that it comes close to
+
         # The hold
         self.held_reason: str | None = None  # why it is held, or need not be
         self.deadline_seconds: float | None = None

@@ -84,6 +84,10 @@ def _log_fields(request: RequestLog, trace_id: str | None) -> dict[str, object]:
         line["cause"] = request.cause
     if request.held_reason:
         line["held_reason"] = request.held_reason
+    if request.public_prefix:
+        line["public_prefix"] = request.public_prefix
+    if request.public_prefix_miss:
+        line["public_prefix_miss"] = request.public_prefix_miss
     if request.queued_seconds:
         line["queued_seconds"] = round(request.queued_seconds, 4)
     if request.attempts:

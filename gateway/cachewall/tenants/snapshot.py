@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from cachewall.config.load import Config
 from cachewall.config.policy import Policy
 from cachewall.tenants.authenticator import Authenticator
-from cachewall.upstreams.routes import Route, route_for
+from cachewall.upstreams.routes import Route, own_route_for, shared_route_for
 from cachewall.walls.keyring import Keyring
 from cachewall_wire.errors import ApiError
 
@@ -20,7 +20,7 @@ class ConfigSnapshot:
         self.authenticator = Authenticator(config)
         previous_secrets = [secret.value for secret in self.settings.previous_secrets]
         self.keyring = _keyring_for(self.settings.secret.value, *previous_secrets)
-        self._shared_routes_by_model = {model: route_for(self.settings, None, model) for model in self.settings.models}
+        self._shared_routes_by_model = {model: shared_route_for(self.settings, model) for model in self.settings.models}
         self._tenant_routes: dict[tuple[str, str], Route] = {}  # by tenant and model, made on first use
         self._users_by_route: dict[str, list[Policy]] = {}
 
@@ -69,7 +69,7 @@ class ConfigSnapshot:
             return shared_route
         key = (policy.tenant, model)
         if key not in self._tenant_routes:
-            self._tenant_routes[key] = route_for(self.settings, policy, model)
+            self._tenant_routes[key] = own_route_for(shared_route, policy)
         return self._tenant_routes[key]
 
     def fallbacks(self, policy: Policy, route: Route) -> list[Route]:
@@ -104,6 +104,10 @@ class ConfigSnapshot:
         if route.key not in self._users_by_route:
             self._users_by_route[route.key] = self._find_users(route)
         return self._users_by_route[route.key]
+
+    def is_only_observed(self, route: Route) -> bool:
+        """Return whether all of a route's tenants are only observed, so that no probe may be sent unasked."""
+        return all(policy.is_observed for policy in self.users(route))
 
     def group_of(self, policy: Policy) -> list[str]:
         """List the members of a tenant's group, itself included. The list is empty if it is in no group."""

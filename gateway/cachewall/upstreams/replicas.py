@@ -103,6 +103,7 @@ class Affinity(NamedTuple):
 
     prefix: bytes  # of its partition and the start of its prompt
     conversation: bytes  # of its partition and the start of its conversation
+    is_public: bool = False  # Its `prefix` is that of a public prefix, and so the same for every partition.
 
     @property
     def slot(self) -> int:
@@ -151,16 +152,21 @@ class ReplicaPool:
 
         Rendezvous hashing gives every process the same order, and moves few prefixes when a replica comes or
         goes. A conversation that had to move stays where it went, since its history is cached there.
+
+        All new conversations of a public prefix prefer one replica. They have a lower bound on its load, or they would
+        drive off the conversations that it has cached.
         """
         candidates = [replica for replica in replicas if replica.healthy] or replicas
         mean_load = (sum(replica.open_requests for replica in candidates) + 1) / len(candidates)
         load_bound = math.ceil(mean_load * _LOAD_FACTOR) + _LOAD_SLACK_REQUESTS
+        newcomers_bound = math.ceil(mean_load) + 1 if affinity.is_public else load_bound
         last_checksum = self._last_replicas[affinity.slot]
 
         def sort_key(replica: Replica) -> tuple[bool, bool, bool, bytes]:
             weight = blake2b(affinity.prefix + replica.name.encode(), digest_size=8).digest()
             is_new_to_it = affinity.checksum_with(replica) != last_checksum
-            return not replica.healthy, replica.open_requests >= load_bound, is_new_to_it, weight
+            is_full = replica.open_requests >= (newcomers_bound if is_new_to_it else load_bound)
+            return not replica.healthy, is_full, is_new_to_it, weight
 
         return sorted(replicas, key=sort_key)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from cachewall.config.policy import Policy, ReplicaConfig
 from cachewall.config.settings import Deadline, Settings, Upstream
 from cachewall.config.values import Secret
+from cachewall.dialects.public.declared import PublicPrefix, prefixes_of
 from cachewall.providers.kinds import Kind, Rendering, kind_speaking
 from cachewall.walls.ownership import account_of
 
@@ -28,6 +29,7 @@ class Route:
     max_output_tokens: int | None = None
     tokenizer: Path | None = None
     deadlines: tuple[Deadline, ...] = ()
+    public_prefixes: tuple[PublicPrefix, ...] = ()  # the longest first
 
     @cached_property
     def account(self) -> bytes:
@@ -64,11 +66,11 @@ class Route:
         return not self.kind.self_hosted and self.upstream.kind != "generic"
 
 
-def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
-    """Return a tenant's route to a model. It is on the operator's account unless the policy has credentials."""
+def shared_route_for(settings: Settings, model: str) -> Route:
+    """Return the route to a model on the operator's account."""
     model_settings = settings.models[model]
     upstream = settings.upstreams[model_settings.upstream]
-    shared_route = Route(
+    return Route(
         model=model,
         upstream_model=model_settings.name or model,
         upstream_name=model_settings.upstream,
@@ -82,10 +84,14 @@ def route_for(settings: Settings, policy: Policy | None, model: str) -> Route:
         max_output_tokens=model_settings.max_output_tokens,
         tokenizer=model_settings.tokenizer,
         deadlines=model_settings.deadlines,
+        public_prefixes=prefixes_of(model_settings.public_prefixes),
     )
-    if policy is None or model_settings.upstream not in policy.credentials:
-        return shared_route
-    credentials = policy.credentials[model_settings.upstream]
+
+
+def own_route_for(shared_route: Route, policy: Policy) -> Route:
+    """Return the same route on the account of a tenant that has credentials for its upstream."""
+    upstream = shared_route.upstream
+    credentials = policy.credentials[shared_route.upstream_name]
     return replace(
         shared_route,
         replicas=_without_shared_names(credentials.urls, upstream) or upstream.urls,

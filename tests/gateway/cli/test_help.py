@@ -12,6 +12,7 @@ OPTIONS = {
     "up": "--dir --port",
     "serve": "--config --workers --log-level",
     "usage": "--config --since --until --tenant --model --requests --json --csv",
+    "exposure": "--config --since --until --json",
     "check": "--config --json",
     "probe": "--config --json --intrusive",
     "incidents": "--config --since --until --json --csv",
@@ -20,8 +21,8 @@ OPTIONS = {
     "release": "--config --lift-cap",
     "erase": "--config --removed --json",
     "audit": "--base-url --model --api-key --other-api-key --other-base-url --other-model --api --api-version --n "
-    "--workers --trials --samples --alpha --prompt-tokens --warm-sends --context-tokens --from --budget-tokens --yes "
-    "--json --report",
+    "--workers --trials --samples --alpha --prompt-tokens --warm-sends --context-tokens --system --tools --from "
+    "--budget-tokens --yes --json --report",
     "key": "",
 }
 

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from cachewall.audit.check import Advance, Check
-from cachewall.audit.client import AuditClient, is_hit
+from cachewall.audit.client import AuditClient
 from cachewall.audit.outcome import Outcome
 from cachewall.audit.plan import Plan
 from cachewall.audit.statistics import fisher
@@ -37,7 +37,7 @@ class NeighbourCheck(Check):
 
     @property
     def estimated_tokens(self) -> int:
-        return (self.plan.trials * (3 + self.plan.warm_sends) + 2) * self.plan.prompt_tokens
+        return (self.plan.trials * (3 + self.plan.warm_sends) + 2) * self.plan.sent_tokens
 
     async def run(self, advance: Advance) -> None:
         if self.other is None:
@@ -65,7 +65,7 @@ class NeighbourCheck(Check):
             case "hit":
                 reply = await other.ask(prompt)
                 if not reply.error and not control.error:
-                    self._trials.append(_Trial(is_hit(reply), is_hit(control)))
+                    self._trials.append(_Trial(other.is_hit(reply), other.is_hit(control)))
             case "cold":
                 self._first_cold_trials += 1
 
@@ -108,6 +108,6 @@ async def _warm(client: AuditClient, prompt: str) -> Literal["hit", "cold", "fai
         reply = await client.ask(prompt)
         if reply.error:
             return "failed"
-        if is_hit(reply):
+        if client.is_hit(reply):
             return "hit"
     return "cold"

@@ -5,7 +5,7 @@ from statistics import median
 from typing import Literal, NamedTuple
 
 from cachewall.audit.check import Advance, Check
-from cachewall.audit.client import AuditClient, is_hit
+from cachewall.audit.client import AuditClient
 from cachewall.audit.outcome import Outcome, Verdict
 from cachewall.audit.plan import Plan
 from cachewall.audit.reply_fields import Fields, fields_of, is_server_time, number_in
@@ -52,7 +52,7 @@ class SignalsCheck(Check):
         calls_per_round = 4 + self.plan.warm_sends
         if self.other:
             calls_per_round += 2
-        return self.steps * calls_per_round * self.plan.prompt_tokens
+        return self.steps * calls_per_round * self.plan.sent_tokens
 
     async def run(self, advance: Advance) -> None:
         for _ in range(_ROUNDS):
@@ -66,7 +66,7 @@ class SignalsCheck(Check):
         miss = await self.first.ask(prompt, stream=stream)
         for _ in range(self.plan.warm_sends + 2):  # Behind a load balancer, a prompt may miss more than once.
             hit = await self.first.ask(prompt, stream=stream)
-            if is_hit(hit) or hit.error:
+            if self.first.is_hit(hit) or hit.error:
                 break
         second_hit = await self.first.ask(prompt, stream=stream)
         replies = [miss, hit, second_hit]

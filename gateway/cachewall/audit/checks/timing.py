@@ -41,7 +41,7 @@ class TimingCheck(Check):
 
     @property
     def estimated_tokens(self) -> int:
-        return self.steps // 2 * (2 + self.plan.warm_sends) * self.plan.prompt_tokens
+        return self.steps // 2 * (2 + self.plan.warm_sends) * self.plan.sent_tokens
 
     async def run(self, advance: Advance) -> None:
         trials = []

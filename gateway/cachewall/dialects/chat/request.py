@@ -1,7 +1,7 @@
 """The chat dialect: where the marker goes in a request, and what form the request has."""
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import GenerationOptions, Opening
+from cachewall.dialects.base import GenerationOptions, Opening, SystemText
 from cachewall.dialects.chat.fields import OPTIONAL_FIELDS, OPTIONAL_INNER_KEYS, REQUEST_FIELDS
 from cachewall.dialects.chat.reply import ChatBuilder
 from cachewall.dialects.choices.fields import BINDING_FIELDS, OUTPUT_FORM_FIELDS
@@ -52,6 +52,16 @@ class Chat(ChoicesDialect):
             if message["role"] not in SYSTEM_ROLES:
                 return Opening(system_text, first_turn=text_of(message.get("content")))
         return Opening(system_text, first_turn="")
+
+    def system_text(self, request: Json, rendering: Rendering) -> SystemText | None:
+        first = request["messages"][0]
+        if first["role"] not in SYSTEM_ROLES or _needs_system_message(request, rendering):
+            return None
+        return SystemText(first, "content", "text")
+
+    def turns(self, request: Json) -> list[Json]:
+        messages: list[Json] = request["messages"]
+        return messages
 
     def plant(self, request: Json, line: str) -> None:
         """Put `line` into the first message. A message of its own would be refused or lost by many chat templates."""

@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import Any, ClassVar
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import Dialect, GenerationOptions, Opening, longest_stop_bytes
+from cachewall.dialects.base import Dialect, GenerationOptions, Opening, SystemText, longest_stop_bytes
 from cachewall.dialects.conversations import layout_of
 from cachewall.dialects.counting import CountBuilder
 from cachewall.dialects.forms import Form
@@ -66,6 +66,14 @@ class Messages(Dialect):
     def opening(self, request: Json) -> Opening:
         system_text = without_billing_line(text_of(request.get("system")))
         return Opening(system_text, first_turn=text_of(request["messages"][0].get("content")))
+
+    def system_text(self, request: Json, rendering: Rendering) -> SystemText | None:
+        has_billing_block = rendering.caches_at_breakpoints and starts_with_plain_billing_block(request.get("system"))
+        return SystemText(request, "system", "text", lead=int(has_billing_block))
+
+    def turns(self, request: Json) -> list[Json]:
+        system = without_billing_line(text_of(request.get("system")))
+        return [{"role": "system", "content": system}, *request["messages"]]
 
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_tokens") or 0)

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import ClassVar
 
 from cachewall.dialects import forms
-from cachewall.dialects.base import KEEP_ALIVE_COMMENT, Dialect, GenerationOptions, Opening
+from cachewall.dialects.base import KEEP_ALIVE_COMMENT, Dialect, GenerationOptions, Opening, SystemText
 from cachewall.dialects.conversations import SYSTEM_ROLES, is_message, layout_of
 from cachewall.dialects.forms import Form
 from cachewall.dialects.json_values import Json, object_at, text_of, without
@@ -75,6 +75,16 @@ class Responses(Dialect):
             if turn.get("role") == "user":
                 return Opening(system_text, first_turn=text_of(turn.get("content")))
         return Opening(system_text, first_turn="")
+
+    def system_text(self, request: Json, rendering: Rendering) -> SystemText | None:
+        if _leading_tool_items(request):  # They may be printed first.
+            return None
+        if _marks_instructions(request, rendering):
+            return SystemText(request, "instructions", part_type="")
+        return SystemText(request["input"][0], "content", "input_text")
+
+    def turns(self, request: Json) -> list[Json]:
+        return [{"role": "system", "content": request.get("instructions")}, *_turns(request)]
 
     def output_tokens(self, request: Json) -> int:
         return int(request.get("max_output_tokens") or 0)
