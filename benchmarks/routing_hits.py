@@ -67,7 +67,7 @@ def random_routing():
     def random_order(pool, replicas, affinity):
         return rng.sample(replicas, len(replicas))
 
-    return patch.object(ReplicaPool, "order", random_order)
+    return patch.object(ReplicaPool, "rank", random_order)
 
 
 def main() -> None:
