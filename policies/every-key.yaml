@@ -2,7 +2,8 @@
 version: 1
 tenant: every-key
 profile: standard              # standard, strict, observe, or one from `profiles` in cachewall.yaml
-api_keys: []                   # "sha256:..." lines from `cachewall key`
+enabled: true                  # false: every request gets 403
+api_keys: []                   # "sha256:..." lines from `cachewall key`, or {hash, name, expires}
 # models: [chat]               # default: all
 
 cache:
@@ -25,6 +26,8 @@ limits:
   tokens_per_minute: unlimited
   tokens_per_day: unlimited    # by the calendar, in UTC
   tokens_per_month: unlimited
+  cost_per_day: unlimited      # in the currency of the models' prices
+  cost_per_month: unlimited
   concurrency: 256
   max_prompt_tokens: unlimited
 

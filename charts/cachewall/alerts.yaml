@@ -32,7 +32,12 @@ groups:
         expr: min(cachewall_config_valid{OWN}) == 0
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "A change to the configuration or a policy is not in force, revoked keys included. See the log."}
+        annotations: {summary: "A file or a managed tenant is not in force as it is written. See the console or the log."}
+      - alert: CachewallPolicyBroken
+        expr: max by (tenant) (cachewall_policy_broken{OWN}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The policy of {{ $labels.tenant }} is broken, so a key that its file has revoked may still work."}
       - alert: CachewallUpstreamErrors
         expr: >-
           sum by (model) (rate(cachewall_requests_total{OWN, outcome=~"upstream_.*"}[5m]))

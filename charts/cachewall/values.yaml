@@ -15,6 +15,7 @@ config:
   models: {}
 
 # Policies, by tenant. A change reaches running pods without a restart, as soon as the kubelet has synced it.
+# Tenants that are added with the admin API or `cachewall tenant` live in the store, and need no entry here.
 tenants: {}
 # ConfigMaps of your own, with a policy file under each key. One holds 1 MiB, or some thousands of tenants.
 existingTenantConfigMaps: []
@@ -62,6 +63,9 @@ service:
   type: ClusterIP
   port: 8080
   annotations: {}
+
+admin:                    # the console, the metrics and the API for tenants. No Ingress or load balancer ever carries it
+  allowFrom: []           # NetworkPolicy peers, such as your sign-up service and Prometheus. With any, no other pod reaches it
 
 ingress:                  # for the tenants' port only. Its annotations set ingress-nginx up for streams
   enabled: false

@@ -8,6 +8,9 @@ import sys
 import pytest
 import yaml
 
+from cachewall.config.policy import BUILT_IN_PROFILES, ApiKey
+from cachewall.config.policy_files import read_policy_file
+from cachewall.config.scanner import read_content
 from cachewall.tenants.keys import hash_key
 from charts.schema import CHART, schema
 from tests.support.auditing import Hosted
@@ -147,6 +150,9 @@ def test_each_example_installs_upgrades_rolls_back_and_serves(cluster, example, 
         ("tenants.acme.models={chat,nothing}", "nothing"),
         ("audit.enabled=true", "audit.keysSecret"),
         ("tenants.acme.api_keys={sk-plain}", "never a key itself"),
+        ("tenants.acme.api_keys[0].hash=sk-plain", "never a key itself"),
+        ("tenants.acme.limits.cost_per_day=5,tenants.acme.models={chat}", "has no prices"),
+        ("admin.allowFrom[0].podSelector.matchLabels.app=x,networkPolicy.enabled=false", "needs networkPolicy"),
         ("config.webhook.secret.file=../keys/hooks/key", "secretMounts"),
         ("securityContext.runAsUser=0", "runAsUser"),
         ("replicaCont=1", "replicaCont"),
@@ -237,6 +243,7 @@ def test_the_alerts_pass_promtool_and_name_metrics_that_exist(tmp_path, deploy, 
     gateway = deploy(upstream.url, settings={"admin": ADMIN})
     gateway.chat()
     gateway.deployment.command("quarantine", "pool")
+    gateway.deployment.write_policy("b", timing="sometimes")
     eventually(
         lambda: all(name in gateway.admin("/metrics").text for name in set(re.findall(r"cachewall_\w+", snapshot)))
     )
@@ -275,3 +282,24 @@ def test_the_memory_limit_follows_from_the_budget_unless_it_is_given(values, lim
     ]
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     assert container["resources"].get("limits", {}).get("memory") == limit
+
+
+def test_named_keys_and_budgets_install_and_the_admin_port_opens_only_to_those_named(cluster, tmp_path):
+    peer = {"podSelector": {"matchLabels": {"app": "sign-up"}}}
+    key = {"hash": hash_key("key"), "name": "ci", "expires": "2999-06-30"}
+    values = {
+        "admin": {"allowFrom": [peer]},
+        "config": {"models": {"chat": {"prices": {"input": 1}}}},
+        "tenants": {"acme": {"enabled": False, "api_keys": [key], "limits": {"cost_per_day": 0.5}}},
+    }
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    space = cluster.restricted("managed")
+    space.helm("install", "cachewall", CHART, "-f", EXAMPLES["bundled-backend-gpu"], "-f", tmp_path / "values.yaml")
+    for_tenants, for_admin = space.get("networkpolicy", "cachewall-admin")["spec"]["ingress"]
+    assert ("from" in for_tenants, for_tenants["ports"][0]["port"]) == (False, "http")
+    assert (for_admin["from"], for_admin["ports"][0]["port"]) == ([peer], "admin")
+    assert space.get("service", "cachewall-admin")["spec"]["type"] == "ClusterIP"
+
+    text = space.get("configmap", "cachewall-tenants")["data"]["acme.yaml"]
+    policy = read_policy_file(tmp_path, "acme.yaml", text.encode(), BUILT_IN_PROFILES, read_content).policy
+    assert (policy.enabled, policy.api_keys, policy.limits.cost_per_day) == (False, (ApiKey(**key),), 0.5)

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.deployment import ADMIN
+from tests.support.managed import api, call, command, sign_up
 from tests.support.servers import eventually, free_port
 
 pytestmark = pytest.mark.slow
@@ -26,6 +28,21 @@ def test_a_tenant_is_erased_on_every_replica_under_every_secret(start_backend, w
         before
     )
     assert [2 * int(backend.engine.store.data.any(dim=(0, 2, 3)).sum()) for backend in backends] == before
+
+
+@pytest.mark.without("probes")
+def test_a_managed_tenant_is_erased_under_each_of_its_identities_with_a_receipt(start_backend, deploy):
+    backend = start_backend()
+    gateway = deploy(backend.url, kind="cachewall", settings={"admin": ADMIN})
+    for _ in range(2):
+        assert call(gateway, sign_up(gateway, "acme"), messages=STORY, max_tokens=1).status_code == 200
+        api(gateway, "DELETE", "/tenants/acme")
+    eventually(backend.is_idle)
+    pages = backend.stats()["pages"]["cached"]
+    receipt = command(gateway.deployment, "erase", "acme", "--removed", "--json")["receipt"]
+    assert (receipt["complete"], receipt["pages"], backend.stats()["pages"]["cached"]) == (True, pages, 0)
+    [erasure] = api(gateway, "GET", "/tenants/acme/evidence").json()["erasures"]
+    assert (erasure["receipt"], erasure["pages"] > 0) == (receipt["id"], True)
 
 
 @pytest.mark.parametrize(

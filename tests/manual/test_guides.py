@@ -1,5 +1,6 @@
 """The tutorial and the guides work when their steps are followed in order. Stand-ins replace vLLM and the providers."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -187,3 +188,20 @@ def test_the_production_guides_values_render(tmp_path):
     rendered = run_example(guide.step("sh", "helm upgrade"), replaced, cwd=ROOT)
     kinds = {resource["kind"] for resource in yaml.safe_load_all(rendered) if resource}
     assert {"Deployment", "StatefulSet", "PrometheusRule"} <= kinds
+
+
+def test_the_guide_to_running_tenants_with_two_workers(engine, redis, tmp_path):
+    replacements = in_place_of_vllm(engine) | {"redis://127.0.0.1:6379": redis.url}
+    guide = Walkthrough("docs/guides/saas.md", tmp_path, replacements)
+    cachewall("init", tmp_path)
+    guide.write("cachewall.yaml")
+    with guide.serving("cachewall serve"):
+        guide.run("cachewall probe")
+        lines = guide.run("signs a tenant up").splitlines()
+        assert re.fullmatch(r"\d+ requests were served, and then: 429", lines[0])
+        assert lines[1:3] == ["after revocation: 401", "wrote initech.html"]
+        served = int(lines[0].split()[0])
+        assert "initech,chat,demo," + str(served) in guide.run("--by tag")
+    evidence = json.loads(cachewall("evidence", "initech", "--json", "-c", tmp_path / "cachewall.yaml").stdout)
+    assert evidence["requests"]["proven"] == served > 1
+    assert f"Your {served} requests" in (tmp_path / "initech.html").read_text()

@@ -72,7 +72,7 @@ def test_each_yaml_example_loads_in_its_place(text, tmp_path, monkeypatch):
 def test_every_command_and_option_in_the_text_exists():
     text = "\n".join(page.read_text() for page in PAGES)
     options_by_command = {}
-    for command, rest in re.findall(r"`cachewall ((?:audit (?=[a-z]))?[a-z]+)([^`]*)`", text):
+    for command, rest in re.findall(r"`cachewall ((?:(?:audit|tenant|key) (?=[a-z]))?[a-z]+)([^`]*)`", text):
         options_by_command.setdefault(command, set()).update(re.findall(r"--[a-z-]+", rest))
     assert len(options_by_command) > 8
     for command, options in options_by_command.items():

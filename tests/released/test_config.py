@@ -10,6 +10,9 @@ from tests.released.scenarios import understood_config
 
 def without_new_keys(today, recorded):
     """Leave out of today's data the keys that the release did not have, at every depth."""
+    if isinstance(today, dict) and isinstance(recorded, str):  # A key was its hash alone, and now may have more.
+        assert (today["name"], today["expires"]) == (None, None)
+        return today["hash"]
     if isinstance(today, dict) and isinstance(recorded, dict):
         return {key: without_new_keys(value, recorded[key]) for key, value in today.items() if key in recorded}
     if isinstance(today, list) and isinstance(recorded, list) and len(today) == len(recorded):

@@ -10,8 +10,10 @@ import pytest
 
 from cachewall.state.sqlite_file import FILE_NAME
 from tests.support.engine import words
+from tests.support.managed import call, command
 from tests.support.redis import RedisServer
 from tests.support.requests import PATHS, plain
+from tests.support.servers import eventually
 
 
 @pytest.mark.parametrize("store", ["sqlite", "redis"])
@@ -41,4 +43,11 @@ def test_the_ledger_and_every_closed_wall_are_kept_and_old_proofs_are_made_again
         assert partition["chat"]["verdict"] == "unproven"
         assert partition["messages"]["state"] == "marker"
         assert gateway.gateway.probe_results.calibrations
+        command(deployment, "tenant", "add", "acme")
+        key = command(deployment, "key", "add", "acme", "ci", "--json")["key"]
+        eventually(lambda: call(gateway, key).status_code == 200)
+    assert command(deployment, "evidence", "b", "--json")["requests"]["not_recorded"] == 1
+    assert [row["key"] for row in command(deployment, "usage", "--tenant", "b", "--by", "key", "--json")["usage"]] == [
+        "(none)"
+    ]
     assert "cannot be read" not in caplog.text

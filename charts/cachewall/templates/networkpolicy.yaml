@@ -31,3 +31,21 @@ spec:
       {{- end }}
     {{- end }}
 {{- end }}
+{{- with .Values.admin.allowFrom }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "cachewall.fullname" $ }}-admin
+  labels: {{- include "cachewall.labels" (list $ "admin") | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "cachewall.selector" (list $ "gateway") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: http
+    - from: {{ toJson . }}
+      ports:
+        - port: admin
+{{- end }}

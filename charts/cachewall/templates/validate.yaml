@@ -49,10 +49,26 @@
 {{- range $tenant, $policy := .Values.tenants }}
   {{- $keys := get ($policy | default dict) "api_keys" | default list }}
   {{- range kindIs "slice" $keys | ternary $keys (list $keys) }}
-    {{- if not (regexMatch "(?i)^sha256:[0-9a-f]{64}$" (toString .)) }}
+    {{- $hash := . }}
+    {{- if kindIs "map" . }}{{ $hash = .hash }}{{ end }}
+    {{- if not (regexMatch "(?i)^sha256:[0-9a-f]{64}$" (toString $hash)) }}
       {{- fail (printf "tenants.%s.api_keys takes the sha256: lines of `cachewall key`, never a key itself" $tenant) }}
     {{- end }}
   {{- end }}
+{{- end }}
+{{- range $tenant, $policy := .Values.tenants }}
+  {{- $limits := get ($policy | default dict) "limits" | default dict }}
+  {{- $models := get ($policy | default dict) "models" | default list }}
+  {{- $budgets := without (list (toString $limits.cost_per_day) (toString $limits.cost_per_month)) "<nil>" "unlimited" "none" }}
+  {{- if and $budgets (not (or $models $policy.profile)) }}{{ $models = keys $config.models }}{{ end }}
+  {{- range kindIs "slice" $models | ternary $models (list $models) }}
+    {{- if and $budgets (not (get $config.models (toString .)).prices) }}
+      {{- fail (printf "tenants.%s has a limit on cost, and the model %v has no prices" $tenant .) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.admin.allowFrom (not .Values.networkPolicy.enabled) }}
+  {{- fail "admin.allowFrom needs networkPolicy.enabled" }}
 {{- end }}
 {{- range regexFindAll "[.][.]/keys/[^/]+" (toYaml (list $config .Values.tenants)) -1 }}
   {{- if not (has (base .) $.Values.secretMounts) }}

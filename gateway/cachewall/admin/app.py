@@ -1,8 +1,7 @@
 """The routes of the admin port. All that show anything need the admin token."""
 
 import asyncio
-import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,8 +13,11 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from cachewall.admin import login
+from cachewall.admin.openapi import openapi_document
 from cachewall.admin.page import render_console, render_login, stylesheet
+from cachewall.admin.queries import whole_number
 from cachewall.admin.status import PAGE_SIZE, TenantQuery, status_of
+from cachewall.admin.tenant_api import Handler, TenantApi
 from cachewall.admin.tenants import LevelGauge
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.health import health_routes
@@ -23,7 +25,7 @@ from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
 from cachewall_wire.body import read_body
 from cachewall_wire.disconnect import ClientGoneError
-from cachewall_wire.errors import ApiError, invalid, openai_error
+from cachewall_wire.errors import ApiError, openai_error
 from cachewall_wire.job_thread import JobThread
 
 _MAX_FORM_BYTES = 8192
@@ -34,8 +36,6 @@ _PRIVATE_HEADERS = {
     "x-content-type-options": "nosniff",
 }
 _PROMETHEUS_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-Handler = Callable[[Request], Awaitable[Response]]
 
 
 class AdminApp:
@@ -61,7 +61,11 @@ class AdminApp:
             Route("/login", self._log_in, methods=["POST"]),
             Route("/logout", _log_out, methods=["POST"]),
             Route("/style.css", Response(stylesheet(), media_type="text/css")),
+            Route("/api/openapi.json", self._with_login(_openapi, _unauthorized)),
         ]
+        for path, by_method in TenantApi(self._gateway).handlers().items():
+            handler = self._with_login(partial(_dispatch, by_method), _unauthorized)
+            routes.append(Route(path, handler, methods=list(by_method)))
         return Router([*routes, *health_routes(self._gateway)])
 
     def _with_login(self, handler: Handler, refuse: Callable[[], Response]) -> Handler:
@@ -137,6 +141,14 @@ class AdminApp:
         return b""
 
 
+async def _dispatch(by_method: dict[str, Handler], request: Request) -> Response:
+    return await by_method["GET" if request.method == "HEAD" else request.method](request)
+
+
+async def _openapi(_: Request) -> Response:
+    return JSONResponse(openapi_document())
+
+
 async def _log_out(request: Request) -> Response:
     response = RedirectResponse("./", 303)
     response.delete_cookie(login.COOKIE)
@@ -165,16 +177,10 @@ def _unauthorized() -> Response:
 
 
 def _parse_query(request: Request) -> TenantQuery:
-    def whole_number(name: str, default: int) -> int:
-        text = request.query_params.get(name, str(default))
-        if not re.fullmatch(r"[0-9]{1,7}", text):
-            raise invalid("`offset` and `limit` must be whole numbers.")
-        return int(text)
-
     return TenantQuery(
         text=request.query_params.get("q", ""),
-        offset=whole_number("offset", 0),
-        limit=min(whole_number("limit", PAGE_SIZE), _MAX_PAGE_SIZE),
+        offset=whole_number(request, "offset", 0),
+        limit=min(whole_number(request, "limit", PAGE_SIZE), _MAX_PAGE_SIZE),
     )
 
 

@@ -76,12 +76,12 @@ def new_session(token: str, secret: str) -> str:
 
 
 async def is_authenticated(request: Request, token: str, secret: str, token_checker: TokenChecker) -> bool:
-    """Return whether a request has the admin token, or else a session cookie that has not expired."""
+    """Return whether a request has the admin token, or only reads and has a session cookie that has not expired."""
     authorization = request.headers.get("authorization", "").encode("latin-1")
     scheme, _, given = authorization.partition(b" ")
     if scheme.lower() == b"bearer":
         return await token_checker.matches(request, given, token)
-    if len(token) < MIN_TOKEN_CHARACTERS:
+    if len(token) < MIN_TOKEN_CHARACTERS or request.method not in ("GET", "HEAD"):
         return False
     cookie = request.cookies.get(COOKIE, "")
     expires, _, _ = cookie.partition(".")

@@ -47,6 +47,9 @@ async def status_of(gateway: Gateway, query: TenantQuery) -> Json:
             "incidents": len(incidents),
         },
         "state_failure": gateway.state.failure,
+        "config_problems": [
+            {**each.problem._asdict(), "tenant": each.tenant} for each in gateway.snapshot.config.problems
+        ],
         "models": list(gateway.snapshot.settings.models),
         "matching_tenants": len(matching),
         "tenants": tenant_rows,

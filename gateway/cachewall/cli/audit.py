@@ -14,7 +14,9 @@ from cachewall.audit.outcome import EXIT_STATUS, Audit, Outcome, audit_of
 from cachewall.audit.plan import Plan, Target
 from cachewall.audit.recorded import by_kind, read_trials
 from cachewall.audit.run import AuditRun, prepare_audit
-from cachewall.cli.output import UsageError, print_json, print_line, print_table, printable
+from cachewall.cli.output import print_json, print_line, print_table
+from cachewall.config.problems import UsageError
+from cachewall.reports.rows import printable
 
 _INTRUSIVE_CHECKS = ("canary", "boundary")
 _INTRUSIVE_WARNING = """The checks canary and boundary cancel requests and send over-long prompts. Both can trip

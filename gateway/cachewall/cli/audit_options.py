@@ -8,7 +8,7 @@ import typer
 
 from cachewall.audit.plan import Api, Plan
 from cachewall.cli.audit_targets import AZURE_API_VERSION, checked_target, first_target
-from cachewall.cli.output import UsageError
+from cachewall.config.problems import UsageError
 
 CheckName = Literal["canary", "neighbour", "timing", "boundary", "signals", "all"]
 

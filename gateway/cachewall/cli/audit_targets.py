@@ -4,8 +4,8 @@ import os
 from urllib.parse import urlsplit
 
 from cachewall.audit.plan import Api, Target
-from cachewall.cli.output import UsageError
 from cachewall.config import values
+from cachewall.config.problems import UsageError
 
 AZURE_API_VERSION = "2024-10-21"
 

@@ -9,9 +9,9 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from cachewall.cli.output import UsageError
 from cachewall.config.load import Config
 from cachewall.config.policy import ReplicaConfig
+from cachewall.config.problems import UsageError
 from cachewall.config.values import Secret
 from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall_wire.errors import ApiError

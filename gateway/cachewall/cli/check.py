@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 
 from cachewall.calls.size import load_tokenizers
 from cachewall.cli.output import print_json, print_line, print_table
-from cachewall.cli.session import idle_gateway
+from cachewall.cli.session import has_store, idle_gateway, load_managed_tenants, read_proven_engines
 from cachewall.config.load import Config, load_config
-from cachewall.config.policy import Policy
-from cachewall.config.problems import ConfigError
+from cachewall.config.policy import ManagedPolicy, Policy
+from cachewall.config.problems import ConfigError, UsageError, suggest
+from cachewall.config.warnings import tenant_warnings
 from cachewall.isolation.report import report_of
 from cachewall.probes.costs import DayOfProbes, day_of_probes
 from cachewall.probes.prober import Prober
 from cachewall.proxy.gateway import Gateway
-from cachewall.state.sqlite_file import FILE_NAME
+from cachewall.state.state import durability_warnings
 from cachewall.state.store import StoreDownError
-from cachewall.upstreams.routes import Route
 
 _ROTATION_WARNING = (
     "a new secret changes every marker, which breaks signed thinking blocks in conversations begun before it"
 )
-_READING_WAIT_S = 3
 
 Json = dict[str, Any]
 
@@ -31,18 +30,19 @@ class _Report(NamedTuple):
     tenants: dict[str, Json]
     probe_budgets: dict[str, DayOfProbes]  # by upstream
     state_failure: str | None
+    warnings: list[str]
 
 
-def run_check(path: Path, *, as_json: bool) -> None:
-    """Print what a configuration comes to. Raises `ConfigError` if it is not valid."""
+def run_check(path: Path, tenant: str | None, *, as_json: bool) -> None:
+    """Print what a configuration comes to, for all tenants or for one. Raises `ConfigError` if it is not valid."""
     try:
         config = load_config(path)
+        report = asyncio.run(_build_report(config, tenant))
     except ConfigError as error:
         if as_json:
             print_json({"ok": False, "errors": [problem._asdict() for problem in error.problems]})
         raise
-    report = asyncio.run(_build_report(config))
-    warnings = _warnings(config, report.state_failure)
+    warnings = report.warnings
     if as_json:
         print_json(
             {
@@ -55,8 +55,8 @@ def run_check(path: Path, *, as_json: bool) -> None:
             }
         )
         return
-    for tenant, description in report.tenants.items():
-        _print_tenant(tenant, description)
+    for name, description in report.tenants.items():
+        _print_tenant(name, description)
     for name, budget in report.probe_budgets.items():
         print_line(f"upstream {name}: {_format_budget(budget)}")
     for warning in warnings:
@@ -64,50 +64,57 @@ def run_check(path: Path, *, as_json: bool) -> None:
     print_line(f"{path} is valid. Tenants: {len(report.tenants)}. Models: {len(config.settings.models)}.")
 
 
-def _warnings(config: Config, state_failure: str | None) -> list[str]:
-    warnings = list(config.warnings)
-    if config.settings.previous_secrets:
-        warnings.append(_ROTATION_WARNING)
-    if state_failure:
-        warnings.append(f"Redis was not read, so no proof is shown and everything counts as unproven: {state_failure}")
-    return warnings
-
-
-async def _build_report(config: Config) -> _Report:
-    """Judge every tenant's routes. This writes nothing to the store, and sends no prompt."""
-    load_tokenizers(config)
-    async with idle_gateway(config, with_state=False) as gateway:
+async def _build_report(file_config: Config, only_tenant: str | None) -> _Report:
+    """Judge the tenants' routes. This writes nothing to the store, and sends no prompt."""
+    load_tokenizers(file_config)
+    async with idle_gateway(file_config, with_state=False) as gateway:
         state_failure = await _read_state(gateway)
+        config = gateway.snapshot.config
+        if problems := [each.problem for each in config.problems if only_tenant in (None, each.tenant)]:
+            raise ConfigError(*problems)
+        if only_tenant is not None and only_tenant not in config.policies:
+            reason = f"Redis was not read: {state_failure}" if state_failure else suggest(only_tenant, config.policies)
+            raise UsageError(f"there is no such tenant; {reason}")
+        await read_proven_engines(gateway)
         prober = Prober(gateway)
-        # A stored proof stands only if the engine is still the same, so those that have one are read.
-        routes = _routes_with_proofs(gateway, prober)
-        await gateway.replica_pool.discover(routes)
-        await gateway.isolation.engines.read_due(routes, _READING_WAIT_S)
+        names = sorted(config.policies) if only_tenant is None else [only_tenant]
         return _Report(
-            tenants={tenant: _describe_tenant(gateway, policy) for tenant, policy in sorted(config.policies.items())},
+            tenants={name: _describe_tenant(gateway, config.policies[name]) for name in names},
             probe_budgets={name: day_of_probes(prober, name) for name in config.settings.upstreams},
             state_failure=state_failure,
+            warnings=await _warnings(gateway, names, state_failure),
         )
 
 
+async def _warnings(gateway: Gateway, tenants: list[str], state_failure: str | None) -> list[str]:
+    config = gateway.snapshot.config
+    warnings = list(config.warnings)
+    if any(isinstance(config.policies[name], ManagedPolicy) for name in tenants):
+        about_tenants = tenant_warnings(config.settings, config.policies)
+        if len(tenants) == 1:
+            about_tenants = (warning for warning in about_tenants if warning.startswith(f"{tenants[0]} "))
+        warnings = list(dict.fromkeys([*warnings, *about_tenants]))
+        warnings += await durability_warnings(gateway.state.store)
+    if config.settings.previous_secrets:
+        warnings.append(_ROTATION_WARNING)
+    if state_failure:
+        effect = "no proof or managed tenant is shown and everything counts as unproven"
+        warnings.append(f"Redis was not read, so {effect}: {state_failure}")
+    return warnings
+
+
 async def _read_state(gateway: Gateway) -> str | None:
-    """Read the store, and return why Redis could not be read, if so. A folder with no store is left without one."""
-    location = gateway.snapshot.settings.state
-    if isinstance(location, Path):
-        if (location / FILE_NAME).is_file():
-            await gateway.state.read_once()
+    """Read the store, and return why Redis could not be read, if so."""
+    if not has_store(gateway.snapshot.settings):
         return None
     try:
         await gateway.state.read_once()
+        await load_managed_tenants(gateway)
     except StoreDownError as error:
+        if not gateway.state.is_shared:
+            raise
         return error.reason
     return None
-
-
-def _routes_with_proofs(gateway: Gateway, prober: Prober) -> list[Route]:
-    # The key of a proof begins with the three parts of its route's key.
-    route_keys = {"\t".join(key.split("\t")[:3]) for key in gateway.probe_results.proofs}
-    return [route for route in prober.routes() if route.key in route_keys]
 
 
 def _describe_tenant(gateway: Gateway, policy: Policy) -> Json:
@@ -116,6 +123,7 @@ def _describe_tenant(gateway: Gateway, policy: Policy) -> Json:
     routes = [snapshot.route(policy, model) for model in snapshot.models_of(policy)]
 
     shown_policy = asdict(policy)
+    shown_policy.pop("incarnation", None)
     shown_policy["api_keys"] = len(policy.api_keys)
     shown_policy["models"] = [route.model for route in routes]
     shown_policy["credentials"] = {}

@@ -15,9 +15,10 @@ from cachewall.audit.run import prepare_audit
 from cachewall.cli.audit import print_summary, write_report
 from cachewall.cli.backend import LocalBackend, listen_on_or_near, local_backend, running_backend, wait_until_ready
 from cachewall.cli.init import CONFIG_NAME, initialize, key_file
-from cachewall.cli.output import UsageError, usage_errors
+from cachewall.cli.output import usage_errors
 from cachewall.cli.session import idle_gateway
 from cachewall.config.load import Config, load_config
+from cachewall.config.problems import UsageError
 from cachewall.probes.on_demand import probe_everything
 from cachewall.probes.prober import Prober
 from cachewall.service.process import Listeners, gateway_service

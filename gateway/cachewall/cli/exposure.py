@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from cachewall.cli.output import print_json, print_line, print_table
-from cachewall.cli.times import Window
 from cachewall.config.load import load_settings
 from cachewall.config.settings import Prices, Settings
 from cachewall.isolation.openings import LEAST_TENANTS, CommonPrefix, common_prefixes
+from cachewall.reports.times import Window
 from cachewall.state.exposure import HitTotals, read_openings, read_totals
 from cachewall.state.records import Counts, day_of
 from cachewall.state.state import open_store

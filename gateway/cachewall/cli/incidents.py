@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 
 from cachewall.cli.output import Format, print_line, print_rows
-from cachewall.cli.times import Window, iso
 from cachewall.config.load import load_settings
 from cachewall.config.settings import Settings
+from cachewall.reports.times import Window, iso
 from cachewall.state.incidents import Incident
 from cachewall.state.state import State
 

@@ -1,15 +1,17 @@
 """The commands and their options. Each imports what it needs when it runs, so that all start quickly."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from cachewall.cli.audit_options import audit
-from cachewall.cli.output import Format, UsageError, usage_errors
-from cachewall.cli.times import window_of
+from cachewall.cli.options import DEFAULT_CONFIG, AsCsv, AsJson, ConfigFile, Since, Tenant, Until
+from cachewall.cli.output import output_format, usage_errors
+from cachewall.cli.tenant_options import key_commands, tenant_commands
+from cachewall.config.problems import UsageError
+from cachewall.reports.times import window_of
 
 app = typer.Typer(
     help="A multi-tenant gateway for LLM APIs that keeps each tenant's prompt cache apart.",
@@ -21,19 +23,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-ConfigFile = Annotated[Path, typer.Option("--config", "-c", metavar="FILE", help="The gateway's configuration.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
-Since = Annotated[
-    str | None,
-    typer.Option(metavar="TIME", help="Start at this time, in UTC: 2026-12, 2026-12-25, 2026-12-25T14:00 or 2h (ago)."),
-]
-Until = Annotated[
-    str | None,
-    typer.Option(metavar="TIME", help="End at this time, written as for --since. A day or a month counts to its end."),
-]
-
-_DEFAULT_CONFIG = Path("cachewall.yaml")
 _REPLICA_HELP = "The replica's name, such as pool/vllm-0:8000, or its URL."
 
 
@@ -73,7 +62,7 @@ def up(
 
 @app.command()
 def serve(
-    config: ConfigFile = _DEFAULT_CONFIG,
+    config: ConfigFile = DEFAULT_CONFIG,
     workers: Annotated[
         int, typer.Option(metavar="N", min=1, max=256, help="How many processes to run. More than one needs Redis.")
     ] = 1,
@@ -89,11 +78,14 @@ def serve(
 
 @app.command()
 def usage(
-    config: ConfigFile = _DEFAULT_CONFIG,
+    config: ConfigFile = DEFAULT_CONFIG,
     since: Since = None,
     until: Until = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Show only this tenant.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Show only this model.")] = None,
+    by: Annotated[
+        Literal["key", "user", "tag"] | None, typer.Option(help="Divide each row by API key, by user or by tag.")
+    ] = None,
     requests: Annotated[bool, typer.Option("--requests", help="Show a row for each request, not each day.")] = False,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
@@ -102,19 +94,22 @@ def usage(
 
     These are the true counts, with the cache hits that tenants may not be shown.
     """
-    from cachewall.cli.usage import UsageFilter, list_requests, list_usage
+    from cachewall.cli.usage import list_requests, list_usage
+    from cachewall.reports.usage import UsageFilter
 
     usage_filter = UsageFilter(window_of(since, until), tenant, model)
-    output = _output_format(as_json=as_json, as_csv=as_csv)
+    output = output_format(as_json=as_json, as_csv=as_csv)
+    if requests and by:
+        raise UsageError("choose one of --requests and --by")
     if requests:
         list_requests(config, usage_filter, output)
     else:
-        list_usage(config, usage_filter, output)
+        list_usage(config, usage_filter, by, output)
 
 
 @app.command()
 def exposure(
-    config: ConfigFile = _DEFAULT_CONFIG, since: Since = None, until: Until = None, as_json: AsJson = False
+    config: ConfigFile = DEFAULT_CONFIG, since: Since = None, until: Until = None, as_json: AsJson = False
 ) -> None:
     """Show what crossed between tenants, and the price of isolation.
 
@@ -127,19 +122,23 @@ def exposure(
 
 
 @app.command()
-def check(config: ConfigFile = _DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+def check(
+    config: ConfigFile = DEFAULT_CONFIG,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Show only this tenant.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Validate the configuration, and show each tenant's walls.
 
     It also shows each tenant's effective policy, and what probes may cost. It sends no prompt.
     """
     from cachewall.cli.check import run_check
 
-    run_check(config, as_json=as_json)
+    run_check(config, tenant, as_json=as_json)
 
 
 @app.command()
 def probe(
-    config: ConfigFile = _DEFAULT_CONFIG,
+    config: ConfigFile = DEFAULT_CONFIG,
     as_json: AsJson = False,
     intrusive: Annotated[
         bool, typer.Option("--intrusive", help="Also send requests that can trip a faulty engine.")
@@ -157,7 +156,7 @@ def probe(
 
 @app.command()
 def incidents(
-    config: ConfigFile = _DEFAULT_CONFIG,
+    config: ConfigFile = DEFAULT_CONFIG,
     since: Since = None,
     until: Until = None,
     as_json: AsJson = False,
@@ -166,13 +165,13 @@ def incidents(
     """List incidents, newest first."""
     from cachewall.cli.incidents import list_incidents
 
-    list_incidents(config, window_of(since, until), _output_format(as_json=as_json, as_csv=as_csv))
+    list_incidents(config, window_of(since, until), output_format(as_json=as_json, as_csv=as_csv))
 
 
 @app.command()
 def served(
     replica: Annotated[str, typer.Argument(metavar="REPLICA", help=_REPLICA_HELP)],
-    config: ConfigFile = _DEFAULT_CONFIG,
+    config: ConfigFile = DEFAULT_CONFIG,
     since: Since = None,
     until: Until = None,
     as_json: AsJson = False,
@@ -181,13 +180,13 @@ def served(
     """List the tenants that a replica has served."""
     from cachewall.cli.replicas import list_served
 
-    list_served(config, replica, window_of(since, until), _output_format(as_json=as_json, as_csv=as_csv))
+    list_served(config, replica, window_of(since, until), output_format(as_json=as_json, as_csv=as_csv))
 
 
 @app.command()
 def quarantine(
     replica: Annotated[str | None, typer.Argument(metavar="REPLICA", help=_REPLICA_HELP)] = None,
-    config: ConfigFile = _DEFAULT_CONFIG,
+    config: ConfigFile = DEFAULT_CONFIG,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="The reason to record.")] = "by the operator",
     as_json: AsJson = False,
 ) -> None:
@@ -197,13 +196,13 @@ def quarantine(
     """
     from cachewall.cli.replicas import run_quarantine
 
-    run_quarantine(config, replica, reason, _output_format(as_json=as_json))
+    run_quarantine(config, replica, reason, output_format(as_json=as_json))
 
 
 @app.command()
 def release(
     replica: Annotated[str, typer.Argument(metavar="REPLICA", help=_REPLICA_HELP)],
-    config: ConfigFile = _DEFAULT_CONFIG,
+    config: ConfigFile = DEFAULT_CONFIG,
     lift_cap: Annotated[
         bool, typer.Option("--lift-cap", help="Also lift the cap on prompt length that a boundary probe has set.")
     ] = False,
@@ -216,32 +215,60 @@ def release(
 
 @app.command()
 def erase(
-    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="The tenant's name.")],
-    config: ConfigFile = _DEFAULT_CONFIG,
+    tenant: Tenant,
+    config: ConfigFile = DEFAULT_CONFIG,
     removed: Annotated[bool, typer.Option("--removed", help="Accept a tenant whose policy is already gone.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Zero all that a tenant has left in the bundled backend.
 
-    It asks every replica. It exits with 1 if one of them failed, and 3 if one is of a kind that cannot erase.
+    It asks every replica, and gives a receipt, which goes into the tenant's evidence. It exits with 1 if a
+    replica failed, and 3 if one is of a kind that cannot erase.
     """
     from cachewall.cli.erase import run_erase
 
-    raise typer.Exit(run_erase(config, tenant, _output_format(as_json=as_json), removed=removed))
+    raise typer.Exit(run_erase(config, tenant, output_format(as_json=as_json), removed=removed))
 
 
 app.command()(audit)
 
 
 @app.command()
-def key() -> None:
-    """Print a new API key, and its hash for a policy's api_keys."""
-    from cachewall.tenants.keys import hash_key, new_key
+def evidence(
+    tenant: Tenant,
+    config: ConfigFile = DEFAULT_CONFIG,
+    since: Since = None,
+    until: Until = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the page to this file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Gather the evidence of one tenant's isolation.
 
-    secret = new_key()
-    typer.echo(f"{secret}\n{hash_key(secret)}")
-    if sys.stdout.isatty():
-        typer.echo("Give the first line to the tenant, and add the second to its api_keys.", err=True)
+    For whole days in UTC, it has each model's walls and proofs, how the tenant's requests were treated, and the
+    incidents and erasures that concern it. It names no other tenant, so you can hand it over.
+    """
+    from cachewall.cli.evidence import run_evidence
+
+    run_evidence(config, tenant, window_of(since, until), html, as_json=as_json)
+
+
+@app.command("import")
+def import_configuration(
+    gateway: Annotated[Literal["litellm"], typer.Argument(metavar="litellm", help="The gateway that it is from.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Its config.yaml.")],
+    folder: Annotated[Path, typer.Option("--dir", metavar="DIR", help="The folder to write to.")] = Path(),
+) -> None:
+    """Write a configuration from that of a LiteLLM proxy.
+
+    It lists by line what it could not carry over. Nothing is overwritten.
+    """
+    from cachewall.cli.import_litellm import run_import
+
+    run_import(file, folder)
+
+
+app.add_typer(tenant_commands, name="tenant")
+app.add_typer(key_commands, name="key")
 
 
 # The backend parses all of its arguments itself, even `--help`.
@@ -251,16 +278,6 @@ def backend(context: typer.Context) -> None:
     from cachewall.cli.backend import COMMAND
 
     os.execv(COMMAND[0], [*COMMAND, *context.args])
-
-
-def _output_format(*, as_json: bool, as_csv: bool = False) -> Format:
-    if as_json and as_csv:
-        raise UsageError("choose one of --json and --csv")
-    if as_json:
-        return "json"
-    if as_csv:
-        return "csv"
-    return "table"
 
 
 def main() -> None:

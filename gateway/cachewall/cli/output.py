@@ -1,6 +1,5 @@
 """Writing to a terminal. Text from files and from users is shown as text, never as markup, escapes or formulas."""
 
-import csv
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,17 +8,11 @@ from typing import Literal
 
 import msgspec
 
-from cachewall.config.problems import ConfigError, SetupError
-from cachewall_wire.errors import UnsupportedLibraryError
+from cachewall.config.problems import ConfigError, SetupError, UsageError
+from cachewall.reports.rows import Table, cell_text, encode_json, printable
+from cachewall_wire.errors import ApiError, UnsupportedLibraryError
 
 Format = Literal["table", "json", "csv"]
-
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
-_JSON_ENCODER = msgspec.json.Encoder(decimal_format="number")
-
-
-class UsageError(SetupError):
-    """The command cannot do what was asked."""
 
 
 @contextmanager
@@ -31,16 +24,20 @@ def usage_errors() -> Iterator[None]:
         for problem in error.problems:
             print_error(str(problem))
         sys.exit(2)
-    except (SetupError, UnsupportedLibraryError) as error:
+    except (SetupError, ApiError, UnsupportedLibraryError) as error:
         print_error(str(error))
         sys.exit(2)
 
 
-def printable(text: str) -> str:
-    """Replace each control character with its Python escape, so that the terminal does not act on it."""
-    if text.isprintable():
-        return text
-    return "".join(map(_escape, text))
+def output_format(*, as_json: bool, as_csv: bool = False) -> Format:
+    """Return the format that a command's options ask for."""
+    if as_json and as_csv:
+        raise UsageError("choose one of --json and --csv")
+    if as_json:
+        return "json"
+    if as_csv:
+        return "csv"
+    return "table"
 
 
 def print_line(text: str) -> None:
@@ -55,21 +52,18 @@ def print_error(message: str) -> None:
 
 def print_json(value: object) -> None:
     """Print indented JSON. A `Decimal` becomes a number with all of its digits."""
-    print(msgspec.json.format(_JSON_ENCODER.encode(value)).decode())
+    print(msgspec.json.format(encode_json(value)).decode())
 
 
 def print_rows(name: str, columns: Sequence[str], rows: Sequence[Sequence[object]], output: Format) -> None:
     """Print rows in the chosen format. `name` says in the plural what they are, and is their key in JSON."""
     if output == "json":
-        print_json({name: [dict(zip(columns, row, strict=True)) for row in rows]})
+        print_json(Table(name, columns, rows).as_json())
     elif output == "csv":
-        writer = csv.writer(sys.stdout)
-        writer.writerow(columns)
-        for row in rows:
-            writer.writerow(map(_csv_cell, row))
+        sys.stdout.write(Table(name, columns, rows).as_csv())
     elif rows:
         numeric_columns = {index for index, value in enumerate(rows[0]) if type(value) in (int, Decimal)}
-        text_rows = [list(map(_cell_text, row)) for row in rows]
+        text_rows = [list(map(cell_text, row)) for row in rows]
         print_table([columns, *text_rows], right=numeric_columns)
     else:
         print(f"No {name} recorded.")
@@ -88,29 +82,3 @@ def print_table(rows: Iterable[Sequence[str]], *, indent: str = "", right: Colle
                 cells.append(cell.ljust(widths[index]))
         line = indent + "  ".join(cells)
         print(line.rstrip())
-
-
-def _escape(character: str) -> str:
-    if character.isprintable():
-        return character
-    return repr(character).strip("'")
-
-
-def _cell_text(value: object) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, list | tuple):
-        return " ".join(map(str, value))
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    return str(value)
-
-
-def _csv_cell(value: object) -> str:
-    """Write a value so that a spreadsheet does not run it as a formula, even if it splits cells at semicolons."""
-    parts = []
-    for part in printable(_cell_text(value)).split(";"):
-        if part.lstrip(' "').startswith(_FORMULA_STARTS):
-            part = "'" + part
-        parts.append(part)
-    return ";".join(parts)

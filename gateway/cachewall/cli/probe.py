@@ -7,12 +7,13 @@ from pathlib import Path
 
 import uvloop
 
-from cachewall.cli.output import print_json, print_line, print_table, printable
+from cachewall.cli.output import print_json, print_line, print_table
 from cachewall.cli.session import idle_gateway
 from cachewall.config.load import Config, load_config
 from cachewall.probes.on_demand import Results, Row, probe_everything
 from cachewall.probes.prober import Prober
 from cachewall.probes.webhook import deliver_incidents
+from cachewall.reports.rows import printable
 from cachewall.telemetry.logs import configure_logging
 
 _SUMMARY_BY_STATUS = {

@@ -8,14 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from cachewall.cli.output import Format, UsageError, print_line, print_rows
-from cachewall.cli.times import Window, iso
+from cachewall.cli.output import Format, print_line, print_rows
+from cachewall.cli.tenants import visiting_tenants
 from cachewall.cli.usage import read_requests
-from cachewall.config.load import load_config, load_settings
-from cachewall.config.problems import ConfigError, suggest
+from cachewall.config.load import Config, load_settings, load_valid_part
+from cachewall.config.policy import Policy
+from cachewall.config.problems import ConfigError, UsageError, suggest
 from cachewall.config.settings import Settings
+from cachewall.reports.times import Window, iso
 from cachewall.state.probe_results import ProbeResults, Quarantine
 from cachewall.state.state import State
+from cachewall.state.store import StoreError
 from cachewall.upstreams.replicas import replica_name, short_url
 
 Result = TypeVar("Result")
@@ -25,10 +28,11 @@ def list_served(path: Path, replica: str, window: Window, output: Format) -> Non
     """Print the tenants that a replica served. A request counts if any attempt of it reached the replica."""
     settings = load_settings(path)
     records = asyncio.run(read_requests(settings, window))
+    configured = _configured_replicas(path, settings)
     recorded_names: set[str] = set()
     for record in records:
         recorded_names.update(record.replicas)
-    names = _resolve_names(path, settings, replica, recorded_names)
+    names = _resolve_names(settings, configured, replica, recorded_names)
 
     by_tenant = defaultdict(list)
     for record in records:
@@ -50,11 +54,12 @@ def list_served(path: Path, replica: str, window: Window, output: Format) -> Non
 def run_quarantine(path: Path, replica: str | None, reason: str, output: Format) -> None:
     """Put a replica in quarantine, if one is named, and print all that are."""
     settings = load_settings(path)
+    configured = _configured_replicas(path, settings) if replica else []
 
     def quarantine(probe_results: ProbeResults) -> list[list[object]]:
         quarantines = probe_results.quarantines
         if replica:
-            for name in _resolve_names(path, settings, replica, quarantines):
+            for name in _resolve_names(settings, configured, replica, quarantines):
                 now = time.time()
                 quarantines.put(name, Quarantine(reason, now))
                 probe_results.incidents.record("quarantine", name, "", reason, "mend the replica", subject=str(now))
@@ -66,11 +71,12 @@ def run_quarantine(path: Path, replica: str | None, reason: str, output: Format)
 def run_release(path: Path, replica: str, *, lift_cap: bool) -> None:
     """End a replica's quarantine. With `lift_cap`, also forget the caps that boundary probes have set on it."""
     settings = load_settings(path)
+    configured = _configured_replicas(path, settings)
 
     def release(probe_results: ProbeResults) -> list[str]:
         caps = {key: boundary.cap_tokens for key, boundary in probe_results.boundaries.items() if boundary.cap_tokens}
         capped_replicas = {key: key.partition("\t")[0] for key in caps}
-        names = _resolve_names(path, settings, replica, [*probe_results.quarantines, *capped_replicas.values()])
+        names = _resolve_names(settings, configured, replica, [*probe_results.quarantines, *capped_replicas.values()])
         messages = []
         for name in sorted(names):
             if name in probe_results.quarantines:
@@ -104,12 +110,13 @@ def _with_probe_results(settings: Settings, change: Callable[[ProbeResults], Res
     return asyncio.run(visit())
 
 
-def _resolve_names(path: Path, settings: Settings, given: str, stored_names: Collection[str]) -> set[str]:
+def _resolve_names(
+    settings: Settings, configured: list[tuple[str, str]], given: str, stored_names: Collection[str]
+) -> set[str]:
     """Return the full names of the replicas that the operator means.
 
     `given` is a replica's name with or without its upstream, or its URL; or an upstream, for all of its replicas.
     """
-    configured = _configured_replicas(path, settings)
     all_names = {name for name, _ in configured} | set(stored_names)
     wanted = given
     if "://" in given:
@@ -131,8 +138,13 @@ def _configured_replicas(path: Path, settings: Settings) -> list[tuple[str, str]
     replicas = []
     for upstream_name, upstream in settings.upstreams.items():
         replicas += [(replica_name(upstream_name, replica), replica.url) for replica in upstream.urls]
-    with suppress(ConfigError):  # A broken policy must not keep the operator from acting.
-        for policy in load_config(path).policies.values():
+    with suppress(ConfigError, StoreError):  # Neither must keep the operator from acting on the other replicas.
+        for policy in asyncio.run(_all_policies(load_valid_part(path))):
             for upstream_name, credentials in policy.credentials.items():
                 replicas += [(replica_name(upstream_name, replica), replica.url) for replica in credentials.urls]
     return replicas
+
+
+async def _all_policies(config: Config) -> list[Policy]:
+    async with visiting_tenants(config) as visit:
+        return list(visit.config.policies.values())

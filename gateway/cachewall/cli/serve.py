@@ -10,8 +10,9 @@ from pathlib import Path
 import uvloop
 
 from cachewall.calls.size import load_tokenizers
-from cachewall.cli.output import UsageError, usage_errors
+from cachewall.cli.output import usage_errors
 from cachewall.config.load import Config, load_config
+from cachewall.config.problems import UsageError
 from cachewall.config.settings import Settings
 from cachewall.config.values import Address, RedisUrl
 from cachewall.service.process import Listeners, Service, gateway_service

@@ -13,13 +13,14 @@ import uvloop
 
 from cachewall.cli.backend import LocalBackend, listen_on_or_near, local_backend, running_backend, wait_until_ready
 from cachewall.cli.init import ADMIN_TOKEN_NAME, CONFIG_NAME, initialize, key_file
-from cachewall.cli.output import print_error, printable
+from cachewall.cli.output import print_error
 from cachewall.cli.serve import open_listener, raise_open_file_limit
 from cachewall.config.document import read_text
 from cachewall.config.load import Config, load_config
-from cachewall.config.policy import Policy
+from cachewall.config.policy import DefaultPolicy, Policy
 from cachewall.config.settings import Admin
 from cachewall.config.values import Address, Secret
+from cachewall.reports.rows import printable
 from cachewall.service.process import Listeners, gateway_service
 from cachewall.telemetry.logs import configure_logging
 from cachewall.tenants.keys import hash_key
@@ -89,7 +90,7 @@ def _print_greeting(config: Config, listeners: Listeners, admin: Admin) -> None:
         print(f"The console is at {console_url}/, with the token {admin.token.value}")
     for policy in config.policies.values():
         models = [model for model in config.settings.models if policy.allows(model)]
-        if models:
+        if models and not isinstance(policy, DefaultPolicy):
             _print_example_request(url, policy, models[0], _stored_key(config.path.parent, policy))
     print(flush=True)
 
@@ -126,6 +127,6 @@ def _stored_key(folder: Path, policy: Policy) -> str | None:
     """Return the key that `init` wrote for a tenant, if its policy still accepts it."""
     with suppress(ValueError):
         key = read_text(key_file(folder, policy.tenant)).strip()
-        if hash_key(key) in policy.api_keys:
+        if any(each.hash == hash_key(key) for each in policy.api_keys):
             return key
     return None

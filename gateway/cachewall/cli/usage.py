@@ -3,20 +3,27 @@
 import asyncio
 import time
 from contextlib import aclosing
-from decimal import Decimal
+from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
 
 from cachewall.cli.output import Format, print_rows
-from cachewall.cli.times import Window, iso
 from cachewall.config.load import load_settings
 from cachewall.config.settings import Settings
-from cachewall.state.records import Counts, RequestRecord, UsageKey, day_of
+from cachewall.reports.times import Window, iso
+from cachewall.reports.usage import (
+    COUNT_COLUMNS,
+    Grouping,
+    LedgerPart,
+    UsageFilter,
+    count_cells,
+    read_ledger,
+    usage_table,
+)
+from cachewall.state.records import Counts, RequestRecord
 from cachewall.state.state import open_store
 
 _DAY_S = 86400
-_COUNT_COLUMNS = [name.removesuffix("_nanos") for name in Counts._fields]
-_TOKEN_AND_COST_COLUMNS = [name for name in _COUNT_COLUMNS if not name.endswith("requests")]
+_TOKEN_AND_COST_COLUMNS = [name for name in COUNT_COLUMNS if not name.endswith("requests")]
 _REQUEST_COLUMNS = [
     "id",
     "tenant",
@@ -33,33 +40,17 @@ _REQUEST_COLUMNS = [
 ]
 
 
-class UsageFilter(NamedTuple):
-    """Which part of the ledger to show. A tenant or a model of None means all."""
-
-    window: Window
-    tenant: str | None
-    model: str | None
-
-    def matches(self, row: UsageKey | RequestRecord) -> bool:
-        """Return whether a row is of the tenant and the model."""
-        return self.tenant in (None, row.tenant) and self.model in (None, row.model)
-
-
-def list_usage(path: Path, usage_filter: UsageFilter, output: Format) -> None:
-    """Print a row for each day, tenant and model. A table has shorter headings, and ends with the total."""
-    usage = asyncio.run(_read_usage(load_settings(path), usage_filter.window))
-    rows = []
-    total = Counts()
-    for key, counts in sorted(usage.items()):
-        if usage_filter.matches(key):
-            rows.append([*key, *_count_cells(counts).values()])
-            total = total.plus(counts)
-    columns = _COUNT_COLUMNS
+def list_usage(path: Path, usage_filter: UsageFilter, by: Grouping | None, output: Format) -> None:
+    """Print the sums. A table has shorter headings, and ends with the total unless its rows overlap."""
+    ledger = asyncio.run(_read_ledger(load_settings(path), usage_filter, by))
+    name, columns, rows = usage_table(ledger, usage_filter, by)
     if output == "table":
-        columns = [name.removesuffix("_tokens").removesuffix("_requests") for name in columns]
-        if len(rows) > 1:
-            rows.append(["total", "", "", *_count_cells(total).values()])
-    print_rows("usage", [*UsageKey._fields, *columns], rows, output)
+        if len(rows) > 1 and by != "tag":
+            matching = (counts for key, counts in ledger.usage.items() if usage_filter.matches(key))
+            total = {"day": "total", **count_cells(reduce(Counts.plus, matching, Counts()))}
+            rows = [*rows, [total.get(column) for column in columns]]
+        columns = [column.removesuffix("_tokens").removesuffix("_requests") for column in columns]
+    print_rows(name, columns, rows, output)
 
 
 def list_requests(path: Path, usage_filter: UsageFilter, output: Format) -> None:
@@ -77,14 +68,14 @@ async def read_requests(settings: Settings, window: Window) -> list[RequestRecor
         return await store.requests(max(window.since, oldest), window.until)
 
 
-async def _read_usage(settings: Settings, window: Window) -> dict[UsageKey, Counts]:
+async def _read_ledger(settings: Settings, usage_filter: UsageFilter, by: Grouping | None) -> LedgerPart:
     async with aclosing(open_store(settings)) as store:
         await store.connect()
-        return await store.usage(day_of(window.since), day_of(window.until))
+        return await read_ledger(store, usage_filter, with_tallies=by is not None)
 
 
 def _request_row(record: RequestRecord) -> list[object]:
-    cells = _count_cells(record.counts)
+    cells = count_cells(record.counts)
     return [
         record.id,
         record.tenant,
@@ -99,14 +90,3 @@ def _request_row(record: RequestRecord) -> list[object]:
         bool(record.counts.partial_requests),
         *(cells[name] for name in _TOKEN_AND_COST_COLUMNS),
     ]
-
-
-def _count_cells(counts: Counts) -> dict[str, object]:
-    """Return the counts by column, with costs in whole units of the currency."""
-    cells: dict[str, object] = {}
-    for name, value in counts._asdict().items():
-        if name.endswith("_nanos"):
-            cells[name.removesuffix("_nanos")] = Decimal(value).scaleb(-9).normalize()
-        else:
-            cells[name] = value
-    return cells

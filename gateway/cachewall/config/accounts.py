@@ -52,7 +52,7 @@ def correct_unsafe_policies(settings: Settings, policies: Mapping[str, Policy]) 
             f"UNSAFE: {tenant} has `dedicated: true` on {upstream}, but {other_user} has the same account. "
             "It counts as shared; give the tenant a key or a server of its own"
         )
-    for tenant, neighbour in _find_timing_conflicts(settings, corrected).items():
+    for tenant, neighbour in find_timing_conflicts(settings, corrected).items():
         corrected[tenant] = replace(corrected[tenant], timing="auto")
         warnings.append(
             f"UNSAFE: {tenant} has `timing: off`, but shares an account with {neighbour}, which has "
@@ -121,7 +121,7 @@ def _tenant_accounts(settings: Settings, policies: Mapping[str, Policy]) -> dict
     return tenants_by_account
 
 
-def _find_timing_conflicts(settings: Settings, policies: Mapping[str, Policy]) -> dict[str, str]:
+def find_timing_conflicts(settings: Settings, policies: Mapping[str, Policy]) -> dict[str, str]:
     """Map each tenant with `timing: off` that shares a cache with one that has `timing: always` to that neighbour."""
     never_held = [policy for policy in policies.values() if policy.timing == "off"]
     always_held = [policy for policy in policies.values() if policy.timing == "always"]

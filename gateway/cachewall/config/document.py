@@ -39,6 +39,7 @@ class Document:
     root: Node
     read_file: ReadFile  # for the secret files that it names
     secret_files: dict[str, Content] = field(default_factory=dict, repr=False)  # those that were read, by path
+    holds_secrets: bool = False  # It gives its secrets as values, and may name no file or variable.
 
     def read_named_file(self, path: Path) -> str:
         """Read a file that the document names. Raises as `read_text` does."""
@@ -48,7 +49,7 @@ class Document:
 
     def problem(self, keys: KeyPath, message: str) -> Problem:
         """Make a problem with the value at `keys`, on the line of the deepest of those keys that the file has."""
-        place = _format_key_path(keys)
+        place = format_key_path(keys)
         if place:
             message = f"{place}: {message}"
         return Problem(str(self.path), self.deepest_node(keys).line, message)
@@ -117,6 +118,11 @@ def _decode(data: Content) -> str:
         raise ValueError(f"cannot be read: {describe_failure(data)}")
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"is larger than {MAX_FILE_BYTES} bytes")
+    return decode_text(data)
+
+
+def decode_text(data: bytes) -> str:
+    """Decode a file of any size. Raises as `read_text` does."""
     try:
         return data.decode(_detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -136,7 +142,7 @@ def _detect_encoding(data: bytes) -> str:
     return "utf-8-sig"
 
 
-def _format_key_path(keys: KeyPath) -> str:
+def format_key_path(keys: KeyPath) -> str:
     """Write keys as `models.chat.fallbacks[0]`."""
     text = ""
     for key in keys:

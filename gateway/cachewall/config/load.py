@@ -1,8 +1,7 @@
 """Loads cachewall.yaml and the policies that it points to, as one consistent whole."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,14 +9,17 @@ from cachewall.config.accounts import correct_unsafe_policies
 from cachewall.config.document import Document, describe_failure, parse_document
 from cachewall.config.files import FileCopies
 from cachewall.config.policy import Policy, Profile
-from cachewall.config.policy_files import PolicyFile, read_policy_file, update_policy_file
-from cachewall.config.problems import ConfigError, Problem
-from cachewall.config.profiles import resolve_profiles
+from cachewall.config.policy_files import PolicyFile, read_policy_file, update_policy_file, with_profile
+from cachewall.config.problems import ConfigError, Problem, StandingProblem
+from cachewall.config.profiles import default_policy, resolve_profiles
 from cachewall.config.reader import read_as
 from cachewall.config.scanner import POLICY_SUFFIXES, Content, Contents, FileScanner, read_content
+from cachewall.config.selection import locate, select_policies
 from cachewall.config.settings import LedgerSettings, Settings
-from cachewall.config.validation import policy_problems, settings_problems
+from cachewall.config.validation import default_profile_problems, settings_problems
 from cachewall.config.warnings import config_warnings
+
+_MAX_PROBLEMS = 20  # that a reload reports
 
 
 class Sources(NamedTuple):
@@ -37,6 +39,16 @@ class Config:
     policies: Mapping[str, Policy]  # by tenant, each with its profile applied
     warnings: tuple[str, ...]
     sources: Sources = field(compare=False, repr=False)
+    problems: tuple[StandingProblem, ...] = ()  # why some of the files or of the managed tenants are not in force
+    former_tenants: frozenset[str] = frozenset()  # managed once, and so not to be given a default profile
+
+
+class _Basis(NamedTuple):
+    """Settings, and the entries of the folder of policies that they name."""
+
+    settings: Settings
+    profiles: Mapping[str, Profile]
+    entries: Mapping[str, Content]
 
 
 def load_config(path: Path) -> Config:
@@ -45,6 +57,11 @@ def load_config(path: Path) -> Config:
     Raises `ConfigError` with every problem that can be told apart from the others.
     """
     return Loader(path, FileCopies({}, FileScanner({}))).load()
+
+
+def load_valid_part(path: Path) -> Config:
+    """Load a configuration without its broken policies, so that they keep an operator from no other tenant."""
+    return Loader(path, FileCopies({}, FileScanner({}))).load(allow_broken_policies=True)
 
 
 def load_settings(path: Path) -> Settings:
@@ -74,39 +91,90 @@ class Loader:
             self._profiles = earlier.profiles
             self._policy_files = dict(earlier.policy_files)
 
-    def load(self, max_problems: int | None = None) -> Config:
-        """Load and check the whole configuration. Raises `ConfigError`, with at most `max_problems`."""
+    def load(self, *, allow_broken_policies: bool = False) -> Config:
+        """Load and check the whole configuration. Raises `ConfigError`."""
+        basis, problems = self._read_basis()
+        files, policy_problems = self._read_policies(basis, last_good={})
+        if problems or (policy_problems and not allow_broken_policies):
+            raise ConfigError(*problems, *(each.problem for each in policy_problems))
+        return self._assemble(basis, files, policy_problems)
+
+    def reload(self, in_force: Config) -> Config:
+        """Take every change that is valid. The result's `problems` say why the others were not taken.
+
+        A broken policy keeps its last good version. cachewall.yaml keeps its own if it is broken, or if it would leave
+        a tenant with no valid policy; changes to the policies are then still taken.
+        """
+        last_good = in_force.sources.policy_files
+        try:
+            basis, settings_errors = self._read_basis()
+            if settings_errors:
+                raise ConfigError(*settings_errors)
+        except ConfigError as error:
+            problems = [StandingProblem(problem) for problem in error.problems]
+        else:
+            is_same_folder = basis.settings.policies == in_force.settings.policies
+            files, problems = self._read_policies(basis, last_good if is_same_folder else {}, _MAX_PROBLEMS)
+            if all(name in files for name in last_good if name in basis.entries):
+                return self._assemble(basis, files, problems)
+
+        entries = self._files.folder(str(in_force.settings.policies))
+        if isinstance(entries, int):
+            return replace(in_force, problems=tuple(problems[:_MAX_PROBLEMS]))
+        basis = _Basis(in_force.settings, in_force.sources.profiles, entries)
+        files, more_problems = self._read_policies(basis, last_good, _MAX_PROBLEMS)
+        return self._assemble(basis, files, list(dict.fromkeys(problems + more_problems))[:_MAX_PROBLEMS])
+
+    def _read_basis(self) -> tuple[_Basis, list[Problem]]:
+        """Read cachewall.yaml. Returns the problems that leave the policies readable, and raises for any other."""
         self._files.start_load()
         document = parse_document(self._path, self._files.file(str(self._path)), self._files.file)
         settings = _read_settings(document)
         self._update_profiles(resolve_profiles(document, settings))
         entries = self._list_policy_folder(document, settings.policies)
+        problems = [*settings_problems(document, settings)]
+        problems += default_profile_problems(document, settings, self._profiles)
+        return _Basis(settings, self._profiles, entries), problems
 
-        self._forget_other_folders(settings.policies)
-        policy_files: dict[str, PolicyFile] = {}
+    def _read_policies(
+        self, basis: _Basis, last_good: Mapping[str, PolicyFile], max_problems: int | None = None
+    ) -> tuple[dict[str, PolicyFile], list[StandingProblem]]:
+        """Return the policies that are valid together, by the names of their files, and why any other is not."""
+        folder = basis.settings.policies
+        self._forget_other_folders(folder)
+        self._policy_files = {name: file for name, file in self._policy_files.items() if name in basis.entries}
+        fallbacks = {}
+        for name, file in last_good.items():
+            if current := with_profile(file, basis.profiles):
+                fallbacks[name] = current
 
-        def find_problems() -> Iterator[Problem]:
-            yield from settings_problems(document, settings)
-            for name in self._policy_names(settings.policies, entries):
-                try:
-                    policy_files[name] = self._read_policy(settings.policies, name, entries[name])
-                except ConfigError as error:
-                    yield from error.problems
-            yield from policy_problems(list(policy_files.values()), settings)
+        candidates = {}
+        problems = []
+        for name in self._policy_names(folder, basis.entries):
+            try:
+                candidates[name] = self._read_policy(basis, name)
+            except ConfigError as error:
+                tenant = last_good[name].policy.tenant if name in last_good else None
+                problems += [StandingProblem(problem, tenant) for problem in error.problems]
+                if name in fallbacks:
+                    candidates[name] = fallbacks[name]
+        files, conflicts = select_policies(candidates, fallbacks, basis.settings)
+        problems += map(locate, conflicts[:max_problems])
+        return files, list(dict.fromkeys(problems))[:max_problems]
 
-        problems = list(islice(find_problems(), max_problems))
-        if problems:
-            self._policy_files = {name: file for name, file in self._policy_files.items() if name in entries}
-            raise ConfigError(*problems)
-        self._policy_files = dict(policy_files)
-        self._files.forget_unused()
-
-        policies_as_written = {file.policy.tenant: file.policy for file in policy_files.values()}
+    def _assemble(self, basis: _Basis, files: dict[str, PolicyFile], problems: list[StandingProblem]) -> Config:
+        settings = basis.settings
+        if not problems:  # Otherwise a file that is not in use just now may be what mends them.
+            self._files.forget_unused()
+        policies_as_written = {file.policy.tenant: file.policy for file in files.values()}
+        for issuer in settings.issuers:
+            if default := default_policy(issuer, basis.profiles):
+                policies_as_written[default.tenant] = default
         policies, warnings = correct_unsafe_policies(settings, policies_as_written)
-        warnings += _unread_entry_warnings(settings.policies, entries.keys() - policy_files.keys())
+        warnings += _unread_entry_warnings(settings.policies, basis.entries.keys() - files.keys())
         warnings += config_warnings(settings, policies)
-        sources = Sources(dict(self._files.contents), self._profiles, policy_files)
-        return Config(self._path, settings, policies, tuple(warnings), sources)
+        sources = Sources(dict(self._files.contents), basis.profiles, files)
+        return Config(self._path, settings, policies, tuple(warnings), sources, tuple(problems))
 
     def _update_profiles(self, profiles: dict[str, Profile]) -> None:
         """Take the new profiles, but keep the object of each that is unchanged: policies compare them by identity."""
@@ -134,14 +202,15 @@ class Loader:
             names.remove(self._path.name)
         return names
 
-    def _read_policy(self, folder: Path, name: str, content: Content) -> PolicyFile:
+    def _read_policy(self, basis: _Basis, name: str) -> PolicyFile:
+        content = basis.entries[name]
         file = None
         earlier = self._policy_files.get(name)
         if earlier is not None:
-            file = update_policy_file(earlier, content, self._profiles, self._files.file)
+            file = update_policy_file(earlier, content, basis.profiles, self._files.file)
         if file is None:
-            file = read_policy_file(folder, name, content, self._profiles, self._files.file)
             self._on_progress()
+            file = read_policy_file(basis.settings.policies, name, content, basis.profiles, self._files.file)
         self._policy_files[name] = file
         return file
 

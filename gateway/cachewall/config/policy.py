@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 
 import re2
 
-from cachewall.config.values import FORMAT_VERSION, KeyHash, Limit, Name, Secret, Url, Version
+from cachewall.config.values import FORMAT_VERSION, Expiry, KeyHash, Limit, Money, Name, Secret, Url, Version
 
 
 @lru_cache(maxsize=4096)
@@ -66,6 +66,8 @@ class Limits:
     tokens_per_minute: Limit = None
     tokens_per_day: Limit = None
     tokens_per_month: Limit = None
+    cost_per_day: Money = None
+    cost_per_month: Money = None
     concurrency: Limit = 256
     max_prompt_tokens: Limit = None
 
@@ -73,6 +75,27 @@ class Limits:
     def counts_tokens(self) -> bool:
         """Whether any limit is on the tokens of all requests together."""
         return bool(self.tokens_per_minute or self.tokens_per_day or self.tokens_per_month)
+
+    @property
+    def counts_cost(self) -> bool:
+        """Whether there is a budget in money."""
+        return bool(self.cost_per_day or self.cost_per_month)
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    """One of a tenant's keys, known only by its hash."""
+
+    SHORTHAND: ClassVar[str] = "hash"
+
+    hash: KeyHash
+    name: Name | None = None
+    expires: Expiry | None = None
+
+    @property
+    def label(self) -> str:
+        """What the ledger calls the key: its name, or else the start of its hash."""
+        return self.name or self.hash[: len("sha256:") + 8]
 
 
 @dataclass(frozen=True)
@@ -116,8 +139,59 @@ class Policy(Profile):
 
     version: Version = FORMAT_VERSION
     tenant: Name
-    api_keys: tuple[KeyHash, ...] = field(default=(), repr=False)
+    enabled: bool = True
+    api_keys: tuple[ApiKey, ...] = field(default=(), repr=False)
     credentials: Mapping[str, Credential] = field(default_factory=dict)  # by upstream
+
+    @property
+    def identity(self) -> str:
+        """What the tenant's salts, canaries and sealed ids derive from."""
+        return self.tenant
+
+    @property
+    def status_name(self) -> str:
+        """The name under which the console shows the tenant's level."""
+        return self.tenant
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManagedPolicy(Policy):
+    """The policy of a tenant that lives in the store."""
+
+    incarnation: str  # random, and new each time that the name is added
+
+    @property
+    def identity(self) -> str:
+        """What the tenant's salts, canaries and sealed ids derive from. No earlier tenant of this name had it."""
+        return identity_of(self.tenant, self.incarnation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DefaultPolicy(Policy):
+    """The policy that an issuer's `default_profile` gives to a tenant that has none.
+
+    A configuration has one for each such profile, under its `status_name`, which stands for all of those tenants.
+    """
+
+    @property
+    def status_name(self) -> str:
+        """The name under which the console shows the level of all tenants with this default."""
+        return default_name(self.profile)
+
+
+def default_name(profile: str) -> str:
+    """Return the name that stands for the tenants with a default profile. No tenant's name has a space."""
+    return f"default profile {profile}"
+
+
+def identity_of(tenant: str, incarnation: str) -> str:
+    """Join a managed tenant's name and incarnation. No name has the sign between them."""
+    return f"{tenant}#{incarnation}"
+
+
+def name_in(identity: str) -> str:
+    """Return the name of the tenant that has this identity."""
+    return identity.partition("#")[0]
 
 
 BUILT_IN_PROFILES = {

@@ -48,13 +48,22 @@ def update_policy_file(
     earlier: PolicyFile, content: Content, profiles: Mapping[str, Profile], read_file: ReadFile
 ) -> PolicyFile | None:
     """Bring an earlier reading of a file up to date without parsing it. Returns None if that cannot be done."""
-    profile = profiles.get(earlier.written.profile_name)
-    if profile is None or content != earlier.content:
+    if content != earlier.content:
         return None
     for path, secret_content in earlier.secret_files:
         if read_file(path) != secret_content:
             return None
+    return with_profile(earlier, profiles)
+
+
+def with_profile(earlier: PolicyFile, profiles: Mapping[str, Profile]) -> PolicyFile | None:
+    """Apply a policy's profile as it is now. Returns None if there is no longer such a profile."""
+    profile = profiles.get(earlier.written.profile_name)
+    if profile is None:
+        return None
     if profile is earlier.profile:
         return earlier
     policy = apply_profile(earlier.written, profile)
-    return PolicyFile(earlier.folder, earlier.name, content, earlier.secret_files, earlier.written, profile, policy)
+    return PolicyFile(
+        earlier.folder, earlier.name, earlier.content, earlier.secret_files, earlier.written, profile, policy
+    )

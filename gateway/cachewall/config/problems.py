@@ -23,6 +23,13 @@ class Problem(NamedTuple):
         return f"{self.file}: {self.message}"
 
 
+class StandingProblem(NamedTuple):
+    """A mistake that a gateway runs with, since it affects one tenant or one change."""
+
+    problem: Problem
+    tenant: str | None = None  # whose policy it is in, if that is known
+
+
 class ConfigError(Exception):
     """The configuration's files have problems. The message lists them, one to a line."""
 
@@ -33,6 +40,10 @@ class ConfigError(Exception):
 
 class SetupError(Exception):
     """Something outside the files is wrong, and the operator has to mend it."""
+
+
+class UsageError(SetupError):
+    """A command, or a request to the admin API, cannot do what was asked."""
 
 
 class OwnTroubleError(SetupError):

@@ -1,19 +1,26 @@
 """Resolves profiles, the named sets of defaults that a policy or another profile starts from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import is_dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from cachewall.config.document import Document, KeyPath
-from cachewall.config.policy import BUILT_IN_PROFILES, REPLACEABLE_PROFILES, Policy, Profile
+from cachewall.config.policy import (
+    BUILT_IN_PROFILES,
+    REPLACEABLE_PROFILES,
+    DefaultPolicy,
+    Policy,
+    Profile,
+    default_name,
+)
 from cachewall.config.problems import ConfigError, quoted, suggest
 from cachewall.config.reader import read_as
-from cachewall.config.settings import Settings
+from cachewall.config.settings import Issuer, Settings
 
 _INHERITED: Any = object()  # stands for a value that a policy's file leaves to its profile
 # The class of each key, such as `limits`, that has keys of its own.
-_SECTIONS: dict[str, Any] = {name: type(value) for name, value in vars(Profile()).items() if is_dataclass(value)}
+SECTIONS: dict[str, Any] = {name: type(value) for name, value in vars(Profile()).items() if is_dataclass(value)}
 
 
 class WrittenPolicy(NamedTuple):
@@ -46,11 +53,20 @@ def resolve_profiles(document: Document, settings: Settings) -> dict[str, Profil
     return resolved
 
 
+def default_policy(issuer: Issuer, profiles: Mapping[str, Profile]) -> DefaultPolicy | None:
+    """Return the policy that stands for an issuer's tenants that have none. Raises `ValueError` for a wrong name."""
+    if issuer.default_profile is None:
+        return None
+    name = _known_name(issuer.default_profile, profiles)
+    values: dict[str, Any] = vars(profiles[name]) | {"profile": name}
+    return DefaultPolicy(**values, tenant=default_name(name))
+
+
 def read_written_policy(document: Document, profile_names: Collection[str]) -> WrittenPolicy:
     """Read a tenant's policy, all but what it leaves to the profile that it names."""
     name = _check_profile_name(document, (), _named_profile(document), profile_names)
     values = _written_values(read_as(Policy, document, defaults=_all_inherited()))
-    for key in _SECTIONS:
+    for key in SECTIONS:
         section = _written_values(values.pop(key))
         if section:
             values[key] = tuple(section.items())
@@ -62,7 +78,7 @@ def apply_profile(written: WrittenPolicy, profile: Profile) -> Policy:
     """Fill in what a policy leaves out from a profile. A section is filled in key by key."""
     inherited = vars(profile)
     values = inherited | written.values
-    for key in _SECTIONS:
+    for key in SECTIONS:
         if key in written.values:
             values[key] = _override(inherited[key], written.values[key])
     return Policy(**values)
@@ -78,7 +94,7 @@ def _override(section: Any, entries: tuple[tuple[str, Any], ...]) -> Any:
 def _all_inherited() -> dict[str, Any]:
     """Return the fields of a profile that has `_INHERITED` for every value."""
     values = dict.fromkeys(vars(Profile()), _INHERITED)
-    for key, section_type in _SECTIONS.items():
+    for key, section_type in SECTIONS.items():
         values[key] = section_type(**dict.fromkeys(vars(section_type()), _INHERITED))
     return values
 
@@ -97,12 +113,18 @@ def _named_profile(document: Document) -> str:
 
 
 def _check_profile_name(document: Document, keys: KeyPath, name: str, known_names: Collection[str]) -> str:
+    try:
+        return _known_name(name, known_names)
+    except ValueError as error:
+        raise ConfigError(document.problem((*keys, "profile"), str(error))) from None
+
+
+def _known_name(name: str, known_names: Collection[str]) -> str:
     """Return the name under which a profile is known, or raise. A built-in one may be written in any case."""
     if name.lower() in BUILT_IN_PROFILES:
         return name.lower()
     if name not in known_names and name.lower() in REPLACEABLE_PROFILES and name.lower() in known_names:
         return name.lower()
     if name not in known_names:
-        message = f"there is no profile {quoted(name)}; {suggest(name, known_names)}"
-        raise ConfigError(document.problem((*keys, "profile"), message))
+        raise ValueError(f"there is no profile {quoted(name)}; {suggest(name, known_names)}")
     return name

@@ -6,7 +6,7 @@
 | `Literal[...]` | One of the words, in any case |
 | `tuple[T, ...]` | A list, or a single item |
 | `Mapping[str, T]`, a dataclass | A mapping |
-| `Secret` | `{env: NAME}` or `{file: PATH}` |
+| `Secret` | `{env: NAME}` or `{file: PATH}`; in a managed policy, the text itself |
 | `DeclaredText`, `DeclaredTools` | `{file: PATH}`, or the text itself |
 | `Path` | A scalar, relative to the file |
 """
@@ -95,11 +95,12 @@ class _Reader:
         has_unknown_key = False
         for key, child in _dataclass_entries(node, schema).items():
             hint = fields.hints.get(key)
+            child_keys = keys if child is node else (*keys, key)  # A shorthand has no key in the file.
             if hint is None:
                 has_unknown_key = True
                 self._report((*keys, key), _unknown_key_message(key, fields))
             elif not child.is_null:
-                values[key] = self.read(child, hint, (*keys, key), _nested_defaults(defaults.get(key)))
+                values[key] = self.read(child, hint, child_keys, _nested_defaults(defaults.get(key)))
             elif _is_optional(hint):
                 if child.value:  # A written `null` clears what is inherited. A key with nothing after it does not.
                     values[key] = None
@@ -116,6 +117,10 @@ class _Reader:
         return schema(**values)
 
     def _read_secret(self, node: Node) -> Secret:
+        if self._document.holds_secrets:
+            if not isinstance(node.value, str):
+                raise ValueError("expected the key itself; a managed policy can name no {file} or {env}")
+            return _parse_secret(node.value, "the key")
         if not isinstance(node.value, dict) or list(node.value) not in (["env"], ["file"]):
             raise ValueError("expected {env: NAME} or {file: PATH}; a secret is never written here")
         if "env" in node.value:

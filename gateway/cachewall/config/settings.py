@@ -118,6 +118,10 @@ class Prices:
     cache_write: Price | None = None
     cache_write_long: Price | None = None
 
+    def uncached_nanos(self, prompt_tokens: int, output_tokens: int) -> int:
+        """Return what tokens cost with no cache, in billionths of the currency."""
+        return round((prompt_tokens * self.input + output_tokens * self.output) * 1000)
+
 
 @dataclass(frozen=True)
 class Deadline:
@@ -169,6 +173,7 @@ class Issuer:
     jwks_url: UrlWithQuery | None = None
     algorithms: tuple[Annotated[str, _parse_algorithm], ...] = _JWT_ALGORITHMS
     leeway_seconds: Annotated[int, integer_parser(0, 600)] = 30
+    default_profile: str | None = None  # for the tenants that it names and that have no policy
 
     def __post_init__(self) -> None:
         if not (self.audience and self.tenants and self.tenant_claim and self.algorithms):
@@ -179,7 +184,7 @@ class Issuer:
 
 @dataclass(frozen=True)
 class Admin:
-    """The admin port, which serves the console and the metrics."""
+    """The admin port, which serves the console, the metrics and the API for tenants."""
 
     token: Secret
     listen: ListenAddress = Address("127.0.0.1", 8081)  # noqa: RUF009 (immutable)
@@ -187,7 +192,7 @@ class Admin:
 
 @dataclass(frozen=True)
 class Webhook:
-    """Where incidents are sent, and the secret that signs them."""
+    """Where incidents and budget events are sent, and the secret that signs them."""
 
     url: UrlWithQuery = field(repr=False)
     secret: Secret

@@ -1,14 +1,17 @@
 """Checks the rules that span several keys or files. A configuration that breaks one is refused."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from cachewall.config.accounts import shared_upstreams
-from cachewall.config.document import Document, KeyPath
+from cachewall.config.document import Document, KeyPath, format_key_path
+from cachewall.config.policy import Policy, Profile
 from cachewall.config.policy_files import PolicyFile
 from cachewall.config.problems import Problem, quoted, suggest
+from cachewall.config.profiles import default_policy
 from cachewall.config.settings import Settings
 from cachewall.config.values import Secret
 from cachewall.providers.kinds import KINDS
@@ -17,6 +20,21 @@ MIN_SECRET_CHARACTERS = 32
 MIN_TOKEN_CHARACTERS = 12  # of the admin token; a shorter one opens nothing
 
 _ENTRA_VARIABLES = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
+
+
+class Mistake(NamedTuple):
+    """Something wrong with a policy, and the keys that lead to it."""
+
+    keys: KeyPath
+    message: str
+
+
+class Conflict(NamedTuple):
+    """A mistake in a policy's file. It may be one only because of what another file says."""
+
+    file: PolicyFile
+    mistake: Mistake
+    other: PolicyFile | None = None
 
 
 def settings_problems(document: Document, settings: Settings) -> Iterator[Problem]:
@@ -43,35 +61,72 @@ def settings_problems(document: Document, settings: Settings) -> Iterator[Proble
             yield from _check_reference(document, (*keys, "fallbacks", index), "other model", fallback, other_models)
 
     for name, profile in settings.profiles.items():
-        yield from _check_allowed_models(document, ("profiles", name, "models"), profile.models, settings)
+        for mistake in _unknown_models(("profiles", name, "models"), profile.models, settings):
+            yield document.problem(*mistake)
 
 
-def policy_problems(files: Sequence[PolicyFile], settings: Settings) -> Iterator[Problem]:
+def default_profile_problems(
+    document: Document, settings: Settings, profiles: Mapping[str, Profile]
+) -> Iterator[Problem]:
+    """Yield what is wrong with the issuers' default profiles."""
+    for index, issuer in enumerate(settings.issuers):
+        keys = ("issuers", index, "default_profile")
+        try:
+            policy = default_policy(issuer, profiles)
+        except ValueError as error:
+            yield document.problem(keys, str(error))
+            continue
+        if policy and policy.cache.group:
+            yield document.problem(keys, "cannot have a `group`: every tenant of the issuer would share one cache")
+        elif policy:
+            for mistake in policy_mistakes(policy, settings):
+                yield document.problem(keys, f"its {format_key_path(mistake.keys)}: {mistake.message}")
+
+
+def policy_mistakes(policy: Policy, settings: Settings) -> Iterator[Mistake]:
+    """Yield what is wrong with one policy, when it is taken with the settings."""
+    yield from _unknown_models(("models",), policy.models, settings)
+    for upstream in policy.credentials:
+        yield from _unknown_name(("credentials", upstream), "upstream", upstream, settings.upstreams)
+
+    has_group_scope = policy.cache.scope == "group"
+    names_a_group = policy.cache.group is not None
+    if has_group_scope != names_a_group:
+        yield Mistake(("cache", "group"), "`scope: group` and a group's name go together")
+
+    if policy.limits.counts_cost:
+        unpriced = [name for name, model in settings.models.items() if policy.allows(name) and not model.prices]
+        if unpriced:
+            limit = "cost_per_day" if policy.limits.cost_per_day else "cost_per_month"
+            advice = "give it `prices`, or leave it out of the tenant's `models`"
+            yield Mistake(("limits", limit), f"the model {quoted(unpriced[0])} has no prices to spend it by; {advice}")
+
+    key_names = set()
+    for index, key in enumerate(policy.api_keys):
+        if key.name and key.name in key_names:
+            yield Mistake(("api_keys", index, "name"), f"two keys are named {quoted(key.name)}")
+        key_names.add(key.name)
+
+
+def policy_conflicts(files: Sequence[PolicyFile], settings: Settings) -> Iterator[Conflict]:
     """Yield what is wrong with the policies, when they are taken together and with the settings."""
     file_by_tenant: dict[str, PolicyFile] = {}
     file_by_key_hash: dict[str, PolicyFile] = {}
-    known_models = set(settings.models)
     for file in files:
         policy = file.policy
         first = file_by_tenant.setdefault(policy.tenant, file)
         if first is not file:
-            yield file.problem(("tenant",), f"{policy.tenant!r} already has a policy in {first.path}")
+            yield Conflict(file, Mistake(("tenant",), f"{policy.tenant!r} already has a policy in {first.path}"), first)
 
-        for index, key_hash in enumerate(policy.api_keys):
-            first = file_by_key_hash.setdefault(key_hash, file)
+        for index, key in enumerate(policy.api_keys):
+            first = file_by_key_hash.setdefault(key.hash, file)
             if first is not file:
-                yield file.problem(("api_keys", index), f"the same key is in {first.path}; one key, one tenant")
+                message = f"the same key is in {first.path}; one key, one tenant"
+                yield Conflict(file, Mistake(("api_keys", index), message), first)
 
-        if policy.models and not known_models.issuperset(policy.models):
-            yield from _check_allowed_models(file, ("models",), policy.models, settings)
-        for upstream in policy.credentials:
-            yield from _check_reference(file, ("credentials", upstream), "upstream", upstream, settings.upstreams)
-
-        has_group_scope = policy.cache.scope == "group"
-        names_a_group = policy.cache.group is not None
-        if has_group_scope != names_a_group:
-            yield file.problem(("cache", "group"), "`scope: group` and a group's name go together")
-    yield from _check_timing_conflicts(files, settings)
+        for mistake in policy_mistakes(policy, settings):
+            yield Conflict(file, mistake)
+    yield from _timing_conflicts(files, settings)
 
 
 def _check_secret(document: Document, keys: KeyPath, secret: Secret) -> Iterator[Problem]:
@@ -96,26 +151,27 @@ def _check_tokenizer(document: Document, keys: KeyPath, path: Path) -> Iterator[
         yield document.problem(keys, f"{path} is neither a tokenizer.json nor a folder with one")
 
 
-def _check_allowed_models(
-    document: Document | PolicyFile, keys: KeyPath, models: tuple[str, ...] | None, settings: Settings
-) -> Iterator[Problem]:
-    if models is None:
-        return
-    for index, model in enumerate(models):
-        yield from _check_reference(document, (*keys, index), "model", model, settings.models)
-
-
 def _check_reference(
-    document: Document | PolicyFile, keys: KeyPath, noun: str, name: str, known_names: Collection[str]
+    document: Document, keys: KeyPath, noun: str, name: str, known_names: Collection[str]
 ) -> Iterator[Problem]:
-    """Yield a problem if `name` refers to something that is not defined."""
+    for mistake in _unknown_name(keys, noun, name, known_names):
+        yield document.problem(*mistake)
+
+
+def _unknown_models(keys: KeyPath, models: tuple[str, ...] | None, settings: Settings) -> Iterator[Mistake]:
+    for index, model in enumerate(models or ()):
+        yield from _unknown_name((*keys, index), "model", model, settings.models)
+
+
+def _unknown_name(keys: KeyPath, noun: str, name: str, known_names: Collection[str]) -> Iterator[Mistake]:
+    """Yield a mistake if `name` refers to something that is not defined."""
     if name in known_names:
         return
     advice = "write a list as [a, b]" if "," in name else suggest(name, known_names)
-    yield document.problem(keys, f"there is no {noun} {quoted(name)}; {advice}")
+    yield Mistake(keys, f"there is no {noun} {quoted(name)}; {advice}")
 
 
-def _check_timing_conflicts(files: Sequence[PolicyFile], settings: Settings) -> Iterator[Problem]:
+def _timing_conflicts(files: Sequence[PolicyFile], settings: Settings) -> Iterator[Conflict]:
     """Refuse `timing: off` on an upstream that is shared with a tenant that has `timing: always`.
 
     A hold blinds the tenant that is held, so one unheld tenant undoes it for its neighbours.
@@ -123,15 +179,15 @@ def _check_timing_conflicts(files: Sequence[PolicyFile], settings: Settings) -> 
     never_held = [file for file in files if file.policy.timing == "off"]
     if not never_held:
         return
-    held_tenant_by_upstream: dict[str, str] = {}
+    held_file_by_upstream: dict[str, PolicyFile] = {}
     for file in files:
         if file.policy.timing == "always":
             for upstream in shared_upstreams(file.policy, settings):
-                held_tenant_by_upstream.setdefault(upstream, file.policy.tenant)
+                held_file_by_upstream.setdefault(upstream, file)
 
     for file in never_held:
         for upstream in sorted(shared_upstreams(file.policy, settings)):
-            neighbour = held_tenant_by_upstream.get(upstream)
+            neighbour = held_file_by_upstream.get(upstream)
             if neighbour is not None:
-                reason = f"the upstream {upstream} is shared with {neighbour}, which has `timing: always`"
-                yield file.problem(("timing",), f"cannot be off: {reason}")
+                reason = f"the upstream {upstream} is shared with {neighbour.policy.tenant}, which has `timing: always`"
+                yield Conflict(file, Mistake(("timing",), f"cannot be off: {reason}"), neighbour)

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, NamedTuple
 from urllib.parse import SplitResult, urlsplit
@@ -15,6 +17,7 @@ FORMAT_VERSION = 1
 # Digits may be grouped by underscores. A comma is refused, as it could be either a group or a decimal sign.
 _NUMBER = re.compile(r"\+?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _DOT_AS_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # such as 1.000
+_ROUND_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d00")  # such as 2.500
 _NAME = re.compile(r"\w[\w.@+-]{0,127}")
 _KEY_HASH = re.compile(r"sha256:[0-9a-f]{64}")
 _REDIS_DATABASE = re.compile(r"(/\d*)?")
@@ -89,6 +92,41 @@ def parse_price(text: str) -> Decimal:
     return value
 
 
+def parse_money(text: str) -> Decimal | None:
+    """Parse an amount above 0 in the currency of the prices, or `unlimited` or `none` as None."""
+    if text.lower() in ("unlimited", "none"):
+        return None
+    if not _NUMBER.fullmatch(text):
+        raise ValueError(f"{quoted(text)} is not a plain amount, such as 20 or 0.50, with no sign of a currency")
+    if _ROUND_THOUSANDS.fullmatch(text):
+        raise ValueError(f"{text} could be a fraction or thousands; write it as {text[:-2]} or {text.replace('.', '')}")
+    value = Decimal(text)
+    if not Decimal("1e-9") <= value <= 10**9:
+        raise ValueError(f"{text} is not an amount from 1e-9 to 1e9")
+    return value
+
+
+def parse_expiry(text: str) -> str:
+    """Check a day, or a time in ISO 8601, and return it in one spelling."""
+    try:
+        moment = datetime.fromisoformat(text.upper())
+        if len(text) <= len("2027-06-30"):
+            return moment.date().isoformat()
+        in_utc = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError(f"{quoted(text)} is not a day or a time, such as 2027-06-30 or 2027-06-30T12:00:00Z") from None
+    return in_utc.isoformat().replace("+00:00", "Z")
+
+
+@lru_cache(maxsize=4096)
+def expiry_time(expiry: str) -> float:
+    """Return the Unix time of what `parse_expiry` gave. A day lasts to its end, in UTC."""
+    start = datetime.fromisoformat(expiry).replace(tzinfo=UTC).timestamp()
+    if "T" in expiry:
+        return start
+    return start + timedelta(days=1).total_seconds()
+
+
 def parse_boolean(text: str) -> bool:
     """Parse `true`, `yes` or `on`, or their opposites, in any case."""
     if text.lower() not in _BOOLEANS:
@@ -104,9 +142,14 @@ def parse_version(text: str) -> int:
     return value
 
 
+def is_name(text: str) -> bool:
+    """Return whether a text could be the name of a tenant, a group or a key."""
+    return _NAME.fullmatch(text) is not None
+
+
 def parse_name(text: str) -> str:
-    """Check the name of a tenant or a group."""
-    if not _NAME.fullmatch(text):
+    """Check the name of a tenant, a group or a key."""
+    if not is_name(text):
         raise ValueError(f"{quoted(text)} is not a name: up to 128 letters, digits and . _ @ + -")
     return text
 
@@ -182,6 +225,8 @@ PositiveInt = Annotated[int, _parse_positive_integer]
 Limit = Annotated[int | None, parse_limit]
 Seconds = Annotated[float, parse_seconds]
 Price = Annotated[Decimal, parse_price]
+Money = Annotated[Decimal | None, parse_money]
+Expiry = Annotated[str, parse_expiry]
 Version = Annotated[int, parse_version]
 Name = Annotated[str, parse_name]
 KeyHash = Annotated[str, parse_key_hash]

@@ -20,12 +20,17 @@ _LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 def config_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
     """Yield the warnings about a valid configuration."""
     if not policies:
-        yield f"{settings.policies} holds no policy, so every request is refused"
+        yield f"{settings.policies} holds no policy, so every request is refused unless its tenant is managed"
     yield from _weak_secret_warnings(settings)
     yield from _issuer_warnings(settings)
+    yield from tenant_warnings(settings, policies)
+    yield from _short_prefix_warnings(settings)
+
+
+def tenant_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
+    """Yield the warnings that concern tenants."""
     yield from _policy_warnings(settings, policies)
     yield from _observation_warnings(settings, policies)
-    yield from _short_prefix_warnings(settings)
 
 
 def _weak_secret_warnings(settings: Settings) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Notices that the configuration's files have changed, and takes them all together or not at all."""
+"""Notices that the configuration's files have changed, and takes what is valid of the changes."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cachewall.config.files import FileCopies, Scanner
 from cachewall.config.load import Config, Loader
-from cachewall.config.problems import ConfigError, OwnTroubleError
+from cachewall.config.problems import OwnTroubleError
 from cachewall.config.scanner import FileScanner
 from cachewall.config.scanner_process import ScannerProcess
 from cachewall.config.settings import Settings
@@ -15,12 +15,11 @@ from cachewall_wire.own_troubles import own_trouble
 _MIN_PAUSE_S = 0.5
 _FILES_PER_SECOND = 10_000
 _RETRY_S = 5  # between loads of a broken configuration, since what mends it may be a file that is not watched
-_MAX_PROBLEMS = 20
 _RESTART_KEYS = ("listen", "state", "ledger", "admin")  # Only a restart changes these, or a part of them.
 
 
 class Watcher:
-    """Keeps the last good configuration, and loads it again when its files change.
+    """Keeps the last good version of each part of the configuration, and loads it again when its files change.
 
     It looks at the files from a child process. Without `in_child`, it does so itself, and has to be polled on the main
     thread. `on_progress` is called now and then during a long poll, for as long as that is not stuck.
@@ -29,8 +28,7 @@ class Watcher:
     def __init__(
         self, config: Config, *, in_child: bool = True, on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        self.config = config  # the last good one
-        self.problems: list[str] = []  # with the one on disk
+        self.config = config
         contents = dict(config.sources.contents)
         self._scanner: Scanner
         if in_child:
@@ -44,6 +42,11 @@ class Watcher:
         self._loaded_at = 0.0
 
     @property
+    def problems(self) -> list[str]:
+        """Why some of the files on disk are not in force."""
+        return [str(each.problem) for each in self.config.problems]
+
+    @property
     def pause_seconds(self) -> float:
         """The time between polls. It grows with the files, so that looking at them takes a fixed share of a core."""
         if self._last_poll_saw_changes:  # More may have followed, and a poll that sees any waits by itself.
@@ -51,7 +54,7 @@ class Watcher:
         return max(_MIN_PAUSE_S, len(self.config.policies) / _FILES_PER_SECOND)
 
     def poll(self, *, force: bool = False) -> None:
-        """Update `config` and `problems` if the files have changed. With `force`, read them all again. This blocks.
+        """Update `config` if the files have changed. With `force`, read them all again. This blocks.
 
         `config` stays the same object for as long as the files load to an equal one. If it raises, as with an
         `OwnTroubleError`, the next poll makes up for this one.
@@ -75,14 +78,9 @@ class Watcher:
         if not self._load_is_owed:
             return
 
-        try:
-            config = _defer_restart_settings(self._loader.load(_MAX_PROBLEMS), running=self.config.settings)
-        except ConfigError as error:
-            self.problems = [str(problem) for problem in error.problems[:_MAX_PROBLEMS]]
-        else:
-            self.problems = []
-            if config != self.config:
-                self.config = config
+        config = _defer_restart_settings(self._loader.reload(self.config), running=self.config.settings)
+        if config != self.config:
+            self.config = config
         self._load_is_owed = False
         self._loaded_at = time.monotonic()
 

@@ -62,7 +62,9 @@ def plain_form(path: str) -> Form:
 
 def _partitions_by_path(policy: Policy, route: Route, isolation: Isolation) -> dict[str, PartitionWall]:
     """Describe the partition on the main path of each dialect, and on any other path that the tenant uses."""
-    used_forms = [used for used in isolation.forms_in_use.of_tenant(policy.tenant, route.model) if used.path in PATHS]
+    used_forms = [
+        used for used in isolation.forms_in_use.of_tenant(policy.status_name, route.model) if used.path in PATHS
+    ]
     if not used_forms:
         used_forms = _likely_forms(route, isolation)
 

@@ -19,7 +19,9 @@ from cachewall.walls.door import Door
 
 Mechanism = Literal["salt", "marker", "none"]
 Verdict = Literal["proven", "operator's word", "unproven", "not served", "broken", "none"]
+Protection = Literal["exposed", "held", "dedicated", "proven"]
 
+PROTECTIONS: tuple[Protection, ...] = ("exposed", "held", "dedicated", "proven")  # worst first
 PROVEN_VERDICTS: tuple[Verdict, ...] = ("proven", "operator's word")
 
 
@@ -62,6 +64,15 @@ class Decision(Struct, frozen=True):
     def proven(self) -> bool:
         """Whether the partition is known to hold, by a proof or on the operator's word."""
         return self.verdict in PROVEN_VERDICTS
+
+    @property
+    def protection(self) -> Protection:
+        """What the request's isolation rests on, as a tenant's evidence counts it."""
+        if self.verdict == "proven":
+            return "proven"
+        if self.verdict == "operator's word":
+            return "dedicated"
+        return "held" if self.held else "exposed"
 
 
 class _Judgement(Struct, frozen=True):

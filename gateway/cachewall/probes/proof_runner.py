@@ -25,6 +25,7 @@ class ProofRunner:
     def __init__(self, gateway: Gateway, planner: ProofPlanner, clients: ProbeClientFactory) -> None:
         self._probe_results = gateway.probe_results
         self._engines = gateway.isolation.engines
+        self._proof_log = gateway.state.proof_log
         self._planner = planner
         self._clients = clients
         self._failures_in_a_row: dict[str, int] = {}  # by target key
@@ -73,6 +74,7 @@ class ProofRunner:
             layouts=result.layouts,
             steady_counts=result.steady_counts,
         )
+        self._proof_log.add(target.key, proof)
         return proof, result
 
     def _previous_stands(self, target: ProofTarget, previous: Proof, result: ProofResult) -> bool:

@@ -1,4 +1,4 @@
-"""Posting each incident to the operator's webhook, signed as the Standard Webhooks specification asks."""
+"""Posting incidents and budget events to the operator's webhook, signed as Standard Webhooks asks."""
 
 import base64
 import hmac
@@ -8,8 +8,10 @@ from contextlib import suppress
 import msgspec
 
 from cachewall.config.settings import Webhook
+from cachewall.state.budget_events import OUTBOX, BudgetEvent, QueuedEvent
 from cachewall.state.incidents import Incident
 from cachewall.state.probe_results import Delivery, ProbeResults
+from cachewall.state.store import Store
 from cachewall.telemetry.logs import fields, log
 from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
@@ -30,12 +32,39 @@ async def deliver_incidents(probe_results: ProbeResults, transport: HttpxTranspo
         return
     for incident, delivery in _due_deliveries(probe_results)[:_MAX_POSTS_PER_PASS]:
         attempts = delivery.attempts + 1
-        if await _post(transport, webhook, incident):
+        if await _post(transport, webhook, "incident", incident):
             next_at = None
         else:
             log.warning("the webhook did not take an incident", extra=fields(id=incident.id, attempts=attempts))
-            next_at = time.time() + min(_MAX_BACKOFF_S, 2 ** (attempts - 1))
+            next_at = _next_try_at(attempts)
         probe_results.deliveries.put(incident.id, Delivery(attempts, next_at))
+
+
+async def deliver_budget_events(store: Store, transport: HttpxTransport, webhook: Webhook | None) -> None:
+    """Post the events in the outbox that are due, as `deliver_incidents` does. Raises `StoreError`."""
+    if webhook is None:
+        return
+    outbox = [msgspec.json.decode(data, type=QueuedEvent) for data in (await store.read_documents(OUTBOX)).values()]
+    now = time.time()
+    if expired_ids := [queued.event.id for queued in outbox if now > queued.event.time + _GIVE_UP_AFTER_S]:
+        await store.write_documents(OUTBOX, {}, expired_ids)
+    due = [queued for queued in outbox if queued.next_at <= now <= queued.event.time + _GIVE_UP_AFTER_S]
+    due.sort(key=lambda queued: (queued.event.time, queued.event.percent))
+    for queued in due[:_MAX_POSTS_PER_PASS]:
+        event = queued.event
+        if await _post(transport, webhook, "budget", event):
+            await store.write_documents(OUTBOX, {}, [event.id])
+            continue
+        attempts = queued.attempts + 1
+        log.warning("the webhook did not take a budget event", extra=fields(id=event.id, attempts=attempts))
+        retry = QueuedEvent(event, attempts, _next_try_at(attempts))
+        await store.write_documents(OUTBOX, {event.id: msgspec.json.encode(retry)})
+        return  # It is probably down, and each try may take until a timeout.
+
+
+def _next_try_at(attempts: int) -> float:
+    backoff_s: int = min(_MAX_BACKOFF_S, 2 ** (attempts - 1))
+    return time.time() + backoff_s
 
 
 def _due_deliveries(probe_results: ProbeResults) -> list[tuple[Incident, Delivery]]:
@@ -48,14 +77,14 @@ def _due_deliveries(probe_results: ProbeResults) -> list[tuple[Incident, Deliver
     return due
 
 
-async def _post(transport: HttpxTransport, webhook: Webhook, incident: Incident) -> bool:
-    """Post one incident, and return whether the webhook took it."""
-    body = msgspec.json.encode({"type": "incident", "version": 1, "data": incident})
+async def _post(transport: HttpxTransport, webhook: Webhook, event_type: str, event: Incident | BudgetEvent) -> bool:
+    """Post one event, and return whether the webhook took it."""
+    body = msgspec.json.encode({"type": event_type, "version": 1, "data": event})
     timestamp = str(int(time.time()))
-    signed_content = f"{incident.id}.{timestamp}.".encode() + body
+    signed_content = f"{event.id}.{timestamp}.".encode() + body
     signature = hmac.digest(_signing_key(webhook.secret.value), signed_content, "sha256")
     headers = {
-        "webhook-id": incident.id,
+        "webhook-id": event.id,
         "webhook-timestamp": timestamp,
         "webhook-signature": "v1," + base64.b64encode(signature).decode(),
     }

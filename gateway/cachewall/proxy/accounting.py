@@ -12,17 +12,21 @@ from cachewall.state.records import Counts, RequestRecord
 
 
 class _Charge(NamedTuple):
-    quota_tokens: int
+    prompt_tokens: int
+    output_tokens: int
     estimated_input: int  # that the upstream did not count
     estimated_output: int
 
 
-def ledger_record(client: Downstream, reservation: Reservation, status: int | None) -> RequestRecord:
-    """Build the ledger's record of a request, and note its cost in the request's log."""
+def ledger_record(client: Downstream, reservation: Reservation, status: int | None) -> tuple[RequestRecord, int]:
+    """Return the ledger's record of a request, and the nanos that its tenant's budgets are charged.
+
+    It also notes the cost in the request's log.
+    """
     log = client.log
-    counts = _counts(client, reservation)
+    counts, budget_nanos = _counts(client, reservation)
     log.cost_nanos = counts.cost_nanos
-    return RequestRecord(
+    record = RequestRecord(
         id=log.id,
         tenant=reservation.tenant,
         model=log.model or "",
@@ -34,13 +38,14 @@ def ledger_record(client: Downstream, reservation: Reservation, status: int | No
         outcome=log.outcome,
         counts=counts,
     )
+    return record, budget_nanos
 
 
-def _counts(client: Downstream, reservation: Reservation) -> Counts:
+def _counts(client: Downstream, reservation: Reservation) -> tuple[Counts, int]:
     """Sum up a request. The operator's columns have what the upstreams reported, and estimates apart from that.
 
     The tenant's quota never depends on what was cached, nor on whether the upstream's count happened to arrive before
-    the reply was cut short.
+    the reply was cut short. Nor does the charge to its budgets in money, unless it is proven and is shown its hits.
     """
     log = client.log
     models = client.snapshot.settings.models
@@ -60,34 +65,42 @@ def _counts(client: Downstream, reservation: Reservation) -> Counts:
     # An upstream that timed out has probably read the prompt, and may bill it.
     estimated_input = timeouts * reservation.prompt_tokens
     estimated_output = 0
-    quota_tokens = 0
+    charged_prompt = 0
+    charged_output = 0
     if is_complete and last_usage:
-        shown_prompt = last_usage.prompt if client.own_prompt_tokens is None else client.own_prompt_tokens
-        quota_tokens = shown_prompt + last_usage.output
+        charged_prompt = last_usage.prompt if client.own_prompt_tokens is None else client.own_prompt_tokens
+        charged_output = last_usage.output
     elif (is_complete or is_partial) and client.dialect.runs_model:
-        quota_tokens = reservation.prompt_tokens + client.output_tokens
+        charged_prompt = reservation.prompt_tokens
+        charged_output = client.output_tokens
         if last_usage:
             estimated_output = max(0, client.output_tokens - last_usage.output)
         else:
             estimated_input = max(estimated_input, reservation.prompt_tokens)
             estimated_output = client.output_tokens
     elif timeouts:
-        quota_tokens = reservation.prompt_tokens
+        charged_prompt = reservation.prompt_tokens
+
+    prices = models[log.model or ""].prices
+    quota_tokens = charged_prompt + charged_output
+    if is_complete and last_usage and client.pays_true_cost:
+        budget_nanos = _cost_nanos(last_usage, prices)
+    else:
+        budget_nanos = _uncached_nanos(charged_prompt, charged_output, prices)
 
     if not is_partial:  # Else the charge would show whether a held reply had come by the time that its client left.
         for attempt in log.attempts:
             if attempt.lost_output_tokens is not None:
                 charge = _lost_reply_charge(attempt.usage, attempt.lost_output_tokens, client, reservation)
-                quota_tokens += charge.quota_tokens
+                quota_tokens += charge.prompt_tokens + charge.output_tokens
+                budget_nanos += _uncached_nanos(
+                    charge.prompt_tokens, charge.output_tokens, models[attempt.model].prices
+                )
                 estimated_input += charge.estimated_input
                 estimated_output += charge.estimated_output
 
-    estimated_cost_nanos = 0
-    if estimated_input or estimated_output:
-        estimated = Usage(uncached=estimated_input, output=estimated_output)
-        estimated_cost_nanos = _cost_nanos(estimated, models[log.model or ""].prices)
     usage = log.usage or Usage()
-    return Counts(
+    counts = Counts(
         requests=1,
         failed_requests=int(not is_complete and not is_partial),
         partial_requests=int(is_partial),
@@ -99,8 +112,9 @@ def _counts(client: Downstream, reservation: Reservation) -> Counts:
         estimated_tokens=estimated_input + estimated_output,
         quota_tokens=quota_tokens,
         cost_nanos=cost_nanos,
-        estimated_cost_nanos=estimated_cost_nanos,
+        estimated_cost_nanos=_uncached_nanos(estimated_input, estimated_output, prices),
     )
+    return counts, budget_nanos
 
 
 def _lost_reply_charge(
@@ -108,10 +122,14 @@ def _lost_reply_charge(
 ) -> _Charge:
     """Return the charge for a reply that was generated and could not be passed on. `usage` is what it reported."""
     if usage is None:
-        return _Charge(reservation.prompt_tokens + estimated_output, reservation.prompt_tokens, estimated_output)
+        return _Charge(reservation.prompt_tokens, estimated_output, reservation.prompt_tokens, estimated_output)
     shown_prompt = usage.prompt if client.own_prompt_tokens is None else client.own_prompt_tokens
     uncounted_output = max(0, estimated_output - usage.output)  # A stream may have counted only its start.
-    return _Charge(shown_prompt + usage.output + uncounted_output, 0, uncounted_output)
+    return _Charge(shown_prompt, usage.output + uncounted_output, 0, uncounted_output)
+
+
+def _uncached_nanos(prompt_tokens: int, output_tokens: int, prices: Prices | None) -> int:
+    return prices.uncached_nanos(prompt_tokens, output_tokens) if prices else 0
 
 
 def _cost_nanos(usage: Usage, prices: Prices | None) -> int:

@@ -4,15 +4,16 @@ import asyncio
 import math
 from dataclasses import replace
 
-from cachewall.config.policy import Policy
 from cachewall.proxy.accounting import ledger_record
 from cachewall.proxy.door import expected_output_tokens
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.plan import Plan
 from cachewall.proxy.request import ValidatedRequest
+from cachewall.proxy.spend_labels import key_label, read_tags, user_label
 from cachewall.state.quota import Refusal, Reservation, rate_headers
-from cachewall.state.records import day_of
+from cachewall.state.records import NO_PROMPT_SENT, Attribution, day_of
 from cachewall.state.state import State
+from cachewall.tenants.authenticator import Caller
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
 
@@ -24,7 +25,11 @@ class Admission:
     `reserve_tokens` has let it through.
     """
 
-    def __init__(self, state: State, client: Downstream, policy: Policy) -> None:
+    def __init__(self, state: State, client: Downstream, caller: Caller) -> None:
+        policy = caller.policy
+        self._caller = caller
+        self._user: str | None = None
+        self._tags: tuple[str, ...] = ()
         self._state = state
         self._client = client
         self._reservation = Reservation(client.log.id, policy.tenant, policy.limits, day_of(client.log.arrived))
@@ -32,20 +37,26 @@ class Admission:
 
     async def __aenter__(self) -> "Admission":
         if not self._state.ready:
-            raise ApiError("upstream_unavailable", "The gateway is not ready.", headers={"retry-after": "1"})
+            raise not_ready()
         usage, refusal = await self._state.limiter.admit(self._reservation)
         request_debt = usage.request_debt if refusal else usage.request_debt + 1
         self._answer(self._reservation, request_debt, usage.token_debt, refusal)
         return self
 
     async def reserve_tokens(self, request: ValidatedRequest, plan: Plan) -> None:
-        """Set aside the tokens that a planned call may use, or raise a 429."""
+        """Set aside the tokens that a planned call may use, and their cost. Raises `ApiError`."""
         call = plan.call
         request.log.model = call.route.model
         request.log.streamed = request.streamed
         output_tokens = expected_output_tokens(plan)
-        reservation = replace(self._reservation, prompt_tokens=call.estimated_tokens, output_tokens=output_tokens)
-        if reservation.limits.counts_tokens and reservation.tokens:
+        self._tags = read_tags(self._client)
+        self._user = user_label(self._caller, request.dialect.user(request.fields))
+        limits = self._reservation.limits
+        prices = request.snapshot.settings.models[call.route.model].prices if limits.counts_cost else None
+        reservation = replace(
+            self._reservation, prompt_tokens=call.estimated_tokens, output_tokens=output_tokens, prices=prices
+        )
+        if (limits.counts_tokens or limits.counts_cost) and reservation.tokens:
             usage, refusal = await self._state.limiter.admit_tokens(self._reservation, reservation)
             token_debt = usage.token_debt if refusal else usage.token_debt + reservation.tokens
             self._answer(reservation, usage.request_debt, token_debt, refusal)
@@ -62,7 +73,13 @@ class Admission:
             status = self._client.reply.status
             if status is None and isinstance(error, ApiError):
                 status = error.status
-        await self._state.settle(self._reservation, ledger_record(self._client, self._with_tokens, status))
+        client = self._client
+        record, budget_nanos = ledger_record(client, self._with_tokens, status)
+        protection = client.protection if client.protection and client.log.attempts else NO_PROMPT_SENT
+        attribution = Attribution(
+            key_label(self._caller), self._user, self._tags, protection, client.route_key, budget_nanos
+        )
+        await self._state.settle(self._reservation, record, attribution)
 
     def _answer(
         self, reservation: Reservation, request_debt: float, token_debt: float, refusal: Refusal | None
@@ -72,6 +89,11 @@ class Admission:
         if refusal:
             self._client.log.limit = refusal.limit
             raise _limit_error(reservation, refusal)
+
+
+def not_ready() -> ApiError:
+    """Return the error for a request that comes before the store has been read."""
+    return ApiError("upstream_unavailable", "The gateway is not ready.", headers={"retry-after": "1"})
 
 
 def _limit_error(reservation: Reservation, refusal: Refusal) -> ApiError:

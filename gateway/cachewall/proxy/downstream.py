@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from cachewall.calls.relay import Ending
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.replies import ReplyEncoder
+from cachewall.isolation.status import PROTECTIONS, Protection
 from cachewall.sharing.resources import Resources, Sharing, Use
 from cachewall.telemetry.request_log import RequestLog
 from cachewall.tenants.snapshot import ConfigSnapshot
@@ -76,6 +77,9 @@ class Downstream:
         self._has_begun_ending = False
         self.output_tokens = 0  # an estimate of those that the client has been given
         self.own_prompt_tokens: int | None = None  # shown to it in place of the upstream's count
+        self.protection: Protection | None = None  # the worst that any of its calls has had
+        self.route_key = ""  # of its latest call
+        self.pays_true_cost = False  # Its budgets are charged less for a hit, since it may know of one.
         self.before_cancel: Callable[[], Awaitable[None]] | None = None  # awaited if the client leaves
 
     @property
@@ -98,6 +102,14 @@ class Downstream:
         """Return a request header's values, joined by commas. It is empty if there is no such header."""
         wanted = name.encode()
         return b",".join(value for key, value in self.headers if key == wanted).decode("latin-1")
+
+    def note_isolation(self, route_key: str, protection: Protection | None, *, pays_true_cost: bool) -> None:
+        """Record how the call that is about to be sent is isolated."""
+        self.route_key = route_key
+        self.pays_true_cost = pays_true_cost
+        if self.protection and protection:
+            protection = min(self.protection, protection, key=PROTECTIONS.index)
+        self.protection = protection or self.protection
 
     def note_output(self, tokens_so_far: int) -> None:
         """Record that the client is about to be given a model's output."""

@@ -46,3 +46,4 @@ class Gateway:
         self._snapshot = snapshot
         self.upstream_client.queues.configure(snapshot.settings.upstreams)
         self.sharing.configure(snapshot.settings)
+        self.state.limiter.budget_events.has_webhook = snapshot.settings.webhook is not None

@@ -8,7 +8,7 @@ from cachewall.calls.additions import NO_FIELDS, STREAM_OPTIONS, Fields
 from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls, rebuild
 from cachewall.calls.public_part import PublicPart
 from cachewall.isolation.openings import LeadingText
-from cachewall.isolation.status import Decision, RouteStatus, decide, shows_cache
+from cachewall.isolation.status import Decision, Protection, RouteStatus, decide, shows_cache
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.hit_monitor import Watch
 from cachewall.proxy.public_prefix import choose_public_part
@@ -22,7 +22,7 @@ from cachewall.upstreams.routes import Route
 from cachewall.walls.ownership import WrongReplicaError, origin_of
 from cachewall.walls.partition import Partition
 from cachewall.walls.redaction import redactor_for
-from cachewall_wire.errors import invalid
+from cachewall_wire.errors import ApiError, invalid
 
 NO_LOGPROBS = "Log probabilities can show a cache hit, so they are available only while your cache is proven apart."
 
@@ -40,6 +40,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     left_out: Fields = NO_FIELDS  # the gateway's own fields that the upstream refuses
     held: bool = False
     proven: bool = False
+    protection: Protection | None = None  # None if it runs no model
     hides_counts: bool = False  # The upstream's count of the prompt may show a hit, so the client gets our own.
     watch: Watch | None = None  # for unexplained hits
     leading_text: LeadingText | None = None  # for finding common prefixes
@@ -63,6 +64,8 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     """
     isolation = gateway.isolation
     resources = request.resources
+    if request.policy.limits.counts_cost and not request.snapshot.settings.models[route.model].prices:
+        raise ApiError("forbidden", "This tenant has a budget in money, and the model has no prices to spend it by.")
     rebuilt, translation = await rebuild_for(gateway, request, route)
     dialect = rebuilt.dialect  # the upstream's
 
@@ -70,7 +73,7 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     decision = decide(request.policy, route, dialect, status, rebuilt.form)
     held = dialect.runs_model and decision.held
     if dialect.runs_model:
-        isolation.forms_in_use.note(request.policy.tenant, route, dialect.proof_path, rebuilt.form)
+        isolation.forms_in_use.note(request.policy.status_name, route, dialect.proof_path, rebuilt.form)
         request.log.held_reason = decision.reason
     if held:
         _refuse_what_cannot_be_held(rebuilt, decision)
@@ -107,6 +110,7 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
         left_out=left_out,
         held=held,
         proven=decision.proven,
+        protection=decision.protection if dialect.runs_model else None,
         hides_counts=dialect.runs_model and must_hide_counts(call, status, decision),
         watch=watch,
         leading_text=leading_text,
@@ -176,7 +180,7 @@ def _choose_walls(
     must_miss = held and rebuilt.dialect.logprobs_field(rebuilt.request) is not None
     partition = request.partition
     if must_miss and decision.marker:
-        partition = Partition.single_use(policy.tenant)
+        partition = Partition.single_use(policy.identity)
     return Walls(
         request.snapshot.keyring,
         partition,

@@ -75,7 +75,8 @@ async def _send_in_turn(
     while True:
         try:
             plan = await _begin_turn(gateway, request, plan, turn)
-            may_stall_others = request.streamed and call.route.upstream.concurrency is not None
+            request.resources.blocks_others = call.route.upstream.concurrency is not None
+            may_stall_others = request.streamed and request.resources.blocks_others
             with UnlessStalled(client.reply, turn) if may_stall_others else nullcontext():
                 return await _send_with_accepted_fields(gateway, client, request, plan, turn)
         except ApiError:
@@ -84,6 +85,7 @@ async def _send_in_turn(
             if not on_fallback and _fallbacks(request, plan):  # One of those may answer at once.
                 raise
         finally:
+            request.resources.blocks_others = False
             turn.end()
 
 
@@ -137,6 +139,9 @@ async def _send_to_model(
     is_translated = plan.call.dialect is not request.dialect
     client.reply.set_or_clear(TRANSLATED_HEADER, plan.call.dialect.name if is_translated else "")
     client.own_prompt_tokens = count.own_tokens
+    client.note_isolation(
+        plan.call.route.key, plan.protection, pays_true_cost=plan.proven and plan.call.walls.show_cache
+    )
     affinity = None
     if len(plan.replicas) > 1:  # Nothing may wait for a turn once the hold's deadline counts.
         affinity = await request.resources.run(partial(_affinity, request, plan.call), is_long=request.is_large)

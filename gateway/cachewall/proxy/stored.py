@@ -38,7 +38,7 @@ class StoredRequest(NamedTuple):
 
 def validate_stored(client: Downstream, caller: Caller) -> StoredRequest:
     """Unseal the ids in the path and the query. Raises a 404 unless the tenant owns them."""
-    sealer = Sealer(client.snapshot.keyring, caller.policy.tenant)
+    sealer = Sealer(client.snapshot.keyring, caller.policy.identity)
     sealed_id = client.path_params["id"]
     response = sealer.open(sealed_id)
     if response is None:

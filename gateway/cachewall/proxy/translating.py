@@ -50,5 +50,5 @@ def _may_have_others_turns(request: ValidatedRequest, route: Route) -> bool:
 
 
 def _target(request: ValidatedRequest, route: Route, dialect: Dialect) -> Target:
-    seal = ReasoningSeal(request.snapshot.keyring, request.policy.tenant, route.account)
+    seal = ReasoningSeal(request.snapshot.keyring, request.policy.identity, route.account)
     return Target(dialect, route.kind, route.upstream_model, seal, route.upstream.allow_fields, route.context_tokens)

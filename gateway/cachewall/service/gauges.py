@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 from cachewall.admin.tenants import GaugeReadings, LevelGauge
 from cachewall.proxy.gateway import Gateway
-from cachewall.service.reload import Reloader
 from cachewall.upstreams.replicas import Replica
 
 _DAY_S = 86400
 
 
-def add_gauges(gateway: Gateway, reloader: Reloader, levels: LevelGauge) -> None:
+def add_gauges(gateway: Gateway, levels: LevelGauge) -> None:
     """Register all gauges with the gateway's telemetry."""
     telemetry = gateway.telemetry
     state = gateway.state
@@ -36,11 +35,19 @@ def add_gauges(gateway: Gateway, reloader: Reloader, levels: LevelGauge) -> None
         counts = Counter(incident.kind for incident in incidents if incident.last_time > since)
         return [(count, {"kind": kind}) for kind, count in counts.items()]
 
+    def is_config_valid() -> bool:
+        return not gateway.snapshot.config.problems
+
+    def broken_policies() -> GaugeReadings:
+        tenants = {each.tenant for each in gateway.snapshot.config.problems if each.tenant}
+        return [(1, {"tenant": tenant}) for tenant in tenants]
+
     def queued_requests() -> GaugeReadings:
         return [(count, {"upstream": name}) for name, count in gateway.upstream_client.queues.waiting().items()]
 
     single("state.up", "Whether the state store answers", lambda: state.failure is None)
-    single("config.valid", "Whether the files on disk are the ones in force", lambda: not reloader.watcher.problems)
+    single("config.valid", "Whether all files and managed tenants are in force as written", is_config_valid)
+    telemetry.gauge("policy.broken", "Tenants whose policy is not in force as written", broken_policies)
     single("ledger.waiting_records", "Requests that the store has yet to take", lambda: state.ledger.waiting)
     single("ledger.dropped_records", "Request records lost to a long outage", lambda: state.ledger.dropped_records)
     single("hold.bytes", "Held in memory", lambda: gateway.holds.total_bytes)

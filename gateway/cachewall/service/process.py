@@ -12,12 +12,13 @@ from cachewall.admin.tenants import LevelGauge
 from cachewall.config.load import Config
 from cachewall.probes.prober import Prober
 from cachewall.probes.scheduler import ProbeScheduler
-from cachewall.probes.webhook import deliver_incidents
+from cachewall.probes.webhook import deliver_budget_events, deliver_incidents
 from cachewall.proxy.app import create_app
 from cachewall.proxy.gateway import Gateway
 from cachewall.service.gauges import add_gauges
 from cachewall.service.reload import AdjustConfig, Reloader
-from cachewall.state.state import State
+from cachewall.service.snapshots import SnapshotBuilder
+from cachewall.state.state import State, durability_warnings
 from cachewall.state.store import StoreError
 from cachewall.telemetry.logs import fields, log, log_writer
 from cachewall.telemetry.telemetry import Telemetry
@@ -84,16 +85,22 @@ async def gateway_service(
         telemetry = Telemetry(scraped=listeners.admin is not None, instance=state.writer, worker=worker)
         stack.push_async_callback(telemetry.aclose)
         gateway = Gateway(ConfigSnapshot(adjust(config)), state, client, telemetry)
+        snapshots = SnapshotBuilder(gateway)
+        state.after_tenant_sync = snapshots.refresh
         await stack.enter_async_context(state.running())
 
         server = Server(create_app(gateway), gateway.snapshot.settings.drain_seconds)
         gateway.draining = lambda: server.should_exit
-        reloader = Reloader(config, gateway, server, adjust)
+        reloader = Reloader(config, gateway, server, snapshots, adjust)
         stack.callback(reloader.watcher.close)
         await _start_background_work(stack, gateway, reloader)
+        if state.tenants.records:
+            with suppress(StoreError):
+                for warning in await durability_warnings(state.store):
+                    log.warning(warning)
 
         levels = LevelGauge(gateway)
-        add_gauges(gateway, reloader, levels)
+        add_gauges(gateway, levels)
         if telemetry.exports_metrics:  # A scrape refreshes the levels itself.
             job = gateway.watchdog.watch(Job("isolation levels", _LEVELS_EVERY_S + _NETWORK_JOB_OVERDUE_S))
             await stack.enter_async_context(_repeating(levels.refresh, _LEVELS_EVERY_S, job.note_progress))
@@ -107,7 +114,7 @@ async def gateway_service(
             admin_server = Server(admin_app.router(), drain_s=_ADMIN_DRAIN_S)
             await stack.enter_async_context(admin_server.serving([listeners.admin, *own_private]))
         await _start_watchdog(stack, gateway)
-        log.info("listening", extra=fields(**urls, tenants=len(config.policies)))
+        log.info("listening", extra=fields(**urls, tenants=len(gateway.snapshot.config.policies)))
         yield Service(gateway, server, reloader)
 
 
@@ -135,6 +142,13 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
                 gateway.probe_results, gateway.upstream_client.transport, gateway.snapshot.settings.webhook
             )
 
+    async def post_budget_events() -> None:
+        if gateway.state.holds_lease:
+            with suppress(StoreError):
+                await deliver_budget_events(
+                    gateway.state.store, gateway.upstream_client.transport, gateway.snapshot.settings.webhook
+                )
+
     async def judge_hits(*, is_last: bool = False) -> None:
         with suppress(StoreError):  # The state's own sync reports an outage.
             await gateway.hits.work(is_last=is_last)
@@ -144,6 +158,7 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
             with suppress(StoreError):
                 await gateway.state.prefix_history.trim()
                 await gateway.state.exposure.forget_old(gateway.snapshot.config.policies)
+                await gateway.state.proof_log.forget_old()
 
     stack.push_async_callback(judge_hits, is_last=True)
     await discover_replicas()
@@ -163,6 +178,7 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
         ("unexplained hits", judge_hits, _TICK_S, _NETWORK_JOB_OVERDUE_S),
         ("history of prefixes", trim_history, _TRIM_EVERY_S, _TRIM_EVERY_S + _NETWORK_JOB_OVERDUE_S),
         ("webhook", post_incidents, _TICK_S, _NETWORK_JOB_OVERDUE_S),
+        ("budget events", post_budget_events, _TICK_S, _NETWORK_JOB_OVERDUE_S),
     ):
         job = gateway.watchdog.watch(Job(name, overdue_s))
         await stack.enter_async_context(_repeating(work, pause_s, job.note_progress))

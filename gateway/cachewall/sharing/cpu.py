@@ -44,12 +44,17 @@ class CpuScheduler:
         self._thread_slots = FairQueue(_THREADS, slots_per_owner=_THREADS_PER_TENANT)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tenant")
 
-    async def run(self, tenant: str, work: Callable[[], Result], unmeasured_s: float = _AFTERMATH_S) -> Result:
-        """Run work that takes a few milliseconds at most, in its tenant's turn."""
+    async def run(
+        self, tenant: str, work: Callable[[], Result], unmeasured_s: float = _AFTERMATH_S, *, goes_first: bool = False
+    ) -> Result:
+        """Run work that takes a few milliseconds at most, in its tenant's turn.
+
+        With `goes_first`, it goes ahead of the same tenant's other work. The tenant gets no more time for that.
+        """
         if tenant not in self._waiting and self._used_s.get(tenant, 0) < SLICE_S:
             self._unqueued_at[tenant] = perf_counter()
             return self._run_now(tenant, work, unmeasured_s)
-        result: Result = await self._enqueue(tenant, work, unmeasured_s)
+        result: Result = await self._enqueue(tenant, work, unmeasured_s, goes_first)
         return result
 
     async def run_long(self, tenant: str, work: Callable[[], Result], charge: Callable[[int], object]) -> Result:
@@ -83,14 +88,20 @@ class CpuScheduler:
         outcome.add_done_callback(release)
         return outcome
 
-    def _enqueue(self, tenant: str, work: Callable[[], Any], unmeasured_s: float) -> asyncio.Future[Any]:
+    def _enqueue(
+        self, tenant: str, work: Callable[[], Any], unmeasured_s: float, goes_first: bool
+    ) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
         if not self._round_is_due:
             self._round_is_due = True
             loop.call_soon(self._run_round)
         self._unqueued_at.pop(tenant, None)
         turn = _Turn(work, unmeasured_s, loop.create_future())
-        self._waiting.setdefault(tenant, deque()).append(turn)
+        turns = self._waiting.setdefault(tenant, deque())
+        if goes_first:
+            turns.appendleft(turn)
+        else:
+            turns.append(turn)
         return turn.result
 
     def _run_round(self) -> None:

@@ -65,6 +65,7 @@ class Resources:
 
     def __init__(self, sharing: Sharing, tenant: str, *, is_held: bool = False) -> None:
         self.is_held = is_held
+        self.blocks_others = False  # It has one of an upstream's few places, for which other tenants may be waiting.
         self._sharing = sharing
         self._memory = sharing.held_memory if is_held else sharing.memory
         self._tenant = tenant
@@ -135,7 +136,7 @@ class Resources:
         The large JSON that long work decodes counts while the work runs or, with `keeps_decoded`, from then on.
         """
         if not is_long:
-            return await self._sharing.cpu.run(self._tenant, work)
+            return await self._sharing.cpu.run(self._tenant, work, goes_first=self.blocks_others)
         try:
             return await self._sharing.cpu.run_long(self._tenant, work, partial(self.set_memory, Use.DECODING))
         finally:

@@ -12,7 +12,20 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey, day_of
+from cachewall.state.labels import LabelLimit
+from cachewall.state.quota import Cost
+from cachewall.state.records import (
+    Attribution,
+    Batch,
+    Counts,
+    RequestRecord,
+    Retention,
+    Tally,
+    TallyKey,
+    UsageKey,
+    day_of,
+)
+from cachewall.state.running_totals import RunningTotals
 from cachewall.state.spool import claim_spool, list_spools, remove_spool, save_spool
 from cachewall.state.store import Store
 from cachewall_wire.job_thread import JobThread
@@ -20,7 +33,7 @@ from cachewall_wire.job_thread import JobThread
 _MAX_WAITING_RECORDS = 100_000
 _ROWS_PER_BATCH = 1000
 _KEEP_TOTALS_S = 7 * 86400  # how far back totals can be sent again
-_ZERO_COUNTS = Counts()
+_KEEP_TALLIES_S = 2 * 86400  # the same for tallies, of which there are more
 
 
 class Ledger:
@@ -35,8 +48,9 @@ class Ledger:
         self._spool_path = spool_folder / f"{writer}.json"
         self._spool_thread = JobThread("spool")
         self._sequence = 0  # of the last batch that the store acknowledged
-        self._totals: dict[UsageKey, Counts] = {}
-        self._unsent_keys: dict[UsageKey, None] = {}  # an ordered set of the totals that the store lacks
+        self._totals: RunningTotals[UsageKey, Counts] = RunningTotals()
+        self._tallies: RunningTotals[TallyKey, Tally] = RunningTotals()
+        self._label_limit = LabelLimit()
         self._unsent_records: deque[RequestRecord] = deque()
         self._added_count = 0
         self._spooled_count = 0  # what `_added_count` was when the spool file was written; 0 if there is none
@@ -46,14 +60,11 @@ class Ledger:
         """The number of records that the store lacks or, if it lacks none, the number of totals."""
         if self._unsent_records:
             return len(self._unsent_records)
-        return len(self._unsent_keys)
+        return self._totals.unsent_count or self._tallies.unsent_count
 
     def add(self, day: str, record: RequestRecord) -> Counts:
         """Count a finished request. Returns this process's new total for its tenant and model on that day."""
-        key = UsageKey(day, record.tenant, record.model)
-        total = self._totals.get(key, _ZERO_COUNTS).plus(record.counts)
-        self._totals[key] = total
-        self._unsent_keys[key] = None
+        total = self._totals.add(UsageKey(day, record.tenant, record.model), record.counts)
         if len(self._unsent_records) < _MAX_WAITING_RECORDS:
             self._unsent_records.append(record)
         else:
@@ -62,9 +73,21 @@ class Ledger:
         self.record_added.set()
         return total
 
+    def tally(self, day: str, record: RequestRecord, attribution: Attribution) -> Cost:
+        """Count a request that has been added under its key, its user and each of its tags."""
+        tenant, model = record.tenant, record.model
+        amount = Tally(record.counts, attribution.budget_nanos, record.ended)
+        if attribution.user:
+            user = self._label_limit.admit(day, tenant, "user", attribution.user)
+            self._tallies.add(TallyKey(day, tenant, model, "user", user), amount)
+        for tag in {self._label_limit.admit(day, tenant, "tag", tag) for tag in attribution.tags}:
+            self._tallies.add(TallyKey(day, tenant, model, "tag", tag), amount)
+        key = TallyKey(day, tenant, model, "key", attribution.key, attribution.protection, attribution.route)
+        return Cost(attribution.budget_nanos, key, self._tallies.add(key, amount).budget_nanos)
+
     async def flush(self, after_each_batch: Callable[[], Awaitable[None]] | None = None) -> None:
         """Write all that is waiting. With nothing waiting, an empty batch checks that the store has lost nothing."""
-        waiting_rows = max(len(self._unsent_records), len(self._unsent_keys))
+        waiting_rows = max(len(self._unsent_records), self._totals.unsent_count, self._tallies.unsent_count)
         for _ in range(waiting_rows // _ROWS_PER_BATCH + 1):
             await self._write_next_batch()
             if after_each_batch is not None:
@@ -80,7 +103,9 @@ class Ledger:
         if self._spooled_count == self._added_count and await self._spool_thread.run(self._spool_path.exists):
             return
         added_count = self._added_count
-        batch = Batch(self._writer, sequence=0, totals=list(self._totals.items()), records=list(self._unsent_records))
+        batch = Batch(
+            self._writer, 0, self._totals.everything(), list(self._unsent_records), tallies=self._tallies.everything()
+        )
         await self._spool_thread.run(partial(save_spool, self._spool_path, batch))
         self._spooled_count = added_count
 
@@ -99,27 +124,26 @@ class Ledger:
 
     def resend_all_totals(self) -> None:
         """Have the next flush write every total again, for a store that may have lost some."""
-        self._unsent_keys = dict.fromkeys(self._totals)
+        self._totals.resend_all()
+        self._tallies.resend_all()
 
     def forget_old_days(self) -> None:
         """Drop the totals of days long past from memory, unless the store still lacks them."""
-        oldest_day = day_of(time.time() - _KEEP_TOTALS_S)
-        self._totals = {
-            key: total for key, total in self._totals.items() if key.day >= oldest_day or key in self._unsent_keys
-        }
+        self._totals.forget_before(day_of(time.time() - _KEEP_TOTALS_S))
+        self._tallies.forget_before(day_of(time.time() - _KEEP_TALLIES_S))
 
     async def _write_in_parts(self, spooled: Batch) -> None:
-        row_count = max(len(spooled.totals), len(spooled.records))
+        row_count = max(len(spooled.totals), len(spooled.records), len(spooled.tallies))
         for start in range(0, row_count, _ROWS_PER_BATCH):
-            end = start + _ROWS_PER_BATCH
-            totals = spooled.totals[start:end]
-            records = spooled.records[start:end]
-            await self._store.write_ledger(Batch(spooled.writer, sequence=0, totals=totals, records=records), self.keep)
+            part = slice(start, start + _ROWS_PER_BATCH)
+            batch = Batch(spooled.writer, 0, spooled.totals[part], spooled.records[part], tallies=spooled.tallies[part])
+            await self._store.write_ledger(batch, self.keep)
 
     async def _write_next_batch(self) -> None:
-        totals = [(key, self._totals[key]) for key in islice(self._unsent_keys, _ROWS_PER_BATCH)]
+        totals = self._totals.unsent(_ROWS_PER_BATCH)
+        tallies = self._tallies.unsent(_ROWS_PER_BATCH)
         records = list(islice(self._unsent_records, _ROWS_PER_BATCH))
-        batch = Batch(self._writer, sequence=self._sequence + 1, totals=totals, records=records)
+        batch = Batch(self._writer, self._sequence + 1, totals, records, tallies=tallies)
         try:
             stored_sequence = await self._store.write_ledger(batch, self.keep)
         except BaseException:
@@ -127,10 +151,8 @@ class Ledger:
             self.resend_all_totals()
             raise
 
-        for key, sent_total in totals:
-            del self._unsent_keys[key]
-            if self._totals[key] is not sent_total:  # It grew during the write, and goes to the back of the queue.
-                self._unsent_keys[key] = None
+        self._totals.note_sent(totals)
+        self._tallies.note_sent(tallies)
         for _ in records:
             self._unsent_records.popleft()
 

@@ -19,6 +19,9 @@ class LocalQuota:
     day: str = ""  # the latest that has been seen
     tokens_today: int = 0
     tokens_this_month: int = 0
+    reserved_nanos: int = 0
+    nanos_today: int = 0
+    nanos_this_month: int = 0
 
     def usage_before(self, reservation: Reservation, now: float) -> QuotaUsage:
         """Bring the counters up to the reservation's time and day, and return them."""
@@ -31,19 +34,31 @@ class LocalQuota:
             reserved_tokens=self.reserved_tokens,
             tokens_today=self.tokens_today,
             tokens_this_month=self.tokens_this_month,
+            reserved_nanos=self.reserved_nanos,
+            nanos_today=self.nanos_today,
+            nanos_this_month=self.nanos_this_month,
         )
 
-    def adopt(self, shared: QuotaUsage) -> None:
+    def adopt(self, day: str, shared: QuotaUsage) -> None:
         """Take over what all processes have used, in case the shared store now goes away."""
         self.request_debt = shared.request_debt
         self.token_debt = shared.token_debt
-        self.raise_spending(self.day, shared.tokens_today, shared.tokens_this_month)
+        self.raise_spending(day, shared.tokens_today, shared.tokens_this_month)
+        self.raise_cost(day, shared.nanos_today, shared.nanos_this_month)
 
     def raise_spending(self, day: str, tokens_today: int, tokens_this_month: int) -> None:
-        """Raise the day's and the month's spending to figures from the shared store. Neither is ever lowered."""
+        """Raise the day's and the month's spending to figures from the shared store, unless that day is over."""
         self._advance_to(day)
-        self.tokens_today = max(self.tokens_today, tokens_today)
-        self.tokens_this_month = max(self.tokens_this_month, tokens_this_month)
+        if day == self.day:
+            self.tokens_today = max(self.tokens_today, tokens_today)
+            self.tokens_this_month = max(self.tokens_this_month, tokens_this_month)
+
+    def raise_cost(self, day: str, nanos_today: int, nanos_this_month: int) -> None:
+        """Do as `raise_spending` does, for money."""
+        self._advance_to(day)
+        if day == self.day:
+            self.nanos_today = max(self.nanos_today, nanos_today)
+            self.nanos_this_month = max(self.nanos_this_month, nanos_this_month)
 
     def reserve(self, reservation: Reservation) -> None:
         """Count a request that has been admitted."""
@@ -52,25 +67,29 @@ class LocalQuota:
         self.reserve_tokens(reservation)
 
     def reserve_tokens(self, reservation: Reservation) -> None:
-        """Set a running request's tokens aside."""
+        """Set a running request's tokens and their cost aside."""
         self.token_debt += reservation.tokens
         self.reserved_tokens += reservation.tokens
+        self.reserved_nanos += reservation.nanos
 
-    def settle(self, reservation: Reservation, tokens: int, now: float) -> None:
-        """Replace what a request reserved with the tokens that it really used."""
+    def settle(self, reservation: Reservation, tokens: int, now: float, nanos: int = 0) -> None:
+        """Replace what a request reserved with the tokens and the money that it really used."""
         self._drain(reservation.limits, now)
         self.token_debt = max(0, self.token_debt + tokens - reservation.tokens)
         self.running -= 1
         self.reserved_tokens -= reservation.tokens
-        self.spend(reservation.day, tokens)
+        self.reserved_nanos -= reservation.nanos
+        self.spend(reservation.day, tokens, nanos)
 
-    def spend(self, day: str, tokens: int) -> None:
-        """Charge tokens to a day's and its month's budgets, unless that period is already over."""
+    def spend(self, day: str, tokens: int, nanos: int = 0) -> None:
+        """Charge a day's and its month's budgets, unless that period is already over."""
         self._advance_to(day)
         if day == self.day:
             self.tokens_today += tokens
+            self.nanos_today += nanos
         if month_of(day) == month_of(self.day):
             self.tokens_this_month += tokens
+            self.nanos_this_month += nanos
 
     def _drain(self, limits: Limits, now: float) -> None:
         minutes = max(0, now - self.drained_at) / 60
@@ -84,7 +103,9 @@ class LocalQuota:
             return
         if month_of(day) != month_of(self.day):
             self.tokens_this_month = 0
+            self.nanos_this_month = 0
         self.tokens_today = 0
+        self.nanos_today = 0
         self.day = day
 
 

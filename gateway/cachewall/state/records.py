@@ -1,10 +1,15 @@
 """The records that the ledger holds. These are stored formats: a new field goes last, with a default."""
 
+import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple, Self
 
 from msgspec import Struct
+
+KEEP_TALLIES_DAYS = 400
+NO_PROMPT_SENT = "no_prompt_sent"  # the protection of a request for which no model was run
 
 _DAY_S = 86400
 
@@ -17,6 +22,14 @@ def day_of(moment: float) -> str:
 def month_of(day: str) -> str:
     """Return the month of a day, such as `2026-12`."""
     return day[:7]
+
+
+def tallied_days(since: float, until: float) -> list[str]:
+    """List the days of a window for which there can be tallies."""
+    today = int(time.time() // _DAY_S)
+    first = max(int(since // _DAY_S), today - KEEP_TALLIES_DAYS)
+    last = min(int(until // _DAY_S), today + 1)  # Another process's clock may be ahead.
+    return [_format_day(day) for day in range(first, last + 1)]
 
 
 @lru_cache(maxsize=16)
@@ -56,6 +69,50 @@ class UsageKey(NamedTuple):
     model: str
 
 
+class TallyKey(NamedTuple):
+    """What usage is summed by in the tallies, which divide a tenant's usage further."""
+
+    day: str
+    tenant: str
+    model: str
+    by: str  # `key`, `user` or `tag`. Each request is in exactly one tally by key.
+    label: str
+    protection: str = ""  # This and the next are only in a tally by key.
+    route: str = ""  # the key of the one that the requests were last sent on
+
+
+class Tally(NamedTuple):
+    """The sum over the requests that have one label."""
+
+    counts: Counts = Counts()
+    budget_nanos: int = 0  # what the tenant's budgets in money were charged
+    last_at: float = 0
+
+    def plus(self, other: Self) -> "Tally":
+        """Add two tallies."""
+        counts = self.counts.plus(other.counts)
+        return Tally(counts, self.budget_nanos + other.budget_nanos, max(self.last_at, other.last_at))
+
+
+def sum_tallies(rows: Iterable[tuple[TallyKey, Tally]]) -> dict[TallyKey, Tally]:
+    """Add up the tallies that have the same key."""
+    sums: dict[TallyKey, Tally] = {}
+    for key, tally in rows:
+        sums[key] = sums[key].plus(tally) if key in sums else tally
+    return sums
+
+
+class Attribution(NamedTuple):
+    """What the tallies need to know of a request, beyond its record."""
+
+    key: str = ""  # the label of its API key
+    user: str | None = None
+    tags: tuple[str, ...] = ()
+    protection: str = ""
+    route: str = ""
+    budget_nanos: int = 0
+
+
 class RequestRecord(Struct, array_like=True, gc=False):
     """One finished request. It is stored as an array, and its times are Unix seconds."""
 
@@ -79,6 +136,7 @@ class Batch(Struct):
     totals: list[tuple[UsageKey, Counts]]
     records: list[RequestRecord]
     version: int = 1
+    tallies: list[tuple[TallyKey, Tally]] = []
 
 
 class Retention(NamedTuple):

@@ -1,24 +1,50 @@
 """The shared store: Redis, for any number of workers and pods. `redis_scripts` describes its keys."""
 
+import re
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
+from typing import Any
 
 import msgspec
 
 from cachewall.state import redis_scripts
-from cachewall.state.quota import SLOT_SECONDS, QuotaUsage, Reservation
-from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
+from cachewall.state.quota import SLOT_SECONDS, Cost, QuotaUsage, Reservation, cost_budgets
+from cachewall.state.records import (
+    KEEP_TALLIES_DAYS,
+    Batch,
+    Counts,
+    RequestRecord,
+    Retention,
+    Tally,
+    TallyKey,
+    UsageKey,
+    sum_tallies,
+)
 from cachewall.state.redis_client import RedisClient
 from cachewall.state.redis_scripts import PREFIX
-from cachewall.state.store import FORMAT_VERSION, Revisions, StoreFormatError, check_version
+from cachewall.state.store import (
+    FORMAT_VERSION,
+    Revisions,
+    StoreDownError,
+    StoreFormatError,
+    TenantWrite,
+    check_version,
+)
 
 _REQUEST_PATH_TIMEOUT_S = 1.0
+_TENANT_WRITE_TIMEOUT_S = 5.0
+_DISK_WAIT_MS = 3000
 _RECORDS_PER_PAGE = 2000
+_HASHES_PER_CALL = 500
+_FIELDS_PER_PAGE = 5000
 _META_KEY = f"{PREFIX}meta"
 _RECORD_DECODER = msgspec.json.Decoder(RequestRecord)
 _USAGE_DECODER = msgspec.json.Decoder(QuotaUsage)
+_TALLY_FIELD_DECODER = msgspec.json.Decoder(tuple[str, TallyKey])
+_TALLY_DECODER = msgspec.json.Decoder(Tally)
 
 
 class RedisStore:
@@ -43,19 +69,40 @@ class RedisStore:
         totals = [(key.day, key.tenant, key.model, _nonzero_columns(counts)) for key, counts in batch.totals]
         oldest_kept = time.time() - keep.seconds
         arguments = [batch.writer, batch.sequence, msgspec.json.encode(totals), oldest_kept, keep.records]
+        tallies = [_tally_row(batch.writer, key, tally) for key, tally in batch.tallies]
+        arguments += [msgspec.json.encode(tallies), (KEEP_TALLIES_DAYS + 1) * 86400]
         for record in batch.records:
             arguments += [record.ended, msgspec.json.encode(record)]
         stored_sequence = await self._client.run_script(redis_scripts.WRITE_LEDGER, *arguments)
         return int(stored_sequence)
 
-    async def usage(self, first_day: str, last_day: str) -> dict[UsageKey, Counts]:
+    async def usage_days(self) -> list[str]:
+        """List the days that have any usage, in order."""
+        return sorted(member.decode() for member in await self._client.call("SMEMBERS", f"{PREFIX}days"))
+
+    async def usage(self, first_day: str, last_day: str, tenant: str | None = None) -> dict[UsageKey, Counts]:
         """Return the usage of all writers together, for a range of days that includes both ends."""
         usage = {}
-        for member in await self._client.call("SMEMBERS", f"{PREFIX}days"):
-            day = member.decode()
+        for day in await self.usage_days():
             if first_day <= day <= last_day:
-                usage.update(await self._usage_on(day))
+                usage.update(await self._usage_on(day, tenant))
         return usage
+
+    async def tallies(self, days: Sequence[str], tenant: str | None) -> dict[TallyKey, Tally]:
+        """Return the tallies of all writers together on these days, of one tenant or of all."""
+        if tenant is None:
+            tenants_by_day = await self._read_together([("SMEMBERS", f"{PREFIX}tallied:{day}") for day in days])
+            pairs = [(day, name.decode()) for day, names in zip(days, tenants_by_day, strict=True) for name in names]
+        else:
+            pairs = [(day, tenant) for day in days]
+        rows = []
+        for start in range(0, len(pairs), _HASHES_PER_CALL):
+            keys = [f"{PREFIX}tallies:{day}:{name}" for day, name in pairs[start : start + _HASHES_PER_CALL]]
+            for stored in await self._read_together([("HGETALL", key) for key in keys]):
+                for field, tally in stored.items():
+                    _, key = _TALLY_FIELD_DECODER.decode(field)
+                    rows.append((key, _TALLY_DECODER.decode(tally)))
+        return sum_tallies(rows)
 
     async def requests(self, since: float, until: float) -> list[RequestRecord]:
         """Return the requests that were open at some time in the window, in the order that they ended."""
@@ -94,6 +141,45 @@ class RedisStore:
             arguments += [key, value]
         await self._client.run_script(redis_scripts.WRITE_DOCUMENTS, *arguments)
 
+    async def read_some_documents(self, collection: str, keys: Collection[str]) -> dict[str, bytes]:
+        """Return those of the documents with these keys that a collection has."""
+        if not keys:
+            return {}
+        values = await self._client.call("HMGET", f"{PREFIX}documents:{collection}", *keys)
+        return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
+
+    async def add_documents_once(self, collection: str, values: Mapping[str, bytes]) -> None:
+        """Add each document unless its key has been added in the last 35 days, even if it was then deleted."""
+        await self._client.run_script(redis_scripts.ADD_DOCUMENTS_ONCE, collection, *chain(*values.items()))
+
+    async def write_tenants(self, writes: Sequence[TenantWrite]) -> bool:
+        """Make all of the writes, or none if any record is not as expected. Returns whether they were made.
+
+        It waits until they are on Redis's disk, if Redis can say so: from release 7.2, with `appendonly`.
+        """
+        commands = [("EVAL", redis_scripts.WRITE_TENANTS, 0, *chain(*writes)), ("WAITAOF", 1, 0, _DISK_WAIT_MS)]
+        written, on_disk = await self._client.call_together(commands, _TENANT_WRITE_TIMEOUT_S)
+        if isinstance(written, Exception):
+            raise StoreDownError(str(written))
+        if written and not isinstance(on_disk, Exception) and not on_disk[0]:
+            raise StoreDownError("the change has not reached Redis's disk in time")
+        return bool(written)
+
+    async def keeps_every_write(self) -> bool | None:
+        """Return whether Redis has an append-only file, or None if it does not say."""
+        (info,) = await self._client.call_together([("INFO", "persistence")])
+        if isinstance(info, Exception):
+            return None
+        return bool(info.get("aof_enabled"))
+
+    async def count_changes(self) -> int:
+        """Return the length of the log of changes to tenants."""
+        return int(await self._client.call("LLEN", f"{PREFIX}changes"))
+
+    async def read_changes(self, start: int, most: int) -> list[bytes]:
+        """Return entries of that log in order, from a position. The first has position 0."""
+        return list(await self._client.call("LRANGE", f"{PREFIX}changes", start, start + most - 1))
+
     async def write_prefixes(self, entries: Sequence[tuple[int, float]]) -> None:
         """Add entries to the history of prefixes, each with a time. An entry keeps its two earliest distinct times."""
         words = " ".join(f"{entry:x} {at!r}" for entry, at in entries)
@@ -130,6 +216,8 @@ class RedisStore:
             limits.concurrency or 0,
             limits.tokens_per_day or 0,
             limits.tokens_per_month or 0,
+            reservation.prompt_nanos,
+            *cost_budgets(limits),
         ]
         reply = await self._client.run_script(
             redis_scripts.ADMIT,
@@ -142,12 +230,24 @@ class RedisStore:
         )
         return _USAGE_DECODER.decode(reply)
 
-    async def settle(self, reservation: Reservation, tokens: int, writer: str, model: str, writer_total: int) -> None:
-        """Free the reservation's slot, and charge the tokens that the request really used."""
+    async def settle(
+        self,
+        reservation: Reservation,
+        tokens: int,
+        writer: str,
+        model: str,
+        writer_total: int,
+        cost: Cost | None = None,
+    ) -> tuple[int, int]:
+        """Free the reservation's slot, and charge what the request really used.
+
+        With a `cost`, it returns the nanos that the tenant has now spent in the day and in the month.
+        """
+        tally = (_tally_field(writer, cost.tally), cost.tally_nanos) if cost else ()
         limits = reservation.limits
         extra_tokens = tokens - reservation.tokens
         numbers = [extra_tokens, limits.requests_per_minute or 0, limits.tokens_per_minute or 0]
-        await self._client.run_script(
+        nanos_today, nanos_this_month = await self._client.run_script(
             redis_scripts.SETTLE,
             reservation.tenant,
             reservation.slot,
@@ -156,29 +256,43 @@ class RedisStore:
             model,
             writer_total,
             msgspec.json.encode(numbers),
+            *tally,
             timeout_seconds=_REQUEST_PATH_TIMEOUT_S,
         )
+        return nanos_today, nanos_this_month
 
     async def tokens_spent(self, period: str) -> dict[str, int]:
         """Return each tenant's quota tokens in a day (`2026-12-25`) or a month (`2026-12`)."""
         stored = await self._read_hash(f"{PREFIX}spent:{period}")
         return {tenant: int(tokens) for tenant, tokens in stored.items()}
 
+    async def nanos_spent(self, period: str) -> dict[str, int]:
+        """Return what each tenant's budget in money has been charged in a day or a month."""
+        stored = await self._read_hash(f"{PREFIX}cost:{period}")
+        return {tenant: int(nanos) for tenant, nanos in stored.items()}
+
     async def update_slots(self, *, renew: list[Reservation], free: list[Reservation]) -> None:
         """Extend or create the slots of running requests, and remove those of ended ones."""
         script = redis_scripts.UPDATE_SLOTS
         await self._client.run_script(script, SLOT_SECONDS, _encode_slots(renew), _encode_slots(free))
 
-    async def _usage_on(self, day: str) -> dict[UsageKey, Counts]:
-        stored = await self._read_hash(f"{PREFIX}usage:{day}")
+    async def _usage_on(self, day: str, only_tenant: str | None) -> dict[UsageKey, Counts]:
+        """Read a day's usage in pages, so that neither Redis nor this process stops for long."""
+        pattern = "*" if only_tenant is None else re.sub(r"[][*?\\]", r"\\\g<0>", only_tenant) + " *"
         columns_by_key: dict[UsageKey, dict[str, int]] = defaultdict(dict)
-        for field, total in stored.items():
-            # The field is `TENANT MODEL COLUMN`, and only the model may have spaces in it.
-            tenant, _, rest = field.partition(" ")
-            model, _, column = rest.rpartition(" ")
-            if column in Counts._fields:
-                columns_by_key[UsageKey(day, tenant, model)][column] = int(total)
-        return {key: Counts(**columns) for key, columns in columns_by_key.items()}
+        cursor = 0
+        while True:
+            cursor, page = await self._client.call(
+                "HSCAN", f"{PREFIX}usage:{day}", cursor, "MATCH", pattern, "COUNT", _FIELDS_PER_PAGE
+            )
+            for field, total in page.items():
+                # The field is `TENANT MODEL COLUMN`, and only the model may have spaces in it.
+                tenant, _, rest = field.decode().partition(" ")
+                model, _, column = rest.rpartition(" ")
+                if column in Counts._fields:
+                    columns_by_key[UsageKey(day, tenant, model)][column] = int(total)
+            if not cursor:
+                return {key: Counts(**columns) for key, columns in columns_by_key.items()}
 
     async def _read_meta(self, *, reconnecting: bool = False) -> dict[str, str]:
         """Read the `meta` hash and check the format.
@@ -198,6 +312,13 @@ class RedisStore:
             raise
         return meta
 
+    async def _read_together(self, commands: list[tuple[str, str]]) -> list[Any]:
+        replies: list[Any] = await self._client.call_together(commands)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise StoreDownError(str(reply))
+        return replies
+
     async def _read_hash(self, key: str, *, reconnecting: bool = False) -> dict[str, bytes]:
         stored = await self._client.call("HGETALL", key, reconnecting=reconnecting)
         return {field.decode(): value for field, value in stored.items()}
@@ -206,6 +327,17 @@ class RedisStore:
 def _nonzero_columns(counts: Counts) -> dict[str, str]:
     """Name the counts that are not zero. They go as text, since Lua's numbers are doubles."""
     return {column: str(total) for column, total in counts._asdict().items() if total}
+
+
+def _tally_field(writer: str, key: TallyKey) -> str:
+    return msgspec.json.encode((writer, key)).decode()
+
+
+def _tally_row(writer: str, key: TallyKey, tally: Tally) -> tuple[object, ...]:
+    """Lay a tally out for the script that writes the ledger. Only one by key is charged to a budget."""
+    budget_nanos = tally.budget_nanos if key.by == "key" else 0
+    encoded = msgspec.json.encode(tally).decode()
+    return key.day, key.tenant, _tally_field(writer, key), encoded, tally.counts.requests, str(budget_nanos)
 
 
 def _encode_slots(reservations: list[Reservation]) -> bytes:

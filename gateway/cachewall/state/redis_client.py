@@ -1,6 +1,7 @@
 """A Redis client with timeouts and a circuit breaker."""
 
 import asyncio
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha1
@@ -36,25 +37,18 @@ class RedisClient:
 
     async def call(self, *command: object, timeout_seconds: float | None = None, reconnecting: bool = False) -> Any:
         """Send one command and return its reply. With `reconnecting`, it is sent even after a failure."""
-        if self.failure and not reconnecting:
-            raise StoreDownError(self.failure)
-        redis = self._for_requests
-        if timeout_seconds is None:
-            redis = self._for_background
-            timeout_seconds = _DEFAULT_TIMEOUT_S
-        try:
-            # redis-py closes a connection whose command is cancelled, so no reply reaches the next caller.
-            async with asyncio.timeout(timeout_seconds):
-                return await redis.execute_command(*command)  # type: ignore[no-untyped-call]
-        except NoScriptError:
-            raise
-        except (RedisError, OSError) as error:
-            trouble = own_trouble(error)
-            if trouble is not None:  # Redis is well, and the connections that are open go on working.
-                log_own_trouble(trouble, "no new connection to the state store can be opened")
-                raise StoreDownError(str(error), own_trouble=trouble) from None
-            self.failure = str(error) or "it did not answer in time"
-            raise StoreDownError(self.failure) from None
+        return await self._send(lambda redis: redis.execute_command(*command), timeout_seconds, reconnecting)
+
+    async def call_together(self, commands: Iterable[Sequence[object]], timeout_seconds: float | None = None) -> Any:
+        """Send commands on one connection, and return their replies. An error of Redis's stands in place of one."""
+
+        def send(redis: Any) -> Any:
+            pipeline = redis.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return pipeline.execute(raise_on_error=False)
+
+        return await self._send(send, timeout_seconds, reconnecting=False)
 
     async def run_script(self, script: str, *arguments: object, timeout_seconds: float | None = None) -> Any:
         """Run a Lua script by its digest, and send its text only if Redis does not have it."""
@@ -74,6 +68,27 @@ class RedisClient:
         """Close all connections."""
         await self._for_requests.aclose()
         await self._for_background.aclose()
+
+    async def _send(self, send: Callable[[Any], Any], timeout_seconds: float | None, reconnecting: bool) -> Any:
+        if self.failure and not reconnecting:
+            raise StoreDownError(self.failure)
+        redis = self._for_requests
+        if timeout_seconds is None:
+            redis = self._for_background
+            timeout_seconds = _DEFAULT_TIMEOUT_S
+        try:
+            # redis-py closes a connection whose command is cancelled, so no reply reaches the next caller.
+            async with asyncio.timeout(timeout_seconds):
+                return await send(redis)
+        except NoScriptError:
+            raise
+        except (RedisError, OSError) as error:
+            trouble = own_trouble(error)
+            if trouble is not None:  # Redis is well, and the connections that are open go on working.
+                log_own_trouble(trouble, "no new connection to the state store can be opened")
+                raise StoreDownError(str(error), own_trouble=trouble) from None
+            self.failure = str(error) or "it did not answer in time"
+            raise StoreDownError(self.failure) from None
 
 
 def _open_pool(url: str, max_connections: int) -> Redis:

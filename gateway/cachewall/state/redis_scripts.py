@@ -6,9 +6,12 @@
 | `days`, `usage:DAY` | Set of days; hash of `TENANT MODEL COLUMN` to its sum |
 | `writer:ID`, `writer:ID:DAY` | A process's sequence; hash of what it has added, so that nothing is added twice |
 | `spent:DAY`, `spent:MONTH` | Hash of tenant to quota tokens |
+| `tallies:DAY:TENANT`, `tallied:DAY` | Hash of a writer and a tally's key to that tally, both JSON; set of tenants |
+| `cost:DAY`, `cost:MONTH` | Hash of tenant to the nanos that its budgets in money were charged |
 | `requests` | Sorted set of records by the time that they ended |
-| `rate:TENANT`, `slots:TENANT` | Hash of the two debts and their time; sorted set of `ID:TOKENS` by expiry |
+| `rate:TENANT`, `slots:TENANT` | Hash of the two debts and their time; sorted set of `ID:NANOS:TOKENS` by expiry |
 | `documents:COLLECTION`, `lease` | Hash of key to JSON; the holder |
+| `changes`, `added:KEY` | List of the changes to managed tenants; a sign that a document has been added once |
 | `prefixes` | Sorted set of `ENTRY` by its earliest time, and of `ENTRY+` by its second |
 
 In a script's arguments, a limit of 0 means that there is none.
@@ -49,13 +52,24 @@ local function raise_total(writer, day, field, total)
 end
 
 -- Charge the day's and the month's budgets with the part of a writer's total that they do not have yet.
-local function spend(writer, day, tenant, model, total)
-    local increase = raise_total(writer, day, tenant .. ' ' .. model .. ' spent', total)
+local function charge(budget, writer, day, tenant, field, total)
+    local increase = raise_total(writer, day, field, total)
     if not increase then return end
     for _, period in ipairs({day, month_of(day)}) do
-        redis.call('HINCRBY', PREFIX .. 'spent:' .. period, tenant, increase)
-        redis.call('EXPIRE', PREFIX .. 'spent:' .. period, LEDGER_TTL_S)
+        redis.call('HINCRBY', PREFIX .. budget .. ':' .. period, tenant, increase)
+        redis.call('EXPIRE', PREFIX .. budget .. ':' .. period, LEDGER_TTL_S)
     end
+end
+
+local function spend(writer, day, tenant, model, total)
+    charge('spent', writer, day, tenant, tenant .. ' ' .. model .. ' spent', total)
+end
+
+-- Return what a tenant's budgets in `spent` tokens, or in `cost`, have been charged in a day and in its month.
+local function read_budget(budget, day, tenant)
+    local today = redis.call('HGET', PREFIX .. budget .. ':' .. day, tenant)
+    local this_month = redis.call('HGET', PREFIX .. budget .. ':' .. month_of(day), tenant)
+    return tonumber(today or 0), tonumber(this_month or 0)
 end
 
 local function drained(debt, limit_per_minute, minutes)
@@ -92,9 +106,9 @@ def _script(body: str) -> str:
 
 
 # Stores a batch, and returns the sequence that its writer had stored before.
-# After the five named arguments, each record comes as two: the time that it ended, and its JSON.
+# After the seven named arguments, each record comes as two: the time that it ended, and its JSON.
 WRITE_LEDGER = _script("""
-local writer, sequence, totals_json, oldest_kept, max_records = unpack(ARGV, 1, 5)
+local writer, sequence, totals_json, oldest_kept, max_records, tallies_json, tally_ttl_s = unpack(ARGV, 1, 7)
 
 local writer_key = PREFIX .. 'writer:' .. writer
 local stored_sequence = tonumber(redis.call('GET', writer_key) or 0)
@@ -113,8 +127,23 @@ for _, row in ipairs(cjson.decode(totals_json)) do
     spend(writer, day, tenant, model, counts.quota_tokens or 0)
 end
 
+for _, row in ipairs(cjson.decode(tallies_json)) do
+    local day, tenant, field, tally, requests, budget_nanos = unpack(row)
+    local key = PREFIX .. 'tallies:' .. day .. ':' .. tenant
+    local stored = redis.call('HGET', key, field)
+    if not stored or tonumber(string.match(stored, '%d+')) < requests then  -- Its first number counts the requests.
+        redis.call('HSET', key, field, tally)
+    end
+    if not stored then
+        redis.call('EXPIRE', key, tally_ttl_s)
+        redis.call('SADD', PREFIX .. 'tallied:' .. day, tenant)
+        redis.call('EXPIRE', PREFIX .. 'tallied:' .. day, tally_ttl_s)
+    end
+    if budget_nanos ~= '0' then charge('cost', writer, day, tenant, field, budget_nanos) end
+end
+
 local requests_key = PREFIX .. 'requests'
-for i = 6, #ARGV, 2 do
+for i = 8, #ARGV, 2 do
     redis.call('ZADD', requests_key, ARGV[i], ARGV[i + 1])
 end
 redis.call('ZREMRANGEBYSCORE', requests_key, '-inf', '(' .. oldest_kept)
@@ -129,7 +158,8 @@ ADMIT = _script("""
 local tenant, slot, day, numbers_json, replaced_slot = unpack(ARGV)
 local is_new = replaced_slot == ''
 local prompt_tokens, tokens, slot_seconds,
-    requests_per_minute, tokens_per_minute, concurrency, tokens_per_day, tokens_per_month =
+    requests_per_minute, tokens_per_minute, concurrency, tokens_per_day, tokens_per_month,
+    prompt_nanos, nanos_per_day, nanos_per_month =
     unpack(cjson.decode(numbers_json))
 
 local now = clock()
@@ -146,8 +176,17 @@ if tokens_per_day > 0 or tokens_per_month > 0 then
     for _, running_slot in ipairs(redis.call('ZRANGE', slots_key, 0, -1)) do
         reserved_tokens = reserved_tokens + string.match(running_slot, '%d+$')
     end
-    tokens_today = tonumber(redis.call('HGET', PREFIX .. 'spent:' .. day, tenant) or 0)
-    tokens_this_month = tonumber(redis.call('HGET', PREFIX .. 'spent:' .. month_of(day), tenant) or 0)
+    tokens_today, tokens_this_month = read_budget('spent', day, tenant)
+end
+
+local reserved_nanos = 0
+local nanos_today = 0
+local nanos_this_month = 0
+if nanos_per_day > 0 or nanos_per_month > 0 then
+    for _, running_slot in ipairs(redis.call('ZRANGE', slots_key, 0, -1)) do
+        reserved_nanos = reserved_nanos + (string.match(running_slot, ':(%d+):%d+$') or 0)
+    end
+    nanos_today, nanos_this_month = read_budget('cost', day, tenant)
 end
 
 local function fits(used, limit)
@@ -159,6 +198,8 @@ local admitted = (request_fits or not is_new)
     and fits(token_debt + tokens, tokens_per_minute)
     and fits(tokens_today + reserved_tokens + prompt_tokens, tokens_per_day)
     and fits(tokens_this_month + reserved_tokens + prompt_tokens, tokens_per_month)
+    and fits(nanos_today + reserved_nanos + prompt_nanos, nanos_per_day)
+    and fits(nanos_this_month + reserved_nanos + prompt_nanos, nanos_per_month)
 if admitted then
     if requests_per_minute > 0 or tokens_per_minute > 0 then
         write_debts(tenant, now, request_debt + (is_new and 1 or 0), token_debt + tokens)
@@ -166,13 +207,15 @@ if admitted then
     if not is_new then redis.call('ZREM', slots_key, replaced_slot) end
     put_slot(tenant, slot, now + slot_seconds)
 end
-return string.format('[%.17g,%.17g,%.0f,%.0f,%.0f,%.0f]',
-    request_debt, token_debt, running, reserved_tokens, tokens_today, tokens_this_month)
+return string.format('[%.17g,%.17g,%.0f,%.0f,%.0f,%.0f,%.0f,%.0f,%.0f]',
+    request_debt, token_debt, running, reserved_tokens, tokens_today, tokens_this_month,
+    reserved_nanos, nanos_today, nanos_this_month)
 """)
 
 # Frees a slot, corrects the token debt by what the request used beyond its reservation, and charges the budgets.
+# With a tally, it returns the nanos that the tenant has spent in the day and in the month.
 SETTLE = _script("""
-local tenant, slot, day, writer, model, writer_total, numbers_json = unpack(ARGV)
+local tenant, slot, day, writer, model, writer_total, numbers_json, tally_field, tally_nanos = unpack(ARGV)
 local extra_tokens, requests_per_minute, tokens_per_minute = unpack(cjson.decode(numbers_json))
 
 local had_slot = redis.call('ZREM', PREFIX .. 'slots:' .. tenant, slot) == 1
@@ -182,6 +225,9 @@ if had_slot and tokens_per_minute > 0 then
     write_debts(tenant, now, request_debt, token_debt + extra_tokens)
 end
 spend(writer, day, tenant, model, writer_total)
+if not tally_field then return {0, 0} end
+charge('cost', writer, day, tenant, tally_field, tally_nanos)
+return {read_budget('cost', day, tenant)}
 """)
 
 # Renews some slots and frees others. Each list is JSON, with a tenant and a slot in each entry.
@@ -227,6 +273,29 @@ for i = 3, first_pair - 1 do
     redis.call('HDEL', key, ARGV[i])
 end
 redis.call('HINCRBY', PREFIX .. 'meta', 'changes:' .. collection, 1)
+""")
+
+# Adds documents whose keys are new. After the collection come pairs of a key and its JSON.
+ADD_DOCUMENTS_ONCE = _script("""
+for i = 2, #ARGV, 2 do
+    if redis.call('SET', PREFIX .. 'added:' .. ARGV[i], 1, 'NX', 'EX', LEDGER_TTL_S) then
+        redis.call('HSET', PREFIX .. 'documents:' .. ARGV[1], ARGV[i], ARGV[i + 1])
+    end
+end
+""")
+
+# Replaces managed tenants and logs that, if every record is as expected. Returns 1 if so, and otherwise 0.
+# Each tenant comes as four arguments: its name, the expected record, the new one, and the entry for the log.
+WRITE_TENANTS = _script("""
+local key = PREFIX .. 'documents:tenants'
+for i = 1, #ARGV, 4 do
+    if (redis.call('HGET', key, ARGV[i]) or '') ~= ARGV[i + 1] then return 0 end
+end
+for i = 1, #ARGV, 4 do
+    redis.call('HSET', key, ARGV[i], ARGV[i + 2])
+    redis.call('RPUSH', PREFIX .. 'changes', ARGV[i + 3])
+end
+return 1
 """)
 
 # Adds to the history of prefixes. The argument has an entry and a time for each, all separated by spaces.

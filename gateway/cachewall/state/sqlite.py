@@ -12,22 +12,58 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
 
-from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
-from cachewall.state.sqlite_file import COUNT_MAXIMA, DatabaseFile
-from cachewall.state.store import Revisions, StoreDownError
+from cachewall.state.records import (
+    KEEP_TALLIES_DAYS,
+    Batch,
+    Counts,
+    RequestRecord,
+    Retention,
+    Tally,
+    TallyKey,
+    UsageKey,
+    day_of,
+    sum_tallies,
+)
+from cachewall.state.sqlite_file import COUNT_MAXIMA, KEEP_LARGER_TALLY, DatabaseFile
+from cachewall.state.store import TENANTS, Revisions, StoreDownError, TenantWrite
 from cachewall_wire.job_thread import JobThread
 from cachewall_wire.own_troubles import descriptor_trouble, own_trouble
 
 _ROWS_PER_STATEMENT = (256, 64, 16, 4, 1)  # only these sizes, so that only a few statements are ever compiled
 _RECORD_DECODER = msgspec.json.Decoder(RequestRecord)
+_USAGE_ROWS_DECODER = msgspec.json.Decoder(list[tuple[UsageKey, Counts]])
+_TALLY_ROWS_DECODER = msgspec.json.Decoder(list[tuple[TallyKey, Tally]])
+_DAY_S = 86400
+_ADDED_ONCE_S = 35 * _DAY_S
 
 _COUNT_SUMS = ", ".join(f"sum({column})" for column in Counts._fields)
 _RAISE_TOTALS = "INSERT INTO usage VALUES {rows} ON CONFLICT DO UPDATE SET " + COUNT_MAXIMA
+_LIST_DAYS = """
+    WITH RECURSIVE days (day) AS (
+        SELECT min(day) FROM usage
+        UNION ALL SELECT (SELECT min(day) FROM usage WHERE day > days.day) FROM days WHERE day IS NOT NULL
+    )
+    SELECT day FROM days WHERE day IS NOT NULL
+"""
 _SUM_TOTALS = f"""
-    SELECT day, tenant, model, {_COUNT_SUMS}
-    FROM usage WHERE day BETWEEN ? AND ? GROUP BY day, tenant, model
+    SELECT json_group_array(json(row)) FROM (
+        SELECT json_array(json_array(day, tenant, model), json_array({_COUNT_SUMS})) AS row
+        FROM usage WHERE {{condition}} GROUP BY day, tenant, model
+    )
 """
 _READ_DOCUMENTS = "SELECT group_concat(hex(key) || ':' || hex(value), ' ') FROM documents WHERE collection = ?"
+_READ_SOME_DOCUMENTS = _READ_DOCUMENTS + " AND key IN (SELECT value FROM json_each(?))"
+_COUNT_WRITE = "INSERT INTO revisions VALUES (?, 1) ON CONFLICT DO UPDATE SET changes = changes + 1"
+_READ_TALLIES = """
+    SELECT json_group_array(
+        json_array(json_array(day, tenant, model, kind, label, protection, route), json(CAST(tally AS TEXT)))
+    )
+    FROM tallies WHERE day IN (SELECT value FROM json_each(?))
+"""
+_SUM_COSTS = "SELECT day, tenant, sum(budget_nanos) FROM tallies WHERE day >= ? AND kind = 'key' GROUP BY day, tenant"
+_READ_CHANGES = """
+    SELECT group_concat(hex(position) || ':' || hex(entry), ' ') FROM changes WHERE position > ? AND position <= ?
+"""
 _WRITE_PREFIXES = """
     INSERT INTO prefixes (entry, first) VALUES {rows} ON CONFLICT DO UPDATE
     SET first = min(first, excluded.first), second = min(coalesce(second, 9e99), max(first, excluded.first))
@@ -67,6 +103,7 @@ class SqliteStore:
         self._thread = JobThread("state")
         self._file: DatabaseFile | None = None
         self._folder_descriptor: int | None = None
+        self._trimmed_on = ""
 
     async def connect(self) -> None:
         """Open the file and check its format. A missing folder or file is created."""
@@ -96,18 +133,52 @@ class SqliteStore:
 
         total_rows = [(key.day, key.tenant, key.model, batch.writer, *counts) for key, counts in batch.totals]
         _insert_rows(db, _RAISE_TOTALS, total_rows)
+        tally_rows = [
+            (*key, batch.writer, tally.counts.requests, tally.budget_nanos, msgspec.json.encode(tally))
+            for key, tally in batch.tallies
+        ]
+        _insert_rows(db, "INSERT INTO tallies VALUES {rows}" + KEEP_LARGER_TALLY, tally_rows)
         record_rows = [(record.ended, record.id, msgspec.json.encode(record)) for record in batch.records]
         _insert_rows(db, "INSERT OR IGNORE INTO requests VALUES {rows}", record_rows)
 
         db.execute("DELETE FROM requests WHERE ended < ?", [time.time() - keep.seconds])
         db.execute("DELETE FROM requests WHERE rowid <= (SELECT max(rowid) FROM requests) - ?", [keep.records])
+        today = day_of(time.time())
+        if self._trimmed_on != today:
+            db.execute("DELETE FROM tallies WHERE day < ?", [day_of(time.time() - KEEP_TALLIES_DAYS * _DAY_S)])
+            db.execute("DELETE FROM added_once WHERE until < ?", [time.time()])
+            self._trimmed_on = today
         return stored_sequence
 
     @_transaction
-    def usage(self, first_day: str, last_day: str) -> dict[UsageKey, Counts]:
+    def usage_days(self) -> list[str]:
+        """List the days that have any usage, in order."""
+        return [day for (day,) in self._db.execute(_LIST_DAYS)]
+
+    @_transaction
+    def usage(self, first_day: str, last_day: str, tenant: str | None = None) -> dict[UsageKey, Counts]:
         """Return the usage of all writers together, for a range of days that includes both ends."""
-        rows = self._db.execute(_SUM_TOTALS, [first_day, last_day])
-        return {UsageKey(day, tenant, model): Counts(*sums) for day, tenant, model, *sums in rows}
+        if tenant is None:
+            cursor = self._db.execute(_SUM_TOTALS.format(condition="day BETWEEN ? AND ?"), [first_day, last_day])
+        else:  # Naming the days lets SQLite go straight to the tenant's rows.
+            days = [day for (day,) in self._db.execute(_LIST_DAYS) if first_day <= day <= last_day]
+            condition = "day IN (SELECT value FROM json_each(?)) AND tenant = ?"
+            cursor = self._db.execute(_SUM_TOTALS.format(condition=condition), [_as_json(days), tenant])
+        return dict(_USAGE_ROWS_DECODER.decode(cursor.fetchone()[0]))
+
+    @_transaction
+    def tallies(self, days: Sequence[str], tenant: str | None) -> dict[TallyKey, Tally]:
+        """Return the tallies of all writers together on these days, of one tenant or of all."""
+        if tenant is None:
+            cursor = self._db.execute(_READ_TALLIES, [_as_json(days)])
+        else:
+            cursor = self._db.execute(_READ_TALLIES + " AND tenant = ?", [_as_json(days), tenant])
+        return sum_tallies(_TALLY_ROWS_DECODER.decode(cursor.fetchone()[0]))
+
+    @_transaction
+    def costs(self, first_day: str) -> dict[tuple[str, str], int]:
+        """Return what the budgets in money have been charged since a day began, by day and tenant."""
+        return {(day, tenant): nanos for day, tenant, nanos in self._db.execute(_SUM_COSTS, [first_day])}
 
     @_transaction
     def requests(self, since: float, until: float) -> list[RequestRecord]:
@@ -125,16 +196,13 @@ class SqliteStore:
 
     @_transaction
     def read_documents(self, collection: str) -> dict[str, bytes]:
-        """Return all of a collection's encoded documents, by key.
+        """Return all of a collection's encoded documents, by key."""
+        return _split_pairs(self._db.execute(_READ_DOCUMENTS, [collection]))
 
-        They come as one row, since the thread would have to win the GIL back for each.
-        """
-        (joined,) = self._db.execute(_READ_DOCUMENTS, [collection]).fetchone()
-        documents = {}
-        for pair in (joined or "").split():
-            key, _, value = pair.partition(":")
-            documents[bytes.fromhex(key).decode(errors="replace")] = bytes.fromhex(value)
-        return documents
+    @_transaction
+    def read_some_documents(self, collection: str, keys: Collection[str]) -> dict[str, bytes]:
+        """Return those of the documents with these keys that a collection has."""
+        return _split_pairs(self._db.execute(_READ_SOME_DOCUMENTS, [collection, _as_json(keys)]))
 
     @_transaction
     def write_documents(self, collection: str, values: Mapping[str, bytes], delete: Collection[str] = ()) -> None:
@@ -144,7 +212,40 @@ class SqliteStore:
         db.executemany("REPLACE INTO documents VALUES (?, ?, ?)", new_rows)
         deleted_rows = [(collection, key) for key in delete]
         db.executemany("DELETE FROM documents WHERE collection = ? AND key = ?", deleted_rows)
-        db.execute("INSERT INTO revisions VALUES (?, 1) ON CONFLICT DO UPDATE SET changes = changes + 1", [collection])
+        db.execute(_COUNT_WRITE, [collection])
+
+    @_transaction
+    def add_documents_once(self, collection: str, values: Mapping[str, bytes]) -> None:
+        """Add each document unless its key has been added in the last 35 days, even if it was then deleted."""
+        until = time.time() + _ADDED_ONCE_S
+        for key, value in values.items():
+            if self._db.execute("INSERT OR IGNORE INTO added_once VALUES (?, ?)", [key, until]).rowcount:
+                self._db.execute("REPLACE INTO documents VALUES (?, ?, ?)", [collection, key, value])
+
+    async def write_tenants(self, writes: Sequence[TenantWrite]) -> bool:
+        """Make all of the writes durably, or none if any record is not as expected. Returns whether they were made."""
+
+        def write_durably() -> bool:
+            self._db.execute("PRAGMA synchronous = FULL")
+            try:
+                with self._db:
+                    return _write_tenants(self._db, writes)
+            finally:
+                self._db.execute("PRAGMA synchronous = NORMAL")
+
+        return await self._run_on_thread(write_durably)
+
+    @_transaction
+    def count_changes(self) -> int:
+        """Return the length of the log of changes to tenants."""
+        (count,) = self._db.execute("SELECT max(position) FROM changes").fetchone()
+        return int(count or 0)
+
+    @_transaction
+    def read_changes(self, start: int, most: int) -> list[bytes]:
+        """Return entries of that log in order, from a position. The first has position 0."""
+        entries = _split_pairs(self._db.execute(_READ_CHANGES, [start, start + most]))
+        return [entries[position] for position in sorted(entries, key=int)]
 
     @_transaction
     def write_prefixes(self, entries: Sequence[tuple[int, float]]) -> None:
@@ -154,7 +255,7 @@ class SqliteStore:
     @_transaction
     def read_prefixes(self, entries: Sequence[int]) -> Mapping[int, Sequence[float]]:
         """Return the times of those entries that the history has."""
-        rows = self._db.execute(_READ_PREFIXES, [msgspec.json.encode(entries).decode()])
+        rows = self._db.execute(_READ_PREFIXES, [_as_json(entries)])
         return {entry: [first] if second is None else [first, second] for entry, first, second in rows}
 
     @_transaction
@@ -217,6 +318,33 @@ class SqliteStore:
             if getattr(error, "sqlite_errorname", "").startswith("SQLITE_CANTOPEN"):  # SQLite does not say why.
                 trouble = descriptor_trouble()
             raise StoreDownError(str(error), own_trouble=trouble) from None
+
+
+def _write_tenants(db: sqlite3.Connection, writes: Sequence[TenantWrite]) -> bool:
+    db.execute("BEGIN IMMEDIATE")  # so that no other process writes between the comparison and the writes
+    stored = _split_pairs(db.execute(_READ_SOME_DOCUMENTS, [TENANTS, _as_json([write.tenant for write in writes])]))
+    if any(stored.get(write.tenant, b"") != write.expected for write in writes):
+        return False
+    _insert_rows(
+        db, "REPLACE INTO documents VALUES {rows}", [(TENANTS, write.tenant, write.record) for write in writes]
+    )
+    _insert_rows(db, "INSERT INTO changes (entry) VALUES {rows}", [(write.change,) for write in writes])
+    db.execute(_COUNT_WRITE, [TENANTS])
+    return True
+
+
+def _as_json(values: Collection[object]) -> str:
+    return msgspec.json.encode(list(values)).decode()
+
+
+def _split_pairs(cursor: sqlite3.Cursor) -> dict[str, bytes]:
+    """Read keys and values that come in hex as one row, since the thread would have to win the GIL back for each."""
+    (joined,) = cursor.fetchone()
+    pairs = {}
+    for pair in (joined or "").split():
+        key, _, value = pair.partition(":")
+        pairs[bytes.fromhex(key).decode(errors="replace")] = bytes.fromhex(value)
+    return pairs
 
 
 def _insert_rows(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[object, ...]]) -> None:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cachewall.state.records import Counts, day_of
-from cachewall.state.store import FORMAT_VERSION, StoreFormatError, check_version
+from cachewall.state.store import FORMAT_VERSION, TENANTS, StoreFormatError, check_version
+from cachewall.state.tenant_records import merged_record
 
 FILE_NAME = "cachewall.sqlite3"
 
@@ -39,16 +40,39 @@ _SCHEMA = f"""
     CREATE TABLE lease (one INTEGER PRIMARY KEY, holder TEXT NOT NULL, until REAL NOT NULL)
 """
 
-# A store of the same format may lack this table, and a release that does not know it leaves it alone.
-_PREFIXES_TABLE = "CREATE TABLE IF NOT EXISTS prefixes (entry INTEGER PRIMARY KEY, first REAL NOT NULL, second REAL)"
+# A store of the same format may lack these tables, and a release that does not know them leaves them alone.
+_LATER_TABLES = """
+    CREATE TABLE IF NOT EXISTS prefixes (entry INTEGER PRIMARY KEY, first REAL NOT NULL, second REAL);
+    CREATE TABLE IF NOT EXISTS tallies (
+        day TEXT, tenant TEXT, model TEXT, kind TEXT, label TEXT, protection TEXT, route TEXT, writer TEXT,
+        requests INTEGER NOT NULL, budget_nanos INTEGER NOT NULL, tally BLOB NOT NULL,
+        PRIMARY KEY (day, tenant, model, kind, label, protection, route, writer)
+    ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS changes (position INTEGER PRIMARY KEY, entry BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS added_once (key TEXT PRIMARY KEY, until REAL NOT NULL)
+"""
+KEEP_LARGER_TALLY = """
+    ON CONFLICT DO UPDATE SET requests = excluded.requests, budget_nanos = excluded.budget_nanos, tally = excluded.tally
+    WHERE excluded.requests > requests
+"""
 
-# These add the tables of the database `saved` to those of the store. Doing that twice changes nothing.
-_MERGE_USAGE = f"INSERT INTO main.usage SELECT * FROM saved.usage WHERE true ON CONFLICT DO UPDATE SET {COUNT_MAXIMA}"
-_MERGE_ALL = (
-    _MERGE_USAGE,
-    "INSERT OR IGNORE INTO main.requests SELECT * FROM saved.requests ORDER BY ended",
-    "REPLACE INTO main.documents SELECT * FROM saved.documents",
-)
+# These, by table, add the tables of the database `saved` to those of the store. Doing that twice changes nothing.
+_MERGE_USAGE = {
+    "usage": f"INSERT INTO main.usage SELECT * FROM saved.usage WHERE true ON CONFLICT DO UPDATE SET {COUNT_MAXIMA}",
+    "tallies": f"INSERT INTO main.tallies SELECT * FROM saved.tallies WHERE true {KEEP_LARGER_TALLY}",
+}
+_MERGE_ALL = _MERGE_USAGE | {
+    "requests": "INSERT OR IGNORE INTO main.requests SELECT * FROM saved.requests ORDER BY ended",
+    "documents": f"""
+        INSERT INTO main.documents SELECT * FROM saved.documents WHERE true ON CONFLICT DO UPDATE
+        SET value = CASE collection WHEN '{TENANTS}' THEN merged_record(value, excluded.value) ELSE excluded.value END
+    """,
+    "changes": """
+        INSERT INTO main.changes (entry) SELECT entry FROM saved.changes
+        WHERE entry NOT IN (SELECT entry FROM main.changes) ORDER BY position
+    """,
+    "added_once": "INSERT OR IGNORE INTO main.added_once SELECT * FROM saved.added_once",
+}
 
 # The second column rises with every write of the ledger or of a document.
 _READ_PROGRESS = """
@@ -137,6 +161,12 @@ class DatabaseFile:
             db.execute(
                 "INSERT INTO kept.usage SELECT * FROM main.usage WHERE day >= ?", [day_of(now - _RECENT_USAGE_S)]
             )
+            db.execute("CREATE TABLE IF NOT EXISTS kept.tallies AS SELECT * FROM main.tallies WHERE false")
+            db.execute("DELETE FROM kept.tallies")
+            db.execute(
+                "INSERT INTO kept.tallies SELECT * FROM main.tallies WHERE day >= ? AND kind = 'key'",
+                [day_of(now - _RECENT_USAGE_S)],
+            )
         self._usage_kept_on = day_of(now)
 
     def _detach_open_files(self, inodes: list[int | None]) -> None:
@@ -163,14 +193,14 @@ class DatabaseFile:
         if not self._was_overwritten:
             self._merge_from("main", db, _MERGE_ALL)
         else:
-            self._merge_from("kept", db, (_MERGE_USAGE,))
+            self._merge_from("kept", db, _MERGE_USAGE)
             if self._moved_to is not None and _read_progress(self._moved_to) is not None:
                 with suppress(sqlite3.DatabaseError):  # It may be a backup, with older usage, or it may be damaged.
                     _merge(db, self._moved_to, _MERGE_ALL)
         with db:  # With a new epoch, every process writes its documents again and reads the others'.
             db.execute("UPDATE meta SET value = ? WHERE key = 'epoch'", [secrets.token_hex(8)])
 
-    def _merge_from(self, name: str, db: sqlite3.Connection, statements: tuple[str, ...]) -> None:
+    def _merge_from(self, name: str, db: sqlite3.Connection, statements: dict[str, str]) -> None:
         """Merge one of the old connection's databases into `db`, by way of a file that both can reach."""
         copy_path = self._path.with_name(f"{FILE_NAME}.{os.getpid()}.part")
         try:
@@ -190,7 +220,8 @@ def _open_database(path: Path, *, verify: bool = False) -> sqlite3.Connection:
     try:
         db.execute("BEGIN IMMEDIATE")
         _check_or_create_schema(db)
-        db.execute(_PREFIXES_TABLE)
+        for statement in _LATER_TABLES.split(";"):
+            db.execute(statement)
         db.commit()
         if verify and db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise _DamagedError("the file is damaged")
@@ -228,12 +259,15 @@ def _check_or_create_schema(db: sqlite3.Connection) -> None:
     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
-def _merge(db: sqlite3.Connection, saved_path: Path, statements: tuple[str, ...]) -> None:
+def _merge(db: sqlite3.Connection, saved_path: Path, statements: dict[str, str]) -> None:
+    db.create_function("merged_record", 2, merged_record)
     db.execute("ATTACH ? AS saved", [_without_log(saved_path)])
     try:
+        tables = {name for (name,) in db.execute("SELECT name FROM saved.sqlite_master")}
         with db:
-            for statement in statements:
-                db.execute(statement)
+            for table, statement in statements.items():
+                if table in tables:
+                    db.execute(statement)
     finally:
         db.execute("DETACH saved")
 

@@ -4,12 +4,13 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from cachewall.config.settings import Settings
 from cachewall.config.values import RedisUrl
+from cachewall.state.evidence_log import ProofLog
 from cachewall.state.exposure import ExposureLog
 from cachewall.state.ledger import Ledger
 from cachewall.state.limiter import Limiter, SharedLimits
@@ -17,9 +18,10 @@ from cachewall.state.mirror import Mirror
 from cachewall.state.prefix_history import PrefixHistory
 from cachewall.state.probe_results import ProbeResults
 from cachewall.state.quota import SLOT_SECONDS, Reservation
-from cachewall.state.records import RequestRecord, Retention, day_of, month_of
+from cachewall.state.records import Attribution, RequestRecord, Retention, day_of, month_of
 from cachewall.state.sqlite import SqliteStore
 from cachewall.state.store import StoreDownError, StoreError
+from cachewall.state.tenant_copy import TenantCopy
 from cachewall.telemetry.logs import fields, log
 from cachewall.telemetry.watchdog import Job
 from cachewall_wire.own_troubles import log_own_trouble, own_trouble
@@ -37,7 +39,7 @@ _SPOOL_OVERDUE_S = 30.0
 
 
 class State:
-    """Ties the ledger, the limiter and the probe results to a store.
+    """Ties the ledger, the limiter, the managed tenants and the probe results to a store.
 
     A gateway keeps it in step inside `running`. A command uses `visiting` or `read_once` instead.
     """
@@ -57,6 +59,9 @@ class State:
         self.probe_results = ProbeResults(self.mirror, self.writer)
         self.prefix_history = PrefixHistory(self.store, self.mirror.open("history-cuts", float))
         self.exposure = ExposureLog(self.store, self.writer)
+        self.proof_log = ProofLog(self.store, self.writer)
+        self.tenants = TenantCopy(self.store)
+        self.after_tenant_sync: Callable[[], Awaitable[None]] | None = None  # puts the copy's changes in force
         self._spool_error_logged = False
         self._outage_logged = False
         self._sync_job = Job("state sync", _SYNC_OVERDUE_S, essential=True)
@@ -75,10 +80,17 @@ class State:
         """Whether this is the one process that does the background work for all, such as probing."""
         return time.monotonic() < self._lease_until
 
-    async def settle(self, reservation: Reservation, record: RequestRecord) -> None:
+    async def settle(self, reservation: Reservation, record: RequestRecord, attribution: Attribution) -> None:
         """Enter a finished request in the ledger, and free its reservation."""
         total = self.ledger.add(reservation.day, record)
-        await self.limiter.settle(reservation, record.counts.quota_tokens, record.model, total.quota_tokens)
+        cost = self.ledger.tally(reservation.day, record, attribution)
+        await self.limiter.settle(reservation, record.counts.quota_tokens, record.model, total.quota_tokens, cost)
+
+    async def sync_tenants(self) -> None:
+        """Put the managed tenants in force as the store has them now. Raises `StoreError`."""
+        await self.tenants.sync()
+        if self.after_tenant_sync:
+            await self.after_tenant_sync()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -129,6 +141,7 @@ class State:
     async def _connect_and_sync_mirror(self) -> None:
         await self.store.connect()
         await self.mirror.sync()
+        await self.proof_log.flush()
 
     async def _mirror_loop(self) -> None:
         while True:
@@ -192,7 +205,14 @@ class State:
         now = time.monotonic()
         if now - self._mirror_synced_at >= _SYNC_INTERVAL_S:
             await self.mirror.sync(on_progress=self._sync_job.note_progress)
+            await self.sync_tenants()
+            self._sync_job.note_progress()
+            await self._write_side_records()
             self._mirror_synced_at = now
+
+    async def _write_side_records(self) -> None:
+        await self.proof_log.flush()
+        await self.limiter.budget_events.flush(self.store)
 
     async def _restore_lost_file(self) -> None:
         """If the SQLite file has been removed or replaced, have everything written again."""
@@ -201,6 +221,7 @@ class State:
             return
         log.error("the state file was removed or replaced, and has been written again")
         self.ledger.resend_all_totals()
+        self.tenants.read_all_again()
         self._mirror_synced_at = -math.inf
         self._maintained_at = -math.inf
         await self._lock_folder(self.store)
@@ -220,7 +241,9 @@ class State:
         """Give the limiter this month's usage, since without Redis it counts alone."""
         today = day_of(time.time())
         first_of_month = f"{month_of(today)}-01"
-        self.limiter.load_usage(await store.usage(first_of_month, today))
+        usage = await store.usage(first_of_month, today)
+        self.limiter.load_costs(await store.costs(first_of_month))
+        self.limiter.load_usage(usage)
         await self._lock_folder(store)
 
     async def _lock_folder(self, store: SqliteStore) -> None:
@@ -247,6 +270,7 @@ class State:
             await self._restore_lost_file()
             await self.ledger.flush()
             await self.mirror.sync()
+            await self._write_side_records()
             if self.ledger.waiting:  # The flush may have found that the store had lost writes.
                 await self.ledger.flush()
             await self.limiter.renew_slots()
@@ -295,6 +319,13 @@ def open_store(settings: Settings) -> "SqliteStore | RedisStore":
     from cachewall.state import redis  # redis-py takes a while to import
 
     return redis.RedisStore(settings.state.value)
+
+
+async def durability_warnings(store: "SqliteStore | RedisStore") -> list[str]:
+    """Warn if the store could lose changes to managed tenants that it has acknowledged."""
+    if isinstance(store, SqliteStore) or await store.keeps_every_write() is not False:
+        return []
+    return ["Redis has `appendonly no`, so a crash can lose new tenants and keys, and bring revoked keys back"]
 
 
 def retention(settings: Settings) -> Retention:

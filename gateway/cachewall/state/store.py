@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from cachewall.config.problems import SetupError
-from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
+from cachewall.state.records import Batch, Counts, RequestRecord, Retention, Tally, TallyKey, UsageKey
 
 FORMAT_VERSION = 1
+TENANTS = "tenants"  # the collection of managed tenants, which only `write_tenants` may change
 
 
 class StoreError(SetupError):
@@ -43,8 +44,20 @@ class Revisions(NamedTuple):
     by_collection: Mapping[str, int]  # the number of writes
 
 
+class TenantWrite(NamedTuple):
+    """A managed tenant's new record, the one that it must replace, and the entry for the log of changes."""
+
+    tenant: str
+    expected: bytes  # empty if there must be none
+    record: bytes
+    change: bytes
+
+
 class Store(Protocol):
-    """Holds the usage ledger, small documents, the history of prefixes and a lease. Any call may raise `StoreError`."""
+    """Holds the ledger, managed tenants, small documents, the history of prefixes and a lease.
+
+    Any call may raise `StoreError`.
+    """
 
     async def connect(self) -> None:
         """Check the format, and make the store usable again after a failure."""
@@ -55,8 +68,14 @@ class Store(Protocol):
     async def write_ledger(self, batch: Batch, keep: Retention) -> int:
         """Store a batch and trim old records. Returns the highest sequence that its writer had stored before, or 0."""
 
-    async def usage(self, first_day: str, last_day: str) -> dict[UsageKey, Counts]:
+    async def usage_days(self) -> list[str]:
+        """List the days that have any usage, in order."""
+
+    async def usage(self, first_day: str, last_day: str, tenant: str | None = None) -> dict[UsageKey, Counts]:
         """Return the usage of all writers together, for a range of days that includes both ends."""
+
+    async def tallies(self, days: Sequence[str], tenant: str | None) -> dict[TallyKey, Tally]:
+        """Return the tallies of all writers together on these days, of one tenant or of all."""
 
     async def requests(self, since: float, until: float) -> list[RequestRecord]:
         """Return the requests that were open at some time in the window, in the order that they ended."""
@@ -69,6 +88,21 @@ class Store(Protocol):
 
     async def write_documents(self, collection: str, values: Mapping[str, bytes], delete: Collection[str] = ()) -> None:
         """Put and delete documents atomically, and raise the collection's revision by one."""
+
+    async def read_some_documents(self, collection: str, keys: Collection[str]) -> dict[str, bytes]:
+        """Return those of the documents with these keys that a collection has."""
+
+    async def add_documents_once(self, collection: str, values: Mapping[str, bytes]) -> None:
+        """Add each document unless its key has been added in the last 35 days, even if it was then deleted."""
+
+    async def write_tenants(self, writes: Sequence[TenantWrite]) -> bool:
+        """Make all of the writes durably, or none if any record is not as expected. Returns whether they were made."""
+
+    async def count_changes(self) -> int:
+        """Return the length of the log of changes to tenants."""
+
+    async def read_changes(self, start: int, most: int) -> list[bytes]:
+        """Return entries of that log in order, from a position. The first has position 0."""
 
     async def write_prefixes(self, entries: Sequence[tuple[int, float]]) -> None:
         """Add entries to the history of prefixes, each with a time. An entry keeps its two earliest distinct times."""

@@ -3,11 +3,15 @@
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple
 
 from cachewall.config.load import Config
-from cachewall.config.policy import Policy
+from cachewall.config.policy import ApiKey, Policy
+from cachewall.config.profiles import default_policy
+from cachewall.config.settings import Issuer
+from cachewall.config.values import expiry_time
 from cachewall.tenants.jwks import KeySets
 from cachewall.tenants.keys import hash_key
 from cachewall_wire.errors import ApiError
@@ -24,6 +28,7 @@ class Caller(NamedTuple):
 
     policy: Policy
     subject: tuple[str, str] | None = None  # the JWT's issuer and subject
+    key: ApiKey | None = None  # that it sent, if it sent no JWT
 
 
 class _CachedToken(NamedTuple):
@@ -36,10 +41,7 @@ class Authenticator:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._callers_by_key_hash: dict[str, Caller] = {}
-        for policy in config.policies.values():
-            for key_hash in policy.api_keys:
-                self._callers_by_key_hash[key_hash] = Caller(policy)
+        self._callers_by_key_hash = _index_keys(config.policies.values())
         self._token_cache: OrderedDict[str, _CachedToken] = OrderedDict()  # by the token's hash, oldest first
         if config.settings.issuers:  # A request must not wait for the import, nor need a descriptor for it.
             import_module("cachewall.tenants.tokens")
@@ -51,33 +53,34 @@ class Authenticator:
         """
         credentials = _credentials_in(headers)
         if not 0 < len(credentials) <= _MAX_CREDENTIALS:
-            refusal = _unauthorized("Send one API key or token as `Authorization: Bearer`, `x-api-key` or `api-key`.")
-            raise refusal.because(
-                "the request has too many credentials" if credentials else "the request has no credential"
-            )
+            cause = "the request has too many credentials" if credentials else "the request has no credential"
+            message = "Send one API key or token as `Authorization: Bearer`, `x-api-key` or `api-key`."
+            raise _unauthorized(message).because(cause)
 
         callers = []
-        token_error = None
+        refusal = None
         for credential in credentials:
             digest = hash_key(credential)
             key_caller = self._callers_by_key_hash.get(digest)
-            if key_caller is not None:
+            if key_caller is not None and _has_expired(key_caller.key):
+                refusal = _unauthorized("The API key has expired.").because(
+                    f"a key of {key_caller.policy.tenant} expired"
+                )
+            elif key_caller is not None:
                 callers.append(key_caller)
             elif self._may_be_token(credential):
                 try:
                     token_caller = await self._authenticate_token(credential, digest, key_sets)
                 except ApiError as error:
-                    token_error = error
+                    refusal = error
                 else:
                     callers.insert(0, token_caller)  # A token goes before a key, since it may name a user too.
 
         if not callers:
-            if token_error is not None:
-                raise token_error
-            raise _unauthorized("The API key is not valid.").because(self._why_unknown(credentials))
+            raise refusal or _unauthorized("The API key is not valid.").because(self._why_unknown(credentials))
         caller = callers[0]
-        for other in callers:
-            if other.policy is not caller.policy:
+        for other in callers[1:]:
+            if other.policy != caller.policy:
                 refusal = _unauthorized("The request carries the credentials of two tenants.")
                 raise refusal.because("the request has the credentials of two tenants")
         return caller
@@ -107,12 +110,45 @@ class Authenticator:
         from cachewall.tenants import tokens  # PyJWT takes a while to import
 
         identity = await tokens.verify(token, self._config.settings.issuers, key_sets, self._config.policies)
-        caller = Caller(self._config.policies[identity.tenant], identity.subject)
+        policy = self._config.policies.get(identity.tenant) or default_policy_of(
+            identity.tenant, identity.issuer, self._config
+        )
+        if policy is None:
+            raise ApiError("forbidden", "This tenant has been removed.").because(f"{identity.tenant} has been removed")
+        caller = Caller(policy, identity.subject)
         valid_until = min(identity.expires, time.time() + _TOKEN_CACHE_S)
         self._token_cache[digest] = _CachedToken(caller, valid_until)
         if len(self._token_cache) > _MAX_CACHED_TOKENS:
             self._token_cache.popitem(last=False)
         return caller
+
+
+def default_policy_of(tenant: str, issuer: Issuer, config: Config) -> Policy | None:
+    """Return the policy that an issuer gives to a tenant that has none, if it has a default profile.
+
+    A managed tenant that was removed gets none.
+    """
+    default = default_policy(issuer, config.sources.profiles)
+    if default is None or tenant in config.former_tenants:
+        return None
+    return replace(config.policies[default.status_name], tenant=tenant)  # That one has any corrections.
+
+
+def _index_keys(policies: Iterable[Policy]) -> dict[str, Caller]:
+    """Map each key's hash to its tenant. A key that two tenants have is left out."""
+    callers: dict[str, Caller] = {}
+    ambiguous = set()
+    for policy in policies:
+        for key in policy.api_keys:
+            if callers.setdefault(key.hash, Caller(policy, None, key)).policy is not policy:
+                ambiguous.add(key.hash)
+    for key_hash in ambiguous:
+        del callers[key_hash]
+    return callers
+
+
+def _has_expired(key: ApiKey | None) -> bool:
+    return key is not None and key.expires is not None and time.time() >= expiry_time(key.expires)
 
 
 def _credentials_in(headers: Iterable[tuple[bytes, bytes]]) -> list[str]:

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from cachewall.config.settings import Issuer
+from cachewall.config.values import is_name
 
 Claims = Mapping[str, Any]
 
@@ -39,22 +40,26 @@ def subject_of(claims: Claims) -> str | None:
 
 
 def tenant_of(claims: Claims, issuer: Issuer, known_tenants: Container[str]) -> str:
-    """Return the one tenant that the token names. Raises `ClaimError` unless it exists and the issuer may name it.
+    """Return the one tenant that the token names. Raises `ClaimError` unless the issuer may name it and it has a
+    policy, its own or the default.
 
     A claim of groups may have other names beside it, which neither have a policy nor match the issuer's `tenants`.
     """
     names = _names_at(claims, issuer.tenant_claim)
-    tenants = [name for name in names if name in known_tenants or _may_name(issuer, name)]
+    tenants = [name for name in names if name in known_tenants or may_name(issuer, name)]
     if len(tenants) > 1:
         raise ClaimError("its `tenant_claim` names more than one tenant")
-    if not tenants or not _may_name(issuer, tenants[0]):
+    if not tenants or not may_name(issuer, tenants[0]):
         raise ClaimError("its `tenant_claim` names no tenant that the issuer's `tenants` allows")
-    if tenants[0] not in known_tenants:
+    if not is_name(tenants[0]):
+        raise ClaimError("its `tenant_claim` is not a tenant's name: up to 128 letters, digits and . _ @ + -")
+    if tenants[0] not in known_tenants and issuer.default_profile is None:
         raise ClaimError("its `tenant_claim` names a tenant that has no policy")
     return tenants[0]
 
 
-def _may_name(issuer: Issuer, tenant: str) -> bool:
+def may_name(issuer: Issuer, tenant: str) -> bool:
+    """Return whether the issuer's `tenants` allow this one."""
     return any(fnmatchcase(tenant, pattern) for pattern in issuer.tenants)
 
 

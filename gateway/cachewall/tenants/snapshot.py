@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 
 from cachewall.config.load import Config
 from cachewall.config.policy import Policy
+from cachewall.config.settings import Settings
 from cachewall.tenants.authenticator import Authenticator
 from cachewall.upstreams.routes import Route, own_route_for, shared_route_for
 from cachewall.walls.keyring import Keyring
@@ -18,8 +19,7 @@ class ConfigSnapshot:
         self.config = config
         self.settings = config.settings
         self.authenticator = Authenticator(config)
-        previous_secrets = [secret.value for secret in self.settings.previous_secrets]
-        self.keyring = _keyring_for(self.settings.secret.value, *previous_secrets)
+        self.keyring = keyring_of(self.settings)
         self._shared_routes_by_model = {model: shared_route_for(self.settings, model) for model in self.settings.models}
         self._tenant_routes: dict[tuple[str, str], Route] = {}  # by tenant and model, made on first use
         self._users_by_route: dict[str, list[Policy]] = {}
@@ -128,11 +128,16 @@ class ConfigSnapshot:
     @cached_property
     def _members_by_group(self) -> dict[str, list[str]]:
         members = defaultdict(list)
-        for tenant, policy in sorted(self.config.policies.items()):
+        for tenant, policy in self.config.policies.items():
             group = _effective_group(policy)
             if group is not None:
                 members[group].append(tenant)
-        return dict(members)
+        return {group: sorted(tenants) for group, tenants in members.items()}
+
+
+def keyring_of(settings: Settings) -> Keyring:
+    """Return the keyring of the settings' secrets."""
+    return _keyring_for(settings.secret.value, *(secret.value for secret in settings.previous_secrets))
 
 
 @lru_cache(maxsize=1)

@@ -30,6 +30,7 @@ class Identity(NamedTuple):
     tenant: str
     subject: tuple[str, str] | None  # the issuer and the `sub` claim
     expires: float  # with the issuer's leeway
+    issuer: Issuer
 
 
 async def verify(token: str, issuers: tuple[Issuer, ...], key_sets: KeySets, tenants: Container[str]) -> Identity:
@@ -128,8 +129,8 @@ def _identity_of(claims: Claims, issuer: Issuer, tenants: Container[str]) -> Ide
         raise refusal.because(_cause(str(error), issuer)) from None
     expires = int(claims["exp"]) + issuer.leeway_seconds
     if subject is None:
-        return Identity(tenant, None, expires)
-    return Identity(tenant, (issuer.issuer, subject), expires)
+        return Identity(tenant, None, expires, issuer)
+    return Identity(tenant, (issuer.issuer, subject), expires, issuer)
 
 
 def _cause(reason: str, issuer: Issuer | None) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from cachewall.config.policy import name_in
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
@@ -45,7 +46,7 @@ class CanaryMatch(NamedTuple):
 
     def owners(self, partitions: Iterable[Partition]) -> list[str]:
         """Return the tenants, among those of `partitions`, whose canary it may be."""
-        return sorted({partition.tenant for partition in partitions if self.shares_tenant_with(partition)})
+        return sorted({name_in(partition.tenant) for partition in partitions if self.shares_tenant_with(partition)})
 
 
 class LeakError(ApiError):

@@ -16,15 +16,15 @@ _ALL_PROBES = "all probes"  # No tenant's name has a space.
 class Partition(NamedTuple):
     """A set of requests that may share cached prefixes: those of a tenant, a group, a user, or a single request."""
 
-    tenant: str
+    tenant: str  # its identity
     name: tuple[str, ...]  # the scope, such as "tenant" or "user", and then what identifies it in that scope
 
     @classmethod
     def widest(cls, policy: Policy) -> "Partition":
         """Return the partition of a tenant's group, or else of the tenant. Its canaries all start alike."""
         if policy.cache.group:
-            return cls(policy.tenant, ("group", policy.cache.group))
-        return cls(policy.tenant, ("tenant", policy.tenant))
+            return cls(policy.identity, ("group", policy.cache.group))
+        return cls(policy.identity, ("tenant", policy.identity))
 
     @classmethod
     def single_use(cls, tenant: str) -> "Partition":
@@ -66,12 +66,12 @@ def partition_of(policy: Policy, subject: tuple[str, str] | None, user: str | No
     """
     cache = policy.cache
     if cache.scope == "tenant":
-        return Partition(policy.tenant, ("tenant", policy.tenant))
+        return Partition(policy.identity, ("tenant", policy.identity))
     if cache.scope == "user":
-        return _user_partition(policy.tenant, subject, user)
+        return _user_partition(policy.identity, subject, user)
     if cache.scope == "group" and cache.group:
-        return Partition(policy.tenant, ("group", cache.group))
-    return Partition.single_use(policy.tenant)
+        return Partition(policy.identity, ("group", cache.group))
+    return Partition.single_use(policy.identity)
 
 
 def _user_partition(tenant: str, subject: tuple[str, str] | None, user: str | None) -> Partition:

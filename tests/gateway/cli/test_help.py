@@ -11,9 +11,9 @@ OPTIONS = {
     "init": "",
     "up": "--dir --port",
     "serve": "--config --workers --log-level",
-    "usage": "--config --since --until --tenant --model --requests --json --csv",
+    "usage": "--config --since --until --tenant --model --by --requests --json --csv",
     "exposure": "--config --since --until --json",
-    "check": "--config --json",
+    "check": "--config --tenant --json",
     "probe": "--config --json --intrusive",
     "incidents": "--config --since --until --json --csv",
     "served": "--config --since --until --json --csv",
@@ -23,7 +23,20 @@ OPTIONS = {
     "audit": "--base-url --model --api-key --other-api-key --other-base-url --other-model --api --api-version --n "
     "--workers --trials --samples --alpha --prompt-tokens --warm-sends --context-tokens --system --tools --from "
     "--budget-tokens --yes --json --report",
-    "key": "",
+    "evidence": "--config --since --until --html --json",
+    "import": "--dir",
+    "tenant add": "--config --profile --model --cost-per-day --cost-per-month --policy --replace",
+    "tenant list": "--config --json --csv",
+    "tenant show": "--config --json",
+    "tenant enable": "--config",
+    "tenant disable": "--config",
+    "tenant remove": "--config",
+    "tenant log": "--config --json --csv",
+    "tenant export": "--config",
+    "tenant import": "--config --replace",
+    "key add": "--config --name --expires --json",
+    "key list": "--config --json --csv",
+    "key revoke": "--config --name",
 }
 
 
@@ -40,12 +53,13 @@ def test_every_command_is_listed_with_a_whole_sentence(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     done = cachewall_in_process("--help")
     _, _, commands = done.stdout.partition("\nCommands:\n")
-    assert re.findall(r"^  ([a-z]+) +[A-Z].*[^.]\.$", commands, re.MULTILINE) == [*OPTIONS, "backend"]
+    listed = re.findall(r"^  ([a-z]+) +[A-Z].*[^.]\.$", commands, re.MULTILINE)
+    assert set(listed) == {"backend", *(command.split()[0] for command in OPTIONS)}
 
 
 @pytest.mark.parametrize("command", OPTIONS)
 def test_a_commands_help_describes_each_of_its_options(command):
-    done = cachewall_in_process(command, "--help")
+    done = cachewall_in_process(*command.split(), "--help")
     assert done.returncode == 0
     assert options_in(done.stdout) == [*OPTIONS[command].split(), "--help"]
 

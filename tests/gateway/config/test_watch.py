@@ -14,10 +14,11 @@ from cachewall.config import policy_files, scanner
 from cachewall.config.load import load_config
 from cachewall.config.problems import ConfigError, OwnTroubleError
 from cachewall.config.scanner import FOLDER, FileScanner
+from cachewall.config.validation import policy_conflicts
 from cachewall.config.watch import Watcher
 from cachewall.tenants.keys import hash_key
 from cachewall.tenants.snapshot import ConfigSnapshot
-from tests.support.deployment import Deployment
+from tests.support.deployment import Deployment, key_of
 
 OWN_KEY = {"pool": {"api_key": {"file": "../own.key"}}}
 
@@ -155,8 +156,13 @@ def test_a_reload_equals_a_full_load_after_any_edits(deployment, watch, seed):
         try:
             expected = load_config(deployment.path)
         except ConfigError as error:
-            assert watcher.problems == [str(problem) for problem in error.problems]
-            assert watcher.config is last_good
+            assert watcher.problems
+            files = list(watcher.config.sources.policy_files.values())
+            assert list(policy_conflicts(files, watcher.config.settings)) == []
+            still_there = {
+                name for name in last_good.sources.policy_files if (deployment.folder / "policies" / name).exists()
+            }
+            assert still_there <= watcher.config.sources.policy_files.keys()
             outcomes.append("broken")
             for problem in error.problems:  # Mend most, or it would hardly ever be valid.
                 if "policies/" in problem.file and rng.random() < 0.7:
@@ -168,6 +174,43 @@ def test_a_reload_equals_a_full_load_after_any_edits(deployment, watch, seed):
             assert snapshot.all_routes == ConfigSnapshot(expected).all_routes
             outcomes.append("valid")
     assert min(outcomes.count("broken"), outcomes.count("valid")) >= 10
+
+
+def _break_settings(deployment):
+    deployment.path.write_text("models: [")
+
+
+BREAKS = {
+    "not YAML": (lambda each: (each.folder / "policies/a.yaml").write_text("tenant: ["), "a"),
+    "empty": (lambda each: (each.folder / "policies/a.yaml").write_text(""), "a"),
+    "an unknown model": (lambda each: each.write_policy("a", models=["none"]), "a"),
+    "another's name": (lambda each: (each.folder / "policies/a.yaml").write_text("tenant: b"), "b"),
+    "another's key": (lambda each: each.write_policy("a", api_keys=[hash_key(key_of("b"))]), "b"),
+    "a lost secret file": (lambda each: (each.folder / "own.key").unlink(), "b"),
+    "a new file": (lambda each: each.write_policy("d", timing="sometimes"), None),
+    "cachewall.yaml": (_break_settings, None),
+    "a profile that is still in use": (lambda each: each.write_settings(profiles={}), "a"),
+}
+
+
+@pytest.mark.parametrize("fault", BREAKS)
+def test_a_broken_file_keeps_its_last_good_version_and_holds_up_no_revocation(deployment, watch, fault):
+    watcher = watch(deployment)
+    before = watcher.config
+    cause, named_tenant = BREAKS[fault]
+    cause(deployment)
+    deployment.write_policy("c", api_keys=[])
+    deployment.write_policy("e")
+    for _ in range(2):
+        watcher.poll(force=True)
+        policies = watcher.config.policies
+        assert (policies["c"].api_keys, sorted(policies)) == ((), ["a", "b", "c", "e"])
+        assert [policies[tenant] for tenant in "ab"] == [before.policies[tenant] for tenant in "ab"]
+        assert watcher.config.settings == before.settings
+        assert {each.tenant for each in watcher.config.problems} == {named_tenant}
+    (deployment.folder / "policies/a.yaml").unlink()
+    watcher.poll()
+    assert "a" not in watcher.config.policies
 
 
 def between_looks(monkeypatch, action):

@@ -1,7 +1,8 @@
 import logging
+import re
 
 from cachewall.tenants.keys import hash_key
-from tests.support.deployment import key_of
+from tests.support.deployment import ADMIN, key_of
 from tests.support.servers import eventually
 from tests.support.standin import chunk, events_of
 
@@ -15,14 +16,23 @@ def test_a_key_is_revoked_and_its_open_stream_runs_to_the_end(gateway, upstream)
         assert events_of(stream.read().decode())[-1] == "[DONE]"
 
 
-def test_a_broken_set_changes_nothing_says_why_and_is_taken_once_mended(gateway, caplog):
-    gateway.deployment.write_policy("b", timing="sometimes")
+def test_a_broken_file_affects_only_its_tenant_says_why_and_is_taken_once_mended(deploy, upstream, caplog):
+    gateway = deploy(upstream.url, settings={"admin": ADMIN})
+    gateway.deployment.write_policy("b", timing="sometimes", api_keys=[])
+    gateway.deployment.write_policy("a", api_keys=[])
     gateway.deployment.write_policy("c")
-    record = eventually(lambda: [record for record in caplog.records if record.levelno == logging.ERROR])[0]
-    assert "b.yaml:4: timing" in record.fields["problems"][0]
-    assert [gateway.chat(tenant).status_code for tenant in "abc"] == [200, 200, 401]
-    gateway.deployment.write_policy("b")
-    eventually(lambda: gateway.chat("c").status_code == 200)
+    eventually(lambda: [gateway.chat(tenant).status_code for tenant in "abc"] == [401, 200, 200])
+    record = next(record for record in caplog.records if record.levelno == logging.ERROR)
+    assert "b.yaml:3: timing" in record.fields["problems"][0]
+    [problem] = gateway.admin("/api/status").json()["config_problems"]
+    assert (problem["tenant"], problem["line"]) == ("b", 3)
+    assert "b.yaml:3: timing" in gateway.admin("/").text
+    assert re.search(r'cachewall_policy_broken{.*tenant="b".*} 1', gateway.admin("/metrics").text)
+
+    gateway.deployment.write_policy("b", api_keys=[])
+    eventually(lambda: gateway.chat("b").status_code == 401)
+    assert gateway.admin("/api/status").json()["config_problems"] == []
+    assert "cachewall_policy_broken{" not in gateway.admin("/metrics").text
 
 
 def test_models_and_secret_files_are_reloaded_too(gateway, upstream, caplog):

@@ -37,6 +37,16 @@ def test_a_light_tenant_goes_ahead_of_a_heavy_tenants_queue(spend):
     assert order.count("heavy") == 50 and order[:12].count("light") == 5
 
 
+def test_work_that_others_wait_for_goes_ahead_of_its_own_tenants_queue(spend):
+    async def run():
+        scheduler, order = CpuScheduler(), []
+        flood = [scheduler.run("a", lambda: spend(0.01, order, "flood")) for _ in range(50)]
+        await asyncio.gather(*flood, scheduler.run("a", lambda: spend(0.01, order, "awaited"), goes_first=True))
+        return order
+
+    assert asyncio.run(run()).index("awaited") == 1
+
+
 def test_two_busy_tenants_get_equal_time_whatever_the_size_of_their_work(spend):
     async def run():
         scheduler, order = CpuScheduler(), []

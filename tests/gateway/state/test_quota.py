@@ -54,3 +54,10 @@ def test_budgets_start_again_at_midnight_and_on_the_first():
     assert spent_today_and_this_month(quota, "2027-01-01") == (0, 0)
     quota.spend("2026-12-31", 5)  # a request that began last year
     assert spent_today_and_this_month(quota, "2027-01-01") == (0, 0)
+
+
+def test_a_request_from_before_midnight_does_not_bring_its_days_spending_into_the_next():
+    quota = LocalQuota()
+    quota.spend("2027-01-01", 1, nanos=2)
+    quota.adopt("2026-12-31", QuotaUsage(tokens_today=90, tokens_this_month=90, nanos_today=90, nanos_this_month=90))
+    assert (quota.tokens_today, quota.tokens_this_month, quota.nanos_today, quota.nanos_this_month) == (1, 1, 2, 2)

@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cachewall.config import settings
 from cachewall.tenants import authenticator, jwks
 from cachewall.tenants.claims import ClaimError, tenant_of
+from tests.support.managed import WITH_API, api, command
 from tests.support.servers import eventually
 from tests.support.standin import StandIn, chunk, events_of
 
@@ -299,3 +300,33 @@ def test_the_subject_and_its_issuer_partition_whatever_user_the_body_names(gatew
     assert salts[0] == salts[1]
     assert len(set(salts)) == 4
     assert not any("eyJ" in str(seen) for seen in upstream.seen)
+
+
+def test_a_default_profile_serves_named_tenants_apart_until_they_have_a_policy(deploy, upstream, issuer):
+    entry = {
+        "issuer": issuer.root,
+        "audience": "cachewall",
+        "tenant_claim": [CLAIM, "id"],
+        "tenants": ["a", "eu*", "d*"],
+    }
+    profiles = {"trial": {"limits": {"requests_per_minute": 1}}}
+    settings = WITH_API | {"issuers": [entry | {"default_profile": "trial"}], "profiles": profiles}
+    gateway = deploy(upstream.url, settings=settings)
+
+    def status_of(tenant):
+        return gateway.chat(headers=bearer(issuer.token(tenant))).status_code
+
+    assert [status_of(tenant) for tenant in ("eu-1", "eu-2", "eu-1", "a", "a")] == [200, 200, 429, 200, 200]
+    assert len({each.body["cache_salt"] for each in upstream.seen}) == 3
+    assert {status_of(tenant) for tenant in ("us-1", "b", "eu#1", "eu 1", "default profile trial")} == {403}
+    assert "default profile trial" in [row["tenant"] for row in api(gateway, "GET", "/status").json()["tenants"]]
+    eventually(lambda: api(gateway, "GET", "/tenants/eu-2/evidence").json()["requests"]["held"] == 1)
+    assert api(gateway, "GET", "/usage?by=user&tenant=eu-2").json()["usage"][0]["user"] == "ann"
+
+    assert api(gateway, "PUT", "/tenants/eu-2", {"enabled": False}).status_code == 201
+    assert status_of("eu-2") == 403
+    assert (api(gateway, "DELETE", "/tenants/eu-2").status_code, status_of("eu-2")) == (204, 403)
+    gateway.deployment.write_settings(profiles={"trial": {"cache": {"scope": "group", "group": "all"}}})
+    assert "cannot have a `group`" in command(gateway.deployment, "check", status=2)
+    gateway.deployment.write_settings(profiles={"trail": {}})
+    assert "did you mean 'trail'" in command(gateway.deployment, "check", status=2)

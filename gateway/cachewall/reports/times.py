@@ -1,11 +1,11 @@
-"""Times as the commands take and print them: in UTC, unless an offset is given."""
+"""Times as the commands and the admin API take and print them: in UTC, unless an offset is given."""
 
 import re
 import time
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from cachewall.cli.output import UsageError
+from cachewall.config.problems import UsageError
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _FAR_FUTURE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()

@@ -1,0 +1,1 @@
+"""Tenants that live in the store, and that the admin API and the commands change."""
