@@ -1,0 +1,1 @@
+"""Turns the configuration of another gateway into one of ours."""
