@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
+from cachewall.state.tenant_records import KeyRecord, TenantRecord
+from cachewall.tenants.keys import hash_key
+from cachewall.tenants.managed.transfer import export_tenants
 from tests.support.deployment import ADMIN, Deployment, key_of
 from tests.support.redis import RedisServer
 from tests.support.servers import CACHEWALL, eventually, free_port, process, program, status_of
@@ -108,12 +111,31 @@ def start_plain_proxy(stack: ExitStack, folder: Path, upstream_url: str) -> Runn
     return _start_nginx(stack, folder, "proxy", location, pool)
 
 
+def import_tenants(deployment: Deployment, count: int) -> None:
+    """Put tenants in the store, each with a key and with limits of its own. They are not held."""
+    records = [
+        TenantRecord(
+            tenant=f"t{number}",
+            incarnation=f"{number:016x}",
+            created=0,
+            changed=0,
+            policy={"timing": "off", "limits": LIMITS | {"concurrency": 10_000 + number}},
+            keys=(KeyRecord(hash_key(key_of(f"t{number}")), "first", created=0),),
+        )
+        for number in range(count)
+    ]
+    path = deployment.folder / "tenants.json"
+    path.write_bytes(export_tenants(records))
+    deployment.command("tenant", "import", path)
+
+
 def start_cachewall(
     stack: ExitStack,
     folder: Path,
     upstream_url: str,
     *,
     tenants: int = 2,
+    managed: bool = False,
     redis: bool = False,
     first_tenants_url: str = "",
     chat_only: bool = False,
@@ -121,7 +143,8 @@ def start_cachewall(
     """Start cachewall with a salt, a planted canary, the scan, the door, limits, the ledger, metrics and the log.
 
     With `redis`, Redis's processor time and memory count as the gateway's. With `first_tenants_url`, the first tenant
-    has an upstream of its own there. With `chat_only`, the other dialects are translated.
+    has an upstream of its own there. With `chat_only`, the other dialects are translated. With `managed`, the tenants
+    are in the store.
     """
     port = free_port()
     model = {"upstream": "pool", "name": "served", "context_tokens": 10**8, "prices": {"input": 1}}
@@ -135,7 +158,11 @@ def start_cachewall(
         redis_pids.append(server.process.pid)
 
     policies = {f"t{number}": {"canaries": "plant", "limits": LIMITS} for number in range(tenants)}
+    if managed:
+        policies = {}
     deployment = Deployment(folder, upstream_url, tenants=policies, settings=settings, without=("hold", "probes"))
+    if managed:
+        import_tenants(deployment, tenants)
     if first_tenants_url:
         account = {"api_key": {"file": "../upstream.key"}, "urls": first_tenants_url}
         deployment.write_policy("t0", credentials={"pool": account})

@@ -7,6 +7,7 @@ over the rounds. The contenders "from Messages" and "from Responses" are cachewa
 import argparse
 import json
 import os
+import random
 import re
 import socket
 import statistics
@@ -106,10 +107,10 @@ def check_reply(url: str, headers: dict[str, str], body: str, case: Case) -> Non
 
 
 def wrk_script(path: str, headers: dict[str, str], body: str, tenants: int) -> str:
-    """Return a Lua script with which `wrk` sends the body as each tenant in turn."""
+    """Return a Lua script with which `wrk` sends the body as each tenant in turn, starting with any."""
     header_table = ", ".join(f'["{name}"] = string.format("{value}", i)' for name, value in headers.items())
     return f"""
-        local requests, sent = {{}}, 0
+        local requests, sent = {{}}, {random.randrange(tenants)}
         function init()
             for i = 0, {tenants - 1} do
                 requests[i] = wrk.format("POST", "{path}", {{{header_table}}}, [==[{body}]==])
