@@ -47,7 +47,8 @@ class Reloader:
         """Wait for the next poll or request, look at the files once, and apply or report what has changed."""
         self.job.limit_s = _OVERDUE_S + self.watcher.pause_seconds
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._reload_requested.wait(), self.watcher.pause_seconds)
+            async with asyncio.timeout(self.watcher.pause_seconds):
+                await self._reload_requested.wait()
         forced = self._reload_requested.is_set()
         self._reload_requested.clear()
 

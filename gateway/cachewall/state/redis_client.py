@@ -96,6 +96,9 @@ def _open_pool(url: str, max_connections: int) -> Redis:
         pool = BlockingConnectionPool.from_url(
             url, max_connections=max_connections, timeout=None, retry=Retry(NoBackoff(), 0), protocol=2
         )
+        # Each call has its own timeout. redis-py's uses `asyncio.wait_for`, which in Python 3.11 can lose a task's
+        # cancellation, so that a background loop never ends.
+        pool.connection_kwargs["socket_timeout"] = None
         pool.make_connection()  # type: ignore[no-untyped-call]  # This checks the URL's options.
     except (ValueError, TypeError, RedisError) as error:
         raise StoreFormatError(f"its URL is not valid: {error}") from None

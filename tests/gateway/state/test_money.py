@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from cachewall.state import labels
+from cachewall.state.budget_events import OUTBOX
 from tests.support.engine import words
 from tests.support.managed import PRICED, WITH_API, add_key, api, call, command, sign_up
 from tests.support.redis import RedisServer
@@ -74,7 +75,7 @@ def test_requests_at_once_on_two_gateways_reserve_from_one_budget(write, upstrea
 
 
 def test_spending_in_an_outage_counts_once_and_a_budget_set_later_sees_it(deploy, upstream, cleanup, tmp_path):
-    redis = cleanup.enter_context(RedisServer(tmp_path, "--appendonly", "yes"))
+    redis = cleanup.enter_context(RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always"))
     gateway = deploy(upstream.url, settings=WITH_API | {"state": redis.url})
     key = sign_up(gateway, "acme")
     call(gateway, key)
@@ -109,6 +110,7 @@ def test_the_webhook_gets_each_threshold_once(write, upstream, state, cleanup, b
         eventually(lambda: delivered() == [("a", 80)])
         assert [gateway.chat().status_code for _ in range(served - 2)] == [200] * (served - 4) + [429, 429]
         eventually(lambda: delivered() == [("a", 80), ("a", 100)])
+        eventually(lambda: not gateway.run(gateway.gateway.state.store.read_documents(OUTBOX)))  # or it is sent again
     with deployment.running() as gateway:
         assert [gateway.chat(tenant).status_code for tenant in "ab"] == [429, 200]
         eventually(lambda: len(delivered()) >= 4)

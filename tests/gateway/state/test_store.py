@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import time
+from contextlib import aclosing
 
 import pytest
 import trustme
@@ -13,6 +14,7 @@ from cachewall.state.ledger import Ledger
 from cachewall.state.mirror import Mirror
 from cachewall.state.probe_results import Restart
 from cachewall.state.records import Batch, Counts, RequestRecord, Retention, UsageKey
+from cachewall.state.redis import RedisStore
 from cachewall.state.sqlite_file import FILE_NAME
 from cachewall.state.state import open_store
 from tests.support.redis import RedisServer
@@ -195,3 +197,25 @@ def test_redis_over_tls_as_an_acl_user(tmp_path, write, upstream):
         with deployment.running() as gateway:
             assert gateway.chat().status_code == 200
         assert deployment.counts(1).output_tokens == 2
+
+
+@pytest.mark.parametrize("query", ["", "?socket_timeout=5"])
+def test_a_task_that_is_cancelled_during_a_call_to_redis_ends(redis, query):
+    async def keep_reading(store):
+        for _ in range(50):
+            await store.revisions()
+
+    async def count_lost_cancellations():
+        lost = 0
+        async with aclosing(RedisStore(redis.url + query)) as store:
+            await store.connect()
+            for turns in range(1, 40):
+                task = asyncio.create_task(keep_reading(store))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task])
+                lost += not task.cancelled()
+        return lost
+
+    assert asyncio.run(count_lost_cancellations()) == 0

@@ -172,7 +172,7 @@ def test_every_route_needs_the_token_and_is_described_and_a_cookie_only_reads(ga
 
 def test_a_key_stops_when_it_expires(gateway):
     api(gateway, "PUT", "/tenants/acme", {})
-    key = add_key(gateway, "acme", "brief", expires=datetime.fromtimestamp(time.time() + 2, UTC).isoformat())
+    key = add_key(gateway, "acme", "brief", expires=datetime.fromtimestamp(time.time() + 5, UTC).isoformat())
     eventually(lambda: "has expired" in call(gateway, key).text)
 
     today = datetime.fromtimestamp(time.time() + 60, UTC).date().isoformat()

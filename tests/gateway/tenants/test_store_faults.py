@@ -18,7 +18,7 @@ def actions(gateway):
 
 
 def test_while_redis_is_down_writes_get_503_and_known_keys_work(deploy, upstream, cleanup, tmp_path):
-    redis = cleanup.enter_context(RedisServer(tmp_path, "--appendonly", "yes"))
+    redis = cleanup.enter_context(RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always"))
     gateway = deploy(upstream.url, settings=WITH_API | {"state": redis.url})
     key = sign_up(gateway, "acme", "ci")
     redis.kill()
