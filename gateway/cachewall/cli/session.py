@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cachewall.config.load import Config
 from cachewall.config.settings import Settings
+from cachewall.isolation.route_statuses import split_proof_key
 from cachewall.probes.prober import Prober
 from cachewall.proxy.gateway import Gateway
 from cachewall.state.sqlite_file import FILE_NAME
@@ -52,8 +53,7 @@ async def load_managed_tenants(gateway: Gateway) -> None:
 
 async def read_proven_engines(gateway: Gateway) -> None:
     """Read the engines that have a stored proof, since that stands only if the engine is still the same."""
-    # The key of a proof begins with the three parts of its route's key.
-    route_keys = {"\t".join(key.split("\t")[:3]) for key in gateway.probe_results.proofs}
+    route_keys = {split_proof_key(key).route_key for key in gateway.probe_results.proofs}
     routes = [route for route in Prober(gateway).routes() if route.key in route_keys]
     await gateway.replica_pool.discover(routes)
     await gateway.isolation.engines.read_due(routes, _READING_WAIT_S)

@@ -40,7 +40,6 @@ class Visit(NamedTuple):
     config: Config  # with the managed tenants
     copy: TenantCopy
     editor: TenantEditor
-    warnings: list[str]  # about the store
 
 
 Action = Callable[[Visit], Awaitable[None]]
@@ -54,7 +53,7 @@ async def visiting_tenants(file_config: Config) -> AsyncIterator[Visit]:
         copy = TenantCopy(store)
         await copy.sync()
         config = TenantMerger().merge(file_config, copy.current)
-        yield Visit(store, config, copy, TenantEditor(store, lambda: config), await durability_warnings(store))
+        yield Visit(store, config, copy, TenantEditor(store, lambda: config))
 
 
 def add_tenant(
@@ -215,8 +214,11 @@ def _run(path: Path, action: Action, *, writes: bool = False) -> None:
 
     async def run(file_config: Config) -> None:
         async with visiting_tenants(file_config) as visit:
+            warnings = [str(each.problem) for each in file_config.problems]
+            if writes:
+                warnings += await durability_warnings(visit.store)
             await action(visit)
-            for warning in [*(str(each.problem) for each in file_config.problems), *(visit.warnings if writes else ())]:
+            for warning in warnings:
                 print(f"warning: {printable(warning)}", file=sys.stderr)
 
     asyncio.run(run(load_valid_part(path)))

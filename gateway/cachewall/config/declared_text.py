@@ -2,9 +2,8 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
-from cachewall.config.problems import quoted
+from cachewall.config.json_members import unique_members
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def parse_text(text: str) -> DeclaredText:
 def parse_tools(text: str) -> DeclaredTools:
     """Parse the JSON of a request's `tools`."""
     try:
-        tools = json.loads(text, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+        tools = json.loads(text, object_pairs_hook=unique_members, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
         raise ValueError(f"is not JSON: {error.msg} on line {error.lineno}, column {error.colno}") from None
     except RecursionError:
@@ -45,15 +44,6 @@ def parse_tools(text: str) -> DeclaredTools:
         if not isinstance(tool, dict) or not isinstance(tool.get("type") or tool.get("name"), str):
             raise ValueError(f"has no `type` or `name` in its tool number {number}")
     return DeclaredTools(json.dumps(tools))
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members:
-            raise ValueError(f"has the key {quoted(key)} twice in one object")
-        members[key] = value
-    return members
 
 
 def _refuse_constant(name: str) -> None:

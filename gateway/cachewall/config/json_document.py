@@ -6,8 +6,9 @@ from decimal import Decimal
 from pathlib import Path
 
 from cachewall.config.document import Document, KeyPath, format_key_path
+from cachewall.config.json_members import DuplicateKeyError, unique_members
 from cachewall.config.nodes import Node
-from cachewall.config.problems import ConfigError, Problem, quoted
+from cachewall.config.problems import ConfigError, Problem
 from cachewall.config.scanner import read_content
 
 WHOLE_BODY = "the body"  # the place of a problem that is with no one key
@@ -25,21 +26,14 @@ class JsonDocument(Document):
 def parse_json_document(data: bytes) -> Document:
     """Parse a JSON object. Raises `ConfigError`."""
     try:
-        root = _node_of(json.loads(data, object_pairs_hook=_unique_entries, parse_float=Decimal))
+        root = _node_of(json.loads(data, object_pairs_hook=unique_members, parse_float=Decimal))
+    except DuplicateKeyError as error:
+        raise ConfigError(Problem(WHOLE_BODY, None, str(error))) from None
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise ConfigError(Problem(WHOLE_BODY, None, f"is not valid JSON: {error}")) from None
     if not isinstance(root.value, dict):
         raise ConfigError(Problem(WHOLE_BODY, None, "must be a JSON object"))
     return JsonDocument(Path(), root, read_content, holds_secrets=True)
-
-
-def _unique_entries(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    entries = {}
-    for key, value in pairs:
-        if key in entries:
-            raise ValueError(f"it has the key {quoted(key)} twice")
-        entries[key] = value
-    return entries
 
 
 def _node_of(value: object) -> Node:

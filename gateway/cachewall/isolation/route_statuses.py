@@ -27,6 +27,22 @@ def proof_key(route: Route, replica: Replica, path: str, mechanism: str, shape: 
     return key_of(route.key, replica.name, path, mechanism, shape)
 
 
+class ProofKeyParts(NamedTuple):
+    """What a stored proof is about."""
+
+    route_key: str
+    replica: str
+    path: str
+    mechanism: str
+    shape: str
+
+
+def split_proof_key(key: str) -> ProofKeyParts:
+    """Take apart what `proof_key` made."""
+    parts = key.split("\t")
+    return ProofKeyParts(key_of(*parts[:3]), parts[3], *parts[-3:])  # A route's key has three parts.
+
+
 class RouteStatuses:
     """Gives each route's status, and caches it for a moment or until what it rests on changes."""
 

@@ -14,6 +14,7 @@ from cachewall.config.policy import DefaultPolicy, Policy
 from cachewall.config.problems import UsageError
 from cachewall.config.values import is_name
 from cachewall.isolation.report import report_of
+from cachewall.isolation.route_statuses import split_proof_key
 from cachewall.isolation.status import PROTECTIONS
 from cachewall.proxy.gateway import Gateway
 from cachewall.reports import evidence_text
@@ -21,7 +22,6 @@ from cachewall.reports.times import Window, iso, window_of
 from cachewall.reports.usage import LedgerPart, UsageFilter, read_ledger
 from cachewall.state.evidence_log import ProofRuns, Receipt, read_proof_runs, read_receipts, runs_of
 from cachewall.state.incidents import Incident
-from cachewall.state.probe_results import key_of
 from cachewall.state.records import NO_PROMPT_SENT, day_of, tallied_days
 from cachewall.tenants.authenticator import default_policy_of
 from cachewall.tenants.claims import may_name
@@ -33,7 +33,6 @@ Json = dict[str, Any]
 _DAY_S = 86400
 _NOT_RECORDED = "not_recorded"
 _REQUEST_CLASSES = (*reversed(PROTECTIONS), NO_PROMPT_SENT, _NOT_RECORDED)
-_ROUTE_KEY_PARTS = 3
 
 
 class _ReplicaNumbers(dict[str, str]):
@@ -52,8 +51,6 @@ async def gather_evidence(gateway: Gateway, tenant: str, window: Window) -> Json
         raise no_such_tenant(tenant)
     policy = config.policies.get(tenant) or _default_policy(config, tenant)
     record = None if has_file(policy) else gateway.state.tenants.records.get(tenant)
-    if record and record.removed and policy:  # The name has an issuer's default profile now.
-        record = None
     now = time.time()
     start = window.since // _DAY_S * _DAY_S
     if record and record.earlier_incarnations:  # What came before was another tenant's, of the same name.
@@ -61,12 +58,12 @@ async def gather_evidence(gateway: Gateway, tenant: str, window: Window) -> Json
     period = Window(start, min(now, (window.until // _DAY_S + 1) * _DAY_S - 0.001))
 
     ledger = await read_ledger(store, UsageFilter(period, tenant, None), with_tallies=True)
-    requests_by_model = _requests_by_model(ledger, tenant)
+    requests_by_model = _requests_by_model(ledger)
     receipts = [each for each in await read_receipts(store, tenant) if period.since <= each.time <= period.until]
     if policy is None and record is None and not requests_by_model and not receipts:
         raise no_such_tenant(tenant)
     if not window.since:  # With no start given, the period is the tenant's own time.
-        first_days = [key.day for key in ledger.usage if key.tenant == tenant]
+        first_days = [key.day for key in ledger.usage]
         period = Window(max(period.since, _first_moment(first_days, record.created if record else now)), period.until)
 
     if period.since > period.until:
@@ -117,12 +114,11 @@ def _first_moment(days_with_usage: list[str], created: float) -> float:
     return window_of(min([*days_with_usage, day_of(created)]), None).since
 
 
-def _requests_by_model(ledger: LedgerPart, tenant: str) -> dict[str, Counter[str]]:
+def _requests_by_model(ledger: LedgerPart) -> dict[str, Counter[str]]:
     """Count a tenant's requests by their protection. One that the ledger has and no tally has was not recorded."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for usage_key, usage in ledger.usage.items():
-        if usage_key.tenant == tenant:
-            counts[usage_key.model][_NOT_RECORDED] += usage.requests
+        counts[usage_key.model][_NOT_RECORDED] += usage.requests
     for key, tally in ledger.tallies.items():
         if key.by == "key":
             counts[key.model][key.protection] += tally.counts.requests
@@ -179,10 +175,10 @@ def _proof_rows(runs: list[ProofRuns], numbers: _ReplicaNumbers) -> list[Json]:
         groups[each.proof_key, each.verdict].append(each)
     rows = []
     for (key, verdict), group in sorted(groups.items()):
-        *_, path, mechanism, shape = key.split("\t")
+        _, replica, path, mechanism, shape = split_proof_key(key)
         rows.append(
             {
-                "replica": numbers[_replica_in(key)],
+                "replica": numbers[replica],
                 "path": path,
                 "mechanism": mechanism,
                 "shape": shape,
@@ -198,17 +194,13 @@ def _proof_rows(runs: list[ProofRuns], numbers: _ReplicaNumbers) -> list[Json]:
 
 
 def _route_in(runs: ProofRuns) -> str:
-    return key_of(*runs.proof_key.split("\t")[:_ROUTE_KEY_PARTS])
-
-
-def _replica_in(proof_key: str) -> str:
-    return proof_key.split("\t")[_ROUTE_KEY_PARTS]
+    return split_proof_key(runs.proof_key).route_key
 
 
 def _replicas_of(gateway: Gateway, route_keys: set[str], proof_runs: list[ProofRuns]) -> set[str]:
     """Name the replicas that these routes have now, or had when a proof ran, and their upstreams."""
     replicas = {key.partition("\t")[0] for key in route_keys}  # An incident about a whole upstream has its name.
-    replicas.update(_replica_in(runs.proof_key) for runs in proof_runs if _route_in(runs) in route_keys)
+    replicas.update(split_proof_key(runs.proof_key).replica for runs in proof_runs if _route_in(runs) in route_keys)
     for route in gateway.snapshot.all_routes:
         if route.key in route_keys:
             replicas.update(replica.name for replica in gateway.replica_pool.replicas(route))

@@ -235,6 +235,10 @@ class SqliteStore:
 
         return await self._run_on_thread(write_durably)
 
+    async def keeps_every_write(self) -> bool:
+        """Return true, since those writes are on disk before they return."""
+        return True
+
     @_transaction
     def count_changes(self) -> int:
         """Return the length of the log of changes to tenants."""

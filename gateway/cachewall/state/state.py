@@ -20,7 +20,7 @@ from cachewall.state.probe_results import ProbeResults
 from cachewall.state.quota import SLOT_SECONDS, Reservation
 from cachewall.state.records import Attribution, RequestRecord, Retention, day_of, month_of
 from cachewall.state.sqlite import SqliteStore
-from cachewall.state.store import StoreDownError, StoreError
+from cachewall.state.store import Store, StoreDownError, StoreError
 from cachewall.state.tenant_copy import TenantCopy
 from cachewall.telemetry.logs import fields, log
 from cachewall.telemetry.watchdog import Job
@@ -321,9 +321,9 @@ def open_store(settings: Settings) -> "SqliteStore | RedisStore":
     return redis.RedisStore(settings.state.value)
 
 
-async def durability_warnings(store: "SqliteStore | RedisStore") -> list[str]:
+async def durability_warnings(store: Store) -> list[str]:
     """Warn if the store could lose changes to managed tenants that it has acknowledged."""
-    if isinstance(store, SqliteStore) or await store.keeps_every_write() is not False:
+    if await store.keeps_every_write() is not False:
         return []
     return ["Redis has `appendonly no`, so a crash can lose new tenants and keys, and bring revoked keys back"]
 

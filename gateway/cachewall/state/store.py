@@ -98,6 +98,9 @@ class Store(Protocol):
     async def write_tenants(self, writes: Sequence[TenantWrite]) -> bool:
         """Make all of the writes durably, or none if any record is not as expected. Returns whether they were made."""
 
+    async def keeps_every_write(self) -> bool | None:
+        """Return whether those writes outlast a crash of the store, or None if it does not say."""
+
     async def count_changes(self) -> int:
         """Return the length of the log of changes to tenants."""
 

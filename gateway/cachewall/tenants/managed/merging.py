@@ -6,12 +6,12 @@ from typing import NamedTuple
 from cachewall.config.accounts import correct_unsafe_policies
 from cachewall.config.document import format_key_path
 from cachewall.config.load import Config
-from cachewall.config.policy import ApiKey, ManagedPolicy
+from cachewall.config.policy import ManagedPolicy
 from cachewall.config.problems import Problem, StandingProblem
 from cachewall.config.validation import policy_mistakes
 from cachewall.state.tenant_copy import ManagedTenants
 from cachewall.state.tenant_records import TenantRecord
-from cachewall.tenants.managed.stored_policy import policy_in_effect
+from cachewall.tenants.managed.stored_policy import api_keys_of, policy_in_effect
 from cachewall.tenants.snapshot import keyring_of
 
 _MAX_PROBLEMS = 20
@@ -100,5 +100,5 @@ def _resolve(record: TenantRecord, config: Config) -> _Resolved:
 
 
 def _refusing_policy(record: TenantRecord) -> ManagedPolicy:
-    keys = tuple(ApiKey(key.hash, key.name, key.expires) for key in record.keys)
+    keys = api_keys_of(record)
     return ManagedPolicy(tenant=record.tenant, incarnation=record.incarnation, enabled=False, models=(), api_keys=keys)

@@ -98,9 +98,14 @@ def policy_in_effect(record: TenantRecord, profiles: Mapping[str, Profile], keyr
         tenant=record.tenant,
         incarnation=record.incarnation,
         enabled=record.enabled,
-        api_keys=tuple(ApiKey(key.hash, key.name, key.expires) for key in record.keys),
+        api_keys=api_keys_of(record),
         credentials=credentials,
     )
+
+
+def api_keys_of(record: TenantRecord) -> tuple[ApiKey, ...]:
+    """Return a record's keys as a policy has them."""
+    return tuple(ApiKey(key.hash, key.name, key.expires) for key in record.keys)
 
 
 def shown_policy(record: TenantRecord) -> Json:
