@@ -7,6 +7,8 @@ from contextlib import suppress
 import openai
 import pytest
 
+from cachewall.probes.scheduler import ProbeScheduler
+from cachewall.state.state import State
 from cachewall.walls.canary import canary_of, line_of
 from cachewall.walls.keyring import Keyring
 from cachewall.walls.partition import Partition
@@ -31,6 +33,23 @@ def spy_on_requests(backend, monkeypatch):
 def prove_and_empty_the_cache(gateway, backend):
     """What the probes leave would fill a pool this small."""
     gateway.wait_for_proofs(timeout=240)
+    empty_the_cache(backend)
+
+
+def stop_the_probes(monkeypatch):
+    """Take the lease from the gateway, and wait until it has ended its probes. Their results stay."""
+    stops, aclose = [], ProbeScheduler.aclose
+
+    async def noting(scheduler):
+        await aclose(scheduler)
+        stops.append(scheduler)
+
+    monkeypatch.setattr(ProbeScheduler, "aclose", noting)
+    monkeypatch.setattr(State, "holds_lease", False)
+    eventually(lambda: stops)
+
+
+def empty_the_cache(backend):
     backend.engine.clock = lambda: 1e12
     eventually(lambda: backend.is_idle() and not backend.stats()["pages"]["cached"])
 
@@ -142,7 +161,9 @@ class TestAWrongBlockTable:
     def scene(self, start_backend, deploy, monkeypatch):
         backend = start_backend()
         gateway = deploy(backend.url, kind="cachewall", upstream={"retries": 0})
-        prove_and_empty_the_cache(gateway, backend)
+        gateway.wait_for_proofs(timeout=240)
+        stop_the_probes(monkeypatch)  # One could take the page that A is expected to get, or B's wrong table.
+        empty_the_cache(backend)
         free = backend.engine.scheduler.pool._free
         pages = {"A's first": free[-1].index, "blank": free[0].index}
         for tenant, code in (("a", 7391), ("b", 2648)):
