@@ -19,12 +19,13 @@ class Target:
 
 @dataclass(frozen=True)
 class Plan:
-    """The sizes of the checks. Each field has the name of its option."""
+    """The sizes of the checks. A field that has an option has its name."""
 
     n: int = 300  # the requests of the canary check
     workers: int = 20  # how many of those are sent at once
     trials: int = 17  # of the neighbour check
     samples: int = 250  # the hits, and the misses, that the timing check measures with each key
+    max_rounds: int = 1  # how often it may take that many samples, while a key's own hits do not show
     alpha: float = 1e-8  # the significance level of the timing check
     prompt_tokens: int = 2000
     warm_sends: int = 1  # how often a prompt is sent before it is taken to be cached

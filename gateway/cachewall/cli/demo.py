@@ -25,7 +25,8 @@ from cachewall.service.process import Listeners, gateway_service
 from cachewall.telemetry.logs import configure_logging
 from cachewall_wire.server import url_of
 
-_PLAN = Plan(n=16, workers=8, trials=8, samples=26, alpha=1e-5, prompt_tokens=96, context_tokens=512)
+# One round of timing is enough on an idle machine. Other work adds noise, which takes more samples to see through.
+_PLAN = Plan(n=16, workers=8, trials=8, samples=26, max_rounds=6, alpha=1e-5, prompt_tokens=96, context_tokens=512)
 _TENANTS = ("acme", "globex")
 _EXPECTED_VERDICTS = ["leak", "no evidence"]  # of the bare backend, and behind the gateway
 

@@ -81,6 +81,27 @@ def test_timing_reads_a_servers_own_header_and_needs_its_control(upstream):
     assert audit("timing", upstream.url, KEYS[:1])["verdict"] == "inconclusive"
 
 
+def test_timing_takes_more_rounds_only_while_its_control_does_not_show(upstream):
+    seen = set()
+
+    async def handler(request, body):
+        prefix = (request.headers["authorization"], body["messages"][0]["content"][:100])
+        spent = 5 if prefix in seen and caches else 90
+        seen.add(prefix)
+        return web.json_response(completion(), headers={"openai-processing-ms": str(spent + random.random())})
+
+    def verdict_and_samples(max_rounds):
+        result = audit("timing", upstream.url, samples=8, max_rounds=max_rounds)
+        return result["verdict"], result["tests"][0]["hits"]
+
+    upstream.handler = handler
+    caches = True
+    assert verdict_and_samples(max_rounds=1) == ("inconclusive", 8)
+    assert verdict_and_samples(max_rounds=3) == ("no evidence", 16)
+    caches = False
+    assert verdict_and_samples(max_rounds=3) == ("inconclusive", 24)
+
+
 def test_canary_finds_mixed_replies_and_needs_an_echo(hosted, upstream):
     endpoint = hosted()
     healthy = audit("canary", endpoint.url)

@@ -44,6 +44,18 @@ class TimingCheck(Check):
         return self.steps // 2 * (2 + self.plan.warm_sends) * self.plan.sent_tokens
 
     async def run(self, advance: Advance) -> None:
+        # Only the control decides whether to go on, so more rounds do not make a false finding more likely.
+        for _ in range(self.plan.max_rounds):
+            await self._run_round(advance)
+            if self._control_works():
+                return
+
+    def _control_works(self) -> bool:
+        measures = self._measures[SAME_KEY].values()
+        p_values = [compare(samples).p_value for samples in measures if samples.has_both]
+        return any(p_value < self.plan.alpha / len(p_values) for p_value in p_values)
+
+    async def _run_round(self, advance: Advance) -> None:
         trials = []
         for key in self._clients:
             trials += [(key, True), (key, False)] * self.plan.samples
@@ -155,8 +167,8 @@ def _judge_tests(other: _Test | None, same: _Test | None, threshold: float, *, i
         return _Judgement("inconclusive", summary, is_suspicious=True)
     if not control_works:
         summary = (
-            "No control: not even a key's own hits are measurably quicker. Replies may be held to a schedule, "
-            "nothing may be cached, or the prompt may be too short."
+            f"No control: not even a key's own hits are measurably quicker ({same or 'none was timed'}). Replies may "
+            "be held to a schedule, nothing may be cached, the prompt may be too short, or the machine too busy."
         )
         return _Judgement("inconclusive", summary)
     return _Judgement("no evidence", f"A key's own hits are quicker ({same}), and the other key's are not ({other}).")
