@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -31,9 +32,10 @@ def listen(host: str, port: int) -> socket.socket:
         raise ListenError(f"cannot listen on {host}:{port}: {reason}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, *, is_tls: bool = False) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if is_tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class _AcceptedConnection(Connection):
@@ -47,7 +49,7 @@ class _AcceptedConnection(Connection):
 class Server(uvicorn.Server):
     """uvicorn without its signal handling, so that one process can run several and exit with its own code."""
 
-    def __init__(self, app: ASGIApp, drain_s: int) -> None:
+    def __init__(self, app: ASGIApp, drain_s: int, tls: ssl.SSLContext | None = None) -> None:
         config = uvicorn.Config(
             app,
             http=_AcceptedConnection,
@@ -61,6 +63,9 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=drain_s,
         )
+        if tls:
+            config.load()
+            config.ssl = tls
         super().__init__(config)
 
     @contextmanager

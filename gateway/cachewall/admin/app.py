@@ -113,7 +113,7 @@ class AdminApp:
             login.COOKIE,
             login.new_session(token, settings.secret.value),
             max_age=login.SESSION_S,
-            secure=request.headers.get("x-forwarded-proto") == "https",
+            secure="https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto")),
             httponly=True,
             samesite="strict",
         )

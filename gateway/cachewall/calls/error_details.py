@@ -36,7 +36,7 @@ _KEY = re.compile(r"[\w@$.\[\]-]{1,64}", re.ASCII)
 _ABOUT_THE_ACCOUNT = re.compile(
     r"\b(organi[sz]ation|(your|the|this|for|in) (account|workspace|project|subscription|plan)|billing|credits?|quota"
     r"|balance|rate.?limit|pricing tier|(tokens|requests) per (min|day)|[TR]P[MD]\b"
-    r"|(org|proj|wrkspc)[-_]\w|projects?[/ `]+\w*\d|subscriptions/|arn:aws)",
+    r"|(org|proj|wrkspc)[-_]\w|projects?[/ `]+\w*\d|subscriptions/|arn:aws|account\D{0,6}\d{12}|gserviceaccount)",
     re.IGNORECASE,
 )
 _CACHE_COUNT = re.compile(

@@ -22,7 +22,7 @@ from cachewall.dialects.usage import TotalTerms
 from cachewall.dialects.visitors import RequestVisitor
 from cachewall.providers.kinds import Kind
 from cachewall.translate.translation import Translation
-from cachewall.upstreams.client import HttpCall
+from cachewall.upstreams.http_call import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.walls.canary import canary_of, line_of
 from cachewall.walls.canary_scanner import CanaryScanner, candidates_in
@@ -135,8 +135,7 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
 
     def secrets(self) -> Secrets:
         """Return what the upstream's own words, in a reply or an error, must not show."""
-        api_key = self.route.api_key
-        return Secrets(api_key.value if api_key else "", self.injected)
+        return Secrets(self.route.keys, self.injected)
 
     def new_scanner(self) -> CanaryScanner:
         """Return a canary scanner for one reply to this call."""

@@ -21,7 +21,7 @@ from cachewall.proxy.gateway import Gateway
 from cachewall.reports.times import iso
 from cachewall.state.evidence_log import ErasedReplica, Receipt, write_receipt
 from cachewall.state.store import StoreError
-from cachewall.upstreams.client import HttpCall
+from cachewall.upstreams.http_call import HttpCall
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 from cachewall.walls.partition import Partition

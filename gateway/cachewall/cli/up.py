@@ -81,8 +81,9 @@ async def _run(config: Config, backend: LocalBackend, listeners: Listeners, admi
 
 def _print_greeting(config: Config, listeners: Listeners, admin: Admin) -> None:
     """Print where the gateway and the console are, and a request for each tenant to try."""
-    url = url_of(listeners.tenants)
-    console_url = url_of(listeners.admin or listeners.tenants)
+    is_tls = config.settings.tls is not None
+    url = url_of(listeners.tenants, is_tls=is_tls)
+    console_url = url_of(listeners.admin or listeners.tenants, is_tls=is_tls)
     print(f"\ncachewall is ready at {url}/v1. Try it in another terminal; Ctrl-C stops it.")
     if config.settings.admin:
         print(f"The console is at {console_url}/, with the admin token")

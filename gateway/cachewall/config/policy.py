@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 
 import re2
 
-from cachewall.config.values import FORMAT_VERSION, Expiry, KeyHash, Limit, Money, Name, Secret, Url, Version
+from cachewall.config.values import FORMAT_VERSION, Expiry, KeyHash, Limit, Money, Name, Secret, Url, Version, Weight
 
 
 @lru_cache(maxsize=4096)
@@ -36,6 +36,7 @@ class ReplicaConfig:
     url: Url
     name: str | None = None
     workers: tuple[Url, ...] = ()  # the servers behind it, if it is a router
+    weight: Weight = 1  # With 0, it serves only while no other replica is healthy.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@
 | `Mapping[str, T]`, a dataclass | A mapping |
 | `Secret` | `{env: NAME}` or `{file: PATH}`; in a managed policy, the text itself |
 | `DeclaredText`, `DeclaredTools` | `{file: PATH}`, or the text itself |
+| `HeaderValue`, `ProxyUrl` | The text itself, or as a `Secret` |
 | `Path` | A scalar, relative to the file |
+| `NamedFile` | The same, or `{file: PATH}` |
 """
 
 import dataclasses
@@ -20,6 +22,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args,
 
 from cachewall.config.declared_text import DeclaredText, DeclaredTools, parse_text, parse_tools
 from cachewall.config.document import Document, KeyPath, describe_lookalike
+from cachewall.config.network import HeaderValue, NamedFile, ProxyUrl, parse_proxy
 from cachewall.config.nodes import Node, as_list
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
 from cachewall.config.values import Secret, StateLocation, parse_boolean, parse_redis_url
@@ -78,6 +81,12 @@ class _Reader:
             return self._read_text(node, parse_text)
         if hint is DeclaredTools:
             return self._read_text(node, parse_tools)
+        if hint is HeaderValue:
+            return HeaderValue(self._read_text_or_secret(node), is_secret=isinstance(node.value, dict))
+        if hint is ProxyUrl:
+            return parse_proxy(self._read_text_or_secret(node))
+        if hint is NamedFile:
+            return self._read_named_file(node)
         if dataclasses.is_dataclass(hint):
             return self._read_dataclass(node, hint, keys, defaults)
         if hint is StateLocation:
@@ -137,6 +146,22 @@ class _Reader:
         path = self._read_path(node.value["file"])
         try:
             return parse(self._document.read_named_file(path))
+        except ValueError as error:
+            raise ValueError(f"the file {path} {error}") from None
+
+    def _read_text_or_secret(self, node: Node) -> str:
+        if isinstance(node.value, dict):
+            return self._read_secret(node).value
+        return _scalar_text(node)
+
+    def _read_named_file(self, node: Node) -> NamedFile:
+        if isinstance(node.value, dict) and list(node.value) == ["file"]:
+            node = node.value["file"]
+        if "\n" in _scalar_text(node):  # It may be a private key, which the error for a missing file would quote.
+            raise ValueError("expected the path of a file, not what it holds")
+        path = self._read_path(node)
+        try:
+            return NamedFile(path, self._document.read_named_file(path))
         except ValueError as error:
             raise ValueError(f"the file {path} {error}") from None
 

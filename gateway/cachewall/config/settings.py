@@ -7,7 +7,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
 
+from cachewall.config.clouds import AwsIdentity, GoogleIdentity, Region, region_in
 from cachewall.config.declared_text import DeclaredText, DeclaredTools
+from cachewall.config.network import DIRECT, NetworkSettings, ServerTls
 from cachewall.config.policy import Profile, ReplicaConfig
 from cachewall.config.problems import quoted, suggest
 from cachewall.config.values import (
@@ -63,6 +65,12 @@ def _parse_api_version(text: str) -> str:
     return text
 
 
+def _parse_beta(text: str) -> str:
+    if not re.fullmatch(r"[\w.*-]{1,128}", text, re.ASCII):
+        raise ValueError(f"{quoted(text)} is not the name of one beta, such as context-1m-2025-08-07 or context-*")
+    return text
+
+
 def _parse_algorithm(text: str) -> str:
     for algorithm in _JWT_ALGORITHMS:
         if algorithm.lower() == text.lower():
@@ -82,7 +90,7 @@ class Timeouts:
 
 
 @dataclass(frozen=True)
-class Upstream:
+class Upstream(NetworkSettings):
     """A provider's account, or a pool of servers of one kind."""
 
     kind: Annotated[str, _parse_kind]
@@ -91,6 +99,10 @@ class Upstream:
     api_key: Secret | None = None
     entra: bool = False  # whether to sign in to Azure with Microsoft Entra instead of a key
     api_version: Annotated[str, _parse_api_version] | None = None
+    aws: AwsIdentity | None = None  # how to sign in to Bedrock instead of with a key
+    region: Region | None = None  # that a request to Bedrock is signed for, if its URL does not say
+    google: GoogleIdentity | None = None  # how to sign in to Vertex AI instead of with a key
+    betas: tuple[Annotated[str, _parse_beta], ...] | None = None  # Anthropic's, in place of the list of its kind
     allow_fields: tuple[Annotated[str, _parse_extra_field], ...] = ()
     allow_types: tuple[Annotated[str, _parse_type_name], ...] = ()
     remote_media: bool | None = None
@@ -100,12 +112,24 @@ class Upstream:
     concurrency: PositiveInt | None = None  # of one gateway, on the operator's account
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.urls:
             raise ValueError("urls needs at least one URL")
         if self.kind != "azure" and (self.entra or self.api_version):
             raise ValueError("entra and api_version are for the kind azure")
-        if self.entra and self.api_key:
-            raise ValueError("give api_key or entra, not both")
+        if self.kind != "bedrock" and (self.aws or self.region):
+            raise ValueError("aws and region are for the kind bedrock")
+        if self.kind != "vertex" and self.google:
+            raise ValueError("google is for the kind vertex")
+        for name in ("entra", "aws", "google"):
+            if getattr(self, name) and self.api_key:
+                raise ValueError(f"give api_key or {name}, not both")
+        if self.aws and not self.region and not all(region_in(replica.url) for replica in self.urls):
+            raise ValueError("aws needs region, since a URL does not name one")
+        if self.discover == "dns" and self.proxy not in (None, DIRECT):
+            raise ValueError("`discover: dns` connects to each address itself, so it cannot have a proxy")
+        if not any(replica.weight for replica in self.urls):
+            raise ValueError("urls needs at least one with a weight above 0")
 
 
 @dataclass(frozen=True)
@@ -163,7 +187,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Issuer:
+class Issuer(NetworkSettings):
     """An identity provider whose JWTs are accepted, and the tenants that they may name."""
 
     issuer: str
@@ -176,6 +200,7 @@ class Issuer:
     default_profile: str | None = None  # for the tenants that it names and that have no policy
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not (self.audience and self.tenants and self.tenant_claim and self.algorithms):
             raise ValueError("audience, tenants, tenant_claim and algorithms cannot be empty")
         if self.jwks_url is None and not self.issuer.startswith(("https://", "http://")):
@@ -191,7 +216,7 @@ class Admin:
 
 
 @dataclass(frozen=True)
-class Webhook:
+class Webhook(NetworkSettings):
     """Where incidents and budget events are sent, and the secret that signs them."""
 
     url: UrlWithQuery = field(repr=False)
@@ -230,6 +255,7 @@ class Settings:
 
     version: Version = FORMAT_VERSION
     listen: ListenAddress = Address("127.0.0.1", 8080)  # noqa: RUF009 (immutable)
+    tls: ServerTls | None = None  # of the tenants' port and the admin port
     secret: Secret
     previous_secrets: tuple[Secret, ...] = ()  # Ids and canaries that were made with these still verify.
     policies: Path

@@ -12,7 +12,7 @@ from cachewall.config.policy import Policy, Profile
 from cachewall.config.policy_files import PolicyFile
 from cachewall.config.problems import Problem, quoted, suggest
 from cachewall.config.profiles import default_policy
-from cachewall.config.settings import Settings
+from cachewall.config.settings import Settings, Upstream
 from cachewall.config.values import Secret
 from cachewall.providers.kinds import KINDS
 
@@ -20,6 +20,10 @@ MIN_SECRET_CHARACTERS = 32
 MIN_TOKEN_CHARACTERS = 12  # of the admin token; a shorter one opens nothing
 
 _ENTRA_VARIABLES = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
+_AWS_VARIABLES = {
+    "environment": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    "web_identity": ("AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+}
 
 
 class Mistake(NamedTuple):
@@ -44,16 +48,18 @@ def settings_problems(document: Document, settings: Settings) -> Iterator[Proble
         yield from _check_secret(document, ("previous_secrets", index), secret)
 
     for name, upstream in settings.upstreams.items():
-        if upstream.entra:
-            yield from _check_entra(document, ("upstreams", name, "entra"))
+        yield from _check_cloud(document, ("upstreams", name), upstream)
 
     for name, model in settings.models.items():
         keys = ("models", name)
         yield from _check_reference(document, (*keys, "upstream"), "upstream", model.upstream, settings.upstreams)
         if model.dialects and model.upstream in settings.upstreams:
-            spoken = KINDS[settings.upstreams[model.upstream].kind].dialects
-            for index, name in enumerate(model.dialects):
-                yield from _check_reference(document, (*keys, "dialects", index), "dialect of its kind", name, spoken)
+            kind = KINDS[settings.upstreams[model.upstream].kind]
+            if kind.other_models and model.dialects[0] not in kind.dialects:
+                kind = kind.other_models.kind
+            for index, dialect in enumerate(model.dialects):
+                place = (*keys, "dialects", index)
+                yield from _check_reference(document, place, "dialect of its kind", dialect, kind.dialects)
         if model.tokenizer:
             yield from _check_tokenizer(document, (*keys, "tokenizer"), model.tokenizer)
         for index, fallback in enumerate(model.fallbacks):
@@ -135,11 +141,27 @@ def _check_secret(document: Document, keys: KeyPath, secret: Secret) -> Iterator
         yield document.problem(keys, f"has {length} characters and needs {MIN_SECRET_CHARACTERS} or more")
 
 
-def _check_entra(document: Document, keys: KeyPath) -> Iterator[Problem]:
-    if find_spec("azure") is None or find_spec("azure.identity") is None:
-        yield document.problem(keys, "needs cachewall's extra `azure`: pip install '.[azure]'")
+def _check_cloud(document: Document, keys: KeyPath, upstream: Upstream) -> Iterator[Problem]:
+    """Check that a cloud's library is installed, and that the variables which it reads are set."""
+    if upstream.entra:
+        yield from _check_extra(document, (*keys, "entra"), "azure", "azure.identity", _ENTRA_VARIABLES)
+    if upstream.aws:
+        variables = _AWS_VARIABLES.get(upstream.aws.source, ())
+        yield from _check_extra(document, (*keys, "aws"), "bedrock", "botocore", variables)
+    elif upstream.kind == "bedrock":  # Its streams need the library too.
+        yield from _check_extra(document, (*keys, "kind"), "bedrock", "botocore")
+    if upstream.google:
+        yield from _check_extra(document, (*keys, "google"), "vertex", "google.auth")
+
+
+def _check_extra(
+    document: Document, keys: KeyPath, extra: str, module: str, variables: Sequence[str] = ()
+) -> Iterator[Problem]:
+    package, _, _ = module.partition(".")
+    if find_spec(package) is None or find_spec(module) is None:
+        yield document.problem(keys, f"needs cachewall's extra `{extra}`: pip install '.[{extra}]'")
         return
-    unset_variables = [name for name in _ENTRA_VARIABLES if not os.environ.get(name)]
+    unset_variables = [name for name in variables if not os.environ.get(name)]
     if unset_variables:
         yield document.problem(keys, "needs " + ", ".join(unset_variables))
 

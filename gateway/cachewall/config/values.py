@@ -92,6 +92,16 @@ def parse_price(text: str) -> Decimal:
     return value
 
 
+def parse_weight(text: str) -> float:
+    """Parse a replica's share of the traffic, relative to the others'."""
+    value = parse_number(text)
+    if _ROUND_THOUSANDS.fullmatch(text):
+        raise ValueError(f"{text} could be a fraction or thousands; write it as {text[:-2]} or {text.replace('.', '')}")
+    if value > 10**6:
+        raise ValueError(f"{text} is not a weight from 0 to 1e6")
+    return float(value)
+
+
 def parse_money(text: str) -> Decimal | None:
     """Parse an amount above 0 in the currency of the prices, or `unlimited` or `none` as None."""
     if text.lower() in ("unlimited", "none"):
@@ -174,7 +184,7 @@ def parse_address(text: str) -> Address:
 
 def parse_redis_url(text: str) -> RedisUrl:
     """Check a Redis URL, and put its scheme in lower case. The error does not repeat it."""
-    parts = _split_url(text, schemes=("redis", "rediss"))
+    parts = split_url(text, schemes=("redis", "rediss"))
     if parts is None or not _REDIS_DATABASE.fullmatch(parts.path) or parts.fragment:
         raise ValueError(
             "expected a folder, or redis://[USER:PASSWORD@]HOST[:PORT][/DB] with the password percent-encoded"
@@ -185,7 +195,7 @@ def parse_redis_url(text: str) -> RedisUrl:
 
 def url(text: str) -> str:
     """Check an HTTP base URL, to which paths can be added. The error does not repeat it."""
-    parts = _split_url(text, schemes=("http", "https"))
+    parts = split_url(text, schemes=("http", "https"))
     if parts is None or re.search(r"[\s,]", text):
         raise ValueError("expected one URL that starts with http:// or https://")
     if parts.username is not None or parts.query or parts.fragment:
@@ -209,7 +219,7 @@ def port_of(parts: SplitResult) -> int:
     return 80
 
 
-def _split_url(text: str, schemes: tuple[str, ...]) -> SplitResult | None:
+def split_url(text: str, schemes: tuple[str, ...]) -> SplitResult | None:
     """Split a URL. Returns None unless it has one of the schemes, a host and, if any, a usable port."""
     try:
         parts = urlsplit(text)
@@ -225,6 +235,7 @@ PositiveInt = Annotated[int, _parse_positive_integer]
 Limit = Annotated[int | None, parse_limit]
 Seconds = Annotated[float, parse_seconds]
 Price = Annotated[Decimal, parse_price]
+Weight = Annotated[float, parse_weight]
 Money = Annotated[Decimal | None, parse_money]
 Expiry = Annotated[str, parse_expiry]
 Version = Annotated[int, parse_version]

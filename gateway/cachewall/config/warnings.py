@@ -9,7 +9,7 @@ from cachewall.config.accounts import shared_upstreams
 from cachewall.config.policy import Policy
 from cachewall.config.settings import Settings
 from cachewall.config.validation import MIN_TOKEN_CHARACTERS
-from cachewall.providers.kinds import KINDS
+from cachewall.providers.kinds import KINDS, kind_serving
 
 _BYTES_PER_TOKEN = 4
 _ADVISED_CHARACTERS = 16
@@ -23,6 +23,7 @@ def config_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Itera
         yield f"{settings.policies} holds no policy, so every request is refused unless its tenant is managed"
     yield from _weak_secret_warnings(settings)
     yield from _issuer_warnings(settings)
+    yield from _cloud_warnings(settings)
     yield from tenant_warnings(settings, policies)
     yield from _short_prefix_warnings(settings)
 
@@ -56,6 +57,16 @@ def _issuer_warnings(settings: Settings) -> Iterator[str]:
         key_source = urlsplit(issuer.jwks_url or issuer.issuer)
         if key_source.scheme == "http" and key_source.hostname not in _LOOPBACK_HOSTS:
             yield f"the keys of {issuer.issuer} are fetched without TLS"
+
+
+def _cloud_warnings(settings: Settings) -> Iterator[str]:
+    for name, upstream in settings.upstreams.items():
+        if upstream.kind == "bedrock" and not (upstream.api_key or upstream.aws):
+            yield f"{name} has neither `api_key` nor `aws`, and the gateway looks for no credentials by itself"
+        if upstream.kind == "vertex" and not (upstream.api_key or upstream.google):
+            yield f"{name} has neither `api_key` nor `google`, and the gateway looks for no credentials by itself"
+        if upstream.kind == "vertex" and not all("/locations/" in replica.url for replica in upstream.urls):
+            yield f"a URL of {name} does not end in /v1/projects/PROJECT/locations/LOCATION, as Vertex AI's do"
 
 
 def _policy_warnings(settings: Settings, policies: Mapping[str, Policy]) -> Iterator[str]:
@@ -99,7 +110,8 @@ def _observation_warnings(settings: Settings, policies: Mapping[str, Policy]) ->
 def _short_prefix_warnings(settings: Settings) -> Iterator[str]:
     for model_name, model in settings.models.items():
         kind_name = settings.upstreams[model.upstream].kind
-        least_tokens = KINDS[kind_name].least_cached_tokens
+        kind = kind_serving(kind_name, model.name or model_name, frozenset(model.dialects or ()))
+        least_tokens = kind.least_cached_tokens
         for name, prefix in model.public_prefixes.items():
             size_bytes = len(prefix.system.value.encode()) + len(prefix.tools.json if prefix.tools else "")
             tokens = size_bytes // _BYTES_PER_TOKEN

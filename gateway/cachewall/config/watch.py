@@ -15,7 +15,7 @@ from cachewall_wire.own_troubles import own_trouble
 _MIN_PAUSE_S = 0.5
 _FILES_PER_SECOND = 10_000
 _RETRY_S = 5  # between loads of a broken configuration, since what mends it may be a file that is not watched
-_RESTART_KEYS = ("listen", "state", "ledger", "admin")  # Only a restart changes these, or a part of them.
+_RESTART_KEYS = ("listen", "tls", "state", "ledger", "admin")  # Only a restart changes these, or a part of them.
 
 
 class Watcher:
@@ -95,7 +95,8 @@ def _defer_restart_settings(config: Config, running: Settings) -> Config:
     if wanted.admin and running.admin:
         admin = replace(wanted.admin, listen=running.admin.listen)
     ledger = replace(wanted.ledger, spool=running.ledger.spool)
-    effective = replace(wanted, listen=running.listen, state=running.state, ledger=ledger, admin=admin)
+    tls = wanted.tls if wanted.tls and running.tls else running.tls  # A reload can only replace the certificate.
+    effective = replace(wanted, listen=running.listen, tls=tls, state=running.state, ledger=ledger, admin=admin)
 
     warnings = list(config.warnings)
     for key in _RESTART_KEYS:

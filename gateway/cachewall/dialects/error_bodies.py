@@ -20,7 +20,7 @@ _MAX_PREFIX_CHARACTERS = 500  # ahead of the JSON in a message
 _MAX_REASON_CHARACTERS = 8000
 _SALVAGED_BYTES = 16 * 1024
 
-_MESSAGE_KEYS = ("message", "msg", "detail", "error_message", "description", "error")
+_MESSAGE_KEYS = ("message", "Message", "msg", "detail", "error_message", "description", "error")
 _PROBLEM_LIST_KEYS = ("detail", "errors", "details", "fieldViolations", "issues")
 _NUMBER_KEYS = ("code", "status", "status_code", "statusCode", "http_status", "http_status_code")
 _NAME_KEYS = ("code", "error_type", "type", "status", "__type")

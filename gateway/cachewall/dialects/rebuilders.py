@@ -27,6 +27,7 @@ from cachewall_wire.long_job import checkpoint
 Rebuilder = Callable[[Any, Visitor], Any]
 
 _DATE_OR_END = re.compile(r"(_\d{4}_?\d\d_?\d\d)?$")  # as in `web_search_20250305`
+_SCHEME = re.compile(r"\s{256}|\s*[^:]{1,32}:")  # Base64 has no colon, and starts with no long gap.
 _MAX_TYPE_CHARACTERS = 128
 _ANY_KEY = "*"
 _FEW_TEXTS = 8
@@ -232,7 +233,13 @@ def one_of(*words: str) -> Rebuilder:
 
 def media_data(kind: MediaKind) -> Rebuilder:
     """Declare an image, a sound, a video or a file that is given in base64."""
-    return by_json_type({str: lambda value, visitor: visitor.media(kind, value)})
+
+    def rebuild(value: str, visitor: Visitor) -> str:
+        if _SCHEME.match(value):  # Some upstreams would fetch it, even from the account's own storage.
+            value = visitor.url(value)
+        return visitor.media(kind, value)
+
+    return by_json_type({str: rebuild})
 
 
 def media_url(kind: MediaKind) -> Rebuilder:

@@ -14,9 +14,20 @@ def account_fingerprint(route: Route) -> str:
     """Return a digest of the settings that say which account a route uses, and how it is called."""
     key_digest = None
     if route.api_key is not None:
-        key_digest = sha256(route.api_key.value.encode()).hexdigest()[:_KEY_DIGEST_CHARACTERS]
+        key_digest = _short_digest(route.api_key.value)
     upstream = route.upstream
-    return digest(upstream.kind, key_digest, upstream.entra, upstream.api_version, upstream.allow_fields)
+    parts: list[object] = [upstream.kind, key_digest, upstream.entra, upstream.api_version, upstream.allow_fields]
+    if route.fixed_headers:  # One may choose the project, or another server behind the same address.
+        parts.append(_short_digest(repr(sorted(route.fixed_headers.items()))))
+    if upstream.aws:
+        parts.append(upstream.aws)
+    if upstream.google:
+        parts.append(_short_digest(upstream.google.file.text if upstream.google.file else ""))
+    return digest(*parts)
+
+
+def _short_digest(secret: str) -> str:
+    return sha256(secret.encode()).hexdigest()[:_KEY_DIGEST_CHARACTERS]
 
 
 def digest(*parts: object) -> str:

@@ -8,7 +8,7 @@ from cachewall.probes.client_factory import ProbeClientFactory
 from cachewall.probes.fault_runner import FaultProbeRunner
 from cachewall.probes.proof_planner import ProofPlanner, ProofTarget
 from cachewall.probes.proof_runner import ProofRunner
-from cachewall.providers.kinds import kind_speaking
+from cachewall.providers.kinds import kind_serving
 from cachewall.proxy.gateway import Gateway
 from cachewall.upstreams.routes import Route
 
@@ -33,7 +33,8 @@ class Prober:
             if first is None and snapshot.users(route):
                 by_key[route.key] = route
             elif first and (first.kind is not route.kind or route.public_prefixes):  # Two names of one model differ.
-                kind = kind_speaking(route.upstream.kind, frozenset([*first.kind.dialects, *route.kind.dialects]))
+                dialect_names = frozenset([*first.kind.dialects, *route.kind.dialects])
+                kind = kind_serving(route.upstream.kind, route.upstream_model, dialect_names)
                 prefixes = first.public_prefixes + route.public_prefixes
                 by_key[route.key] = replace(first, kind=kind, public_prefixes=prefixes)
         return list(by_key.values())

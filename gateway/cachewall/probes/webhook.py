@@ -88,8 +88,11 @@ async def _post(transport: HttpxTransport, webhook: Webhook, event_type: str, ev
         "webhook-timestamp": timestamp,
         "webhook-signature": "v1," + base64.b64encode(signature).decode(),
     }
+    endpoint = Endpoint(webhook.url, tls=webhook.tls, proxy=webhook.proxy)
     try:
-        async with transport.send(Endpoint(webhook.url), "POST", "", headers, body, CONTROL_TIMEOUTS) as response:
+        async with transport.send(
+            endpoint, "POST", "", webhook.fixed_headers() | headers, body, CONTROL_TIMEOUTS
+        ) as response:
             return 200 <= response.status < 300
     except ApiError:
         return False

@@ -1,9 +1,10 @@
 """What each kind of upstream supports. Adding a provider is adding a row to `KINDS`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Rendering(NamedTuple):
@@ -22,6 +23,7 @@ class Kind:
     # How its cache is partitioned.
     # The dialects that it speaks, each with the body field that takes the salt. Without one, the marker partitions.
     dialects: Mapping[str, str | None]
+    default_dialects: frozenset[str] = frozenset()  # those of a model that names none; empty for all
     shared_by: str  # who else is on its cache, in words for the operator
     hint_field: str | None = None  # a routing hint that partitions some of its models, so is always set
     owner_field: str | None = None  # the body field that takes one tag for all of a tenant's partitions
@@ -47,6 +49,10 @@ class Kind:
     key_header: str = "authorization"
     headers: Mapping[str, str] = field(default_factory=dict)  # sent with every request
     messages_prefix: str | None = None  # where the Messages API is, if not beside the rest
+    betas: tuple[str, ...] | None = None  # patterns for those of Anthropic's that it takes, if it refuses others
+    is_cloud: bool = False  # It has addresses of its own, and reads what a request names with the operator's rights.
+    other_models: "OtherModels | None" = None  # that it serves in another way
+    stores: Literal["openai", "anthropic"] | None = None  # whose API for files and batches it has
     self_hosted: bool = False
     health_path: str | None = None
     has_routers: bool = False  # A router may stand in front of it and answer in its place.
@@ -56,6 +62,7 @@ class Kind:
     capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
     tokenizer: str | None = None  # its tokenizing route, by a name that `TokenCounter.tokenize` knows
     counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
+    counts_only_some: bool = False  # Its counting route refuses some models, for which a tenant gets an estimate.
     counts_media: bool = True  # Its counts include images and files, and not just their placeholders.
     steady_counts: bool = True  # It documents a count of the prompt that is the same on a hit and on a miss.
     refuses_long_output: bool = False  # It is known to refuse an output limit that the context has no room for.
@@ -67,6 +74,13 @@ class Kind:
     cache_seconds: int = 86400  # how long it keeps an unused prefix, as a rule at most, unless asked for longer
     warm_sends: int = 1  # how often a prefix must be sent before it hits
     cache_report: str = ""  # advice on how to make it report cached tokens
+
+
+class OtherModels(NamedTuple):
+    """The models that a cloud serves beside Claude. They have other dialects, and another cache."""
+
+    names: str  # a pattern that matches the start of their names
+    kind: Kind
 
 
 def _names(text: str) -> frozenset[str]:
@@ -112,6 +126,32 @@ _OTHER_PROVIDERS_FIELDS = _names(
     return_citations return_images return_videos return_related_questions extra_content store prompt_cache_retention"""
 )
 _EVERY_CALLER = "every caller of the server"
+
+_CLAUDE = Kind(
+    dialects=_speaks("messages"),
+    shared_by="the whole workspace",
+    fields=_names("compaction"),
+    refuses_long_output=True,
+    counts=("messages",),
+    rendering=Rendering(keeps_order=True, caches_at_breakpoints=True),
+    cache_seconds=300,
+)
+_GEMINI = Kind(
+    dialects=_speaks("chat embeddings"),
+    shared_by="the whole project",
+    fields=_names("extra_content modalities audio web_search_options"),
+    rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
+    reasoning_in_total=True,
+    stops_after_calls=True,
+    warm_sends=2,
+    provider="gcp.gemini",
+)
+_CLOUD_BETAS = (
+    *("compact-*", "computer-use-*", "context-1m-*", "context-management-*", "dangerous-tool-use-*"),
+    *("interleaved-thinking-*", "thinking-binding-controls-*", "thinking-display-updates-*", "tool-search-tool-*"),
+)
+_WHOLE_AWS_ACCOUNT = "at least the whole AWS account in that region"
+_NOT_CLAUDE = "(?!.*(anthropic|claude))"
 
 KINDS: Mapping[str, Kind] = {
     "cachewall": Kind(
@@ -201,6 +241,7 @@ KINDS: Mapping[str, Kind] = {
         is_openai=True,
         shared_by="the whole organisation",
         hint_field="prompt_cache_key",
+        stores="openai",
         fields=_OPENAI_FIELDS,
         counts=("responses",),
         rendering=Rendering(keeps_order=True),
@@ -213,32 +254,56 @@ KINDS: Mapping[str, Kind] = {
         shared_by="the whole Azure subscription, across its resources and keys",
         fields=_OPENAI_FIELDS,
         key_header="api-key",
+        stores="openai",
         rendering=Rendering(keeps_order=True),
         cache_seconds=3600,
         warm_sends=3,
         provider="azure.ai.openai",
     ),
-    "anthropic": Kind(
-        dialects=_speaks("messages"),
-        shared_by="the whole workspace",
+    "anthropic": replace(
+        _CLAUDE,
         fields=_names("inference_geo compaction"),
         key_header="x-api-key",
         messages_prefix="/v1",
-        refuses_long_output=True,
-        counts=("messages",),
-        rendering=Rendering(keeps_order=True, caches_at_breakpoints=True),
-        cache_seconds=300,
+        stores="anthropic",
     ),
-    "gemini": Kind(
-        dialects=_speaks("chat embeddings"),
-        shared_by="the whole project",
-        fields=_names("extra_content modalities audio web_search_options"),
-        rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
-        reasoning_in_total=True,
-        stops_after_calls=True,
+    "bedrock": replace(
+        _CLAUDE,
+        shared_by=_WHOLE_AWS_ACCOUNT,
+        betas=(*_CLOUD_BETAS, "effort-*", "fine-grained-tool-streaming-*", "mid-conversation-*"),
+        counts_only_some=True,
+        is_cloud=True,
+        warm_sends=3,  # A profile that spans regions may miss on a repeat.
+        provider="aws.bedrock",
+        other_models=OtherModels(
+            _NOT_CLAUDE + r"(.*/)?[\w-]+\.",  # such as openai.gpt-oss-120b-1:0
+            Kind(
+                dialects=_speaks("chat responses"),
+                default_dialects=_names("chat"),  # Only some of them take Responses.
+                shared_by=_WHOLE_AWS_ACCOUNT,
+                fields=_REASONING_FIELDS,
+                is_cloud=True,
+                steady_counts=False,
+                warm_sends=3,
+                provider="aws.bedrock",
+            ),
+        ),
+    ),
+    "vertex": replace(
+        _CLAUDE,
+        shared_by="at least the whole Google Cloud project",
+        betas=(*_CLOUD_BETAS, "inline-tools-*", "per-turn-control-*", "web-search-*"),
+        is_cloud=True,
         warm_sends=2,
-        provider="gcp.gemini",
+        provider="gcp.vertex_ai",
+        other_models=OtherModels(
+            _NOT_CLAUDE + r"(gemini|gemma|.*/)",  # such as gemini-2.5-flash or meta/llama-3.3-70b-instruct-maas
+            replace(
+                _GEMINI, dialects=_speaks("chat"), is_cloud=True, least_cached_tokens=2048, provider="gcp.vertex_ai"
+            ),
+        ),
     ),
+    "gemini": _GEMINI,
     "deepseek": Kind(
         dialects={"chat": "user_id", "messages": "metadata.user_id"},
         shared_by="the whole account",
@@ -303,10 +368,24 @@ KINDS: Mapping[str, Kind] = {
 }
 
 
-@cache
-def kind_speaking(name: str, dialect_names: frozenset[str]) -> Kind:
-    """Return a kind with only these of its dialects, or with all of them if none is named."""
+def kind_serving(name: str, model: str, dialect_names: frozenset[str]) -> Kind:
+    """Return a kind as it serves one model: with only these of its dialects, or with its usual ones if none is named.
+
+    On a cloud, the dialects say whether the model is Claude. If there are none, its name does.
+    """
     kind = KINDS[name]
+    if kind.other_models:
+        if dialect_names:
+            is_other = dialect_names.isdisjoint(kind.dialects)
+        else:
+            is_other = re.match(kind.other_models.names, model, re.IGNORECASE) is not None
+        if is_other:
+            kind = kind.other_models.kind
+    return _speaking_only(kind, dialect_names or kind.default_dialects)
+
+
+@cache
+def _speaking_only(kind: Kind, dialect_names: frozenset[str]) -> Kind:
     if not dialect_names:
         return kind
     return replace(

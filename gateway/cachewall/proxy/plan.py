@@ -68,6 +68,7 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
         raise ApiError("forbidden", "This tenant has a budget in money, and the model has no prices to spend it by.")
     rebuilt, translation = await rebuild_for(gateway, request, route)
     dialect = rebuilt.dialect  # the upstream's
+    version = version_for(request, route, rebuilt)
 
     status = isolation.statuses.of(route, dialect)
     decision = decide(request.policy, route, dialect, status, rebuilt.form)
@@ -93,14 +94,13 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     growth_bytes = len(call.http.body or b"") - request.size_bytes  # Redaction can make a text longer.
     growth_bytes += sum(map(len, call.reasoning_texts))
     resources.add_memory(Use.CALL, 2 * max(0, growth_bytes))
+    if route.kind.is_cloud:  # It is sent a copy of the body, in its own form.
+        resources.add_memory(Use.CALL, len(call.http.body or b""))
     watch = leading_text = None
     if dialect.runs_model and dialect.work == "generation":
         watching = partial(watch_for, request, call, rebuilt.form, decision)
         watch, leading_text = await resources.run(watching, is_long=request.is_large)
     call = call.with_translation(translation)
-    version = request.version
-    if dialect is not request.dialect:  # The client's headers are of another API.
-        version = ApiVersion({}, version.azure_version)
     if STREAM_OPTIONS in call.additions:
         version = version.with_stream_options()
     return Plan(
@@ -146,6 +146,15 @@ async def rebuild_for(
     if translation:
         rebuilt.visitor.dropped = dict.fromkeys(translation.dropped) | rebuilt.visitor.dropped
     return rebuilt, translation
+
+
+def version_for(request: ValidatedRequest, route: Route, rebuilt: RebuiltRequest) -> ApiVersion:
+    """Return the version of the API to ask the upstream for, and note the betas that it is not sent as dropped."""
+    if rebuilt.dialect is not request.dialect:  # The client's headers are of another API.
+        return ApiVersion({}, request.version.azure_version)
+    version, dropped_betas = request.version.with_betas_among(route.betas)
+    rebuilt.visitor.dropped.update(dict.fromkeys(dropped_betas))
+    return version
 
 
 def allowed_replicas(gateway: Gateway, call: WalledCall, status: RouteStatus) -> list[Replica]:

@@ -1,7 +1,8 @@
 """The read and validate stages: from a request's bytes to a request for a model that its tenant may use."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 
 from msgspec import Struct
@@ -16,7 +17,7 @@ from cachewall.telemetry.request_log import RequestLog
 from cachewall.tenants.authenticator import Caller
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.translate.reasoning_seal import mentions_seal
-from cachewall.upstreams.client import HttpCall
+from cachewall.upstreams.http_call import BETA_HEADER, HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.walls.partition import Partition, partition_of
 from cachewall_wire.body import ParsedBody, RawBody, parse_and_measure, receive_body
@@ -45,6 +46,18 @@ class ApiVersion(Struct, frozen=True):
         if self.azure_version and self.azure_version < _FIRST_AZURE_VERSION_WITH_STREAM_OPTIONS:
             return ApiVersion(self.headers, _STABLE_AZURE_VERSION_WITH_STREAM_OPTIONS, self.beta)
         return self
+
+    def with_betas_among(self, patterns: Sequence[str] | None) -> tuple["ApiVersion", list[str]]:
+        """Return the version with only the betas that match a pattern, and the names of the others."""
+        if patterns is None or BETA_HEADER not in self.headers:
+            return self, []
+        betas = [beta.strip() for beta in self.headers[BETA_HEADER].split(",") if beta.strip()]
+        kept = [beta for beta in betas if any(fnmatchcase(beta, pattern) for pattern in patterns)]
+        headers = {name: value for name, value in self.headers.items() if name != BETA_HEADER}
+        if kept:
+            headers[BETA_HEADER] = ",".join(kept)
+        dropped = [f"{BETA_HEADER}.{beta}" for beta in betas if beta not in kept]
+        return ApiVersion(headers, self.azure_version, self.beta), dropped
 
     def apply_to(self, http: HttpCall) -> HttpCall:
         if self.headers:

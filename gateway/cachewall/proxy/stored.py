@@ -15,7 +15,7 @@ from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.plan import NO_LOGPROBS, Plan, allowed_replicas, must_hide_counts
 from cachewall.proxy.request import ValidatedRequest, read_api_version
 from cachewall.tenants.authenticator import Caller
-from cachewall.upstreams.client import HttpCall
+from cachewall.upstreams.http_call import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.walls.ownership import Sealer, UnsealedId, model_tag, not_found
 from cachewall.walls.partition import Partition

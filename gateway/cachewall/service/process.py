@@ -15,6 +15,7 @@ from cachewall.probes.scheduler import ProbeScheduler
 from cachewall.probes.webhook import deliver_budget_events, deliver_incidents
 from cachewall.proxy.app import create_app
 from cachewall.proxy.gateway import Gateway
+from cachewall.service.certificate import Certificate
 from cachewall.service.gauges import add_gauges
 from cachewall.service.reload import AdjustConfig, Reloader
 from cachewall.service.snapshots import SnapshotBuilder
@@ -89,9 +90,10 @@ async def gateway_service(
         state.after_tenant_sync = snapshots.refresh
         await stack.enter_async_context(state.running())
 
-        server = Server(create_app(gateway), gateway.snapshot.settings.drain_seconds)
+        certificate = Certificate(config.settings.tls)
+        server = Server(create_app(gateway), gateway.snapshot.settings.drain_seconds, certificate.context)
         gateway.draining = lambda: server.should_exit
-        reloader = Reloader(config, gateway, server, snapshots, adjust)
+        reloader = Reloader(config, gateway, server, certificate, snapshots, adjust)
         stack.callback(reloader.watcher.close)
         await _start_background_work(stack, gateway, reloader)
         if state.tenants.records:
@@ -105,14 +107,17 @@ async def gateway_service(
             job = gateway.watchdog.watch(Job("isolation levels", _LEVELS_EVERY_S + _NETWORK_JOB_OVERDUE_S))
             await stack.enter_async_context(_repeating(levels.refresh, _LEVELS_EVERY_S, job.note_progress))
 
-        urls = {"url": url_of(listeners.tenants)}
+        is_tls = certificate.context is not None
+        urls = {"url": url_of(listeners.tenants, is_tls=is_tls)}
         if listeners.admin:
-            urls["admin_url"] = url_of(listeners.admin)
+            urls["admin_url"] = url_of(listeners.admin, is_tls=is_tls)
             own_private = [listener for index, listener in enumerate(listeners.private) if index == worker]
             sibling_urls = [url_of(listener) for listener in listeners.private if listener not in own_private]
             admin_app = AdminApp(gateway, client.transport, sibling_urls, levels)
-            admin_server = Server(admin_app.router(), drain_s=_ADMIN_DRAIN_S)
-            await stack.enter_async_context(admin_server.serving([listeners.admin, *own_private]))
+            admin_server = Server(admin_app.router(), _ADMIN_DRAIN_S, certificate.context)
+            await stack.enter_async_context(admin_server.serving([listeners.admin]))
+            if own_private:  # It is on loopback, and has no TLS.
+                await stack.enter_async_context(Server(admin_app.router(), _ADMIN_DRAIN_S).serving(own_private))
         await _start_watchdog(stack, gateway)
         log.info("listening", extra=fields(**urls, tenants=len(gateway.snapshot.config.policies)))
         yield Service(gateway, server, reloader)
@@ -132,6 +137,9 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
 
     async def refresh_signing_keys() -> None:
         await gateway.key_sets.refresh_stale(gateway.snapshot.settings.issuers)
+
+    async def renew_credentials() -> None:
+        await gateway.upstream_client.cloud_credentials.keep_fresh(gateway.snapshot.settings.upstreams.values())
 
     async def read_engines() -> None:
         engines.start_due(gateway.snapshot.all_routes)
@@ -173,6 +181,7 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
         ("replica discovery", discover_replicas, CHECK_EVERY_S, _NETWORK_JOB_OVERDUE_S),
         ("health checks", check_health, CHECK_EVERY_S, _LOCAL_JOB_OVERDUE_S),
         ("signing keys", refresh_signing_keys, CHECK_EVERY_S, _NETWORK_JOB_OVERDUE_S),
+        ("cloud credentials", renew_credentials, CHECK_EVERY_S, _NETWORK_JOB_OVERDUE_S),
         ("engine readings", read_engines, _TICK_S, _LOCAL_JOB_OVERDUE_S),
         ("probes", scheduler.tick, _TICK_S, _LOCAL_JOB_OVERDUE_S),
         ("unexplained hits", judge_hits, _TICK_S, _NETWORK_JOB_OVERDUE_S),

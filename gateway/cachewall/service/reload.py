@@ -9,6 +9,7 @@ from cachewall.config.load import Config
 from cachewall.config.problems import OwnTroubleError
 from cachewall.config.watch import Watcher
 from cachewall.proxy.gateway import Gateway
+from cachewall.service.certificate import Certificate
 from cachewall.service.snapshots import SnapshotBuilder
 from cachewall.state.state import retention
 from cachewall.telemetry.logs import fields, log
@@ -26,12 +27,19 @@ class Reloader:
     """Puts each valid change to the files in force. A file that is not valid keeps its last good version."""
 
     def __init__(
-        self, config: Config, gateway: Gateway, server: Server, snapshots: SnapshotBuilder, adjust: AdjustConfig
+        self,
+        config: Config,
+        gateway: Gateway,
+        server: Server,
+        certificate: Certificate,
+        snapshots: SnapshotBuilder,
+        adjust: AdjustConfig,
     ) -> None:
         self.job = Job("reload", _OVERDUE_S, essential=True)
         self.watcher = Watcher(config, on_progress=self.job.note_progress)
         self._gateway = gateway
         self._server = server
+        self._certificate = certificate
         self._snapshots = snapshots
         self._adjust = adjust
         self._thread = JobThread("reload")
@@ -77,5 +85,6 @@ class Reloader:
         await self._snapshots.use_files(config)
         self._gateway.state.ledger.keep = retention(config.settings)
         self._server.config.timeout_graceful_shutdown = config.settings.drain_seconds
+        self._certificate.update(config.settings.tls)
         self._config_in_force = self.watcher.config
         log.info("reloaded", extra=fields(tenants=len(self._gateway.snapshot.config.policies)))

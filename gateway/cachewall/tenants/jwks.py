@@ -4,17 +4,19 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
+from cachewall.config.network import NetworkSettings
 from cachewall.config.settings import Issuer
 from cachewall.telemetry.logs import fields, log
 from cachewall_wire.errors import ApiError
 from cachewall_wire.own_troubles import descriptor_trouble, log_own_trouble, own_trouble
 
-Fetch = Callable[[str], Awaitable[bytes]]  # gets a URL's body, or raises `ApiError`
+Fetch = Callable[[str, NetworkSettings], Awaitable[bytes]]  # gets a URL's body, or raises `ApiError`
 Jwk = dict[str, Any]  # a JSON Web Key
 
 REFRESH_S = 300.0
@@ -131,11 +133,13 @@ class KeySets:
         jwks_url = issuer.jwks_url
         if jwks_url is None:
             jwks_url = await self._discover_jwks_url(issuer)
-        document = msgspec.json.decode(await self._fetch(jwks_url), type=_JwksDocument)
+            if urlsplit(jwks_url).netloc != urlsplit(issuer.issuer).netloc:  # The operator did not name that host.
+                issuer = replace(issuer, headers={})
+        document = msgspec.json.decode(await self._fetch(jwks_url, issuer), type=_JwksDocument)
         return [key for key in document.keys if _is_public_signing_key(key)]
 
     async def _discover_jwks_url(self, issuer: Issuer) -> str:
-        body = await self._fetch(issuer.issuer.rstrip("/") + "/.well-known/openid-configuration")
+        body = await self._fetch(issuer.issuer.rstrip("/") + "/.well-known/openid-configuration", issuer)
         document = msgspec.json.decode(body, type=_DiscoveryDocument)
         if document.issuer != issuer.issuer:
             raise _DiscoveryError("its discovery document has another `issuer`; the two must be exactly the same")

@@ -11,7 +11,8 @@ import msgspec
 
 from cachewall.sharing.resources import Use
 from cachewall.state.probe_results import Reading
-from cachewall.upstreams.client import HttpCall, UpstreamClient
+from cachewall.upstreams.client import UpstreamClient
+from cachewall.upstreams.http_call import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
 from cachewall_wire.large_json.decode import WHOLE_BYTES, ValueLimits, decode_json

@@ -1,40 +1,40 @@
 """Calling a replica as its kind expects: at the right address, and with the account's credential."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from importlib import import_module
+from typing import Protocol, cast
 from urllib.parse import quote, urlencode
 
 from cachewall.config.settings import Timeouts
 from cachewall.sharing.resources import Resources, Sharing
+from cachewall.upstreams.clouds.credentials import CloudCredentials, Signer, signs_in
+from cachewall.upstreams.http_call import BETA_HEADER, AddressedCall, HttpCall
 from cachewall.upstreams.httpx_transport import HttpxTransport
 from cachewall.upstreams.queues import UpstreamQueues, WorkerShare
 from cachewall.upstreams.refused_fields import RefusedFields
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import Endpoint, Response, Transport
+from cachewall.upstreams.transport import Endpoint, Response, StreamedBody, Transport
 from cachewall.walls.partition import Partition
+from cachewall_wire.body import LARGE_BODY_BYTES
 
-if TYPE_CHECKING:
-    from cachewall.upstreams.entra import EntraTokens
-
-_AZURE_DEPLOYMENT_PATHS = ("/chat/completions", "/completions", "/embeddings")
+_AZURE_DEPLOYMENT_PATHS = ("/chat/completions", "/completions", "/embeddings", "/audio/", "/images/")
 _GATEWAY_ACCOUNT = "the gateway"  # No tenant's name has a space.
 _ONLY_WORKER = WorkerShare()
 
 _Send = Callable[[Endpoint, str, str, Mapping[str, str], bytes | None, Timeouts], AbstractAsyncContextManager[Response]]
 
 
-class HttpCall(NamedTuple):
-    """A request for an upstream, before it has an address or a credential."""
+class _Cloud(Protocol):
+    """The module in `clouds` that has the name of a kind."""
 
-    path: str  # below an OpenAI-style base URL; or, with `at_root`, below the server's root
-    body: bytes | None = None
-    method: str = "POST"
-    headers: Mapping[str, str] = {}
-    query: Sequence[tuple[str, str]] = ()
-    api_version: str | None = None  # Azure's, as the tenant gave it
-    at_root: bool = False
+    def reshape(self, call: AddressedCall, model: str) -> AddressedCall:
+        """Turn a call in a dialect's own form into the cloud's."""
+
+    def read(self, response: Response, call: AddressedCall) -> Response:
+        """Return the reply to such a call in the dialect's own form."""
 
 
 class UpstreamClient:
@@ -45,13 +45,12 @@ class UpstreamClient:
         self.queues = UpstreamQueues(share)
         self.sharing = Sharing()
         self.refused_fields = RefusedFields()
+        self.cloud_credentials = CloudCredentials()
         self._model_transport = model_transport
-        self._entra: EntraTokens | None = None
 
     async def aclose(self) -> None:
         """Close all connections."""
-        if self._entra:
-            await self._entra.aclose()
+        await self.cloud_credentials.aclose()
         await self._model_transport.aclose()
         await self.transport.aclose()
 
@@ -75,35 +74,69 @@ class UpstreamClient:
         """Send a call that reads or manages the engine itself, for `async with`."""
         return self._send(self.transport.send, route, endpoint, call, timeouts)
 
+    def upload(
+        self, route: Route, endpoint: Endpoint, call: HttpCall, body: StreamedBody
+    ) -> AbstractAsyncContextManager[Response]:
+        """Send a call with a large body, for `async with`, on a connection of its own."""
+
+        def send(
+            endpoint: Endpoint, method: str, path: str, headers: Mapping[str, str], _: bytes | None, timeouts: Timeouts
+        ) -> AbstractAsyncContextManager[Response]:
+            return self.transport.send(endpoint, method, path, headers, body, timeouts)
+
+        return self._send(send, route, endpoint, call, route.upstream.timeouts)
+
     def _send(
         self, send: _Send, route: Route, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
     ) -> AbstractAsyncContextManager[Response]:
-        headers = _headers_for(route, call)
-        path = _path_for(route, endpoint, call)
-        endpoint = _endpoint_for(route, endpoint, call)
-        if route.urls_owner:
-            endpoint = endpoint._replace(owner=route.urls_owner)
-        if route.upstream.entra and not route.api_key and not route.owner:
-            call = call._replace(path=path, headers=headers)
-            return self._send_with_entra_token(send, endpoint, call, timeouts)
-        return send(endpoint, call.method, path, headers, call.body, timeouts)
+        addressed = AddressedCall(
+            route.reaching(_endpoint_for(route, endpoint, call)),
+            call.method,
+            _path_for(route, endpoint, call),
+            _headers_for(route, call),
+            call.body,
+        )
+        if route.kind.is_cloud or route.upstream.entra:
+            return self._send_to_cloud(send, route, addressed, timeouts)
+        return send(*addressed, timeouts)
 
     @asynccontextmanager
-    async def _send_with_entra_token(
-        self, send: _Send, endpoint: Endpoint, call: HttpCall, timeouts: Timeouts
+    async def _send_to_cloud(
+        self, send: _Send, route: Route, call: AddressedCall, timeouts: Timeouts
     ) -> AsyncIterator[Response]:
-        if self._entra is None:
-            from cachewall.upstreams import entra  # It needs an optional extra.
+        """Put a call in the cloud's form, and sign it. A tenant's own account never gets the operator's identity."""
+        signer = None
+        if signs_in(route.upstream) and not route.owner:
+            signer = await self.cloud_credentials.signer(route.upstream)
+        cloud = _cloud_of(route)
+        prepare = partial(_reshaped_and_signed, call, route, cloud, signer)
+        call = await asyncio.to_thread(prepare) if len(call.body or b"") > LARGE_BODY_BYTES else prepare()
+        async with send(*call, timeouts) as response:
+            yield cloud.read(response, call) if cloud else response
 
-            self._entra = entra.EntraTokens()
-        headers = {**call.headers, "authorization": f"Bearer {await self._entra.token()}"}
-        async with send(endpoint, call.method, call.path, headers, call.body, timeouts) as response:
-            yield response
+
+def _cloud_of(route: Route) -> _Cloud | None:
+    """Return the module for a route's cloud, if it has one. The first call imports that cloud's library."""
+    if not route.kind.is_cloud:
+        return None
+    return cast(_Cloud, import_module(f"cachewall.upstreams.clouds.{route.upstream.kind}"))
+
+
+def _reshaped_and_signed(
+    call: AddressedCall, route: Route, cloud: _Cloud | None, signer: Signer | None
+) -> AddressedCall:
+    if cloud:
+        call = cloud.reshape(call, route.upstream_model)
+    if signer:
+        call = call._replace(headers=call.headers | signer.sign(call, route.upstream))
+    return call
 
 
 def _headers_for(route: Route, call: HttpCall) -> dict[str, str]:
-    """Return the call's headers with those of the kind, and the account's key if it has one."""
-    headers = {**call.headers, **route.kind.headers}
+    """Return the call's headers with those of the kind and of the operator, and the account's key if it has one."""
+    headers = {**call.headers, **route.kind.headers, **route.fixed_headers}
+    if BETA_HEADER in route.fixed_headers and BETA_HEADER in call.headers:  # It is a list, so both count.
+        headers[BETA_HEADER] += "," + call.headers[BETA_HEADER]
     if not route.api_key:
         return headers
     if route.kind.key_header == "authorization":
@@ -119,7 +152,7 @@ def _endpoint_for(route: Route, endpoint: Endpoint, call: HttpCall) -> Endpoint:
         return endpoint.root
     if route.upstream.kind == "azure":
         return Endpoint(_azure_url(route, endpoint.url, call), endpoint.host)
-    if route.kind.messages_prefix and call.path.startswith("/messages"):
+    if route.kind.messages_prefix and (route.kind.stores or call.path.startswith("/messages")):
         return Endpoint(endpoint.root.url + route.kind.messages_prefix, endpoint.host)
     has_no_path = endpoint.url.count("/") == 2
     if route.kind.self_hosted and has_no_path:
@@ -134,7 +167,7 @@ def _azure_url(route: Route, url: str, call: HttpCall) -> str:
     url = url.removesuffix("/openai") + "/openai"
     if not _azure_version(route, call):
         return url + "/v1"
-    if call.path in _AZURE_DEPLOYMENT_PATHS:
+    if call.path.startswith(_AZURE_DEPLOYMENT_PATHS):
         return f"{url}/deployments/{quote(route.upstream_model, safe='')}"
     return url
 

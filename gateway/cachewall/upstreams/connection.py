@@ -15,11 +15,13 @@ from cachewall.upstreams.transport import (
     KEEP_ALIVE_S,
     NOT_HTTP,
     RESET,
+    WANTS_CERTIFICATE,
     Origin,
     RareWarning,
     connection_broke,
     join_host,
     timed_out,
+    wants_certificate,
 )
 from cachewall_wire.errors import ApiError, detached
 
@@ -171,6 +173,8 @@ class Connection(asyncio.Protocol):
         self.is_open = False
         if isinstance(exc, ConnectionError):
             self._failure_cause = RESET
+        elif wants_certificate(exc):  # With TLS 1.3, that shows only after the handshake.
+            self._failure_cause = WANTS_CERTIFICATE
         if self._timer:
             self._timer.cancel()
         del self._parser, self._transport  # Each refers back to this, and would wait for the garbage collector.

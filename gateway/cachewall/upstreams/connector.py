@@ -12,7 +12,8 @@ from cachewall.upstreams.connection import Connection
 from cachewall.upstreams.resolver import Address, Resolver
 from cachewall.upstreams.threads import FairThreads
 from cachewall.upstreams.tls import TlsLayer, TrustStore
-from cachewall.upstreams.transport import Origin, failure_to_connect, gateway_is_short
+from cachewall.upstreams.transport import Origin, ProxyError, failure_to_connect, gateway_is_short, join_host
+from cachewall.upstreams.tunnel import Tunnel
 from cachewall_wire.fair_queue import FairQueue
 
 _NEXT_ADDRESS_AFTER_S = 0.25
@@ -39,14 +40,7 @@ class Connector:
 
         connection = Connection(origin, on_closed)
         try:
-            if origin.tls_name is None:
-                await self._open_socket(origin, connection, timeout_s)
-            else:
-                tls = TlsLayer(await self._trust_store.context(), origin.tls_name)
-                started = time.monotonic()
-                await self._open_socket(origin, tls, timeout_s)
-                left_s = timeout_s - (time.monotonic() - started)
-                await tls.handshake(connection, partial(self._run_handshake_step, tenant), left_s)
+            await self._open(origin, tenant, connection, timeout_s)
         except BaseException as error:
             connection.connection_lost(None)
             if isinstance(error, OSError | UnicodeError):
@@ -58,6 +52,33 @@ class Connector:
         """Stop the lookups and the threads."""
         await self._resolver.aclose()
         self._handshake_threads.close()
+
+    async def _open(self, origin: Origin, tenant: str, protocol: asyncio.Protocol, timeout_s: float) -> None:
+        """Connect `protocol` to an origin. A proxy is asked for a tunnel for TLS, and is itself sent plain HTTP."""
+        if origin.tls_name is None:
+            if origin.proxy:
+                await self._open_to_proxy(origin, tenant, protocol, timeout_s)
+            else:
+                await self._open_socket(origin, protocol, timeout_s)
+            return
+
+        tls = TlsLayer(await self._trust_store.context(origin.tls), origin.tls_name)
+        started = time.monotonic()
+        if origin.proxy:
+            tunnel = Tunnel()
+            await self._open_to_proxy(origin, tenant, tunnel, timeout_s)
+            async with asyncio.timeout(timeout_s - (time.monotonic() - started)):
+                await tunnel.open(origin.proxy, join_host(origin.address, origin.port), tls)
+        else:
+            await self._open_socket(origin, tls, timeout_s)
+        left_s = timeout_s - (time.monotonic() - started)
+        await tls.handshake(protocol, partial(self._run_handshake_step, tenant), left_s)
+
+    async def _open_to_proxy(self, origin: Origin, tenant: str, protocol: asyncio.Protocol, timeout_s: float) -> None:
+        try:
+            await self._open(origin.of_proxy, tenant, protocol, timeout_s)
+        except (OSError, UnicodeError) as error:
+            raise ProxyError.of_failure(error) from None
 
     async def _open_socket(self, origin: Origin, protocol: asyncio.Protocol, timeout_s: float) -> None:
         try:

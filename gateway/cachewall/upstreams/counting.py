@@ -15,7 +15,8 @@ from cachewall.dialects.responses.request import ResponsesCount
 from cachewall.dialects.upstream_errors import MAX_ERROR_BYTES, RawUpstreamError, malformed_reply
 from cachewall.dialects.usage import Tokens
 from cachewall.sharing.resources import Resources, Use
-from cachewall.upstreams.client import HttpCall, UpstreamClient
+from cachewall.upstreams.client import UpstreamClient
+from cachewall.upstreams.http_call import HttpCall
 from cachewall.upstreams.routes import Route
 from cachewall.upstreams.transport import Endpoint
 from cachewall.walls.partition import Partition

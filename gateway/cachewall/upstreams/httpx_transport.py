@@ -5,16 +5,21 @@ from the environment and logs each URL, and none of that is wanted.
 """
 
 import asyncio
+import re
 import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from typing import NamedTuple
 
 import httpx
 
+from cachewall.config.network import ClientTls, NetworkSettings
 from cachewall.config.settings import Timeouts
+from cachewall.upstreams.compression import decompressed
+from cachewall.upstreams.proxies import Proxy
 from cachewall.upstreams.resolver import Resolver
-from cachewall.upstreams.tls import TrustStore
+from cachewall.upstreams.tls import MAX_CONTEXTS, TrustStore
 from cachewall.upstreams.transport import (
     CLOSED_EARLY,
     CONTROL_TIMEOUTS,
@@ -29,7 +34,9 @@ from cachewall.upstreams.transport import (
     Destination,
     Endpoint,
     Origin,
+    ProxyError,
     Response,
+    StreamedBody,
     Transport,
     UnreachableError,
     check_headers,
@@ -46,7 +53,16 @@ from cachewall_wire.errors import ApiError
 _MAX_DOCUMENT_BYTES = 1024 * 1024
 _MAX_IDLE_CONNECTIONS = 100  # The pool's work for each request grows with the square of this.
 _MAX_ADDRESSES = 3  # that are tried, of a tenant's own host
+_DEFAULT_NETWORK = NetworkSettings()
 _FAILURES = (httpx.TransportError, OSError, UnicodeError)
+
+
+class _PoolKey(NamedTuple):
+    """httpx pools by address alone. With a pool for each of these, a connection serves only what was checked."""
+
+    tls_name: str | None
+    tls: ClientTls | None
+    proxy: Proxy | None
 
 
 class HttpxTransport(Transport):
@@ -64,15 +80,12 @@ class HttpxTransport(Transport):
             max_keepalive_connections=_MAX_IDLE_CONNECTIONS if keep_alive else 0,
             keepalive_expiry=KEEP_ALIVE_S,
         )
-        # httpx pools by address alone. With a pool for each TLS name, a connection serves only the name that was
-        # checked. The pool for plain HTTP gets a context that trusts nobody, which costs nothing to make.
-        self._pools: dict[str | None, httpx.AsyncHTTPTransport] = {
-            None: self._new_pool(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-        }
+        self._pools: dict[_PoolKey, httpx.AsyncHTTPTransport] = {}
 
-    async def fetch(self, url: str) -> bytes:
-        """Get a small public document. Raises unless the status is 200."""
-        async with self.send(Endpoint(url), "GET", "", {}, None, CONTROL_TIMEOUTS) as response:
+    async def fetch(self, url: str, network: NetworkSettings = _DEFAULT_NETWORK) -> bytes:
+        """Get a small document. Raises unless the status is 200."""
+        endpoint = Endpoint(url, tls=network.tls, proxy=network.proxy)
+        async with self.send(endpoint, "GET", "", network.fixed_headers(), None, CONTROL_TIMEOUTS) as response:
             if response.status != 200:
                 raise ApiError("upstream_error", f"The answer had status {response.status}.")
             return await response.body(_MAX_DOCUMENT_BYTES)
@@ -99,17 +112,20 @@ class HttpxTransport(Transport):
         method: str,
         path: str,
         headers: Mapping[str, str],
-        body: bytes | None,
+        body: bytes | StreamedBody | None,
         timeouts: Timeouts,
     ) -> AsyncIterator[Response]:
+        """Send a request, for `async with`. The time that a streamed body takes counts only towards the total."""
         destination = destination_of(endpoint, path)
         check_headers(headers)
         sent_at = asyncio.get_running_loop().time()
         head_timeout_s = min(timeouts.first_byte_seconds, timeouts.total_seconds)
+        if isinstance(body, StreamedBody):
+            head_timeout_s = timeouts.total_seconds
         head_deadline = sent_at + head_timeout_s
         connect_timeout_s = min(timeouts.connect_seconds, head_timeout_s)
         try:
-            pool = await self._pool_for(destination.origin.tls_name)
+            pool = await self._pool_for(destination.origin)
             async with asyncio.timeout(connect_timeout_s):
                 addresses = await self._addresses_of(destination.origin)
         except (OSError, UnicodeError) as error:
@@ -118,8 +134,9 @@ class HttpxTransport(Transport):
         requests = [_build_request(destination, address, method, headers, body) for address in addresses]
         for request in requests:
             request.extensions["timeout"] = {"connect": connect_timeout_s / len(requests)}
-        async with aclosing(await _read_first_head(pool, requests, head_deadline)) as response:
-            yield _HttpxResponse(response, timeouts, sent_at, head_deadline)
+        has_proxy = destination.origin.proxy is not None
+        async with aclosing(await _read_first_head(pool, requests, head_deadline, has_proxy=has_proxy)) as response:
+            yield decompressed(_HttpxResponse(response, timeouts, sent_at, head_deadline))
 
     async def aclose(self) -> None:
         for pool in list(self._pools.values()):
@@ -128,24 +145,45 @@ class HttpxTransport(Transport):
 
     async def _addresses_of(self, origin: Origin) -> list[str]:
         """Return what to connect to. A tenant's own host is resolved here, since httpx would use shared threads."""
-        if origin.owner is None:
+        if origin.owner is None or origin.proxy:
             return [origin.address]
         addresses = await self.resolver.resolve(origin.address, origin.owner)
         ipv4_first = sorted(addresses, key=lambda address: address.family != socket.AF_INET)
         return [address.ip for address in ipv4_first[:_MAX_ADDRESSES]]
 
-    async def _pool_for(self, tls_name: str | None) -> httpx.AsyncHTTPTransport:
-        if tls_name not in self._pools:
-            tls_context = await self._trust_store.context()
-            self._pools.setdefault(tls_name, self._new_pool(tls_context))
-        return self._pools[tls_name]
+    async def _pool_for(self, origin: Origin) -> httpx.AsyncHTTPTransport:
+        key = _PoolKey(origin.tls_name, origin.tls, origin.proxy)
+        pool = self._pools.get(key)
+        if pool is None:
+            pool = httpx.AsyncHTTPTransport(
+                verify=await self._context_for(origin),
+                proxy=await self._httpx_proxy(origin),
+                trust_env=False,
+                limits=self._limits,
+            )
+            pool = self._pools.setdefault(key, pool)
+            if len(self._pools) > MAX_CONTEXTS:  # Only an audit keeps connections alive, and it has few pools.
+                del self._pools[next(iter(self._pools))]
+        return pool
 
-    def _new_pool(self, tls_context: ssl.SSLContext) -> httpx.AsyncHTTPTransport:
-        return httpx.AsyncHTTPTransport(verify=tls_context, trust_env=False, limits=self._limits)
+    async def _context_for(self, origin: Origin) -> ssl.SSLContext:
+        if origin.tls_name is None:
+            return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # It trusts nobody, and costs nothing to make.
+        return await self._trust_store.context(origin.tls)
+
+    async def _httpx_proxy(self, origin: Origin) -> httpx.Proxy | None:
+        proxy = origin.proxy
+        if proxy is None:
+            return None
+        address = join_host(proxy.host, proxy.port)
+        if not proxy.is_tls:
+            return httpx.Proxy(f"http://{address}", headers=proxy.headers)
+        context = await self._context_for(origin.of_proxy)
+        return httpx.Proxy(f"https://{address}", headers=proxy.headers, ssl_context=context)
 
 
 class _HttpxResponse(Response):
-    """A reply that is read through httpx, as it came: a compressed body is never expanded."""
+    """A reply that is read through httpx, as it came. httpx would expand a compressed body with no bound."""
 
     def __init__(self, response: httpx.Response, timeouts: Timeouts, sent_at: float, deadline: float) -> None:
         self.status = response.status_code
@@ -183,11 +221,11 @@ class _HttpxResponse(Response):
 
 
 def _build_request(
-    destination: Destination, address: str, method: str, headers: Mapping[str, str], body: bytes | None
+    destination: Destination, address: str, method: str, headers: Mapping[str, str], body: bytes | StreamedBody | None
 ) -> httpx.Request:
     all_headers = {"host": destination.host_header, **DEFAULT_HEADERS, **headers}
-    if body is not None:
-        all_headers["content-length"] = str(len(body))  # in lower case like the rest, as the gateway sends it
+    if body is not None:  # The name is in lower case like the rest, as the gateway sends it.
+        all_headers["content-length"] = str(body.size_bytes if isinstance(body, StreamedBody) else len(body))
     origin = destination.origin
     scheme = "https" if origin.tls_name else "http"
     try:
@@ -195,24 +233,26 @@ def _build_request(
             method,
             f"{scheme}://{join_host(address, origin.port)}{destination.target}",
             headers=[(name.encode(), value.strip().encode()) for name, value in all_headers.items()],
-            content=body,
-            extensions={"sni_hostname": origin.tls_name},
+            content=body.pieces() if isinstance(body, StreamedBody) else body,
+            extensions={"sni_hostname": None if origin.proxy else origin.tls_name},
         )
     except (httpx.InvalidURL, UnicodeError):
         raise unreachable(INVALID_URL) from None
 
 
 async def _read_first_head(
-    pool: httpx.AsyncHTTPTransport, requests: list[httpx.Request], deadline: float
+    pool: httpx.AsyncHTTPTransport, requests: list[httpx.Request], deadline: float, *, has_proxy: bool
 ) -> httpx.Response:
     """Send the first of `requests` whose address can be reached, and wait for the head of its reply."""
     for request in requests[:-1]:
         with suppress(UnreachableError):
-            return await _read_head(pool, request, deadline)
-    return await _read_head(pool, requests[-1], deadline)
+            return await _read_head(pool, request, deadline, has_proxy=has_proxy)
+    return await _read_head(pool, requests[-1], deadline, has_proxy=has_proxy)
 
 
-async def _read_head(pool: httpx.AsyncHTTPTransport, request: httpx.Request, deadline: float) -> httpx.Response:
+async def _read_head(
+    pool: httpx.AsyncHTTPTransport, request: httpx.Request, deadline: float, *, has_proxy: bool
+) -> httpx.Response:
     """Send a request, and wait for the head of its reply.
 
     httpx's own timeouts start again with each byte, so they bound only the connecting. From the moment when the
@@ -229,9 +269,14 @@ async def _read_head(pool: httpx.AsyncHTTPTransport, request: httpx.Request, dea
         async with timeout:
             return await pool.handle_async_request(request)
     except _FAILURES as error:
-        has_connected = timeout.when() is not None
+        if isinstance(error, httpx.ProxyError) and (status := re.match(r"\d{3}", str(error))):
+            raise failure_to_connect(ProxyError.of_status(int(status[0]))) from None
+        # A request for a tunnel goes out before the connection to the upstream is made.
+        has_connected = timeout.when() is not None and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
         if has_connected:
             raise _error_after_connecting(error) from None
+        if has_proxy and timeout.when() is None:
+            raise failure_to_connect(ProxyError.of_failure(_system_error_behind(error))) from None
         raise failure_to_connect(_system_error_behind(error)) from None
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from cachewall.config.settings import Timeouts
+from cachewall.upstreams.compression import decompressed
 from cachewall.upstreams.connection import Connection
 from cachewall.upstreams.connector import Connector
 from cachewall.upstreams.idle_pool import IdlePool, PoolKey
@@ -99,7 +100,7 @@ class _Request(Struct):
                 connection.send(head, self.body or b"", is_last=is_last)
                 while not connection.status:
                     await connection.wait_for_data()
-                return _LlhttpResponse(connection, timeouts, sent_at)
+                return decompressed(_LlhttpResponse(connection, timeouts, sent_at))
             except BaseException as error:
                 await self.__aexit__(type(error))
                 # The server may have closed an idle connection just then. Only a GET is safe to send twice.
@@ -120,7 +121,7 @@ class _Request(Struct):
 
     def _encode_head(self, first_lines: str) -> bytes:
         check_headers(self.headers)
-        lines = [first_lines, *map(": ".join, self.headers.items())]
+        lines = [first_lines, *map(": ".join, {**DEFAULT_HEADERS, **self.headers}.items())]
         if self.body is not None:
             lines.append(f"content-length: {len(self.body)}")
         elif self.method == "POST":
@@ -169,15 +170,20 @@ class _LlhttpResponse(Response):
 
 class _RequestStart(NamedTuple):
     origin: Origin
-    first_lines: str  # the request line and the fixed headers
+    first_lines: str  # the request line, and the headers that say where it goes
 
 
 def _request_start(endpoint: Endpoint, method: str, path: str) -> _RequestStart:
     """Work out where to connect, and the part of the head that every such request has."""
     destination = destination_of(endpoint, path)
-    lines = [f"{method} {destination.target} HTTP/1.1", f"host: {destination.host_header}"]
-    lines += [f"{name}: {value}" for name, value in DEFAULT_HEADERS.items()]
-    return _RequestStart(destination.origin, "\r\n".join(lines))
+    origin = destination.origin
+    target = destination.target
+    headers = {"host": destination.host_header}
+    if origin.proxy and not origin.tls_name:
+        target = f"http://{destination.host_header}{target}"
+        headers |= origin.proxy.headers
+    lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items())]
+    return _RequestStart(origin, "\r\n".join(lines))
 
 
 _remembered_start = lru_cache(maxsize=4096)(_request_start)  # not for a long path, whose query a tenant may have chosen

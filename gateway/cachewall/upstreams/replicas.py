@@ -40,6 +40,7 @@ class Replica:
     name: str
     endpoint: Endpoint
     workers: tuple[str, ...]  # the URLs behind it, if the operator has listed it as a router
+    weight: float = 1
     down_until: float = 0
     silent_checks: int = 0  # health checks in a row that timed out
     engine_was_gone: bool = False  # Its engine was gone, and has not been read since.
@@ -151,22 +152,25 @@ class ReplicaPool:
         """Rank replicas for a request: healthy first, then those within the load bound, and then the warmest.
 
         Rendezvous hashing gives every process the same order, and moves few prefixes when a replica comes or
-        goes. A conversation that had to move stays where it went, since its history is cached there.
+        goes. Both its choice and the load bound follow the weights. A conversation that had to move stays where it
+        went, since its history is cached there.
 
         All new conversations of a public prefix prefer one replica. They have a lower bound on its load, or they would
         drive off the conversations that it has cached.
         """
         candidates = [replica for replica in replicas if replica.healthy] or replicas
-        mean_load = (sum(replica.open_requests for replica in candidates) + 1) / len(candidates)
-        load_bound = math.ceil(mean_load * _LOAD_FACTOR) + _LOAD_SLACK_REQUESTS
-        newcomers_bound = math.ceil(mean_load) + 1 if affinity.is_public else load_bound
+        total_load = sum(replica.open_requests for replica in candidates) + 1
+        total_weight = sum(replica.weight for replica in candidates) or 1
         last_checksum = self._last_replicas[affinity.slot]
 
-        def sort_key(replica: Replica) -> tuple[bool, bool, bool, bytes]:
-            weight = blake2b(affinity.prefix + replica.name.encode(), digest_size=8).digest()
+        def sort_key(replica: Replica) -> tuple[bool, bool, bool, bool, float]:
+            fair_load = total_load * replica.weight / total_weight
             is_new_to_it = affinity.checksum_with(replica) != last_checksum
-            is_full = replica.open_requests >= (newcomers_bound if is_new_to_it else load_bound)
-            return not replica.healthy, is_full, is_new_to_it, weight
+            load_bound = math.ceil(fair_load * _LOAD_FACTOR) + _LOAD_SLACK_REQUESTS
+            if is_new_to_it and affinity.is_public:
+                load_bound = math.ceil(fair_load) + 1
+            is_full = replica.open_requests >= load_bound
+            return not replica.healthy, not replica.weight, is_full, is_new_to_it, _distance(affinity, replica)
 
         return sorted(replicas, key=sort_key)
 
@@ -213,7 +217,8 @@ class ReplicaPool:
         """Return the replicas behind a URL. Until its host is first resolved, it stands for itself."""
         if entry not in self._replicas:
             name = replica_name(entry.upstream_name, entry.config)
-            self._replicas[entry] = [Replica(name, Endpoint(entry.config.url.rstrip("/")), entry.config.workers)]
+            config = entry.config
+            self._replicas[entry] = [Replica(name, Endpoint(config.url.rstrip("/")), config.workers, config.weight)]
         return self._replicas[entry]
 
     async def _resolve(self, entry: _Entry, owner: str | None) -> None:
@@ -231,15 +236,17 @@ class ReplicaPool:
         replicas = []
         for endpoint in endpoints:
             name = f"{entry.upstream_name}/{short_url(endpoint.url)}"
-            replicas.append(known.get(endpoint) or Replica(name, endpoint, entry.config.workers))
+            replicas.append(known.get(endpoint) or Replica(name, endpoint, entry.config.workers, entry.config.weight))
         self._replicas[entry] = replicas
         if set(endpoints) != known.keys():
             self.generation += 1
 
     async def _check(self, replica: Replica, route: Route, path: str) -> None:
-        endpoint = replica.endpoint.root._replace(owner=route.urls_owner)
+        endpoint = route.reaching(replica.endpoint.root)
         try:
-            async with self._transport.send(endpoint, "GET", path, {}, None, CONTROL_TIMEOUTS) as response:
+            async with self._transport.send(
+                endpoint, "GET", path, route.fixed_headers, None, CONTROL_TIMEOUTS
+            ) as response:
                 await response.body(_MAX_HEALTH_PAGE_BYTES)
         except OwnTroubleError:
             return  # The check was not made, so the replica stays as it was.
@@ -260,6 +267,13 @@ class ReplicaPool:
         replica.silent_checks += 1
         if replica.silent_checks >= _MAX_SILENT_CHECKS and any(other.healthy for other in self.replicas(route)):
             replica.abandon()
+
+
+def _distance(affinity: Affinity, replica: Replica) -> float:
+    """Return a prefix's score on a replica. A replica's weight is the share of prefixes on which it is lowest."""
+    digest = blake2b(affinity.prefix + replica.name.encode(), digest_size=8).digest()
+    uniform = int.from_bytes(digest[:6]) / 2**48
+    return -math.log1p(-uniform) / (replica.weight or 1)
 
 
 async def addresses_of(resolver: Resolver, host: str, owner: str | None) -> list[str]:

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from cachewall.config.network import DIRECT
 from cachewall.config.policy import Policy, ReplicaConfig
 from cachewall.config.settings import Deadline, Settings, Upstream
 from cachewall.config.values import Secret
 from cachewall.dialects.public.declared import PublicPrefix, prefixes_of
-from cachewall.providers.kinds import Kind, Rendering, kind_speaking
+from cachewall.providers.kinds import Kind, Rendering, kind_serving
+from cachewall.upstreams.transport import Endpoint
 from cachewall.walls.ownership import account_of
 
 
@@ -60,22 +62,52 @@ class Route:
 
     @cached_property
     def remote_media(self) -> bool:
-        """Whether a request may have the upstream fetch a URL. By default only a hosted provider may."""
+        """Whether a request may have the upstream fetch a URL. By default only a provider that is no cloud may."""
         if self.upstream.remote_media is not None:
             return self.upstream.remote_media
-        return not self.kind.self_hosted and self.upstream.kind != "generic"
+        return not self.kind.self_hosted and not self.kind.is_cloud and self.upstream.kind != "generic"
+
+    @cached_property
+    def fixed_headers(self) -> dict[str, str]:
+        """The headers that the operator has given. They may be secrets, so a tenant's own servers get none."""
+        if self.has_own_servers:
+            return {}
+        return self.upstream.fixed_headers()
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The secrets that go with each request, and that no reply may show."""
+        keys = [self.api_key.value] if self.api_key else []
+        if not self.has_own_servers:
+            keys += [header.value for header in self.upstream.headers.values() if header.is_secret]
+        return tuple(keys)
+
+    @cached_property
+    def betas(self) -> tuple[str, ...] | None:
+        """Patterns for those of Anthropic's betas that may go upstream. None allows all."""
+        if self.upstream.betas is None:
+            return self.kind.betas
+        return self.upstream.betas
+
+    def reaching(self, endpoint: Endpoint) -> Endpoint:
+        """Return a replica's endpoint with the way to reach it. A tenant's own servers get the proxy alone."""
+        upstream = self.upstream
+        proxy = DIRECT if upstream.discover == "dns" else upstream.proxy
+        tls = None if self.has_own_servers else upstream.tls
+        return Endpoint(endpoint.url, endpoint.host, self.urls_owner, tls, proxy)
 
 
 def shared_route_for(settings: Settings, model: str) -> Route:
     """Return the route to a model on the operator's account."""
     model_settings = settings.models[model]
     upstream = settings.upstreams[model_settings.upstream]
+    upstream_model = model_settings.name or model
     return Route(
         model=model,
-        upstream_model=model_settings.name or model,
+        upstream_model=upstream_model,
         upstream_name=model_settings.upstream,
         upstream=upstream,
-        kind=kind_speaking(upstream.kind, frozenset(model_settings.dialects or ())),
+        kind=kind_serving(upstream.kind, upstream_model, frozenset(model_settings.dialects or ())),
         replicas=upstream.urls,
         api_key=upstream.api_key,
         owner=None,

@@ -6,12 +6,18 @@ threads, and data passes through OpenSSL in small pieces.
 """
 
 import asyncio
+import errno
 import socket
 import ssl
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, cast
+
+from cachewall.config.network import ClientTls
+from cachewall.upstreams.transport import wants_certificate
+
+MAX_CONTEXTS = 256  # Each renewal of a certificate leaves an old one behind.
 
 _PIECE_BYTES = 16 * 1024  # one TLS record
 _PIECES_AT_ONCE = 16  # that are encrypted in one turn of the event loop
@@ -21,25 +27,33 @@ RunOnThread = Callable[[Callable[[], bool]], Awaitable[bool]]
 
 
 class TrustStore:
-    """The system's certificate authorities. They are slow to load, so that waits until a URL needs them."""
+    """The contexts for connections. The system's authorities are slow to load, so that waits until a URL needs them."""
 
     def __init__(self) -> None:
-        self._context: ssl.SSLContext | None = None
+        self._contexts: dict[ClientTls | None, ssl.SSLContext] = {}
         self._loading = asyncio.Lock()
 
-    async def context(self) -> ssl.SSLContext:
-        """Return the context for connections to upstreams. Raises `OSError` if it cannot be made just now."""
-        if self._context is None:
+    async def context(self, settings: ClientTls | None = None) -> ssl.SSLContext:
+        """Return the context that has these settings. Raises `OSError` if it cannot be made just now."""
+        if settings not in self._contexts:
             async with self._loading:
-                if self._context is None:
-                    self._context = await asyncio.to_thread(_load_context)
-        return self._context
+                if settings not in self._contexts:
+                    self._contexts[settings] = await asyncio.to_thread(_load_context, settings)
+                if len(self._contexts) > MAX_CONTEXTS:
+                    del self._contexts[next(iter(self._contexts))]
+        return self._contexts[settings]
 
 
-def _load_context() -> ssl.SSLContext:
+def _load_context(settings: ClientTls | None) -> ssl.SSLContext:
     socket.socket().close()  # Without a free descriptor, OpenSSL would load no authority and not say so.
-    context = ssl.create_default_context()
+    has_own_authorities = settings is not None and settings.ca is not None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if has_own_authorities else ssl.create_default_context()
     context.options |= ssl.OP_NO_RENEGOTIATION
+    if settings:
+        try:
+            settings.load_into(context)
+        except ValueError as error:  # Its files are being replaced.
+            raise OSError(errno.EAGAIN, str(error)) from None
     return context
 
 
@@ -87,6 +101,12 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
         self._handshake_data.clear()
 
     # Called by the protocol above.
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = cast(asyncio.Protocol, protocol)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        self.writelines([data])
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
         self._unsent.extend(memoryview(data) for data in list_of_data if data)
@@ -186,8 +206,8 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
                         self.abort()
                         return
                     self._protocol.data_received(plain)
-        except ssl.SSLError:
-            self._fail()
+        except ssl.SSLError as error:
+            self._fail(error)
         self._flush()
 
     def _encrypt_some(self) -> None:
@@ -197,8 +217,8 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
                 return
             try:
                 self._tls.write(self._next_piece())
-            except ssl.SSLError:
-                self._fail()
+            except ssl.SSLError as error:
+                self._fail(error)
             self._flush()
         self._loop.call_soon(self._encrypt_some)
 
@@ -216,7 +236,7 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
         if self._outgoing.pending and not self._is_closed:
             self._transport.write(self._outgoing.read())
 
-    def _fail(self) -> None:
+    def _fail(self, error: ssl.SSLError) -> None:
         """End the connection as broken, so that a body which ends at the close does not count as whole."""
         self.abort()
-        self.connection_lost(ConnectionResetError())
+        self.connection_lost(error if wants_certificate(error) else ConnectionResetError())

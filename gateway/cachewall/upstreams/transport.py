@@ -1,7 +1,7 @@
 """What the two HTTP transports have in common: their interface, addresses and errors.
 
 `llhttp_transport` carries model calls, where the cost of each request counts, and `httpx_transport` carries
-everything else. Neither keeps cookies, follows redirects or decompresses, and both bound every wait.
+everything else. Neither keeps cookies or follows redirects, and both bound every wait.
 """
 
 import errno
@@ -11,16 +11,18 @@ import socket
 import ssl
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from io import BytesIO
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
+from cachewall.config.network import ClientTls, ProxyUrl
 from cachewall.config.settings import Timeouts
 from cachewall.dialects.upstream_errors import too_large
 from cachewall.telemetry.logs import fields, log
+from cachewall.upstreams.proxies import Proxy, proxy_for
 from cachewall.walls.partition import Partition
 from cachewall_wire.errors import ApiError
 from cachewall_wire.own_troubles import own_trouble
@@ -43,7 +45,9 @@ REFUSED = "it refused the connection"
 RESET = "it reset the connection"
 CLOSED_EARLY = "it closed or reset the connection before its reply was complete"
 NOT_HTTP = "its reply is not HTTP; check the URL's scheme and port"
+WANTS_CERTIFICATE = "TLS failed: it wants a client certificate that it trusts; check `tls.cert`"
 INVALID_URL = "its URL is not valid"
+INVALID_PROXY = "HTTPS_PROXY is not an http:// or https:// URL"
 
 _OWN_WAIT_S = 0.1
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -80,12 +84,38 @@ class TimedOutError(ApiError):
     """A connection was made, but the upstream did not answer in time."""
 
 
+class ProxyError(OSError):
+    """A proxy cannot be reached, or will not connect to the upstream. The message is for the operator."""
+
+    @classmethod
+    def of_status(cls, status: int) -> "ProxyError":
+        """Make the error for a proxy's answer to `CONNECT`."""
+        advice = "; check its user and password" if status == 407 else ""
+        return cls(f"its proxy answered {status}{advice}")
+
+    @classmethod
+    def of_failure(cls, error: OSError | UnicodeError) -> OSError | UnicodeError:
+        """Make the error for a failure to connect to a proxy, unless that is the gateway's own trouble."""
+        if own_trouble(error):
+            return error
+        return cls(f"its proxy cannot be reached: {_why_no_connection(error)}")
+
+
+class StreamedBody(NamedTuple):
+    """A request's body that is too large to keep in memory."""
+
+    size_bytes: int
+    pieces: Callable[[], AsyncIterator[bytes]]
+
+
 class Endpoint(NamedTuple):
     """A base URL to send requests to."""
 
     url: str
     host: str | None = None  # for the Host header and TLS, where the URL has one of its addresses
     owner: str | None = None  # the tenant whose own URL it is, if it is not the operator's
+    tls: ClientTls | None = None
+    proxy: ProxyUrl | None = None  # None goes by the environment
 
     @classmethod
     def at(cls, url: str, address: str) -> "Endpoint":
@@ -106,6 +136,16 @@ class Origin(NamedTuple):
     port: int
     tls_name: str | None  # the name that the certificate must have, or None for plain HTTP
     owner: str | None  # the tenant whose own URL names it, or None for the operator
+    tls: ClientTls | None = None
+    proxy: Proxy | None = None
+
+    @property
+    def of_proxy(self) -> "Origin":
+        """Where its proxy is. A proxy is trusted by the same authorities, but is shown no certificate."""
+        if self.proxy is None:
+            return self
+        tls = ClientTls(ca=self.tls.ca) if self.tls and self.tls.ca and self.proxy.is_tls else None
+        return Origin(self.proxy.host, self.proxy.port, self.proxy.host if self.proxy.is_tls else None, None, tls)
 
 
 class Destination(NamedTuple):
@@ -134,6 +174,14 @@ class Response(ABC):
                 value = f"{headers[name]}, {value}"
             headers[name] = value
         return headers
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the body has a content encoding. It is quicker than a look at `headers`."""
+        return any(
+            name.lower() == b"content-encoding" and value.strip().lower() not in (b"", b"identity")
+            for name, value in self._raw_headers
+        )
 
     async def body(
         self,
@@ -181,6 +229,39 @@ class Response(ABC):
         """Return whether the whole body has been read."""
 
 
+class DecodedResponse(Response):
+    """A reply whose body is decoded as it is read. A subclass says how."""
+
+    def __init__(self, encoded: Response) -> None:
+        self.status = encoded.status
+        self._raw_headers = encoded._raw_headers
+        self._encoded = encoded
+        self._has_ended = False
+
+    async def chunk(self) -> bytes:
+        data = await self._decode_more()
+        self._has_ended = not data
+        if self.copy is not None and len(self.copy) < MAX_COPY_BYTES:
+            self.copy += data
+        return data
+
+    def report_backlog(self, on_backlog: Callable[[int], object]) -> None:
+        self._encoded.report_backlog(on_backlog)
+
+    def made_progress(self) -> None:
+        self._encoded.made_progress()
+
+    async def read_trailer(self) -> None:
+        await self._encoded.read_trailer()
+
+    def _is_drained(self) -> bool:
+        return self._has_ended
+
+    @abstractmethod
+    async def _decode_more(self) -> bytes:
+        """Return the next decoded bytes, or none at the end. It loses nothing if it is cancelled."""
+
+
 class Transport(ABC):
     """Sends HTTP requests. It does not limit its connections, since that would queue one request behind another."""
 
@@ -220,10 +301,15 @@ def destination_of(endpoint: Endpoint, path: str) -> Destination:
     if url.query:
         target += f"?{url.query}"
     tls_name = ascii_name if url.scheme == "https" else None
+    origin = Origin(url.hostname, port or _DEFAULT_PORTS[url.scheme], tls_name, endpoint.owner, endpoint.tls)
+    try:
+        proxy = proxy_for(endpoint.proxy, ascii_name, origin.port, is_tls=tls_name is not None)
+    except ValueError:
+        raise unreachable(INVALID_PROXY) from None
+    if proxy:  # It looks the name up itself.
+        origin = origin._replace(address=ascii_name, proxy=proxy)
     return Destination(
-        origin=Origin(url.hostname, port or _DEFAULT_PORTS[url.scheme], tls_name, endpoint.owner),
-        host_header=join_host(ascii_name, port),
-        target=quote(target, safe="%/?&=:@+,;!$'()*"),
+        origin=origin, host_header=join_host(ascii_name, port), target=quote(target, safe="%/?&=:@+,;!$'()*")
     )
 
 
@@ -272,10 +358,20 @@ def failure_to_connect(error: OSError | UnicodeError) -> ApiError:
     return unreachable(_why_no_connection(error))
 
 
+def wants_certificate(error: BaseException | None) -> bool:
+    """Return whether a server has refused the gateway's certificate, or its lack of one."""
+    reason = getattr(error, "reason", None) or ""
+    return "ALERT" in reason and ("CERTIFICATE" in reason or "UNKNOWN_CA" in reason)
+
+
 def _why_no_connection(error: OSError | UnicodeError) -> str:
     """Explain a failure to connect, for the operator."""
+    if isinstance(error, ProxyError):
+        return str(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"TLS failed: its certificate is not trusted ({error.verify_message})"
+    if isinstance(error, ssl.SSLError) and wants_certificate(error):
+        return WANTS_CERTIFICATE
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason}); check that the port speaks https"
     if isinstance(error, socket.gaierror | UnicodeError):

@@ -15,13 +15,13 @@ _FRAGMENT_CHARACTERS = 8
 _ACCOUNT_ID = re.compile(
     r"(?<![A-Za-z0-9])(org[-_]|proj_|wrkspc_)(?=[A-Za-z]{0,19}[0-9]|[A-Za-z]{20})[A-Za-z0-9]{6,64}"
 )
-_BEARER_TOKEN = re.compile(r"(?<=Bearer )eyJ[\w.-]+")  # Entra's, of which the route has no copy
+_BEARER_TOKEN = re.compile(r"(?<=Bearer )eyJ[\w.-]+|ya29\.[\w.-]{16,}")  # Entra's and Google's, which no route has
 
 
 class Secrets(NamedTuple):
     """What a provider's own words must not show to a tenant."""
 
-    api_key: str = ""
+    keys: Sequence[str] = ()  # the account's credentials
     injected: Sequence[str] = ()  # the salts, hints and ids that the gateway added to the request
 
     def hide_key_in(self, text: str) -> str:
@@ -29,8 +29,8 @@ class Secrets(NamedTuple):
 
         That goes only whole: matching its pieces in text that a tenant wrote would let it be guessed.
         """
-        if self.api_key:
-            text = text.replace(self.api_key, HIDDEN)
+        for key in self.keys:
+            text = text.replace(key, HIDDEN)
         return _hide_matches(_BEARER_TOKEN, text)
 
     def hide_in(self, text: str) -> str:

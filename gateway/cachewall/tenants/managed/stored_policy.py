@@ -150,7 +150,8 @@ def _check_same_servers(record: TenantRecord, upstream: str, credential: Json) -
     """Refuse to send a stored key to other servers than those that it was given for, since that would reveal it."""
     if upstream not in record.secrets:
         raise ValueError("no key is stored; give the key itself")
-    if record.policy["credentials"][upstream]["urls"] != credential["urls"]:
+    stored_urls = msgspec.convert(record.policy["credentials"][upstream]["urls"], tuple[ReplicaConfig, ...])
+    if stored_urls != msgspec.convert(credential["urls"], tuple[ReplicaConfig, ...]):
         raise ValueError("the `urls` have changed, so give the key itself again")
 
 
