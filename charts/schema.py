@@ -3,6 +3,7 @@
 Run it as `python -m charts.schema`.
 """
 
+from cachewall.config.network import HeaderValue, NamedFile, ProxyUrl
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ JsonSchema = dict[str, Any]
 
 CHART = Path(__file__).parent / "cachewall"
 
-SETTINGS_SET_BY_THE_CHART = ("version", "listen", "secret", "policies", "state", "admin", "drain_seconds")
+SETTINGS_SET_BY_THE_CHART = ("version", "listen", "secret", "policies", "state", "admin", "drain_seconds", "tls")
 FREE_FORM_KEYS = ("resources", "annotations")  # maps whose keys are Kubernetes' own
 POSITIVE_KEYS = ("runAsUser", "workers", "port", "minReplicas", "maxReplicas")
 CHOICES_BY_KEY = {
@@ -73,7 +74,9 @@ def schema_of_hint(hint: Any) -> JsonSchema:
         return {"type": ["object", "null"], "additionalProperties": schema_of_hint(arguments[1])}
     if hint is Secret:
         return strict_object({"env": ANY_SCALAR, "file": ANY_SCALAR})
-    if hint in (DeclaredText, DeclaredTools):
+    if hint in (HeaderValue, ProxyUrl):
+        return strict_object({"env": ANY_SCALAR, "file": ANY_SCALAR}, "string", "number", "boolean")
+    if hint in (DeclaredText, DeclaredTools, NamedFile):
         return strict_object({"file": ANY_SCALAR}, "string")
     if dataclasses.is_dataclass(hint):
         return schema_of_dataclass(hint)

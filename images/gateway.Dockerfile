@@ -3,7 +3,7 @@ FROM python:3.11-slim-bookworm AS build
 RUN python -m venv /opt/cachewall
 COPY . /source
 # For the chart's audit CronJob, build another image with --build-arg EXTRAS=audit.
-ARG EXTRAS=azure,tokenizer
+ARG EXTRAS=azure,bedrock,vertex,tokenizer
 RUN /opt/cachewall/bin/pip install --no-cache-dir -c /source/constraints.txt "/source[${EXTRAS}]"
 
 FROM python:3.11-slim-bookworm

@@ -17,6 +17,18 @@ os.environ.setdefault("GOMP_SPINCOUNT", "20000")  # as `cachewall backend` does,
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # Compute threads that outnumber the cores crawl.
     os.environ["OMP_NUM_THREADS"] = str(max(1, os.cpu_count() // int(workers)))
 
+# No cloud's library may find this machine's own credentials, or ask a metadata server. Loopback needs no proxy.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "GCE_"))]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "no_proxy": ",".join(
+        filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1,localhost"])
+    ),
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 

@@ -9,7 +9,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# cachewall.yaml, less what the chart sets itself: listen, secret, policies, state, admin and drain_seconds.
+# cachewall.yaml, less what the chart sets itself: listen, tls, secret, policies, state, admin and drain_seconds.
 config:
   upstreams: {}
   models: {}
@@ -51,7 +51,12 @@ securityContext:          # of every pod; null leaves an id to the platform, as 
   runAsGroup: 10001
   fsGroup: 10001
 serviceAccount:
-  annotations: {}
+  annotations: {}         # for workload identity on EKS, GKE or AKS
+  tokenAudience: ""       # for it elsewhere: mounts a token for this audience at /cachewall/identity/token
+
+tls:
+  secret: ""              # a Secret of the type kubernetes.io/tls. With it, the tenants' port and the admin port serve HTTPS
+  serverName: ""          # a name in its certificate, by which the ServiceMonitor checks it
 
 persistence:              # of the embedded state. With Redis it is not used
   enabled: true

@@ -98,23 +98,27 @@ class Provider(StandIn):
         if "/responses/resp_" in request.path:
             return await self._recall(request)
         path = max((path for path in _PARAMS if request.path.endswith(path)), key=len)
+        whole, events = self.answer_to(path, body, is_probe=PROBE_HEADER in request.headers)
+        if isinstance(whole, web.Response):
+            return whole
+        return await open_stream(request, *events) if events and body.get("stream") else web.json_response(whole)
+
+    def answer_to(self, path, body, is_probe=False):
+        """The whole reply, or a refusal, and the events of the same reply as a stream."""
         if unknown := undeclared(body, _PARAMS[path]):
-            return refusal(f"Unknown parameter: {unknown}")
+            return refusal(f"Unknown parameter: {unknown}"), []
         if path.endswith("tokens"):
-            return web.json_response({"input_tokens": len(render(body)), "took_ms": 3})
+            return {"input_tokens": len(render(body)), "took_ms": 3}, []
         if body.get("previous_response_id") not in (None, *self.stored):
-            return refusal(f"No response {body['previous_response_id']}", 404)
+            return refusal(f"No response {body['previous_response_id']}", 404), []
         prompt = render(body)
         reused = max((shared_prefix(prompt, old) for old in self.prompts), key=len, default="")
         self.prompts.append(prompt)
-        if PROBE_HEADER not in request.headers:
+        if not is_probe:
             self.reused.append(reused)
         calls = CALLS if body.get("tools") and "call_one" not in json.dumps(body) else []
         reply = getattr(self, "_" + path.rpartition("/")[2] if path != "/chat/completions" else "_chat")
-        whole, events = reply(body, len(prompt), len(reused), calls)
-        if isinstance(whole, web.Response):
-            return whole
-        return await open_stream(request, *events) if body.get("stream") else web.json_response(whole)
+        return reply(body, len(prompt), len(reused), calls)
 
     def _chat(self, body, prompt, cached, calls):
         usage = {"prompt_tokens": prompt, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": cached}}

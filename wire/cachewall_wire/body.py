@@ -84,7 +84,7 @@ async def receive_body(scope: Scope, receive: Receive, limit_bytes: int, charge:
         raise ApiError("invalid_request", "The content-encoding must be gzip or none.", status=415)
     declared = headers.get(b"content-length", b"")
     if declared.isdigit() and int(declared) > limit_bytes:
-        raise _too_large(limit_bytes)
+        raise too_large_body(limit_bytes)
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
             data = await _collect(receive, limit_bytes, charge)
@@ -157,7 +157,7 @@ async def _collect(receive: Receive, limit_bytes: int, charge: Callable[[int], o
             raise ClientGoneError
         piece = message.get("body", b"")
         if body.tell() + len(piece) > limit_bytes:
-            raise _too_large(limit_bytes)
+            raise too_large_body(limit_bytes)
         charge(len(piece))
         body.write(piece)
         if not message.get("more_body"):
@@ -179,7 +179,7 @@ def _gunzip(data: bytes, most_bytes: int, limit_bytes: int) -> bytes:
         body.write(piece)
         checkpoint()
     if body.tell() > limit_bytes:
-        raise _too_large(limit_bytes)
+        raise too_large_body(limit_bytes)
     if not inflater.eof or inflater.unused_data or source.read(1):
         raise invalid("The request body is not one whole gzip stream.")
     return body.getvalue()
@@ -189,5 +189,6 @@ def _too_deep() -> ApiError:
     return invalid(f"The request body is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _too_large(limit_bytes: int) -> ApiError:
+def too_large_body(limit_bytes: int) -> ApiError:
+    """Return the error for a body that is past its limit."""
     return ApiError("too_large", f"The request body is larger than {limit_bytes} bytes.")

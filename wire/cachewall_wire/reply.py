@@ -52,9 +52,12 @@ class Reply:
         await self.start_whole(len(body), content_type, status)
         await self.write(body, last=True)
 
-    async def start_whole(self, size_bytes: int, content_type: str, status: int = 200) -> None:
-        """Send the head of a reply that is not a stream. Its body follows through `write`."""
-        await self._start(status, [(b"content-type", content_type.encode()), (b"content-length", b"%d" % size_bytes)])
+    async def start_whole(self, size_bytes: int | None, content_type: str, status: int = 200) -> None:
+        """Send the head of a reply that is not a stream, with its size if that is known. `write` sends its body."""
+        headers = [(b"content-type", content_type.encode())]
+        if size_bytes is not None:
+            headers.append((b"content-length", b"%d" % size_bytes))
+        await self._start(status, headers)
 
     async def events(self, data: bytes, *, last: bool = False) -> None:
         """Send encoded events, starting the stream if these are its first."""

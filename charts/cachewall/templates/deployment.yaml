@@ -1,5 +1,6 @@
 {{- $name := include "cachewall.fullname" . }}
 {{- $redis := include "cachewall.hasRedis" . }}
+{{- $scheme := empty .Values.tls.secret | ternary "" ", scheme: HTTPS" }}
 {{- $persistent := and .Values.persistence.enabled (not $redis) -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -67,9 +68,9 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
-          startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 1, failureThreshold: 120}
-          livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failureThreshold: 6}
-          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5, timeoutSeconds: 3}
+          startupProbe: {httpGet: {path: /healthz, port: http{{ $scheme }}}, periodSeconds: 1, failureThreshold: 120}
+          livenessProbe: {httpGet: {path: /healthz, port: admin{{ $scheme }}}, timeoutSeconds: 5, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /readyz, port: http{{ $scheme }}}, periodSeconds: 5, timeoutSeconds: 3}
           {{- if int .Values.preStopSeconds }}
           lifecycle: {preStop: {sleep: {seconds: {{ int .Values.preStopSeconds }}}}}
           {{- end }}
@@ -80,6 +81,13 @@ spec:
             - {name: policies, mountPath: /cachewall/policies, readOnly: true}
             - {name: secrets, mountPath: /cachewall/secrets, readOnly: true}
             - {name: state, mountPath: /cachewall/state}
+            - {name: scratch, mountPath: /tmp}
+            {{- if .Values.tls.secret }}
+            - {name: tls, mountPath: /cachewall/tls, readOnly: true}
+            {{- end }}
+            {{- if .Values.serviceAccount.tokenAudience }}
+            - {name: identity, mountPath: /cachewall/identity, readOnly: true}
+            {{- end }}
             {{- range $index, $secret := .Values.secretMounts }}
             - {name: keys-{{ $index }}, mountPath: "/cachewall/keys/{{ $secret }}", readOnly: true}
             {{- end }}
@@ -92,6 +100,13 @@ spec:
               - configMap: {name: {{ . | quote }}}
               {{- end }}
         - {name: secrets, secret: {secretName: {{ include "cachewall.secretName" . }}}}
+        - {name: scratch, emptyDir: {}}
+        {{- with .Values.tls.secret }}
+        - {name: tls, secret: {secretName: {{ . | quote }}}}
+        {{- end }}
+        {{- with .Values.serviceAccount.tokenAudience }}
+        - {name: identity, projected: {sources: [{serviceAccountToken: {audience: {{ . | quote }}, path: token}}]}}
+        {{- end }}
         - name: state
           {{- if $persistent }}
           persistentVolumeClaim: {claimName: {{ .Values.persistence.existingClaim | default $name | quote }}}

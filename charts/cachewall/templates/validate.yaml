@@ -78,3 +78,9 @@
 {{- if and .Values.audit.enabled (not .Values.audit.baseUrl) (not (hasKey $config.models .Values.audit.model)) }}
   {{- fail (printf "audit.model is %s, which this gateway does not serve" .Values.audit.model) }}
 {{- end }}
+{{- if and .Values.tls.secret .Values.serviceMonitor.enabled (not .Values.tls.serverName) }}
+  {{- fail "tls.secret with serviceMonitor.enabled needs tls.serverName, a name in the certificate" }}
+{{- end }}
+{{- if and .Values.tls.secret .Values.audit.enabled (not .Values.audit.baseUrl) }}
+  {{- fail "tls.secret with audit.enabled needs audit.baseUrl, with a name in the certificate" }}
+{{- end }}

@@ -51,10 +51,13 @@ async def tenant_error(
     `additions` are the fields that the caller could leave out. Blaming one gives an `AdditionRefusedError`.
     """
     is_long = len(raw.body) > _SHORT_ERROR_BYTES or len(call.injected) > _MANY_SECRETS
-    return await resources.run(partial(_reworded, raw, call, scanner, additions), is_long=is_long)
+    return await resources.run(partial(reworded, raw, call, scanner, additions), is_long=is_long)
 
 
-def _reworded(raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner, additions: Fields) -> ApiError:
+def reworded(
+    raw: RawUpstreamError, call: WalledCall, scanner: CanaryScanner, additions: Fields = NO_FIELDS
+) -> ApiError:
+    """Do the work of `tenant_error`, for a caller that has its tenant's turn already."""
     text = error_text(raw.body)
     status = _status_of(raw, text)
     scanner.whole(raw.body.decode(errors="replace"))

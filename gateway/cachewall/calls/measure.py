@@ -20,7 +20,6 @@ from cachewall.calls.size import (
     with_uncounted_parts,
 )
 from cachewall.dialects.json_values import Json
-from cachewall.dialects.plain_chat import prompts_of
 from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.sharing.memory import MemoryFullError
 from cachewall.sharing.resources import Resources
@@ -57,6 +56,8 @@ async def measure(
     With `router`, a refusal says nothing of the prompt, since a router's own route may not know its form. Without
     `ask_history`, the upstream is not asked for the size of a response that the call continues.
     """
+    if not call.dialect.is_counted:
+        return await estimate(call, resources)
     failure: Exception = NoCounterError()
     partition = call.connection_partition()
     counters = [
@@ -98,7 +99,7 @@ async def _count_upstream(counter: TokenCounter, call: WalledCall, *, ask_histor
     request = call.request
     kind = call.route.kind
     if not call.dialect.markable:
-        return await _count_batch(counter, request)
+        return await _count_batch(counter, call)
 
     # An engine may print no tool, or only one, if the request makes that choice.
     prints_all_tools = not request.get("tools") or request.get("tool_choice") in _CHOICES_OF_ANY_TOOL
@@ -143,9 +144,9 @@ def _template_settings(request: Json) -> Json:
     return {key: request[key] for key in _TEMPLATE_SETTINGS if request.get(key) is not None}
 
 
-async def _count_batch(counter: TokenCounter, request: Json) -> PromptSize:
+async def _count_batch(counter: TokenCounter, call: WalledCall) -> PromptSize:
     """Count a batch's largest prompts. Each of the rest is taken at a token a byte, which is never too few."""
-    sorting = partial(_largest_prompts, request)
+    sorting = partial(_largest_prompts, call)
     prompts, bounds, most_tokens = await counter.resources.run(sorting, is_long=counter.is_large)
     sizes = list(bounds)
     if isinstance(prompts[0], str):  # alone and however short, in case there is no such route
@@ -163,13 +164,13 @@ async def _count_batch(counter: TokenCounter, request: Json) -> PromptSize:
     finally:
         for task in counting:
             task.cancel()
-    exact = len(prompts) == 1 and not request.get("suffix")
+    exact = len(prompts) == 1 and not call.request.get("suffix") and not call.dialect.is_single_purpose
     size = PromptSize.of_count(most_tokens - sum(bounds) + sum(sizes), exact=exact)
     return size._replace(longest_prompt=max(sizes))
 
 
-def _largest_prompts(request: Json) -> _Batch:
-    prompts = prompts_of(request)
+def _largest_prompts(call: WalledCall) -> _Batch:
+    prompts = call.dialect.prompts(call.request)
     most_tokens = 0
     for prompt in prompts:
         most_tokens += token_bound(prompt)

@@ -1,7 +1,7 @@
 """Building the call that goes upstream. Nothing of the tenant's is copied unless its dialect declares it safe."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import quote
@@ -16,6 +16,7 @@ from cachewall.dialects.forms import UNKNOWN_TYPE, Form
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.marking import Marker
 from cachewall.dialects.media import MediaPart
+from cachewall.dialects.multipart import frame_of
 from cachewall.dialects.reasoning_state import ReasoningState
 from cachewall.dialects.rebuilders import Rebuilder, free_json, object_of
 from cachewall.dialects.usage import TotalTerms
@@ -87,6 +88,7 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_texts: Sequence[str] = ()  # what an engine will read out of `encrypted_content`
     unreadable_bytes: int = 0  # of `encrypted_content` that only the provider can read
     stored_objects: int = 0  # how many files and the like it names
+    given_ids: Mapping[str, str] = {}  # the sealed ids of those, by the upstream's, so that the reply has the same
     has_unknown: bool = False  # It has a type that the gateway does not know, which an engine may or may not print.
     refers_to_stored: bool = False  # The body does not show the size of what it refers to.
     account_bound: bool = False  # It makes sense only on this upstream's account.
@@ -189,6 +191,7 @@ def rebuild(
         reasoning=ReasoningState(is_plain=kind.plain_reasoning),
     )
     rebuilt = schema.rebuild(request, visitor)
+    dialect.check(rebuilt)
     rebuilt["model"] = route.upstream_model
     for name, upstream_name in kind.renamed.items():
         value = rebuilt.pop(name, None)
@@ -222,7 +225,7 @@ def apply_walls(
 
     estimated_tokens = 0
     output_tokens = 0
-    headers = {}
+    headers: dict[str, str] = {}
     partition_fields = {}
     if dialect.runs_model:
         partition_fields = _partition_fields(rebuilt, route, walls)
@@ -231,10 +234,10 @@ def apply_walls(
             partition_fields[hint_field] = _own_hint(rebuilt, route, walls)
             if not request.get(hint_field):
                 additions |= {hint_field}
-        body = encode_json(request | partition_fields)
+        body, headers = _encode(dialect, request | partition_fields)
         if route.kind.owner_field:  # so that the backend knows it before the body, and when it counts the prompt
             headers[_OWNER_HEADER] = partition_fields[route.kind.owner_field]
-        estimated_tokens = _rough_tokens(len(body) - len(msgspec.json.encode(partition_fields)), visitor.media_parts)
+        estimated_tokens = _rough_tokens(rebuilt, len(body) - len(msgspec.json.encode(partition_fields)))
         output_tokens = min(max(0, dialect.output_tokens(request)), _MAX_OUTPUT_TOKENS)
     else:
         body = encode_json(request)
@@ -250,13 +253,14 @@ def apply_walls(
         injected=visitor.injected,
         partition_fields=partition_fields,
         additions=additions,
-        dropped=_header_list(visitor.dropped),
+        dropped=header_list(visitor.dropped),
         estimated_tokens=estimated_tokens,
         output_tokens=output_tokens,
         media=visitor.media_parts,
         reasoning_texts=visitor.reasoning_texts,
         unreadable_bytes=visitor.unreadable_bytes,
         stored_objects=visitor.stored_objects,
+        given_ids=visitor.given_ids,
         has_unknown=visitor.has_unknown,
         refers_to_stored=visitor.refers_to_stored,
         account_bound=visitor.account_bound,
@@ -323,9 +327,20 @@ def _own_hint(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> str:
     return hint
 
 
-def _rough_tokens(request_bytes: int, media: Sequence[MediaPart]) -> int:
-    media_bytes = sum(len(part.value) for part in media)
-    return (request_bytes - media_bytes) // _BYTES_PER_TOKEN + TOKENS_PER_MEDIA * len(media)
+def _encode(dialect: Dialect, fields: Json) -> tuple[bytes, dict[str, str]]:
+    """Return a request's body, and the headers that say what it is unless it is JSON."""
+    if not dialect.takes_form:
+        return encode_json(fields), {}
+    frame = frame_of(fields)
+    return b"".join([frame.start, fields["file"].data, frame.end]), {"content-type": frame.content_type}
+
+
+def _rough_tokens(rebuilt: RebuiltRequest, request_bytes: int) -> int:
+    media = rebuilt.visitor.media_parts
+    text_tokens = rebuilt.dialect.rough_tokens(rebuilt.request)
+    if text_tokens is None:
+        text_tokens = (request_bytes - sum(len(part.value) for part in media)) // _BYTES_PER_TOKEN
+    return text_tokens + TOKENS_PER_MEDIA * len(media)
 
 
 class _Schema(NamedTuple):
@@ -349,7 +364,7 @@ def _schema_for(dialect: Dialect, kind: Kind, allow_fields: tuple[str, ...]) -> 
     return _Schema(object_of(fields, dialect.required), withheld_inside)
 
 
-def _header_list(names: Collection[str]) -> str:
+def header_list(names: Collection[str]) -> str:
     """Write names that a tenant chose as a header's value: quoted, and cut short if there are too many."""
     if not names:
         return ""

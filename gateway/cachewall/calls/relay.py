@@ -15,7 +15,7 @@ from msgspec import Struct
 from cachewall.calls.outbound import WalledCall
 from cachewall.calls.reply_heads import is_labelled_as_stream, read_error, read_start, retry_after, starts_as_stream
 from cachewall.dialects.error_bodies import names_an_error, raise_if_error
-from cachewall.dialects.events import ReplyEvent, WholeReply
+from cachewall.dialects.events import RawReply, ReplyEvent, WholeReply
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.lost_usage import usage_in
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
@@ -46,6 +46,7 @@ class Ending(Struct, frozen=True):
 
     body: bytes
     is_stream: bool
+    media_type: str = "application/json"  # of a whole reply
 
 
 def builder_for(
@@ -66,10 +67,12 @@ def builder_for(
     sealer = Sealer(call.walls.keyring, call.walls.partition.tenant)
 
     def seal(upstream_id: str, created: int) -> str:
+        if upstream_id in call.given_ids:
+            return call.given_ids[upstream_id]
         return sealer.seal(upstream_id, origin_of(route.account, replica), route.model, created)
 
-    upstream_streams = bool(call.request.get("stream"))
-    client_streams = bool(request.get("stream"))
+    upstream_streams = call.dialect.asks_for_stream(call.request)
+    client_streams = call.dialect.asks_for_stream(request)
     context = ReplyContext(
         id=request_id,
         created=call.stored_created_at or int(arrived),
@@ -136,7 +139,7 @@ class Relay:
                 raise RawUpstreamError(await read_error(response, resources), response.status, retry_after(response))
             self._attempt.accepted = True
             start = b""
-            if self._call.request.get("stream"):
+            if self._call.dialect.asks_for_stream(self._call.request):
                 if is_labelled_as_stream(response):
                     return await self._relay_stream(response, write, start)
                 start = await read_start(response)
@@ -154,10 +157,12 @@ class Relay:
 
     def _rebuild_whole(self, body: bytes) -> Sequence[ReplyEvent]:
         builder = self._builder
-        body = body.removeprefix(codecs.BOM_UTF8)
+        dialect = self._call.dialect
+        if not builder.takes_any_bytes:
+            body = body.removeprefix(codecs.BOM_UTF8)
         events: Sequence[ReplyEvent]
         try:
-            if self._call.request.get("stream") and builder.request.get("stream"):
+            if dialect.asks_for_stream(self._call.request) and dialect.asks_for_stream(builder.request):
                 events = self._rebuild_as_stream(body)
             else:
                 events = [builder.whole(body)]
@@ -165,7 +170,7 @@ class Relay:
             raise_if_error(body)
             builder.usage = usage_in(self._call.dialect.name, body, builder.context)
             raise
-        if names_an_error(body):
+        if not builder.takes_any_bytes and names_an_error(body):
             raise_if_error(body)
         return events
 
@@ -173,7 +178,7 @@ class Relay:
         """Rebuild a whole reply for a client that asked for a stream."""
         builder = self._builder
         events: list[ReplyEvent] = []
-        for upstream_event in as_stream(self._call.dialect.name, body):
+        for upstream_event in builder.as_stream(body) or as_stream(self._call.dialect.name, body):
             if not builder.done:
                 events += builder.feed(upstream_event)
         events += builder.finish()
@@ -308,6 +313,8 @@ class Relay:
         return self._is_all_long or self._encoder.kept_bytes > _LARGE_KEPT_BYTES
 
     def _ending(self, events: Sequence[ReplyEvent]) -> Ending:
+        if len(events) == 1 and isinstance(events[0], RawReply):
+            return Ending(events[0].data, is_stream=False, media_type=events[0].media_type)
         is_whole = len(events) == 1 and isinstance(events[0], WholeReply)
         return Ending(self._encode(events), is_stream=not is_whole)
 

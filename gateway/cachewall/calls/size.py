@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cachewall.calls.outbound import TOKENS_PER_MEDIA, WalledCall
 from cachewall.config.load import Config
 from cachewall.dialects import media
-from cachewall.dialects.plain_chat import PlainChat, as_plain_chat, flat_text, framing_tokens, prompts_of
+from cachewall.dialects.plain_chat import PlainChat, as_plain_chat, flat_text, framing_tokens
 from cachewall.dialects.token_estimates import Estimates, estimate_tokens
 from cachewall.sharing.resources import Resources, Use
 from cachewall_wire.long_job import checkpoint
@@ -60,7 +60,7 @@ def _count_locally(tokenizer_path: Path, call: WalledCall, before_tokenizing: Ca
     tokenizer = tokenizer_at(tokenizer_path)
     if not call.dialect.markable:
         size = _size_of_batch(call, partial(tokenizer.count_text, before=before_tokenizing))
-        return size._replace(counted=True, exact=not call.request.get("suffix"))
+        return size._replace(counted=True, exact=not call.request.get("suffix") and not call.dialect.is_single_purpose)
     tokens = tokenizer.count_chat(transcript_for(call), before_tokenizing)
     exact = tokenizer.template is not None and is_plain_text(call)
     return with_uncounted_parts(PromptSize.of_count(tokens, exact=exact), call)
@@ -76,7 +76,8 @@ def load_tokenizers(config: Config) -> None:
 
 def is_large(call: WalledCall) -> bool:
     """Whether measuring the call is long work."""
-    return len(call.http.body or b"") + sum(map(len, call.reasoning_texts)) > _LARGE_CALL_BYTES
+    size_bytes = len(call.http.body or b"") + sum(map(len, call.reasoning_texts))
+    return max(size_bytes, call.estimated_tokens) > _LARGE_CALL_BYTES  # A query to rerank by is read many times.
 
 
 def is_plain_text(call: WalledCall) -> bool:
@@ -147,7 +148,7 @@ def _estimate(call: WalledCall) -> PromptSize:
     # An engine that shortens a prompt would cut the marker off, so there the door goes by an upper bound.
     needs_bound = call.route.kind.rendering.drops_turns
     if not call.dialect.markable:
-        size = _estimate_batch(call)
+        size = _with_work_beside_text(_estimate_batch(call), call)
         if not needs_bound:
             return size
         bounds = _size_of_batch(call, token_bound)
@@ -167,12 +168,20 @@ def _estimate(call: WalledCall) -> PromptSize:
     return with_uncounted_parts(size, call)
 
 
+def _with_work_beside_text(size: PromptSize, call: WalledCall) -> PromptSize:
+    """Give the hold time for the pictures and the sound of a request that has no conversation."""
+    tokens = call.dialect.tokens_beside_text(call.request) + sum(media.size_of(part).hosted for part in call.media)
+    if not tokens:
+        return size
+    return size._replace(hold_tokens=size.hold_tokens + tokens, best_estimate=call.estimated_tokens)
+
+
 def _estimate_batch(call: WalledCall) -> PromptSize:
     """Estimate the prompts of a completion or an embedding."""
     longest = Estimates(0, 0, 0)
     likely_tokens = 0
     high_tokens = 0
-    for prompt in prompts_of(call.request):
+    for prompt in call.dialect.prompts(call.request):
         checkpoint()
         if isinstance(prompt, str):
             estimates = estimate_tokens(prompt)
@@ -195,7 +204,7 @@ def _chat_token_bound(transcript: PlainChat, text: str) -> int:
 def _size_of_batch(call: WalledCall, count_text: Callable[[str], int]) -> PromptSize:
     """Measure the prompts of a completion or an embedding, each of which is a text or a list of token ids."""
     sizes = []
-    for prompt in prompts_of(call.request):
+    for prompt in call.dialect.prompts(call.request):
         checkpoint()
         if isinstance(prompt, str):
             sizes.append(count_text(prompt))

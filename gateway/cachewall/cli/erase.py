@@ -1,10 +1,11 @@
-"""`cachewall erase`: having every replica of the bundled backend zero what a tenant has left in it."""
+"""`cachewall erase`: zeroing what a tenant has left in the bundled backend, and deleting its files at providers."""
 
 import asyncio
 import secrets
 import time
 from itertools import product
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import uvloop
@@ -17,6 +18,7 @@ from cachewall.config.policy import identity_of
 from cachewall.config.problems import UsageError, suggest
 from cachewall.config.settings import Timeouts
 from cachewall.dialects.error_bodies import error_text
+from cachewall.proxy.files.erasing import ErasedObjects, erase_objects
 from cachewall.proxy.gateway import Gateway
 from cachewall.reports.times import iso
 from cachewall.state.evidence_log import ErasedReplica, Receipt, write_receipt
@@ -75,6 +77,10 @@ async def _erase_everywhere(config: Config, tenant: str, *, removed: bool) -> tu
             identities += [identity_of(tenant, each) for each in (*record.earlier_incarnations, record.incarnation)]
         replicas = await _replicas_by_name(gateway, tenant)
         erasures = await asyncio.gather(*(_erase_on(gateway, *replicas[name], identities) for name in sorted(replicas)))
+        try:
+            erasures = _with_objects(erasures, await erase_objects(gateway, identities))
+        except StoreError as error:
+            store_failure = error.reason
         receipt = Receipt(
             id=secrets.token_hex(8),
             tenant=tenant,
@@ -89,6 +95,19 @@ async def _erase_everywhere(config: Config, tenant: str, *, removed: bool) -> tu
         except StoreError as error:
             store_failure = error.reason
         return receipt, store_failure
+
+
+def _with_objects(erasures: list[ErasedReplica], objects: ErasedObjects) -> list[ErasedReplica]:
+    """Add to each replica's row what became of the tenant's files and batches there."""
+    rows = {erasure.replica: erasure for erasure in erasures}
+    for name in [*(objects.deleted + objects.cancelled), *objects.failures]:
+        earlier = next((each.detail for each in erasures if each.replica == name), "")
+        details = [earlier, f"files and batches deleted: {objects.deleted[name]}", objects.failures.get(name)]
+        if objects.cancelled[name]:
+            details.append(f"batches cancelled, which a gateway deletes when they end: {objects.cancelled[name]}")
+        result: Literal["failed", "unsupported"] = "failed" if name in objects.failures else "unsupported"
+        rows[name] = ErasedReplica(name, result, detail="; ".join(filter(None, details)))
+    return list(rows.values())
 
 
 async def _replicas_by_name(gateway: Gateway, tenant: str) -> dict[str, tuple[Route, Replica]]:

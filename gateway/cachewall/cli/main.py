@@ -84,7 +84,8 @@ def usage(
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Show only this tenant.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Show only this model.")] = None,
     by: Annotated[
-        Literal["key", "user", "tag"] | None, typer.Option(help="Divide each row by API key, by user or by tag.")
+        Literal["key", "user", "tag", "unit"] | None,
+        typer.Option(help="Divide each row by API key, user or tag; or show the units that are not tokens."),
     ] = None,
     requests: Annotated[bool, typer.Option("--requests", help="Show a row for each request, not each day.")] = False,
     as_json: AsJson = False,

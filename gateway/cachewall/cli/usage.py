@@ -45,7 +45,7 @@ def list_usage(path: Path, usage_filter: UsageFilter, by: Grouping | None, outpu
     ledger = asyncio.run(_read_ledger(load_settings(path), usage_filter, by))
     name, columns, rows = usage_table(ledger, usage_filter, by)
     if output == "table":
-        if len(rows) > 1 and by != "tag":
+        if len(rows) > 1 and by not in ("tag", "unit"):
             matching = (counts for key, counts in ledger.usage.items() if usage_filter.matches(key))
             total = {"day": "total", **count_cells(reduce(Counts.plus, matching, Counts()))}
             rows = [*rows, [total.get(column) for column in columns]]

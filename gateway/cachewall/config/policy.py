@@ -7,7 +7,20 @@ from typing import Annotated, ClassVar, Literal
 
 import re2
 
-from cachewall.config.values import FORMAT_VERSION, Expiry, KeyHash, Limit, Money, Name, Secret, Url, Version, Weight
+from cachewall.config.values import (
+    FORMAT_VERSION,
+    Expiry,
+    KeyHash,
+    Limit,
+    Money,
+    Name,
+    Secret,
+    Url,
+    Version,
+    Weight,
+    integer_parser,
+    parse_limit,
+)
 
 
 @lru_cache(maxsize=4096)
@@ -25,6 +38,13 @@ def _parse_pattern(text: str) -> str:
     if compiled.search(""):
         raise ValueError("the pattern matches the empty text")
     return text
+
+
+def _parse_days(text: str) -> int | None:
+    days = parse_limit(text)
+    if days is not None and days > 30:
+        raise ValueError(f"{text} is more than the 30 days that providers allow; write `unlimited` for no expiry")
+    return days
 
 
 @dataclass(frozen=True)
@@ -84,6 +104,17 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """What a tenant may keep and queue at providers, whose own quotas all tenants share. None means unlimited."""
+
+    files: Annotated[int, integer_parser(0, 10_000)] = 1000
+    bytes: Limit = 10 * 2**30
+    days: Annotated[int | None, _parse_days] = 30  # after which a file on the operator's account expires
+    open_batches: Annotated[int, integer_parser(0, 1000)] = 20
+    queued_tokens: Limit = 100_000_000  # of the prompts in its open batches
+
+
+@dataclass(frozen=True)
 class ApiKey:
     """One of a tenant's keys, known only by its hash."""
 
@@ -123,11 +154,17 @@ class Profile:
     canaries: Literal["plant", "scan", "off"] = "plant"
     redact: Redact = Redact()
     limits: Limits = Limits()
+    storage: Storage = Storage()
 
     @property
     def is_observed(self) -> bool:
         """Whether the tenant's requests are only measured: it has no partition, no hold and true cache counts."""
         return self.cache.signals == "always" and self.cache.partition == "none" and self.timing == "off"
+
+    @property
+    def plants_canaries(self) -> bool:
+        """Whether each prompt gets a canary. Without a partition, that would make one."""
+        return self.canaries == "plant" and self.cache.partition != "none"
 
     def allows(self, model: str) -> bool:
         """Say whether the tenant may call a model."""

@@ -32,6 +32,20 @@ from cachewall_wire.body import MAX_BODY_BYTES
 
 LEAST_DEFAULT_MEMORY_BYTES = 2**30
 
+DialectName = Literal[
+    "chat",
+    "completions",
+    "embeddings",
+    "responses",
+    "messages",
+    "moderations",
+    "rerank",
+    "transcriptions",
+    "speech",
+    "images",
+]
+
+_NOT_GIVEN = Decimal(0)
 _JWT_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
 
@@ -134,13 +148,33 @@ class Upstream(NetworkSettings):
 
 @dataclass(frozen=True)
 class Prices:
-    """A model's prices for a million tokens of each type."""
+    """A model's prices for a million tokens of each type, and for what it does not count in tokens."""
 
-    input: Price
+    input: Price = _NOT_GIVEN
     output: Price = Decimal(0)
     cache_read: Price | None = None
     cache_write: Price | None = None
     cache_write_long: Price | None = None
+    per_audio_minute: Price | None = None
+    per_million_characters: Price | None = None
+    per_image: Price | None = None
+    per_thousand_documents: Price | None = None
+    batch_percent: Annotated[int, integer_parser(1, 100)] = 50  # of these prices, which a line of a batch costs
+
+    def __post_init__(self) -> None:
+        others = (self.per_audio_minute, self.per_million_characters, self.per_image, self.per_thousand_documents)
+        if self.input is _NOT_GIVEN and all(price is None for price in others):
+            raise ValueError("'input' is required")
+
+    def unit_nanos(self, audio_seconds: int, characters: int, images: int, documents: int) -> int:
+        """Return what these cost, in billionths of the currency."""
+        cost = (
+            (self.per_audio_minute or _NOT_GIVEN) * audio_seconds / 60
+            + (self.per_million_characters or _NOT_GIVEN) * characters / 10**6
+            + (self.per_image or _NOT_GIVEN) * images
+            + (self.per_thousand_documents or _NOT_GIVEN) * documents / 1000
+        )
+        return round(cost * 10**9)
 
     def uncached_nanos(self, prompt_tokens: int, output_tokens: int) -> int:
         """Return what tokens cost with no cache, in billionths of the currency."""
@@ -169,7 +203,7 @@ class Model:
 
     upstream: str
     name: str | None = None  # what the upstream calls it, if that differs
-    dialects: tuple[Literal["chat", "completions", "embeddings", "responses", "messages"], ...] | None = None
+    dialects: tuple[DialectName, ...] | None = None
     context_tokens: PositiveInt | None = None
     max_output_tokens: PositiveInt | None = None
     fallbacks: tuple[str, ...] = ()
@@ -241,6 +275,14 @@ class MemorySettings:
 
 
 @dataclass(frozen=True)
+class ScratchSettings:
+    """The disk that uploads and the results of batches pass through, encrypted, in one process."""
+
+    folder: Path | None = None  # None is the system's folder for temporary files
+    total_bytes: Annotated[int, integer_parser(2**20, 2**44)] = 4 * 2**30
+
+
+@dataclass(frozen=True)
 class LedgerSettings:
     """Where usage waits while the store is down, and how many request records the store keeps."""
 
@@ -265,6 +307,7 @@ class Settings:
     webhook: Webhook | None = None
     hold: HoldSettings = HoldSettings()
     memory: MemorySettings = MemorySettings()
+    scratch: ScratchSettings = ScratchSettings()
     max_body_bytes: PositiveInt = MAX_BODY_BYTES
     drain_seconds: NonNegativeInt = 300
     heartbeat_seconds: Seconds = 15

@@ -7,8 +7,10 @@ from cachewall.dialects import forms
 from cachewall.dialects.forms import Form
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.marking import Marker
+from cachewall.dialects.plain_chat import prompts_of
 from cachewall.dialects.rebuilders import Rebuilder, forbidden
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext, ReplyEncoder
+from cachewall.dialects.usage import NO_UNITS, Units
 from cachewall.providers.kinds import Rendering
 from cachewall_wire.errors import ApiError, openai_error
 from cachewall_wire.reply import event
@@ -82,6 +84,11 @@ class Dialect:
     layouts: ClassVar[tuple[str, ...]] = (forms.TEXT,)  # those that a probe tries; the first is the commonest
     work: ClassVar[str] = "generation"  # Each kind of work has cold times of its own.
     streams: ClassVar[bool] = True
+    takes_form: ClassVar[bool] = False  # Its request is a form with a file, and not JSON.
+    is_single_purpose: ClassVar[bool] = False  # The model reads more than its text, so no count of that is exact.
+    is_counted: ClassVar[bool] = True  # A tokenizer can count its prompt.
+    default_model_word: ClassVar[str] = ""  # If a request may name no model, it gets one whose name has this.
+    gaps: ClassVar[str] = ""  # what of it some wall cannot reach, in words for the operator
     runs_model: ClassVar[bool] = True  # If not, it touches no cache and spends no token.
 
     @property
@@ -96,6 +103,29 @@ class Dialect:
             if isinstance(user, str):
                 return user
         return None
+
+    def asks_for_stream(self, request: Json) -> bool:
+        """Return whether a request asks for server-sent events. It need not be valid."""
+        return self.streams and request.get("stream") is True
+
+    def check(self, request: Json) -> None:
+        """Raise `ApiError` if a rebuilt request is wrong as a whole, although each of its fields is right."""
+
+    def prompts(self, request: Json) -> list[str | list[int]]:
+        """Return the prompts of a valid request that has no conversation, each as text or as token ids."""
+        return prompts_of(request)
+
+    def rough_tokens(self, request: Json) -> int | None:
+        """Estimate a rebuilt request's tokens for the tenant's limits. None leaves that to the size of its JSON."""
+        return None
+
+    def tokens_beside_text(self, request: Json) -> int:
+        """Return what the hold adds to the size of a rebuilt request for its sound or its pictures, as tokens."""
+        return 0
+
+    def units(self, request: Json) -> Units:
+        """Return what a rebuilt request will use beside tokens."""
+        return NO_UNITS
 
     def has_compressed_text(self, request: Json) -> bool:
         """Return whether rebuilding a request may take far longer than its size suggests. It need not be valid."""

@@ -11,6 +11,19 @@ class WholeReply(Struct, gc=False):
     body: object
 
 
+class RawReply(Struct, gc=False):
+    """A complete reply that is not JSON, such as a sound or subtitles."""
+
+    data: bytes
+    media_type: str
+
+
+class JsonEvent(Struct, gc=False):
+    """One event of a single-purpose route's stream."""
+
+    body: dict[str, Any]
+
+
 class ChoicesChunk(Struct, gc=False):
     """One chunk of a chat or completions stream, with the next piece of one or more choices."""
 
@@ -41,4 +54,4 @@ class ResponsesEvent(Struct, gc=False):
     fields: dict[str, Any]
 
 
-ReplyEvent = WholeReply | ChoicesChunk | UsageChunk | StreamEnd | MessagesEvent | ResponsesEvent
+ReplyEvent = WholeReply | RawReply | JsonEvent | ChoicesChunk | UsageChunk | StreamEnd | MessagesEvent | ResponsesEvent

@@ -128,13 +128,18 @@ def _image_tokens(dimensions: _Dimensions | None) -> int:
     return max(_MIN_IMAGE_TOKENS, patches, small_patches)
 
 
+def wav_bytes_per_second(data: bytes) -> int | None:
+    """Return the lower of the two rates that a WAV file's header gives, or None for any other file."""
+    if not data.startswith(b"WAVEfmt ", 8):
+        return None
+    sample_rate = int.from_bytes(data[24:28], "little")
+    stated_bytes_per_s = int.from_bytes(data[28:32], "little")
+    frame_bytes = int.from_bytes(data[32:34], "little")
+    return max(1, min(sample_rate * frame_bytes, stated_bytes_per_s))
+
+
 def _audio_tokens(data: bytes) -> int:
-    bytes_per_s = _COMPRESSED_AUDIO_BYTES_PER_S
-    if data.startswith(b"WAVEfmt ", 8):
-        sample_rate = int.from_bytes(data[24:28], "little")
-        stated_bytes_per_s = int.from_bytes(data[28:32], "little")
-        frame_bytes = int.from_bytes(data[32:34], "little")
-        bytes_per_s = max(1, min(sample_rate * frame_bytes, stated_bytes_per_s))
+    bytes_per_s = wav_bytes_per_second(data) or _COMPRESSED_AUDIO_BYTES_PER_S
     return _MIN_AUDIO_TOKENS + len(data) * _AUDIO_TOKENS_PER_S // bytes_per_s
 
 

@@ -1,15 +1,15 @@
 """The two steps of a reply on its way to the tenant: a builder makes typed events, and an encoder makes bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import msgspec
 
 from cachewall.dialects import sse
-from cachewall.dialects.events import ReplyEvent, WholeReply
+from cachewall.dialects.events import RawReply, ReplyEvent, WholeReply
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import malformed_reply
-from cachewall.dialects.usage import BYTES_PER_TOKEN, TotalTerms, Usage
+from cachewall.dialects.usage import BYTES_PER_TOKEN, TotalTerms, Units, Usage
 from cachewall.dialects.visitors import ReplyVisitor
 from cachewall.walls.canary_scanner import CanaryScanner
 from cachewall.walls.scrub import Secrets
@@ -65,11 +65,14 @@ class ReplyBuilder(ABC):
     builder that does not override those takes any stream for a malformed reply.
     """
 
+    takes_any_bytes = False  # A whole reply is not text, so no byte of it may be taken for a mark or an error.
+
     def __init__(self, request: Json, context: ReplyContext) -> None:
         self.request = request  # as the tenant sent it
         self.context = context
         self.scanner = context.scanner
         self.usage: Usage | None = None
+        self.units: Units | None = None  # if the reply says
         self.output_tokens = 0  # an estimate
         self.has_first_token = False  # A token has come, which a role or an empty block is not.
         self.has_textless_token = False  # A chunk has come that seems to stand for a token with no text.
@@ -90,8 +93,12 @@ class ReplyBuilder(ABC):
         return self.output_tokens
 
     @abstractmethod
-    def whole(self, body: bytes) -> WholeReply:
+    def whole(self, body: bytes) -> WholeReply | RawReply:
         """Rebuild a reply that the upstream did not stream."""
+
+    def as_stream(self, body: bytes) -> Iterator[sse.Event] | None:
+        """Return the events that add up to a whole reply, or None if `whole_as_stream.py` has the way."""
+        return None
 
     def feed(self, sse_event: sse.Event) -> list[ReplyEvent]:
         """Return the events to send for one upstream event. Often there are none."""

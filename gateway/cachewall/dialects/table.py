@@ -6,11 +6,17 @@ from cachewall.dialects.completions import Completions
 from cachewall.dialects.embeddings import Embeddings
 from cachewall.dialects.messages.request import Messages, MessagesCount
 from cachewall.dialects.responses.request import Compaction, Responses, ResponsesCount
+from cachewall.dialects.single_purpose.images import Images
+from cachewall.dialects.single_purpose.moderations import Moderations
+from cachewall.dialects.single_purpose.rerank import Rerank
+from cachewall.dialects.single_purpose.speech import Speech
+from cachewall.dialects.single_purpose.transcriptions import Transcriptions
+
+_TEXT_DIALECTS = (Chat(), Completions(), Embeddings(), Responses(), Messages())
+_SINGLE_PURPOSE_DIALECTS = (Moderations(), Rerank(), Transcriptions(), Speech(), Images())
 
 # The main path of each dialect, by the dialect's name.
-DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect for dialect in (Chat(), Completions(), Embeddings(), Responses(), Messages())
-}
+DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (*_TEXT_DIALECTS, *_SINGLE_PURPOSE_DIALECTS)}
 
 # The other paths, each of which shares its name with a main one.
 SECONDARY_PATHS: tuple[Dialect, ...] = (Compaction(), ResponsesCount(), MessagesCount())

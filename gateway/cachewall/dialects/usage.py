@@ -48,6 +48,24 @@ class Usage(NamedTuple):
         return Usage(*(left + right for left, right in zip(self, other, strict=True)))
 
 
+class Units(NamedTuple):
+    """What a request used beside tokens. It is a stored format: a new field goes last, with a default."""
+
+    audio_seconds: int = 0  # transcribed
+    characters: int = 0  # spoken
+    images: int = 0  # generated
+    documents: int = 0  # reranked
+
+    def plus(self, other: "Units") -> "Units":
+        """Return the sum, unit by unit."""
+        if other is NO_UNITS:
+            return self
+        return Units._make(map(int.__add__, self, other))
+
+
+NO_UNITS = Units()
+
+
 class TotalTerms(NamedTuple):
     """What may be in one reply's total count, beside the prompt and the output that the upstream reports."""
 

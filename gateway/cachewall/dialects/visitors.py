@@ -188,6 +188,7 @@ class RequestVisitor(RecordingVisitor):
         self._reasoning = reasoning
 
         self.injected: list[str] = []  # what the gateway put in, which the tenant must not see again
+        self.given_ids: dict[str, str] = {}  # the sealed ids of files and the like, by the upstream's
         self.media_parts: list[MediaPart] = []
         self.reasoning_texts: list[str] = []  # what an engine reads out of `encrypted_content`
         self.unreadable_bytes = 0  # of `encrypted_content` that only the provider can read
@@ -263,9 +264,16 @@ class RequestVisitor(RecordingVisitor):
 
     def stored_id(self, value: str) -> str:
         """Return the upstream's id. One that is not sealed passes only on a dedicated account."""
-        upstream_id = self.follow_reference(value)
+        try:
+            upstream_id = self.follow_reference(value)
+        except WrongReplicaError as error:
+            error.message = f"`{self._field_name()}` is on another upstream. Name this `model` when you upload it."
+            raise
         if upstream_id is None and not self._dedicated:
-            raise self.refusal("names a stored object, which needs a dedicated account", "forbidden")
+            reason = "names a stored object that is not among your uploads, which needs a dedicated account"
+            raise self.refusal(reason, "forbidden")
+        if upstream_id:
+            self.given_ids[upstream_id] = value
         self.stored_objects += 1
         return upstream_id or value
 

@@ -27,7 +27,7 @@ class _CachedCurve(NamedTuple):
 class DeadlineCurves:
     """Stores each route's calibration samples, and gives the curve that follows from them.
 
-    `work` is "generation" or "embeddings", which have a curve each. With `counted`, a curve takes sizes as the upstream
+    `work` is that of a dialect, and each has a curve of its own. With `counted`, a curve takes sizes as the upstream
     counts them, and otherwise as the gateway estimates them.
     """
 

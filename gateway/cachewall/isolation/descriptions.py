@@ -6,6 +6,7 @@ The field names of these records appear in the JSON of `cachewall check` and of 
 from typing import NamedTuple
 
 from cachewall.config.policy import Policy
+from cachewall.dialects.base import Dialect
 from cachewall.dialects.forms import SHAPES, SYSTEM_FIRST, Form, shapes_of
 from cachewall.dialects.table import PATHS
 from cachewall.isolation.isolation import Isolation
@@ -34,7 +35,7 @@ class PartitionWall(NamedTuple):
 
 
 def describe_partition(
-    policy: Policy, route: Route, status: RouteStatus, decision: Decision, *, in_use: bool
+    policy: Policy, route: Route, dialect: Dialect, status: RouteStatus, decision: Decision, *, in_use: bool
 ) -> PartitionWall:
     """Describe the partition that a decision gives a tenant on one path."""
     wall = _partition_wall(policy, route, status, decision)
@@ -47,7 +48,7 @@ def describe_partition(
         checked_at = decision.proof.at
     return PartitionWall(
         state=wall.state,
-        detail=wall.detail,
+        detail="; ".join(filter(None, [wall.detail, _gaps_of(dialect)])),
         verdict=decision.verdict,
         held=decision.held,
         evidence=evidence,
@@ -67,9 +68,18 @@ def describe_other_walls(policy: Policy, route: Route, isolation: Isolation) -> 
         "ownership": _ownership_wall(route),
         "redaction": _redaction_wall(policy),
     }
+    if route.kind.stores:
+        walls["batches"] = _batches_wall(policy, route)
     if route.public_prefixes:
         walls["public"] = _public_wall(policy, route, isolation)
     return walls
+
+
+def _gaps_of(dialect: Dialect) -> str:
+    """Say which of the other walls do not reach a route."""
+    if not dialect.is_single_purpose:
+        return ""
+    return "; ".join(filter(None, ["no marker or canary goes into the request", dialect.gaps]))
 
 
 def _partition_wall(policy: Policy, route: Route, status: RouteStatus, decision: Decision) -> Wall:
@@ -159,8 +169,22 @@ def _canary_wall(policy: Policy) -> Wall:
 
 
 def _ownership_wall(route: Route) -> Wall:
-    files = "allowed" if route.dedicated else "refused"
-    return Wall("enforced", f"ids are sealed to the tenant; files are {files}")
+    if route.dedicated:
+        files = "files are allowed"
+    elif route.kind.stores:
+        files = "it may use only the files that it uploaded, whose content is neither redacted nor counted at the door"
+    else:
+        files = "files are refused"
+    return Wall("enforced", f"ids are sealed to the tenant; {files}")
+
+
+def _batches_wall(policy: Policy, route: Route) -> Wall:
+    if not policy.storage.open_batches:
+        return Wall("off", "the policy allows none")
+    walls = "each line passes the walls of a live request, and each result is scrubbed"
+    if route.dedicated and policy.cache.scope == "tenant":
+        return Wall("dedicated", walls)
+    return Wall("unproven", f"{walls}; no probe tries a batch and no hold applies, so its times are only rounded")
 
 
 def _redaction_wall(policy: Policy) -> Wall:

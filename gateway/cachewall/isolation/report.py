@@ -81,7 +81,7 @@ def _partitions_by_path(policy: Policy, route: Route, isolation: Isolation) -> d
         status = isolation.statuses.of(route, dialect)
         decisions = [decide(policy, route, dialect, status, form) for form in forms]
         worst = min(decisions, key=lambda decision: _VERDICTS.index(decision.verdict))
-        partitions[path] = describe_partition(policy, route, status, worst, in_use=in_use)
+        partitions[path] = describe_partition(policy, route, dialect, status, worst, in_use=in_use)
     return partitions
 
 

@@ -131,7 +131,7 @@ class RouteStatuses:
 def _choose_mechanism(route: Route, dialect: Dialect, *, salt_broken: bool, has_router: bool) -> Mechanism:
     """Choose the salt where the upstream takes one that may work, and otherwise the marker if there can be one."""
     takes_salt = route.kind.dialects.get(dialect.name)
-    router_drops_salt = has_router and dialect.work == "embeddings"  # Every known router drops it there.
+    router_drops_salt = has_router and dialect.work != "generation"  # Every known router drops it there.
     if takes_salt and not salt_broken and not router_drops_salt:
         return "salt"
     if dialect.markable:

@@ -146,7 +146,7 @@ def trickle_tokens(limits: CalibrationLimits) -> int:
 def _largest_size(door: Door, work: str) -> int:
     if door.limits:
         return int(0.8 * (min(door.limits) - _ADDED_TOKENS))
-    if work == "embeddings":
+    if work != "generation":
         return _MAX_EMBEDDED_TOKENS
     return _HOSTED_SIZES[-1]
 

@@ -22,7 +22,7 @@ from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 from cachewall_wire.errors import ApiError
 
-WORKS = ("generation", "embeddings")  # Each has a curve of its own.
+WORKS = ("generation", "embeddings", "moderations", "rerank")  # Each has a curve. Sound and pictures cost too much.
 
 _PAUSE_AFTER_FAILURE_S = 15
 _PAUSE_AFTER_REFUSAL_S = 3600

@@ -15,7 +15,7 @@ from cachewall.proxy.gateway import Gateway
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 
-_PREFERRED_DIALECTS = ("chat", "messages", "responses", "completions", "embeddings")
+PROBED_DIALECTS = ("chat", "messages", "responses", "completions", "embeddings", "moderations", "rerank")  # best first
 
 
 class ProbeClientFactory:
@@ -87,7 +87,7 @@ class ProbeClientFactory:
                     return True
             return False
 
-        names = [name for name in _PREFERRED_DIALECTS if name in route.kind.dialects]
+        names = [name for name in PROBED_DIALECTS if name in route.kind.dialects]
         return sorted(names, key=was_refused)
 
     def _routes_on_same_account(self, route: Route) -> list[Route]:

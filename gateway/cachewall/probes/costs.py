@@ -4,6 +4,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from cachewall.config.settings import Settings
+from cachewall.dialects.table import DIALECTS
 from cachewall.probes import calibration, canary_probe, proof_probe
 from cachewall.probes.budget import daily_tokens
 from cachewall.probes.prober import Prober
@@ -63,7 +64,7 @@ def _estimate_tokens(prober: Prober, route: Route) -> _RouteTokens:
         proof_tokens += replica_count * public_shapes * proof_probe.proof_tokens(route.kind, "public")
     canary_run_tokens = replica_count * _TOKENS_PER_CANARY_RUN
     if route.kind.self_hosted:  # Every dialect of an engine is proved, every day.
-        proof_tokens *= len(route.kind.dialects)
+        proof_tokens *= sum(not DIALECTS[name].is_single_purpose for name in route.kind.dialects)
         first_day = proof_tokens + canary_run_tokens * _ENGINE_CANARY_RUNS_PER_DAY
         later_day = first_day
     else:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cachewall.probes.budget import Budget, Purpose
 from cachewall.probes.calibrator import Calibrator
-from cachewall.probes.client_factory import ProbeClientFactory
+from cachewall.probes.client_factory import PROBED_DIALECTS, ProbeClientFactory
 from cachewall.probes.fault_runner import FaultProbeRunner
 from cachewall.probes.proof_planner import ProofPlanner, ProofTarget
 from cachewall.probes.proof_runner import ProofRunner
@@ -29,6 +29,8 @@ class Prober:
         snapshot = self.gateway.snapshot
         by_key: dict[str, Route] = {}
         for route in snapshot.all_routes:
+            if route.kind.dialects.keys().isdisjoint(PROBED_DIALECTS):
+                continue
             first = by_key.get(route.key)
             if first is None and snapshot.users(route):
                 by_key[route.key] = route

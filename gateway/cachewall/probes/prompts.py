@@ -65,9 +65,11 @@ def request_of(dialect: Dialect, turns: Turns, output_tokens: int, *, hosted: bo
     else:
         sampling["temperature"] = 0
 
-    if dialect.name == "embeddings":
-        _, first_text = turns[0]
+    _, first_text = turns[0]
+    if dialect.name in ("embeddings", "moderations"):
         return {"input": first_text}
+    if dialect.name == "rerank":
+        return {"query": "What is this about?", "documents": [first_text]}
     if dialect.name == "completions":
         return {"prompt": _completions_prompt(turns), "max_tokens": output_tokens, **sampling}
     messages: list[Json] = [{"role": role, "content": text} for role, text in turns]

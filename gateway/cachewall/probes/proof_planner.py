@@ -57,7 +57,7 @@ class ProofPlanner:
         for path, dialect in PATHS.items():
             if dialect.name not in route.kind.dialects:
                 continue
-            if dialect.work == "embeddings":  # They report no cache counts.
+            if dialect.work != "generation":  # They report no cache counts.
                 continue
             shapes = self._wanted_shapes(route, path, include_common=include_common)
             if route.kind.dialects[dialect.name]:  # The upstream takes a salt there.

@@ -93,8 +93,8 @@ def _speaks(dialect_names: str, salt_field: str | None = None) -> dict[str, str 
     return dict.fromkeys(dialect_names.split(), salt_field)
 
 
-_ALL_DIALECTS = "chat completions embeddings responses messages"
-_OPENAI_DIALECTS = _speaks("chat completions embeddings responses")
+_TEXT_DIALECTS = "chat completions embeddings responses messages"
+_OPENAI_DIALECTS = _speaks("chat completions embeddings responses transcriptions speech images")
 _OPENAI_FIELDS = _names(
     """prompt_cache_key safety_identifier verbosity modalities prediction audio web_search_options background
     prompt_cache_breakpoint prompt_cache_options prompt_cache_retention store metadata"""
@@ -137,7 +137,7 @@ _CLAUDE = Kind(
     cache_seconds=300,
 )
 _GEMINI = Kind(
-    dialects=_speaks("chat embeddings"),
+    dialects=_speaks("chat embeddings images"),
     shared_by="the whole project",
     fields=_names("extra_content modalities audio web_search_options"),
     rejects=_names("frequency_penalty seed logit_bias logprobs top_logprobs"),
@@ -173,7 +173,7 @@ KINDS: Mapping[str, Kind] = {
         least_cached_tokens=16,
     ),
     "vllm": Kind(
-        dialects=_speaks(_ALL_DIALECTS, salt_field="cache_salt"),
+        dialects=_speaks(f"{_TEXT_DIALECTS} rerank", salt_field="cache_salt") | _speaks("transcriptions"),
         shared_by=_EVERY_CALLER,
         fields=_ENGINE_FIELDS,
         self_hosted=True,
@@ -186,7 +186,7 @@ KINDS: Mapping[str, Kind] = {
         cache_report="start vLLM with --enable-prompt-tokens-details",
     ),
     "sglang": Kind(
-        dialects=_speaks(_ALL_DIALECTS, salt_field="cache_salt") | {"embeddings": None},
+        dialects=_speaks(_TEXT_DIALECTS, salt_field="cache_salt") | _speaks("embeddings rerank"),
         shared_by=_EVERY_CALLER,
         fields=_ENGINE_FIELDS,
         self_hosted=True,
@@ -201,7 +201,7 @@ KINDS: Mapping[str, Kind] = {
         cache_report="start SGLang with --enable-cache-report",
     ),
     "llamacpp": Kind(
-        dialects=_speaks(_ALL_DIALECTS),
+        dialects=_speaks(f"{_TEXT_DIALECTS} rerank"),
         shared_by=_EVERY_CALLER,
         # It would otherwise match cached text beyond the marker. A raw completion has no marker, so reuses nothing.
         forced={
@@ -223,7 +223,7 @@ KINDS: Mapping[str, Kind] = {
         least_cached_tokens=16,
     ),
     "ollama": Kind(
-        dialects=_speaks(_ALL_DIALECTS),
+        dialects=_speaks(_TEXT_DIALECTS),
         shared_by="every caller of the model",
         fields=_names("reasoning"),
         self_hosted=True,
@@ -237,7 +237,7 @@ KINDS: Mapping[str, Kind] = {
         cache_report="upgrade Ollama to a release that reports cached tokens",
     ),
     "openai": Kind(
-        dialects=_OPENAI_DIALECTS,
+        dialects=_OPENAI_DIALECTS | _speaks("moderations"),
         is_openai=True,
         shared_by="the whole organisation",
         hint_field="prompt_cache_key",
@@ -313,7 +313,7 @@ KINDS: Mapping[str, Kind] = {
         warm_sends=2,
     ),
     "fireworks": Kind(
-        dialects=_speaks("chat completions", salt_field="prompt_cache_isolation_key") | {"embeddings": None},
+        dialects=_speaks("chat completions", salt_field="prompt_cache_isolation_key") | _speaks("embeddings rerank"),
         shared_by="the whole account or deployment",
         fields=_SAMPLING_FIELDS
         | _names(
@@ -323,7 +323,7 @@ KINDS: Mapping[str, Kind] = {
         least_cached_tokens=256,
     ),
     "groq": Kind(
-        dialects=_speaks("chat responses"),
+        dialects=_speaks("chat responses transcriptions speech"),
         streams_schemas=False,
         cache_seconds=7200,
         shared_by="the whole organisation",
@@ -333,12 +333,12 @@ KINDS: Mapping[str, Kind] = {
         rejects=_names("logit_bias logprobs top_logprobs"),
     ),
     "together": Kind(
-        dialects=_speaks("chat completions embeddings"),
+        dialects=_speaks("chat completions embeddings rerank transcriptions speech images"),
         shared_by="the provider's fleet, with no boundary stated between its customers",
         fields=_SAMPLING_FIELDS | _names("reasoning reasoning_content chat_template_kwargs index"),
     ),
     "openrouter": Kind(
-        dialects=_speaks(_ALL_DIALECTS),
+        dialects=_speaks(_TEXT_DIALECTS),
         shared_by="whoever shares OpenRouter's account at the provider that it picks",
         refuses_long_prompt=False,
         fields=_SAMPLING_FIELDS
@@ -358,7 +358,7 @@ KINDS: Mapping[str, Kind] = {
         warm_sends=2,
     ),
     "generic": Kind(
-        dialects=_speaks(_ALL_DIALECTS),
+        dialects=_speaks(f"{_TEXT_DIALECTS} moderations rerank transcriptions speech images"),
         shared_by="callers that are not known",
         fields=_ENGINE_FIELDS | _LLAMACPP_FIELDS | _OUTPUT_FIELDS | _OTHER_PROVIDERS_FIELDS,
         renamed=_LLAMACPP_RENAMED,

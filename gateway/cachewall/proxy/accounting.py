@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from cachewall.config.settings import Prices
-from cachewall.dialects.usage import Usage
+from cachewall.dialects.usage import NO_UNITS, Units, Usage
 from cachewall.proxy.downstream import Downstream
 from cachewall.state.quota import Reservation
 from cachewall.state.records import Counts, RequestRecord
@@ -18,13 +18,23 @@ class _Charge(NamedTuple):
     estimated_output: int
 
 
-def ledger_record(client: Downstream, reservation: Reservation, status: int | None) -> tuple[RequestRecord, int]:
-    """Return the ledger's record of a request, and the nanos that its tenant's budgets are charged.
+class LedgerEntry(NamedTuple):
+    """What the ledger keeps of one request."""
 
-    It also notes the cost in the request's log.
-    """
+    record: RequestRecord
+    budget_nanos: int  # what its tenant's budgets are charged
+    units: Units
+
+
+def ledger_record(client: Downstream, reservation: Reservation, status: int | None) -> LedgerEntry:
+    """Return the ledger's entry for a request, and note the cost in the request's log."""
     log = client.log
     counts, budget_nanos = _counts(client, reservation)
+    units = _units(client, counts)
+    if units is not NO_UNITS and (prices := client.snapshot.settings.models[log.model or ""].prices):
+        unit_nanos = prices.unit_nanos(*units)
+        counts = counts._replace(cost_nanos=counts.cost_nanos + unit_nanos)
+        budget_nanos += unit_nanos
     log.cost_nanos = counts.cost_nanos
     record = RequestRecord(
         id=log.id,
@@ -38,7 +48,16 @@ def ledger_record(client: Downstream, reservation: Reservation, status: int | No
         outcome=log.outcome,
         counts=counts,
     )
-    return record, budget_nanos
+    return LedgerEntry(record, budget_nanos, units)
+
+
+def _units(client: Downstream, counts: Counts) -> Units:
+    """Return what the upstream reported beside tokens or, if the reply was cut short or did not say, what was asked."""
+    attempts = client.log.attempts
+    if not attempts or (counts.failed_requests and attempts[-1].lost_output_tokens is None):
+        return NO_UNITS
+    reported = attempts[-1].units
+    return client.units if reported is None or counts.partial_requests else reported
 
 
 def _counts(client: Downstream, reservation: Reservation) -> tuple[Counts, int]:
@@ -58,7 +77,7 @@ def _counts(client: Downstream, reservation: Reservation) -> tuple[Counts, int]:
     for attempt in log.attempts:
         last_usage = attempt.usage
         if attempt.usage:
-            cost_nanos += _cost_nanos(attempt.usage, models[attempt.model].prices)
+            cost_nanos += cost_in_nanos(attempt.usage, models[attempt.model].prices)
         if attempt.error == "timeout":
             timeouts += 1
 
@@ -84,7 +103,7 @@ def _counts(client: Downstream, reservation: Reservation) -> tuple[Counts, int]:
     prices = models[log.model or ""].prices
     quota_tokens = charged_prompt + charged_output
     if is_complete and last_usage and client.pays_true_cost:
-        budget_nanos = _cost_nanos(last_usage, prices)
+        budget_nanos = cost_in_nanos(last_usage, prices)
     else:
         budget_nanos = _uncached_nanos(charged_prompt, charged_output, prices)
 
@@ -132,7 +151,7 @@ def _uncached_nanos(prompt_tokens: int, output_tokens: int, prices: Prices | Non
     return prices.uncached_nanos(prompt_tokens, output_tokens) if prices else 0
 
 
-def _cost_nanos(usage: Usage, prices: Prices | None) -> int:
+def cost_in_nanos(usage: Usage, prices: Prices | None) -> int:
     """Return the cost in billionths of the currency. Prices are for a million tokens."""
     if prices is None:
         return 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from dataclasses import replace
 
 from cachewall.proxy.accounting import ledger_record
@@ -10,7 +11,7 @@ from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.plan import Plan
 from cachewall.proxy.request import ValidatedRequest
 from cachewall.proxy.spend_labels import key_label, read_tags, user_label
-from cachewall.state.quota import Refusal, Reservation, rate_headers
+from cachewall.state.quota import QuotaUsage, Refusal, Reservation, check_tokens, rate_headers
 from cachewall.state.records import NO_PROMPT_SENT, Attribution, day_of
 from cachewall.state.state import State
 from cachewall.tenants.authenticator import Caller
@@ -34,11 +35,13 @@ class Admission:
         self._client = client
         self._reservation = Reservation(client.log.id, policy.tenant, policy.limits, day_of(client.log.arrived))
         self._with_tokens: Reservation | None = None
+        self._usage_before = QuotaUsage()
 
     async def __aenter__(self) -> "Admission":
         if not self._state.ready:
             raise not_ready()
         usage, refusal = await self._state.limiter.admit(self._reservation)
+        self._usage_before = usage
         request_debt = usage.request_debt if refusal else usage.request_debt + 1
         self._answer(self._reservation, request_debt, usage.token_debt, refusal)
         return self
@@ -53,8 +56,13 @@ class Admission:
         self._user = user_label(self._caller, request.dialect.user(request.fields))
         limits = self._reservation.limits
         prices = request.snapshot.settings.models[call.route.model].prices if limits.counts_cost else None
+        units = self._client.units = call.dialect.units(call.request)
         reservation = replace(
-            self._reservation, prompt_tokens=call.estimated_tokens, output_tokens=output_tokens, prices=prices
+            self._reservation,
+            prompt_tokens=call.estimated_tokens,
+            output_tokens=output_tokens,
+            prices=prices,
+            unit_nanos=prices.unit_nanos(*units) if prices and any(units) else 0,
         )
         if (limits.counts_tokens or limits.counts_cost) and reservation.tokens:
             usage, refusal = await self._state.limiter.admit_tokens(self._reservation, reservation)
@@ -62,6 +70,15 @@ class Admission:
             self._answer(reservation, usage.request_debt, token_debt, refusal)
             self._reservation = reservation
         self._with_tokens = reservation
+
+    def check_budgets(self, tokens: int, nanos: int) -> None:
+        """Raise a 429 unless the budgets of the day and the month have this much left. Nothing is set aside."""
+        limits = replace(self._reservation.limits, tokens_per_minute=None)
+        wanted = replace(self._reservation, limits=limits, prompt_tokens=tokens)
+        wanted.prompt_nanos = nanos
+        if refusal := check_tokens(wanted, self._usage_before, time.time()):
+            self._client.log.limit = refusal.limit
+            raise _limit_error(wanted, refusal)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._with_tokens is None:
@@ -74,10 +91,10 @@ class Admission:
             if status is None and isinstance(error, ApiError):
                 status = error.status
         client = self._client
-        record, budget_nanos = ledger_record(client, self._with_tokens, status)
+        record, budget_nanos, units = ledger_record(client, self._with_tokens, status)
         protection = client.protection if client.protection and client.log.attempts else NO_PROMPT_SENT
         attribution = Attribution(
-            key_label(self._caller), self._user, self._tags, protection, client.route_key, budget_nanos
+            key_label(self._caller), self._user, self._tags, protection, client.route_key, budget_nanos, units
         )
         await self._state.settle(self._reservation, record, attribution)
 

@@ -4,10 +4,11 @@ import time
 from collections import defaultdict, deque
 
 from cachewall.calls.outbound import WalledCall
-from cachewall.proxy.request import ValidatedRequest
+from cachewall.config.policy import name_in
 from cachewall.state.probe_results import ProbeResults, Suspicion
 from cachewall.telemetry.logs import fields, log
 from cachewall.telemetry.request_log import Attempt, RequestLog
+from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.upstreams.routes import Route
 from cachewall.walls.canary import CanaryMatch
 from cachewall.walls.curves import Curve
@@ -36,23 +37,23 @@ class Alarms:
         self._extrapolated_routes: set[str] = set()
 
     def report_foreign_canary(
-        self, request: ValidatedRequest, call: WalledCall, replica: str, match: CanaryMatch
+        self, snapshot: ConfigSnapshot, request_id: str, call: WalledCall, replica: str, match: CanaryMatch
     ) -> None:
         """Record that a reply held another partition's canary, and ask the probes to look at the replica."""
-        tenant = request.policy.tenant
+        tenant = name_in(call.walls.partition.tenant)
         if match.from_probe:
             source = "a probe"
             owners = []
         else:
             source = "another partition"
-            owners = match.owners(map(Partition.widest, request.snapshot.config.policies.values()))
+            owners = match.owners(map(Partition.widest, snapshot.config.policies.values()))
         self._probe_results.incidents.record(
             "foreign_canary",
             replica,
             call.route.model,
             f"a reply held a canary of {source}, and was stopped",
             "probes follow, and quarantine the replica if they confirm it; you need not wait for them",
-            request_id=request.log.id,
+            request_id=request_id,
             receiver=tenant,
             owners=owners,
         )

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from starlette.routing import Route, Router
@@ -13,6 +15,8 @@ from cachewall.dialects.base import Dialect
 from cachewall.dialects.responses.request import StoredResponse
 from cachewall.dialects.table import DIALECTS, SECONDARY_PATHS
 from cachewall.proxy.downstream import Downstream
+from cachewall.proxy.files.following import BatchFollower
+from cachewall.proxy.files.routes import ANTHROPIC_BATCH_ROUTES, FILE_ROUTES, OPENAI_BATCH_ROUTES, serve_file_request
 from cachewall.proxy.gateway import Gateway
 from cachewall.proxy.health import health_routes
 from cachewall.proxy.models import list_models, show_model
@@ -24,7 +28,8 @@ from cachewall_wire.errors import ApiError
 
 Handler = Callable[[Gateway, Downstream], Awaitable[None]]
 
-_BASE_PATHS = ("/v1", "/openai/v1", "/openai", "/openai/deployments/{deployment}")  # All but the first are Azure's.
+_ACCOUNT_BASE_PATHS = ("/v1", "/openai/v1", "/openai")  # All but the first are Azure's.
+_BASE_PATHS = (*_ACCOUNT_BASE_PATHS, "/openai/deployments/{deployment}")
 _NO_TENANT = "no tenant"  # No tenant's name has a space.
 
 
@@ -74,11 +79,11 @@ class _Endpoint:
         await client.write_error(error)
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
+def create_app(gateway: Gateway, follower: BatchFollower) -> ASGIApp:
     """Build the ASGI app of the tenants' port."""
     exact: dict[str, ASGIApp] = {}  # A lookup is quicker than the router, which tries one pattern after another.
     routes = health_routes(gateway)
-    for spec in _route_specs():
+    for spec in (*_route_specs(), *_file_route_specs(follower)):
         path = spec.path or ""
         if "{" in path:
             routes.append(Route(path, _Endpoint(gateway, spec)))
@@ -106,6 +111,16 @@ def _route_specs() -> Iterator[_RouteSpec]:
         yield _RouteSpec(("GET",), base + "/responses/{id}/input_items", stored, serve_stored_response)
         yield _RouteSpec(("GET",), base + "/models", None, list_models)
         yield _RouteSpec(("GET",), base + "/models/{model:path}", None, show_model)
+
+
+def _file_route_specs(follower: BatchFollower) -> Iterator[_RouteSpec]:
+    for bases, routes, dialect in (
+        (_ACCOUNT_BASE_PATHS, FILE_ROUTES, None),
+        (_ACCOUNT_BASE_PATHS, OPENAI_BATCH_ROUTES, DIALECTS["chat"]),
+        (["/v1"], ANTHROPIC_BATCH_ROUTES, DIALECTS["messages"]),
+    ):
+        for base, (path, handlers) in product(bases, routes.items()):
+            yield _RouteSpec(tuple(handlers), base + path, dialect, partial(serve_file_request, handlers, follower))
 
 
 def _check_method(client: Downstream, allowed: tuple[str, ...]) -> None:

@@ -90,7 +90,9 @@ async def attempt_on(
     finally:
         # The scanner is asked, since a failed or cancelled write may have taken the place of its `LeakError`.
         if builder.scanner.leaked:
-            gateway.alarms.report_foreign_canary(request, call, replica.name, builder.scanner.leaked)
+            gateway.alarms.report_foreign_canary(
+                request.snapshot, request.log.id, call, replica.name, builder.scanner.leaked
+            )
 
     return ending
 
@@ -121,6 +123,7 @@ def _lost_output_tokens(error: ApiError, call: WalledCall, attempt: Attempt, bui
 
 def _note_end(attempt: Attempt, call: WalledCall, builder: ReplyBuilder) -> None:
     attempt.ended = time.time()
+    attempt.units = builder.units
     if call.dialect.runs_model and builder.usage and builder.usage.prompt:  # Some upstreams send zeros.
         attempt.usage = builder.usage
 

@@ -1,7 +1,7 @@
 """The client's side of one request: its HTTP head, and the reply that is written to it."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 from starlette.types import Receive, Scope, Send
@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from cachewall.calls.relay import Ending
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.replies import ReplyEncoder
+from cachewall.dialects.usage import NO_UNITS
 from cachewall.isolation.status import PROTECTIONS, Protection
 from cachewall.sharing.resources import Resources, Sharing, Use
 from cachewall.telemetry.request_log import RequestLog
@@ -76,6 +77,7 @@ class Downstream:
         self.encoder: ReplyEncoder | None = None  # of the latest attempt, which knows how to end its stream
         self._has_begun_ending = False
         self.output_tokens = 0  # an estimate of those that the client has been given
+        self.units = NO_UNITS  # what its call is expected to use beside tokens
         self.own_prompt_tokens: int | None = None  # shown to it in place of the upstream's count
         self.protection: Protection | None = None  # the worst that any of its calls has had
         self.route_key = ""  # of its latest call
@@ -135,6 +137,17 @@ class Downstream:
         await self._start(ending)
         await self.reply.write(ending.body, start=max(0, len(ending.body) - PIECE_BYTES), last=True)
 
+    async def write_file(self, pieces: AsyncIterator[bytes], size_bytes: int | None) -> None:
+        """Send a file as fast as the client reads it. Unless `end_file` follows, the connection is dropped."""
+        await self.reply.start_whole(size_bytes, "application/octet-stream")
+        self._has_begun_ending = True
+        async for piece in pieces:
+            await self.reply.write(piece)
+
+    async def end_file(self) -> None:
+        """Tell the client that the file is whole."""
+        await self.reply.write(b"", last=True)
+
     async def write_error(self, error: ApiError) -> None:
         """End the reply with an error: under its own status, or as an event if a stream has begun."""
         self.log.outcome = error.code
@@ -165,7 +178,7 @@ class Downstream:
             if ending.is_stream:
                 await self.reply.start_events()
             else:
-                await self.reply.start_whole(len(ending.body), "application/json")
+                await self.reply.start_whole(len(ending.body), ending.media_type)
         self._has_begun_ending = True
 
     def _needs_failed_response(self, error: ApiError) -> bool:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from cachewall.calls.additions import NO_FIELDS, STREAM_OPTIONS, Fields
 from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls, rebuild
 from cachewall.calls.public_part import PublicPart
+from cachewall.config.policy import Policy
 from cachewall.isolation.openings import LeadingText
 from cachewall.isolation.status import Decision, Protection, RouteStatus, decide, shows_cache
 from cachewall.proxy.gateway import Gateway
@@ -16,6 +17,7 @@ from cachewall.proxy.request import ApiVersion, ValidatedRequest
 from cachewall.proxy.translating import is_long_to_translate, translate_for
 from cachewall.proxy.watching import watch_for
 from cachewall.sharing.resources import Use
+from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.translate.translation import Translation
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
@@ -64,8 +66,7 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
     """
     isolation = gateway.isolation
     resources = request.resources
-    if request.policy.limits.counts_cost and not request.snapshot.settings.models[route.model].prices:
-        raise ApiError("forbidden", "This tenant has a budget in money, and the model has no prices to spend it by.")
+    check_has_prices(request.snapshot, request.policy, route)
     rebuilt, translation = await rebuild_for(gateway, request, route)
     dialect = rebuilt.dialect  # the upstream's
     version = version_for(request, route, rebuilt)
@@ -115,6 +116,12 @@ async def make_plan(gateway: Gateway, request: ValidatedRequest, route: Route, l
         watch=watch,
         leading_text=leading_text,
     )
+
+
+def check_has_prices(snapshot: ConfigSnapshot, policy: Policy, route: Route) -> None:
+    """Refuse a model whose cost a tenant's budget in money could not be charged."""
+    if policy.limits.counts_cost and not snapshot.settings.models[route.model].prices:
+        raise ApiError("forbidden", "This tenant has a budget in money, and the model has no prices to spend it by.")
 
 
 async def rebuild_for(
@@ -195,7 +202,7 @@ def _choose_walls(
         partition,
         salt=decision.salt,
         marker=decision.marker or (public is not None and public.needs_marker(route)),
-        plant=policy.canaries == "plant" and policy.cache.partition != "none",
+        plant=policy.plants_canaries,
         scan=policy.canaries != "off",
         show_cache=shows_cache(policy, decision),
         single_use_salt=must_miss,

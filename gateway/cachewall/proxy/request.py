@@ -11,6 +11,7 @@ from starlette.datastructures import QueryParams
 from cachewall.config.policy import Policy
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.json_values import Json
+from cachewall.dialects.multipart import PIECE_BYTES, parse_form
 from cachewall.proxy.downstream import Downstream
 from cachewall.sharing.resources import Resources, Use
 from cachewall.telemetry.request_log import RequestLog
@@ -22,6 +23,7 @@ from cachewall.upstreams.routes import Route
 from cachewall.walls.partition import Partition, partition_of
 from cachewall_wire.body import ParsedBody, RawBody, parse_and_measure, receive_body
 from cachewall_wire.errors import invalid
+from cachewall_wire.large_json.footprint import Footprint
 
 _COPIES = 3  # of a body that are in memory once it has been parsed, rebuilt and encoded
 
@@ -69,6 +71,15 @@ class ApiVersion(Struct, frozen=True):
         return http
 
 
+class ParsedRequest(Struct, frozen=True):
+    """A body that has been parsed, and what that showed."""
+
+    body: ParsedBody
+    size_bytes: int
+    was_slow: bool
+    has_sealed_reasoning: bool
+
+
 class ValidatedRequest(Struct, frozen=True, kw_only=True):
     """A request whose tenant, model and partition are known. No wall has touched it, so a fallback starts from it.
 
@@ -92,7 +103,7 @@ class ValidatedRequest(Struct, frozen=True, kw_only=True):
     @property
     def streamed(self) -> bool:
         """Whether the client asks for a stream."""
-        return self.dialect.streams and self.fields.get("stream") is True
+        return self.dialect.asks_for_stream(self.fields)
 
 
 async def read(client: Downstream) -> RawBody:
@@ -115,12 +126,32 @@ async def read(client: Downstream) -> RawBody:
 
 async def validate(client: Downstream, caller: Caller, body: RawBody) -> ValidatedRequest:
     """Parse the body, and find the request's route and partition. Raises `ApiError` if it has none."""
-    is_slow_to_parse = body.is_large()
-    parsed, has_sealed_reasoning = await client.resources.run(partial(_parse, body), is_long=is_slow_to_parse)
-    fields, footprint = parsed
-    client.resources.set_memory(Use.BODY, footprint.memory_bytes)
+    parsed = await parse(client, body)
+    fields = parsed.body.fields
     if "deployment" in client.path_params:  # Azure's clients name the model in the path.
         fields["model"] = client.path_params["deployment"]
+    return validated(client, caller, client.dialect, parsed, fields)
+
+
+async def parse(client: Downstream, body: RawBody) -> ParsedRequest:
+    """Parse a body in its tenant's turn, and count its memory. Raises `ApiError`."""
+    if client.dialect.takes_form:
+        is_slow = max(len(body.data), body.size_bytes) > PIECE_BYTES
+        parsing = partial(_parse_form, client.header("content-type"), body)
+    else:
+        is_slow = body.is_large()
+        parsing = partial(_parse_json, body)
+    parsed, has_sealed_reasoning = await client.resources.run(parsing, is_long=is_slow)
+    client.resources.set_memory(Use.BODY, parsed.footprint.memory_bytes)
+    return ParsedRequest(parsed, body.size_bytes, is_slow, has_sealed_reasoning)
+
+
+def validated(
+    client: Downstream, caller: Caller, dialect: Dialect, parsed: ParsedRequest, fields: Json
+) -> ValidatedRequest:
+    """Find the route and the partition of the request whose `fields` are in a parsed body. Raises `ApiError`."""
+    if dialect.default_model_word and fields.get("model") is None:
+        fields["model"] = _default_model(client.snapshot, caller.policy, dialect)
     model = fields.get("model")
     if not isinstance(model, str):
         raise invalid("`model` is required, and must be a string.", "model")
@@ -129,33 +160,48 @@ async def validate(client: Downstream, caller: Caller, body: RawBody) -> Validat
     return ValidatedRequest(
         snapshot=client.snapshot,
         policy=caller.policy,
-        partition=partition_of(caller.policy, caller.subject, client.dialect.user(fields)),
+        partition=partition_of(caller.policy, caller.subject, dialect.user(fields)),
         route=route,
-        dialect=client.dialect,
+        dialect=dialect,
         fields=fields,
         version=read_api_version(client),
         log=client.log,
         resources=client.resources,
-        size_bytes=body.size_bytes,
-        memory_bytes=footprint.memory_bytes,
-        has_sealed_reasoning=has_sealed_reasoning,
-        is_large=is_slow_to_parse or _is_slow_to_rebuild(body, parsed, caller.policy, client.dialect),
+        size_bytes=parsed.size_bytes,
+        memory_bytes=parsed.body.footprint.memory_bytes,
+        has_sealed_reasoning=parsed.has_sealed_reasoning,
+        is_large=parsed.was_slow or _is_slow_to_rebuild(parsed, fields, caller.policy, dialect),
     )
 
 
-def _is_slow_to_rebuild(body: RawBody, parsed: ParsedBody, policy: Policy, dialect: Dialect) -> bool:
+def _is_slow_to_rebuild(parsed: ParsedRequest, fields: Json, policy: Policy, dialect: Dialect) -> bool:
     """Return whether rebuilding a request could take too long for the event loop, were it the worst of its size."""
-    if parsed.footprint.values > _MANY_VALUES:
+    if parsed.body.footprint.values > _MANY_VALUES:
         return True
-    if body.size_bytes > SMALL_BODY_BYTES and (policy.redact.detect or policy.redact.patterns):
+    if parsed.size_bytes > SMALL_BODY_BYTES and (policy.redact.detect or policy.redact.patterns):
         return True
-    return dialect.has_compressed_text(parsed.fields)
+    return dialect.has_compressed_text(fields)
 
 
-def _parse(body: RawBody) -> tuple[ParsedBody, bool]:
+def _parse_json(body: RawBody) -> tuple[ParsedBody, bool]:
     """Return the parsed body, and whether it may hold reasoning that the gateway sealed."""
     data = body.decompressed()
     return parse_and_measure(data), mentions_seal(data)
+
+
+def _parse_form(content_type: str, body: RawBody) -> tuple[ParsedBody, bool]:
+    fields = parse_form(content_type, body.decompressed())
+    return ParsedBody(fields, Footprint(body.size_bytes, values=len(fields), depth=2)), False
+
+
+def _default_model(snapshot: ConfigSnapshot, policy: Policy, dialect: Dialect) -> str | None:
+    """Return the first of a tenant's models that is plainly meant for this route, by its dialects or its name."""
+    for model in snapshot.models_of(policy):
+        route = snapshot.route(policy, model)
+        is_named_for_it = dialect.default_model_word in route.upstream_model.lower()
+        if dialect.name in route.kind.dialects and (is_named_for_it or len(route.kind.dialects) == 1):
+            return model
+    return None
 
 
 def read_api_version(client: Downstream) -> ApiVersion:

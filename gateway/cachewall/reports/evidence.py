@@ -22,7 +22,7 @@ from cachewall.reports.times import Window, iso, window_of
 from cachewall.reports.usage import LedgerPart, UsageFilter, read_ledger
 from cachewall.state.evidence_log import ProofRuns, Receipt, read_proof_runs, read_receipts, runs_of
 from cachewall.state.incidents import Incident
-from cachewall.state.records import NO_PROMPT_SENT, day_of, tallied_days
+from cachewall.state.records import BATCHED, NO_PROMPT_SENT, day_of, tallied_days
 from cachewall.tenants.authenticator import default_policy_of
 from cachewall.tenants.claims import may_name
 from cachewall.tenants.managed.editor import has_file, no_such_tenant
@@ -32,7 +32,7 @@ Json = dict[str, Any]
 
 _DAY_S = 86400
 _NOT_RECORDED = "not_recorded"
-_REQUEST_CLASSES = (*reversed(PROTECTIONS), NO_PROMPT_SENT, _NOT_RECORDED)
+_REQUEST_CLASSES = (*reversed(PROTECTIONS), BATCHED, NO_PROMPT_SENT, _NOT_RECORDED)
 
 
 class _ReplicaNumbers(dict[str, str]):

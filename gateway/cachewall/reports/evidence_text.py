@@ -79,6 +79,8 @@ def not_covered(evidence: Json, *, has_default_policy: bool, has_namesake: bool)
             "Held requests were not proven. The hold hides other tenants' hits from you, "
             "and yours only from tenants that are held too."
         )
+    if requests["batched"]:
+        notes.append("Requests in batches are not proven, and the time at which a batch ends is not hidden.")
     if requests["dedicated"]:
         notes.append("That an account is dedicated to you is the operator's word. The gateway cannot test it.")
     if requests["not_recorded"]:

@@ -1,4 +1,4 @@
-"""The ledger's sums as tables: by model, or by key, user or tag."""
+"""The ledger's sums as tables: by model, by key, user or tag, or in the units that are not tokens."""
 
 import math
 from collections import defaultdict
@@ -6,12 +6,13 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from cachewall.config.problems import UsageError
+from cachewall.dialects.usage import Units
 from cachewall.reports.rows import Table
 from cachewall.reports.times import Window
 from cachewall.state.records import Counts, RequestRecord, Tally, TallyKey, UsageKey, day_of
 from cachewall.state.store import Store
 
-Grouping = Literal["key", "user", "tag"]
+Grouping = Literal["key", "user", "tag", "unit"]
 
 COUNT_COLUMNS = [name.removesuffix("_nanos") for name in Counts._fields]
 
@@ -63,6 +64,8 @@ def usage_table(ledger: LedgerPart, usage_filter: UsageFilter, by: Grouping | No
     if by is None:
         rows = [[*key, *count_cells(counts).values()] for key, counts in sorted(usage.items())]
         return Table("usage", [*UsageKey._fields, *COUNT_COLUMNS], rows)
+    if by == "unit":
+        return _units_table(ledger, usage_filter)
 
     sums: dict[UsageKey, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
     for key, tally in ledger.tallies.items():
@@ -78,6 +81,16 @@ def usage_table(ledger: LedgerPart, usage_filter: UsageFilter, by: Grouping | No
         if by != "tag" and rest.requests > 0:  # Tags overlap, so there the rest is not known.
             rows.append([*usage_key, _NO_LABEL, *count_cells(rest).values(), None])
     return Table("usage", [*UsageKey._fields, by, *COUNT_COLUMNS, "budget_cost"], rows)
+
+
+def _units_table(ledger: LedgerPart, usage_filter: UsageFilter) -> Table:
+    sums: dict[UsageKey, Units] = defaultdict(Units)
+    for key, tally in ledger.tallies.items():
+        if key.by == "key" and any(tally.units) and usage_filter.matches(key):
+            usage_key = UsageKey(key.day, key.tenant, key.model)
+            sums[usage_key] = sums[usage_key].plus(tally.units)
+    rows: list[list[object]] = [[*key, *units] for key, units in sorted(sums.items())]
+    return Table("usage", [*UsageKey._fields, *Units._fields], rows)
 
 
 def count_cells(counts: Counts) -> dict[str, object]:

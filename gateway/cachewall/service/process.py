@@ -14,6 +14,7 @@ from cachewall.probes.prober import Prober
 from cachewall.probes.scheduler import ProbeScheduler
 from cachewall.probes.webhook import deliver_budget_events, deliver_incidents
 from cachewall.proxy.app import create_app
+from cachewall.proxy.files.following import BatchFollower
 from cachewall.proxy.gateway import Gateway
 from cachewall.service.certificate import Certificate
 from cachewall.service.gauges import add_gauges
@@ -36,6 +37,7 @@ from cachewall_wire.server import Server, url_of
 _TICK_S = 1.0
 _FIRST_READING_WAIT_S = 1.0
 _LEVELS_EVERY_S = 15.0
+_BATCHES_EVERY_S = 3.0
 _TRIM_EVERY_S = 60.0
 _PAUSE_AFTER_FAILURE_S = 1.0
 _ADMIN_DRAIN_S = 1
@@ -91,11 +93,12 @@ async def gateway_service(
         await stack.enter_async_context(state.running())
 
         certificate = Certificate(config.settings.tls)
-        server = Server(create_app(gateway), gateway.snapshot.settings.drain_seconds, certificate.context)
+        follower = await stack.enter_async_context(aclosing(BatchFollower(gateway)))
+        server = Server(create_app(gateway, follower), gateway.snapshot.settings.drain_seconds, certificate.context)
         gateway.draining = lambda: server.should_exit
         reloader = Reloader(config, gateway, server, certificate, snapshots, adjust)
         stack.callback(reloader.watcher.close)
-        await _start_background_work(stack, gateway, reloader)
+        await _start_background_work(stack, gateway, reloader, follower)
         if state.tenants.records:
             with suppress(StoreError):
                 for warning in await durability_warnings(state.store):
@@ -123,7 +126,9 @@ async def gateway_service(
         yield Service(gateway, server, reloader)
 
 
-async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reloader: Reloader) -> None:
+async def _start_background_work(
+    stack: AsyncExitStack, gateway: Gateway, reloader: Reloader, follower: BatchFollower
+) -> None:
     """Find and read the replicas once, and then start the loops that run until `stack` closes."""
     replica_pool = gateway.replica_pool
     engines = gateway.isolation.engines
@@ -157,6 +162,11 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
                     gateway.state.store, gateway.upstream_client.transport, gateway.snapshot.settings.webhook
                 )
 
+    async def follow_batches() -> None:
+        if gateway.state.holds_lease:
+            with suppress(StoreError):
+                await follower.follow_due()
+
     async def judge_hits(*, is_last: bool = False) -> None:
         with suppress(StoreError):  # The state's own sync reports an outage.
             await gateway.hits.work(is_last=is_last)
@@ -186,6 +196,7 @@ async def _start_background_work(stack: AsyncExitStack, gateway: Gateway, reload
         ("probes", scheduler.tick, _TICK_S, _LOCAL_JOB_OVERDUE_S),
         ("unexplained hits", judge_hits, _TICK_S, _NETWORK_JOB_OVERDUE_S),
         ("history of prefixes", trim_history, _TRIM_EVERY_S, _TRIM_EVERY_S + _NETWORK_JOB_OVERDUE_S),
+        ("batches", follow_batches, _BATCHES_EVERY_S, _NETWORK_JOB_OVERDUE_S),
         ("webhook", post_incidents, _TICK_S, _NETWORK_JOB_OVERDUE_S),
         ("budget events", post_budget_events, _TICK_S, _NETWORK_JOB_OVERDUE_S),
     ):

@@ -11,6 +11,7 @@ from cachewall.config.settings import Settings
 from cachewall.sharing.collector import FullCollections
 from cachewall.sharing.cpu import CpuScheduler
 from cachewall.sharing.memory import MemoryBudget, MemoryFullError
+from cachewall.sharing.scratch import ScratchFile, ScratchSpace
 from cachewall_wire.fair_queue import FairQueue
 
 Result = TypeVar("Result")
@@ -36,9 +37,10 @@ class Use(IntEnum):  # which is quicker to hash than an Enum
     KEPT = auto()  # of a stream's events, decoded
     HELD = auto()  # until its deadline
     UNSENT = auto()  # to the client
+    TRANSFER = auto()  # the pieces of a file that is passing through, and what is noted of its lines
 
 
-_USES_BEFORE_SENDING = (Use.CONNECTION, Use.BODY, Use.CALL)
+_USES_BEFORE_SENDING = (Use.CONNECTION, Use.BODY, Use.CALL, Use.TRANSFER)
 
 
 class Sharing:
@@ -49,10 +51,12 @@ class Sharing:
         self.memory = MemoryBudget(collections)
         self.held_memory = MemoryBudget(collections)  # apart, so that no refusal shows when a held reply has come
         self.cpu = CpuScheduler()
+        self.scratch = ScratchSpace()
         self.large_replies = FairQueue(None, slots_per_owner=_LARGE_REPLIES_PER_TENANT)
 
     def configure(self, settings: Settings) -> None:
         """Put a configuration's limits in force. What is taken already stays."""
+        self.scratch.settings = settings.scratch
         self.memory.total_bytes = settings.memory_total_bytes
         self.memory.tenant_percent = settings.memory.tenant_percent
         self.held_memory.total_bytes = max(settings.hold.total_bytes, _LEAST_HELD_BYTES)
@@ -99,6 +103,10 @@ class Resources:
         deadline, or tell from its share of memory when the reply had come.
         """
         return Resources(self._sharing, f"{self._tenant} held", is_held=True)  # No tenant's name has a space.
+
+    def scratch_file(self) -> ScratchFile:
+        """Return a new temporary file on the tenant's account, for `with`."""
+        return ScratchFile(self._sharing.scratch, self._tenant)
 
     def size_of(self, use: Use) -> int:
         """Return the memory that is counted for one use."""

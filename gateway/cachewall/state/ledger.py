@@ -76,7 +76,7 @@ class Ledger:
     def tally(self, day: str, record: RequestRecord, attribution: Attribution) -> Cost:
         """Count a request that has been added under its key, its user and each of its tags."""
         tenant, model = record.tenant, record.model
-        amount = Tally(record.counts, attribution.budget_nanos, record.ended)
+        amount = Tally(record.counts, attribution.budget_nanos, record.ended, attribution.units)
         if attribution.user:
             user = self._label_limit.admit(day, tenant, "user", attribution.user)
             self._tallies.add(TallyKey(day, tenant, model, "user", user), amount)

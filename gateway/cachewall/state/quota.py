@@ -31,6 +31,7 @@ class Reservation:
     prompt_tokens: int = 0  # Neither is known until the body has been read.
     output_tokens: int = 0  # the most that it asks for
     prices: Prices | None = None  # of its model, if the tenant has a budget in money
+    unit_nanos: int = 0  # the cost of what it uses beside tokens
     tokens: int = field(init=False)  # what is set aside
     prompt_nanos: int = field(init=False, default=0)
     nanos: int = field(init=False, default=0)  # what is set aside
@@ -42,7 +43,7 @@ class Reservation:
             tokens = min(tokens, self.limits.tokens_per_minute)
         self.tokens = max(self.prompt_tokens, tokens)
         if self.prices:
-            self.prompt_nanos = self.prices.uncached_nanos(self.prompt_tokens, 0)
+            self.prompt_nanos = self.prices.uncached_nanos(self.prompt_tokens, 0) + self.unit_nanos
             output_nanos = self.prices.uncached_nanos(0, self.output_tokens)
             least_budget = min(filter(None, cost_budgets(self.limits)))
             self.nanos = self.prompt_nanos + _reserved_output(self.prompt_nanos, output_nanos, least_budget)

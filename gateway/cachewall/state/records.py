@@ -8,8 +8,11 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
+from cachewall.dialects.usage import NO_UNITS, Units
+
 KEEP_TALLIES_DAYS = 400
 NO_PROMPT_SENT = "no_prompt_sent"  # the protection of a request for which no model was run
+BATCHED = "batched"  # that of a line of a batch on a shared account, which is neither proven nor held
 
 _DAY_S = 86400
 
@@ -87,11 +90,13 @@ class Tally(NamedTuple):
     counts: Counts = Counts()
     budget_nanos: int = 0  # what the tenant's budgets in money were charged
     last_at: float = 0
+    units: Units = NO_UNITS
 
     def plus(self, other: Self) -> "Tally":
         """Add two tallies."""
         counts = self.counts.plus(other.counts)
-        return Tally(counts, self.budget_nanos + other.budget_nanos, max(self.last_at, other.last_at))
+        last_at = max(self.last_at, other.last_at)
+        return Tally(counts, self.budget_nanos + other.budget_nanos, last_at, self.units.plus(other.units))
 
 
 def sum_tallies(rows: Iterable[tuple[TallyKey, Tally]]) -> dict[TallyKey, Tally]:
@@ -111,6 +116,7 @@ class Attribution(NamedTuple):
     protection: str = ""
     route: str = ""
     budget_nanos: int = 0
+    units: Units = NO_UNITS
 
 
 class RequestRecord(Struct, array_like=True, gc=False):

@@ -148,6 +148,10 @@ class RedisStore:
         values = await self._client.call("HMGET", f"{PREFIX}documents:{collection}", *keys)
         return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
+    async def swap_document(self, collection: str, key: str, expected: bytes, value: bytes) -> bool:
+        """Replace a document if it is as expected, and return whether it was. Empty bytes stand for none."""
+        return bool(await self._client.run_script(redis_scripts.SWAP_DOCUMENT, collection, key, expected, value))
+
     async def add_documents_once(self, collection: str, values: Mapping[str, bytes]) -> None:
         """Add each document unless its key has been added in the last 35 days, even if it was then deleted."""
         await self._client.run_script(redis_scripts.ADD_DOCUMENTS_ONCE, collection, *chain(*values.items()))

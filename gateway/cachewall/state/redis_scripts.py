@@ -275,6 +275,20 @@ end
 redis.call('HINCRBY', PREFIX .. 'meta', 'changes:' .. collection, 1)
 """)
 
+# Replaces one document if it is as expected. Returns 1 if so, and otherwise 0. An empty text stands for none.
+SWAP_DOCUMENT = _script("""
+local collection, field, expected, value = unpack(ARGV)
+
+local key = PREFIX .. 'documents:' .. collection
+if (redis.call('HGET', key, field) or '') ~= expected then return 0 end
+if value == '' then
+    redis.call('HDEL', key, field)
+else
+    redis.call('HSET', key, field, value)
+end
+return 1
+""")
+
 # Adds documents whose keys are new. After the collection come pairs of a key and its JSON.
 ADD_DOCUMENTS_ONCE = _script("""
 for i = 2, #ARGV, 2 do

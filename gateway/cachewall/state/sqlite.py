@@ -215,6 +215,19 @@ class SqliteStore:
         db.execute(_COUNT_WRITE, [collection])
 
     @_transaction
+    def swap_document(self, collection: str, key: str, expected: bytes, value: bytes) -> bool:
+        """Replace a document if it is as expected, and return whether it was. Empty bytes stand for none."""
+        db = self._db
+        db.execute("BEGIN IMMEDIATE")
+        if _split_pairs(db.execute(_READ_SOME_DOCUMENTS, [collection, _as_json([key])])).get(key, b"") != expected:
+            return False
+        if value:
+            db.execute("REPLACE INTO documents VALUES (?, ?, ?)", [collection, key, value])
+        else:
+            db.execute("DELETE FROM documents WHERE collection = ? AND key = ?", [collection, key])
+        return True
+
+    @_transaction
     def add_documents_once(self, collection: str, values: Mapping[str, bytes]) -> None:
         """Add each document unless its key has been added in the last 35 days, even if it was then deleted."""
         until = time.time() + _ADDED_ONCE_S

@@ -12,6 +12,7 @@ from cachewall.config.settings import Settings
 from cachewall.config.values import RedisUrl
 from cachewall.state.evidence_log import ProofLog
 from cachewall.state.exposure import ExposureLog
+from cachewall.state.file_index import FileIndex
 from cachewall.state.ledger import Ledger
 from cachewall.state.limiter import Limiter, SharedLimits
 from cachewall.state.mirror import Mirror
@@ -61,6 +62,7 @@ class State:
         self.exposure = ExposureLog(self.store, self.writer)
         self.proof_log = ProofLog(self.store, self.writer)
         self.tenants = TenantCopy(self.store)
+        self.file_index = FileIndex(self.store)
         self.after_tenant_sync: Callable[[], Awaitable[None]] | None = None  # puts the copy's changes in force
         self._spool_error_logged = False
         self._outage_logged = False

@@ -92,6 +92,12 @@ class Store(Protocol):
     async def read_some_documents(self, collection: str, keys: Collection[str]) -> dict[str, bytes]:
         """Return those of the documents with these keys that a collection has."""
 
+    async def swap_document(self, collection: str, key: str, expected: bytes, value: bytes) -> bool:
+        """Replace a document if it is as expected, and return whether it was. Empty bytes stand for none.
+
+        It raises no revision, so it suits collections that no process keeps a copy of.
+        """
+
     async def add_documents_once(self, collection: str, values: Mapping[str, bytes]) -> None:
         """Add each document unless its key has been added in the last 35 days, even if it was then deleted."""
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct, field
 
-from cachewall.dialects.usage import Usage
+from cachewall.dialects.usage import Units, Usage
 
 Readings = Callable[[], Iterable[tuple[float, Mapping[str, str]]]]  # returns a gauge's values, each with its labels
 
@@ -29,6 +29,7 @@ class Attempt(Struct, gc=False):
     error: str | None = None  # a status, `timeout` or an error's code
     cause: str | None = None  # why it failed, in the gateway's own words
     usage: Usage | None = None
+    units: Units | None = None  # if the reply says
     accepted: bool = False  # The upstream answered with a 2xx.
     lost_output_tokens: int | None = None  # an estimate, if it generated a reply that could not be passed on
 

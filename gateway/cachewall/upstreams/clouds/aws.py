@@ -9,7 +9,6 @@ from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import NoCredentialsError
 from botocore.session import Session
-from botocore.utils import InstanceMetadataFetcher
 
 from cachewall.config.clouds import AwsIdentity, region_in
 from cachewall.config.settings import Upstream
@@ -78,13 +77,13 @@ class AwsSource:
             return providers.EnvProvider().load()
         if source == "container":
             return providers.ContainerProvider().load()
-        if source == "instance":
-            return providers.InstanceMetadataProvider(InstanceMetadataFetcher(timeout=_TIMEOUT_S)).load()
         session = Session(profile=self._identity.profile)
         session.set_default_client_config(self._client_settings)
         if source == "web_identity":
             return providers.AssumeRoleWithWebIdentityProvider(dict, session.create_client, profile_name="").load()
         resolver = session.get_component("credential_provider")
+        if source == "instance":
+            return resolver.get_provider("iam-role").load()
         for ambient_source in ("container-role", "iam-role"):  # A profile that wants one of these names it itself.
             resolver.remove(ambient_source)
         return resolver.load_credentials()
