@@ -30,7 +30,7 @@ agents: .venv/.dev ## Current Claude Code, Codex and Vercel AI SDK through the g
 	npm install --prefix $(AGENTS) --engine-strict $(AGENT_PACKAGES:%=%@latest)
 	npm list --prefix $(AGENTS)
 	AGENTS=$(AGENTS) unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
-		$(BIN)/pytest tests/agents/trial.py tests/agents/translated_trial.py -v --basetemp $(AGENTS)/runs $(ARGS)
+		$(BIN)/pytest tests/agents/*trial.py -v --basetemp $(AGENTS)/runs $(ARGS)
 
 fuzz: .venv/.dev ## A minute for each parser; ARGS go to libFuzzer
 	$(BIN)/python -m tests.fuzz | xargs -I TARGET $(BIN)/python -m tests.fuzz TARGET -max_total_time=60 $(ARGS)

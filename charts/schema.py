@@ -3,7 +3,6 @@
 Run it as `python -m charts.schema`.
 """
 
-from cachewall.config.network import HeaderValue, NamedFile, ProxyUrl
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import yaml
 
 from cachewall.config.declared_text import DeclaredText, DeclaredTools
+from cachewall.config.network import HeaderValue, NamedFile, ProxyUrl
 from cachewall.config.policy import Policy
 from cachewall.config.settings import Settings, Upstream
 from cachewall.config.values import Secret

@@ -31,6 +31,13 @@ limits:
   concurrency: 256
   max_prompt_tokens: unlimited
 
+storage:                       # for files and batches
+  files: 1000
+  bytes: 10737418240
+  days: 30
+  open_batches: 20
+  queued_tokens: 100000000
+
 # credentials:                 # the tenant's own account at an upstream
 #   pool:
 #     api_key: {env: ACME_POOL_KEY}

@@ -42,7 +42,7 @@ class ScriptedModel(StandIn):
         self._numbers = itertools.count()
 
     async def _answer(self, request, body):
-        write = _WRITERS.get(request.path)
+        write = WRITERS.get(request.path)
         number = next(self._numbers)
         if write is None or number >= MOST_REQUESTS:
             return web.json_response({"error": {"message": "The script has no answer."}}, status=400)
@@ -125,4 +125,4 @@ def _messages(turn, number, request):
     return whole, events
 
 
-_WRITERS = {"/v1/chat/completions": _chat, "/v1/responses": _responses, "/v1/messages": _messages}
+WRITERS = {"/v1/chat/completions": _chat, "/v1/responses": _responses, "/v1/messages": _messages}

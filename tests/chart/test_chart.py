@@ -2,9 +2,12 @@ import base64
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
+from contextlib import suppress
 
+import httpx
 import pytest
 import yaml
 
@@ -14,11 +17,15 @@ from cachewall.config.scanner import read_content
 from cachewall.tenants.keys import hash_key
 from charts.schema import CHART, schema
 from tests.support.auditing import Hosted
+from tests.support.clouds import REGION, Bedrock, Vertex, assumed_role
 from tests.support.cluster import api_server, run
 from tests.support.deployment import ADMIN, Caller, key_of
 from tests.support.manual import ROOT, examples, run_example
+from tests.support.network import Authority
+from tests.support.provider import ANSWER
 from tests.support.redis import RedisServer
 from tests.support.servers import CACHEWALL, cachewall, eventually, free_port, process, program, status_of
+from tests.support.standin import StandIn
 
 pytestmark = pytest.mark.slow
 
@@ -72,9 +79,11 @@ def as_on_a_node(space, pod, root, moved):
         (folder := root / mount["mountPath"].lstrip("/")).mkdir(parents=True)
         for source in volume.get("projected", {}).get("sources", [volume]):
             files = space.get("configmap", source["configMap"]["name"]).get("data", {}) if "configMap" in source else {}
-            for name, text in (
-                secret_of(space, source["secret"]["secretName"]) if "secret" in source else files
-            ).items():
+            if "secret" in source:
+                files = secret_of(space, source["secret"]["secretName"])
+            if token := source.get("serviceAccountToken"):
+                files = {token["path"]: "token-of-the-pod"}
+            for name, text in files.items():
                 (folder / name).write_text(local(text))
     for variable in container.get("env", ()):
         named = variable.get("valueFrom", {}).get("secretKeyRef")
@@ -83,7 +92,7 @@ def as_on_a_node(space, pod, root, moved):
     return [f"{root}{argument}" if argument.startswith("/") else argument for argument in container["args"]], env
 
 
-@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize("example", sorted(EXAMPLES.keys() - {"bedrock-and-vertex"}))
 def test_each_example_installs_upgrades_rolls_back_and_serves(cluster, example, provider, tmp_path, cleanup):
     space, values = cluster.restricted(example), ["-f", EXAMPLES[example], *KEYED]
     space.helm("install", "cachewall", CHART, *values)
@@ -138,9 +147,69 @@ def test_each_example_installs_upgrades_rolls_back_and_serves(cluster, example, 
     subprocess.run([sys.executable, *hook["spec"]["containers"][0]["command"][1:], address], check=True)
 
 
+def test_the_example_for_the_clouds_signs_in_with_the_pods_identity_and_serves_tls(cluster, tmp_path, cleanup):
+    bedrock, vertex, aws, google = map(cleanup.enter_context, (Bedrock(), Vertex(), StandIn(), StandIn()))
+    aws.replies(assumed_role())
+    google.replies({"access_token": "federated", "expires_in": 3600})
+    vertex.tokens = {"federated"}
+    token = tmp_path / "node/cachewall/identity/token"
+    federation = {
+        "type": "external_account",
+        "audience": "//iam.googleapis.com/projects/123456789/locations/global/workloadIdentityPools/eks/providers/prod",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": google.url + "/token",
+        "credential_source": {"file": str(token)},
+    }
+    authority = Authority(tmp_path)
+    own = authority.issue("own")
+
+    space = cluster.restricted("clouds")
+    space.kubectl("create", "secret", "generic", "google", f"--from-literal=credentials.json={json.dumps(federation)}")
+    space.kubectl("create", "secret", "tls", "own", "--cert", own["cert"], "--key", own["key"])
+    changes = f"tls.secret=own,config.upstreams.bedrock.region={REGION}"
+    space.helm("install", "cachewall", CHART, "-f", EXAMPLES["bedrock-and-vertex"], *KEYED, "--set", changes)
+    assert "eks.amazonaws.com/role-arn" in space.get("serviceaccount", "cachewall")["metadata"]["annotations"]
+    pod = space.get("deployment", "cachewall")["spec"]["template"]["spec"]
+    assert pod["containers"][0]["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
+
+    address = f"127.0.0.1:{free_port()}"
+    moved = {
+        r"https://bedrock\S+": bedrock.root,
+        r"https://aiplatform\S+": vertex.url,
+        "0.0.0.0:8080": address,
+        "0.0.0.0:8081": "127.0.0.1:0",
+    }
+    args, env = as_on_a_node(space, pod, tmp_path / "node", moved)
+    env |= {  # EKS adds the first two to the pod.
+        "AWS_ROLE_ARN": "arn:aws:iam::123456789012:role/cachewall",
+        "AWS_WEB_IDENTITY_TOKEN_FILE": str(token),
+        "AWS_ENDPOINT_URL_STS": aws.root,
+    }
+    log = tmp_path / "gateway.log"
+    cleanup.enter_context(process([*CACHEWALL, *args], log, env=os.environ | env))
+    trusting = httpx.Client(base_url=f"https://{address}", verify=ssl.create_default_context(cafile=authority.path))
+    gateway = cleanup.enter_context(trusting)
+
+    def is_ready():
+        with suppress(httpx.ConnectError):
+            return gateway.get("/readyz").status_code == 200
+
+    eventually(is_ready)
+    for model, cloud in (("claude", bedrock), ("gemini", vertex)):
+        body = {"model": model, "messages": [{"role": "user", "content": f"Hello, {model}"}], "max_tokens": 9}
+        reply = gateway.post("/v1/chat/completions", json=body, headers={"authorization": f"Bearer {key_of('acme')}"})
+        assert reply.json()["choices"][0]["message"]["content"] == ANSWER
+        assert any(f"Hello, {model}" in prompt for prompt in cloud.prompts)
+    assert b"token-of-the-pod" in aws.seen[0].raw
+    assert b"token-of-the-pod" in google.seen[0].raw
+    hook = yaml.safe_load(space.helm("get", "hooks", "cachewall"))
+    subprocess.run([sys.executable, *hook["spec"]["containers"][0]["command"][1:], address], check=True)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
+        ("tls.secret=own,serviceMonitor.enabled=true", "tls.serverName"),
         ("replicaCount=2", "need Redis"),
         ("autoscaling.enabled=true", "need Redis"),
         ("image.repository=", "no image is published"),

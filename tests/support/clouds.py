@@ -5,6 +5,7 @@ import json
 import re
 import struct
 import zlib
+from datetime import UTC, datetime, timedelta
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -26,7 +27,12 @@ FRAMES = "application/vnd.amazon.eventstream"
 _AUTHORIZATION = re.compile(
     r"AWS4-HMAC-SHA256 Credential=(\w+)/\d+/[\w-]+/[\w-]+/\w+, SignedHeaders=(\S+), Signature=(\w+)"
 )
-_KNOWN_BETAS = ("context-management-2025-06-27", "interleaved-thinking-2025-05-14", "effort-2025-11-24")
+_KNOWN_BETAS = (
+    "context-management-2025-06-27",
+    "interleaved-thinking-2025-05-14",
+    "effort-2025-11-24",
+    "token-counting-2024-11-01",
+)
 
 
 def frame(payload, **headers):
@@ -53,6 +59,19 @@ def exception_frame(name, message):
 
 def aws_error(name, status, message):
     return web.json_response({"message": message}, status=status, headers={"x-amzn-errortype": f"{name}:http://aws/"})
+
+
+def assumed_role():
+    """What AWS's token service answers for a web identity."""
+    role = {
+        "AccessKeyId": "ASIDFORTESTS",
+        "SecretAccessKey": AWS_KEYS["ASIDFORTESTS"],
+        "SessionToken": "session",
+        "Expiration": (datetime.now(UTC) + timedelta(hours=1)).isoformat(),
+    }
+    members = "".join(f"<{key}>{value}</{key}>" for key, value in role.items())
+    result = f"<AssumeRoleWithWebIdentityResult><Credentials>{members}</Credentials></AssumeRoleWithWebIdentityResult>"
+    return f"<AssumeRoleWithWebIdentityResponse>{result}</AssumeRoleWithWebIdentityResponse>".encode()
 
 
 def events_in(named_events):

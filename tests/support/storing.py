@@ -1,4 +1,4 @@
-"""A stand-in for one OpenAI, Azure or Anthropic account with files and batches. Whoever has its key reaches them all."""
+"""A stand-in for one OpenAI, Azure or Anthropic account with files and batches. Its key reaches them all."""
 
 import itertools
 import json

@@ -21,3 +21,6 @@ config:
   models:
     claude: {upstream: bedrock, name: "us.anthropic.claude-sonnet-4-5-20250929-v1:0", fallbacks: [gemini]}
     gemini: {upstream: vertex, name: gemini-2.5-flash}
+tenants:
+  acme:
+    api_keys: []   # the sha256: line from `cachewall key`

@@ -14,7 +14,7 @@ from cachewall.tenants.managed.stored_policy import STORED_KEY
 
 Json = dict[str, Any]
 
-_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Decimal: "number"}
+_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Decimal: "number", float: "number"}
 _TEXT: Json = {"type": "string"}
 _OPTIONAL_TEXT: Json = {"type": ["string", "null"]}
 _COUNT = {"type": "integer", "minimum": 0}

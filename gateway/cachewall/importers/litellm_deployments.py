@@ -8,14 +8,24 @@ from urllib.parse import urlsplit
 
 from cachewall.config.values import Secret, integer_parser, parse_number, parse_price, parse_seconds, url
 from cachewall.importers.entries import Entry
+from cachewall.importers.litellm_clouds import READERS
 from cachewall.importers.litellm_providers import PROVIDERS, Provider, split_model
+from cachewall.providers.kinds import KINDS
 
 Json = dict[str, Any]
 
 parse_count = integer_parser(1)
 parse_retries = integer_parser(0, 10)
 
-_SERVED_MODES = ("", "chat", "completion", "embedding", "responses")
+_TEXT_MODES = ("", "chat", "completion", "responses")
+_OTHER_MODES = {  # each with its dialect
+    "embedding": "embeddings",
+    "moderation": "moderations",
+    "rerank": "rerank",
+    "audio_transcription": "transcriptions",
+    "audio_speech": "speech",
+    "image_generation": "images",
+}
 _PRICES = {
     "input": "input_cost_per_token",
     "output": "output_cost_per_token",
@@ -59,13 +69,19 @@ def read_deployment(entry: Entry, credentials: dict[str, Entry], defaults: Json)
         raise ValueError("cachewall has no wildcards, since it proves each model; list those that you use")
     if provider_name not in PROVIDERS:
         raise ValueError(f"cachewall cannot call the provider {provider_name or 'that this model implies'}")
-    if info.at("mode").text not in _SERVED_MODES:
-        raise ValueError("cachewall serves only text generation and embeddings")
+    mode = info.at("mode").text
+    if mode not in (*_TEXT_MODES, *_OTHER_MODES):
+        raise ValueError("cachewall has no route for its `mode`")
 
     provider = PROVIDERS[provider_name]
+    cloud = READERS[provider.kind](name, parameter) if provider.kind in READERS else None
+    if cloud:
+        name, provider = cloud.name, provider._replace(url=cloud.url)
     base_url = _base_url(parameter("api_base", "base_url"), provider)
     if provider.kind == "openai" and not (urlsplit(base_url).hostname or "").endswith("api.openai.com"):
         provider = Provider("generic")  # It only speaks OpenAI's API, and OpenAI's key is not for it.
+    if mode in _OTHER_MODES and _OTHER_MODES[mode] not in KINDS[provider.kind].dialects:
+        raise ValueError(f"cachewall has no {_OTHER_MODES[mode]} on the kind {provider.kind}")
     for carried in (
         entry.at("model_name"),
         parameters.at("model"),
@@ -75,6 +91,9 @@ def read_deployment(entry: Entry, credentials: dict[str, Entry], defaults: Json)
         carried.carry()
 
     upstream = {"kind": provider.kind, **defaults}
+    if cloud:
+        upstream |= cloud.sign_in
+        parameters.at("model").carry(cloud.advice)
     if provider.kind == "azure":
         upstream["api_version"] = parameter("api_version").take(_azure_version)
     retries = parameters.at("num_retries", "max_retries").take(parse_retries)
@@ -94,7 +113,7 @@ def read_deployment(entry: Entry, credentials: dict[str, Entry], defaults: Json)
         "prices": _prices(parameters, info),
     }
     if provider.kind == "generic":  # LiteLLM calls no other route of such a server.
-        model["dialects"] = ["embeddings"] if info.at("mode").text == "embedding" else ["chat", "embeddings"]
+        model["dialects"] = [_OTHER_MODES[mode]] if mode in _OTHER_MODES else ["chat", "embeddings"]
     return Deployment(
         entry, model_name, base_url, _key(parameter("api_key"), provider), _given(upstream), _given(model)
     )

@@ -143,9 +143,10 @@ def _judge_by_proofs(dialect: Dialect, status: RouteStatus, form: Form) -> _Judg
     """Call a request proven only if each of its shapes is proven in its layout, on every replica."""
     if status.mechanism == "none":
         return _Judgement("none", "this path has no working salt, and cannot be marked")
+    if dialect.is_single_purpose:
+        return _Judgement("unproven", "its replies report no cache counts, so no probe can prove the salt")
     if dialect.work != "generation":
-        subject = "its replies" if dialect.is_single_purpose else "embeddings"
-        return _Judgement("unproven", f"{subject} report no cache counts, so no probe can prove the salt")
+        return _Judgement("unproven", "embeddings report no cache counts, so no probe can prove the salt")
     if form.uncovered and status.mechanism == "marker" and not _first_unproven(status.coverage, form):
         return _Judgement("unproven", f"{form.uncovered} may come ahead of the marker")
     return _judge_form(status.coverage, form, f"the {status.mechanism} is proven")

@@ -148,7 +148,8 @@ _GEMINI = Kind(
 )
 _CLOUD_BETAS = (
     *("compact-*", "computer-use-*", "context-1m-*", "context-management-*", "dangerous-tool-use-*"),
-    *("interleaved-thinking-*", "thinking-binding-controls-*", "thinking-display-updates-*", "tool-search-tool-*"),
+    *("interleaved-thinking-*", "thinking-binding-controls-*", "thinking-display-updates-*"),
+    *("token-counting-*", "tool-search-tool-*"),
 )
 _WHOLE_AWS_ACCOUNT = "at least the whole AWS account in that region"
 _NOT_CLAUDE = "(?!.*(anthropic|claude))"

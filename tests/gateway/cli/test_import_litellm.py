@@ -163,3 +163,45 @@ def test_the_result_serves_a_request(run_import, tmp_path, upstream, labelled_pr
         "served",
         "Bearer the-upstreams-key",
     )
+
+
+def test_models_on_the_clouds_carry_over_with_their_way_to_sign_in(run_import, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDFORTESTS")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    (tmp_path / "google.json").write_text('{"type": "service_account"}')
+    said = run_import("""\
+model_list:
+  - model_name: profile
+    litellm_params: {model: bedrock/converse/us.anthropic.claude-x, aws_region_name: us-west-2, aws_profile_name: prod}
+  - model_name: keys
+    litellm_params: {model: bedrock/anthropic.claude-x, aws_region_name: eu-west-1, aws_access_key_id: AKID-in-the-file}
+  - model_name: file
+    litellm_params:
+      {model: vertex_ai/gemini-2.5-pro, vertex_project: acme, vertex_location: global, vertex_credentials: google.json}
+  - model_name: pod
+    litellm_params: {model: vertex_ai/claude-x@1, vertex_project: acme, vertex_location: us-east5}
+  - model_name: nowhere
+    litellm_params: {model: vertex_ai/gemini-2.5-pro, vertex_project: acme}
+  - model_name: vectors
+    litellm_params: {model: vertex_ai/text-embedding-005, vertex_project: acme, vertex_location: global}
+    model_info: {mode: embedding}
+  - model_name: ear
+    litellm_params: {model: openai/whisper, api_base: "http://127.0.0.1:9/v1"}
+    model_info: {mode: audio_transcription}
+""")
+    settings = load_config(tmp_path / "out/cachewall.yaml").settings
+    upstreams = {name: settings.upstreams[model.upstream] for name, model in settings.models.items()}
+    assert {name: upstream.urls[0].url for name, upstream in upstreams.items()} == {
+        "profile": "https://bedrock-runtime.us-west-2.amazonaws.com",
+        "keys": "https://bedrock-runtime.eu-west-1.amazonaws.com",
+        "file": "https://aiplatform.googleapis.com/v1/projects/acme/locations/global",
+        "pod": "https://us-east5-aiplatform.googleapis.com/v1/projects/acme/locations/us-east5",
+        "ear": "http://127.0.0.1:9/v1",
+    }
+    assert (settings.models["profile"].name, upstreams["profile"].aws.profile) == ("us.anthropic.claude-x", "prod")
+    assert (upstreams["keys"].aws.source, upstreams["pod"].google.source) == ("environment", "metadata")
+    assert upstreams["file"].google.file.path == tmp_path / "google.json"
+    assert settings.models["ear"].dialects == ("transcriptions",)
+    for remark in ("the variable AWS_ACCESS_KEY_ID", "as the machine or pod", "`vertex_location`", "no embeddings"):
+        assert remark in said
+    assert "in-the-file" not in said

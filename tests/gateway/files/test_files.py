@@ -205,7 +205,7 @@ def test_an_upstreams_error_shows_nothing_of_the_account(on_account, account):
 
 def test_while_the_store_is_down_nothing_is_uploaded(on_account, account, redis):
     gateway = on_account(settings={"state": redis.url})
-    redis.stop()
+    redis.kill()
     reply = upload(gateway, PDF, purpose="user_data")
     assert (reply.status_code, account.files) == (503, {})
 
@@ -220,8 +220,11 @@ def test_a_large_file_passes_both_ways_in_little_memory_and_leaves_no_plain_text
     sharing = gateway.gateway.sharing
     on_disk, peaks = [], []
 
+    def read_scratch_files():
+        return [path.read_bytes() for path in Path("/proc/self/fd").iterdir() if _is_scratch(path, tmp_path)]
+
     async def look_then_upload(request, real=account._upload):
-        on_disk.extend(path.read_bytes() for path in Path("/proc/self/fd").iterdir() if _is_scratch(path, tmp_path))
+        on_disk.extend(read_scratch_files())
         own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/cachewall*/*")])
         peaks.append(sum(each.size for each in own.statistics("filename")))
         tracemalloc.stop()

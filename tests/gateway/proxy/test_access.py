@@ -53,7 +53,7 @@ def test_another_tenants_model_looks_like_none_at_all(deploy, upstream):
 
 
 def test_other_routes_are_refused_and_health_needs_no_key(gateway, upstream):
-    for path in ("/metrics", "/v1/files", "/tokenize", "/generate", "/v1/chat/completions/%2e%2e/x", "/"):
+    for path in ("/metrics", "/v1/vector_stores", "/tokenize", "/generate", "/v1/chat/completions/%2e%2e/x", "/"):
         reply = gateway.post(path, json=BODY)
         assert (reply.status_code, reply.json()["error"]["code"]) == (404, "not_found")
     assert gateway.http.get("/v1/chat/completions", headers=gateway.auth("a")).status_code == 405

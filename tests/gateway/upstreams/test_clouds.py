@@ -27,6 +27,7 @@ from tests.support.clouds import (
     REGION,
     Bedrock,
     Vertex,
+    assumed_role,
     aws_error,
     chunk_frame,
     exception_frame,
@@ -312,12 +313,8 @@ class TestSigningIn:
             "The upstream refused the gateway's own account.",
         )
 
-    def test_web_identity(self, on_bedrock, bedrock, issuer, role, monkeypatch, tmp_path, aws_keys):
-        members = "".join(f"<{key}>{value}</{key}>" for key, value in (role | {"SessionToken": "session"}).items())
-        result = (
-            f"<AssumeRoleWithWebIdentityResult><Credentials>{members}</Credentials></AssumeRoleWithWebIdentityResult>"
-        )
-        issuer.replies(f"<AssumeRoleWithWebIdentityResponse>{result}</AssumeRoleWithWebIdentityResponse>".encode())
+    def test_web_identity(self, on_bedrock, bedrock, issuer, monkeypatch, tmp_path, aws_keys):
+        issuer.replies(assumed_role())
         (tmp_path / "token").write_text("token-of-the-pod")
         monkeypatch.setenv("AWS_ENDPOINT_URL_STS", issuer.root)
         monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/gateway")

@@ -60,6 +60,8 @@ def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_no
         ["/v1/messages/count_tokens", "/v1/responses/input_tokens"], json_route({}, 404)
     )
     for dialect, field in KINDS[kind].dialects.items():
+        if dialect not in PATHS:  # The routes with a single purpose have a test of their own.
+            continue
         mine = dict.fromkeys(
             ["cache_salt", "user_id", "prompt_cache_key", "user", "prompt_cache_isolation_key"], "mine"
         )
@@ -69,7 +71,7 @@ def test_every_kind_and_dialect_is_partitioned_by_a_salt_or_the_marker_and_by_no
         }
         for tenant in "aab":
             gateway.post(PATHS[dialect], tenant, {"x-prompt-cache-isolation-key": "mine"}, json=plain(dialect, **mine))
-        first, again, other = upstream.seen[-3:]
+        first, again, other = [seen for seen in upstream.seen if "count-tokens" not in seen.path][-3:]
         assert first.raw == again.raw
         assert "mine" not in f"{first.raw}{first.headers}"
         assert key_of("a") not in str(first)

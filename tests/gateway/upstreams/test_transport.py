@@ -217,10 +217,13 @@ def test_no_cookie_is_kept_no_redirect_followed_no_proxy_used_and_no_url_logged(
 
 
 @both_transports
-def test_a_compressed_body_is_not_expanded(transport_class):
-    packed = gzip.compress(bytes(10_000_000))
-    head = b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ncontent-length: %d\r\n\r\n" % len(packed)
-    assert answers([head, packed], calls=1, transport_class=transport_class)[0] == [packed]
+def test_a_compressed_body_is_expanded_only_up_to_the_limit_on_size(transport_class):
+    def packed(body):
+        data = gzip.compress(body)
+        return b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ncontent-length: %d\r\n\r\n" % len(data) + data
+
+    assert answers([packed(b"mine")], calls=1, transport_class=transport_class)[0] == [b"mine"]
+    assert failure(packed(bytes(10_000_000)), transport_class=transport_class).cause == TOO_LARGE
 
 
 @both_transports

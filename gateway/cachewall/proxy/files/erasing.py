@@ -21,9 +21,8 @@ class ErasedObjects:
     """What became of a tenant's files and batches, by replica."""
 
     deleted: Counter[str] = field(default_factory=Counter)
-    cancelled: Counter[str] = field(
-        default_factory=Counter
-    )  # A running gateway deletes these once it has charged them.
+    # A running gateway deletes these once it has charged them.
+    cancelled: Counter[str] = field(default_factory=Counter)
     failures: dict[str, str] = field(default_factory=dict)
 
 
