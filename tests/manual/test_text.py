@@ -9,6 +9,7 @@ import yaml
 
 from cachewall.config.load import load_config
 from tests.support.manual import PAGES, ROOT, examples, with_example_hash
+from tests.support.network import Authority
 from tests.support.servers import cachewall
 
 
@@ -47,6 +48,8 @@ def test_each_yaml_example_loads_in_its_place(text, tmp_path, monkeypatch):
     (tmp_path / "secrets").mkdir()
     for name in re.findall(r"\{file: (secrets/[\w.]+)\}", text):
         (tmp_path / name).write_text(name * 4)
+    (tmp_path / "certs").mkdir()
+    Authority(tmp_path / "certs", "corp").issue("gateway")
     (tmp_path / "prompts").mkdir()
     for name in re.findall(r"\{file: (prompts/[\w.-]+)\}", text):
         (tmp_path / name).write_text("[]")  # It does as a text, and as a list of tools.

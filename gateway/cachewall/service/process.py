@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from cachewall.admin.app import AdminApp
 from cachewall.admin.tenants import LevelGauge
 from cachewall.config.load import Config
 from cachewall.probes.prober import Prober
@@ -113,6 +112,8 @@ async def gateway_service(
         is_tls = certificate.context is not None
         urls = {"url": url_of(listeners.tenants, is_tls=is_tls)}
         if listeners.admin:
+            from cachewall.admin.app import AdminApp  # only now, since its templates take memory
+
             urls["admin_url"] = url_of(listeners.admin, is_tls=is_tls)
             own_private = [listener for index, listener in enumerate(listeners.private) if index == worker]
             sibling_urls = [url_of(listener) for listener in listeners.private if listener not in own_private]

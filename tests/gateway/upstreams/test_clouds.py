@@ -435,3 +435,4 @@ def test_a_gateway_with_no_cloud_imports_no_clouds_library():
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "cachewall.upstreams.client" in modules
     assert not [name for name in modules if name.startswith(("botocore", "google.auth", "google.oauth2", "azure"))]
+    assert not {"rich", "pygments", "jinja2"} & set(modules)
