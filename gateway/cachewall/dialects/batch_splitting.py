@@ -14,6 +14,7 @@ _NEXT_REQUEST = re.compile(rb"\s*+(,?)\s*+\{")
 _UNTIL_BRACE_OR_STRING = re.compile(rb'[^"{}]*+')
 _INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _MAX_GAP_BYTES = 4096  # around the requests
+_KEPT_START_BYTES = 4096
 _NOT_REQUESTS = 'The request body must be {"requests": [...]}, with an object for each request and nothing else.'
 
 
@@ -22,6 +23,7 @@ class Item(NamedTuple):
 
     number: int
     data: bytes
+    is_cut: bool = False  # It was too large, and this is only its start.
 
 
 class LineSplitter:
@@ -51,6 +53,26 @@ class LineSplitter:
         line = bytes(self.pending).strip()
         self.pending.clear()
         return [Item(self.count, line)] if line else []
+
+
+class CuttingLineSplitter(LineSplitter):
+    """Splits JSON Lines, and keeps only the start of one that is over a limit."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        super().__init__()
+        self._limit_bytes = limit_bytes
+        self._is_cut = False
+
+    def feed(self, data: bytes) -> list[Item]:
+        items = super().feed(data)
+        if self._is_cut or len(self.pending) > self._limit_bytes:
+            self._is_cut = True
+            del self.pending[_KEPT_START_BYTES:]
+        return items
+
+    def finish(self) -> list[Item]:
+        is_cut, self._is_cut = self._is_cut, False
+        return [item._replace(is_cut=is_cut) for item in super().finish()]
 
 
 class SavedLineSplitter(LineSplitter):

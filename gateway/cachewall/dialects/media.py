@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import struct
 from typing import Literal, NamedTuple
 
 import imagesize
@@ -29,6 +30,8 @@ _VIDEO_TOKENS = 32768
 _AUDIO_TOKENS_PER_S = 50
 _MIN_AUDIO_TOKENS = 1500
 _COMPRESSED_AUDIO_BYTES_PER_S = 2000
+_MAX_WAV_CHUNKS = 32
+_WAV_FORMAT = struct.Struct("<10xHIIHH")
 
 _PAGE_TOKENS = 3000
 _FILE_BYTES_PER_TOKEN = 16
@@ -128,18 +131,31 @@ def _image_tokens(dimensions: _Dimensions | None) -> int:
     return max(_MIN_IMAGE_TOKENS, patches, small_patches)
 
 
-def wav_bytes_per_second(data: bytes) -> int | None:
-    """Return the lower of the two rates that a WAV file's header gives, or None for any other file."""
-    if not data.startswith(b"WAVEfmt ", 8):
+class WavRates(NamedTuple):
+    """The bytes in a second of sound, as a WAV file's header gives them. Plain samples make them equal."""
+
+    of_samples: int
+    of_frames: int
+    stated: int
+
+
+def wav_rates(data: bytes) -> WavRates | None:
+    """Return the rates of a WAV file, or None for any other file."""
+    if not data.startswith(b"WAVE", 8):
         return None
-    sample_rate = int.from_bytes(data[24:28], "little")
-    stated_bytes_per_s = int.from_bytes(data[28:32], "little")
-    frame_bytes = int.from_bytes(data[32:34], "little")
-    return max(1, min(sample_rate * frame_bytes, stated_bytes_per_s))
+    position = 12
+    for _ in range(_MAX_WAV_CHUNKS):  # Editors put chunks of their own ahead of the format.
+        if data.startswith(b"fmt ", position) and len(data) >= position + _WAV_FORMAT.size:
+            channels, frames_per_s, stated, frame_bytes, bits = _WAV_FORMAT.unpack_from(data, position)
+            return WavRates(frames_per_s * channels * bits // 8 or stated, frames_per_s * frame_bytes, stated)
+        size_bytes = int.from_bytes(data[position + 4 : position + 8], "little")
+        position += 8 + size_bytes + size_bytes % 2
+    return None
 
 
 def _audio_tokens(data: bytes) -> int:
-    bytes_per_s = wav_bytes_per_second(data) or _COMPRESSED_AUDIO_BYTES_PER_S
+    rates = wav_rates(data)
+    bytes_per_s = max(1, min(rates)) if rates else _COMPRESSED_AUDIO_BYTES_PER_S
     return _MIN_AUDIO_TOKENS + len(data) * _AUDIO_TOKENS_PER_S // bytes_per_s
 
 

@@ -184,7 +184,10 @@ def _batches_wall(policy: Policy, route: Route) -> Wall:
     walls = "each line passes the walls of a live request, and each result is scrubbed"
     if route.dedicated and policy.cache.scope == "tenant":
         return Wall("dedicated", walls)
-    return Wall("unproven", f"{walls}; no probe tries a batch and no hold applies, so its times are only rounded")
+    gaps = "no probe tries a batch and no hold applies, so its times are only rounded"
+    if route.kind.stores == "openai":
+        gaps += "; only chat and Responses are partitioned in one"
+    return Wall("unproven", f"{walls}; {gaps}")
 
 
 def _redaction_wall(policy: Policy) -> Wall:

@@ -23,17 +23,20 @@ class Admission:
     """Counts a request on entry, before its body is read, or raises a 429. On exit it settles the tenant's quota.
 
     A request that has entered counts as one, whatever is wrong with it. It gets into the ledger only once
-    `reserve_tokens` has let it through.
+    `reserve_tokens` has let it through. Unless it `may_spend`, it is admitted even when a budget is spent.
     """
 
-    def __init__(self, state: State, client: Downstream, caller: Caller) -> None:
+    def __init__(self, state: State, client: Downstream, caller: Caller, *, may_spend: bool = True) -> None:
         policy = caller.policy
+        limits = policy.limits
+        if not may_spend:
+            limits = replace(limits, tokens_per_day=None, tokens_per_month=None, cost_per_day=None, cost_per_month=None)
         self._caller = caller
         self._user: str | None = None
         self._tags: tuple[str, ...] = ()
         self._state = state
         self._client = client
-        self._reservation = Reservation(client.log.id, policy.tenant, policy.limits, day_of(client.log.arrived))
+        self._reservation = Reservation(client.log.id, policy.tenant, limits, day_of(client.log.arrived))
         self._with_tokens: Reservation | None = None
         self._usage_before = QuotaUsage()
 

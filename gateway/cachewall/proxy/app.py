@@ -101,6 +101,7 @@ def create_app(gateway: Gateway, follower: BatchFollower) -> ASGIApp:
 
 
 def _route_specs() -> Iterator[_RouteSpec]:
+    yield _RouteSpec(("POST",), "/v2/rerank", DIALECTS["rerank"], serve_model_request)  # Cohere's client calls this.
     stored = StoredResponse()
     for base in _BASE_PATHS:
         for dialect in (*DIALECTS.values(), *SECONDARY_PATHS):

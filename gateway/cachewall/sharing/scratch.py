@@ -79,6 +79,10 @@ class ScratchFile:
 
     async def append(self, data: bytes) -> Span:
         """Add bytes at the end, and return where they are."""
+        most_bytes = self._space.settings.total_bytes // 2
+        if self.size_bytes + len(data) > most_bytes:  # No wait would help.
+            error = ApiError("too_large", f"This gateway passes on files of at most {most_bytes} bytes.")
+            raise error.because("a file is larger than half of `scratch.total_bytes`")
         self._space.take(self._tenant, len(data))
         span = Span(self.size_bytes, len(data))
         self.size_bytes += len(data)

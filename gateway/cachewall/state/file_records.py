@@ -36,6 +36,7 @@ class BatchContent(Struct, frozen=True, kw_only=True):
     scan: bool
     show_cache: bool
     protection: str
+    quoted_canaries: tuple[bytes, ...] = ()  # the digits of those that the tenant wrote in its lines
 
     @property
     def lines(self) -> int:
@@ -74,6 +75,7 @@ class FileRecord(StoredObject, frozen=True, kw_only=True):
     media_type: str = "application/octet-stream"
     expires: float | None = None
     downloadable: bool = False
+    status: str = "processed"  # Azure takes a while to read a file.
     content: BatchContent | None = None  # if it is a batch's input or output
     batch_id: str = ""  # These two are those of the batch whose output it is.
     batch_created: float = 0
@@ -96,6 +98,7 @@ class Progress(Struct, frozen=True, kw_only=True, omit_defaults=True):
     faults: tuple[BatchFault, ...] = ()
     cancelling_at: float | None = None
     ended_at: float | None = None
+    missing_since: float | None = None  # The provider has answered nothing but 404 since then.
     is_lost: bool = False  # The provider no longer has it, or never said that it had ended.
 
 

@@ -13,6 +13,9 @@ from cachewall.providers.kinds import Kind, Rendering, kind_serving
 from cachewall.upstreams.transport import Endpoint
 from cachewall.walls.ownership import account_of
 
+# These name the operator's account, so they do not go with a tenant's own key.
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project", "anthropic-workspace-id", "x-goog-user-project")
+
 
 @dataclass(frozen=True)
 class Route:
@@ -72,7 +75,10 @@ class Route:
         """The headers that the operator has given. They may be secrets, so a tenant's own servers get none."""
         if self.has_own_servers:
             return {}
-        return self.upstream.fixed_headers()
+        headers = self.upstream.fixed_headers()
+        if self.owner:
+            return {name: value for name, value in headers.items() if name not in _ACCOUNT_HEADERS}
+        return headers
 
     @cached_property
     def keys(self) -> tuple[str, ...]:

@@ -11,6 +11,8 @@ import openai
 import pytest
 from aiohttp import web
 
+from cachewall.dialects.multipart import FormFile
+from cachewall.dialects.table import DIALECTS
 from tests.support.deployment import ADMIN, key_of
 from tests.support.servers import eventually
 from tests.support.standin import events_of
@@ -29,11 +31,11 @@ BODIES = {
 }
 
 
-def wav(seconds):
+def wav(seconds, rate=8000):
     data = io.BytesIO()
     with wave.open(data, "wb") as sound:
-        sound.setparams((1, 2, 8000, 0, "NONE", ""))
-        sound.writeframes(b"\r\n--" * 4000 * seconds)
+        sound.setparams((1, 2, rate, 0, "NONE", ""))
+        sound.writeframes(b"\r\n--" * (rate // 2) * seconds)
     return data.getvalue()
 
 
@@ -274,3 +276,18 @@ def test_their_deadlines_are_calibrated_and_a_model_of_sound_gets_no_probe(deplo
     assert eventually(lambda: gateway.run(curve()), timeout=60)
     assert gateway.status(model="voice")["level"] == "held"
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data,
+        lambda data: data[:12] + b"JUNK\x03\0\0\0abc\0" + data[12:],
+        lambda data: data[:28] + bytes(4) + data[32:],
+        lambda data: data[:28] + b"\x7f" * 6 + data[34:],
+    ],
+    ids=["plain", "an editor's chunk", "no stated rate", "inflated rates"],
+)
+def test_a_wav_files_length_follows_its_samples(change):
+    request = {"file": FormFile("a.wav", "audio/wav", change(wav(60, rate=48000)))}
+    assert DIALECTS["transcriptions"].units(request).audio_seconds == 60

@@ -204,6 +204,64 @@ def test_anothers_canary_stops_its_line_alone_and_raises_an_incident(on_account,
     assert incident.kind == "foreign_canary"
 
 
+def test_a_canary_that_the_tenant_wrote_itself_is_an_echo(on_account, account):
+    gateway = on_account()
+    gateway.chat("b")
+    account.text = theirs = re.search(r"zqx\w+", account.prompts[0])[0]
+    _, results = run_openai(gateway, account, line("echo", messages=saying(f"Repeat {theirs}")))
+    assert results["echo"]["response"]["status_code"] == 200
+    assert not gateway.gateway.probe_results.incidents.newest_first()
+
+
+def test_a_line_that_takes_no_marker_counts_as_exposed(on_account, account):
+    gateway = on_account()
+    run_openai(gateway, account, line("one"))
+    run_openai(
+        gateway,
+        account,
+        *({**line(name, "/v1/completions"), "body": {"model": "chat", "prompt": "Hi"}} for name in "xy"),
+    )
+    counts = gateway.deployment.command("evidence", "a", "--json")["requests"]
+    assert (counts["batched"], counts["exposed"]) == (1, 2)
+
+
+def test_a_result_that_is_too_large_becomes_an_error_and_the_others_stay(on_account, account, monkeypatch):
+    monkeypatch.setattr("cachewall.proxy.files.results.MAX_REPLY_BYTES", 10_000)
+    account.alter = lambda result: result | {"padding": [0] * 500_000} if result["custom_id"] == "large" else result
+    gateway = on_account()
+    _, results = run_openai(gateway, account, line("before"), line("large"), line("after"))
+    statuses = {name: result["response"]["status_code"] for name, result in results.items()}
+    assert statuses == {"before": 200, "large": 502, "after": 200}
+    assert gateway.deployment.usage()["a", "chat"].estimated_tokens > 0
+
+
+def test_the_sdk_does_not_send_a_batch_again_that_may_have_begun(on_account, account):
+    account.failing["/batches"] = (504, {})
+    client = on_account().anthropic("a").with_options(max_retries=2)
+    with pytest.raises(anthropic.InternalServerError):
+        client.messages.batches.create(requests=[entry("one")])
+    assert len(account.calls) == 1
+
+
+def test_only_the_upstreams_betas_go_with_a_batch_and_no_error_shows_a_files_own_id(deploy, account):
+    gateway = deploy(account.root, kind="anthropic", upstream={"betas": "allowed-*"})
+    file = gateway.post("/v1/files", headers=ANTHROPIC, files={"file": ("a.pdf", b"%PDF")}).json()
+    (raw_id,) = account.files
+    betas = []
+
+    async def refuse(request):
+        betas.append(request.headers["anthropic-beta"])
+        return refusal(f"{raw_id} is no document")
+
+    account._create = refuse
+    content = [{"type": "document", "source": {"type": "file", "file_id": file["id"]}}]
+    body = {"requests": [entry("one", model="chat", messages=saying(content))]}
+    reply = gateway.post("/v1/messages/batches", headers={"anthropic-beta": "allowed-1,other-1"}, json=body)
+    assert (betas, reply.headers["x-cachewall-dropped"]) == (["allowed-1"], "anthropic-beta.other-1")
+    assert "is no document" in reply.text
+    assert raw_id not in reply.text
+
+
 def test_a_result_that_cannot_be_read_becomes_an_error_and_is_charged(on_account, account):
     def damage(result):
         result["response"]["body"]["choices"] = 7
@@ -377,7 +435,7 @@ class TestCharging:
         gateway = on_account()
         batch = start_openai(gateway, line("one"))
         account.batches.clear()
-        monkeypatch.setattr(following, "_UNRECORDED_S", 0)
+        monkeypatch.setattr(following, "_MISSING_S", 0)
         assert gateway.sdk("a").batches.retrieve(batch.id).status == "expired"
         assert gateway.deployment.usage()["a", "chat"].estimated_tokens > 0
 
@@ -394,6 +452,30 @@ class TestCharging:
         account.finish()
         gateway.anthropic("a").messages.batches.retrieve(first.json()["id"])
         assert (start(900).status_code, start(10).status_code) == (429, 200)
+
+    def test_a_404_that_passes_loses_nothing(self, on_account, account, monkeypatch):
+        gateway = on_account()
+        batch = start_openai(gateway, line("one"))
+        monkeypatch.setattr(following, "_UNRECORDED_S", 0)
+        account.failing[next(iter(account.batches))] = (404, {})
+        assert gateway.sdk("a").batches.retrieve(batch.id).status == "in_progress"
+        account.failing.clear()
+        account.finish()
+        assert gateway.sdk("a").batches.retrieve(batch.id).status == "completed"
+
+    def test_a_line_with_no_limit_counts_and_a_spent_budget_keeps_no_results_back(self, on_account, account, state):
+        gateway = on_account(settings=state, tenants={"a": {"limits": {"tokens_per_day": 5000}}})
+        with pytest.raises(openai.RateLimitError, match="4096 tokens for each"):
+            start_openai(gateway, line("one"), line("two"))
+
+        def spend_more(result):
+            result["response"]["body"]["usage"]["completion_tokens"] = 9000
+            return result
+
+        account.alter = spend_more
+        batch, results = run_openai(gateway, account, line("one"))
+        assert (results["one"]["response"]["status_code"], gateway.chat().status_code) == (200, 429)
+        assert gateway.sdk("a").files.delete(batch.output_file_id).deleted
 
     def test_a_tenants_queue_is_bounded(self, on_account):
         storage = {"a": {"open_batches": 1}, "b": {"queued_tokens": 10}, "c": {"open_batches": 0}}

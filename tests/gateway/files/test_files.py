@@ -4,6 +4,7 @@ import hashlib
 import random
 import tracemalloc
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -14,6 +15,7 @@ from tests.support.batches import ANTHROPIC, FILE_PATHS, assert_nobody_else_reac
 from tests.support.deployment import UPSTREAM_KEY, key_of
 from tests.support.provider import ANSWER
 from tests.support.servers import eventually
+from tests.support.storing import Storing
 
 pytestmark = pytest.mark.without("probes")
 
@@ -240,7 +242,7 @@ def test_a_large_file_passes_both_ways_in_little_memory_and_leaves_no_plain_text
     assert peaks[0] < 4 * 2**20
     assert [(len(each), PDF in each) for each in on_disk] == [(len(data), False)]
     assert hashlib.sha256(gateway.sdk("a").files.content(file.id).content).digest() == hashlib.sha256(data).digest()
-    assert upload(gateway, data + data[: 11 * 2**20], purpose="user_data").status_code == 429
+    assert upload(gateway, data + data[: 11 * 2**20], purpose="user_data").status_code == 413
     assert eventually(lambda: not sharing.scratch._total_bytes)
 
 
@@ -254,3 +256,20 @@ def test_the_status_says_what_reaches_files_and_batches(on_account):
     walls = on_account().status()["walls"]
     assert "neither redacted nor counted" in walls["ownership"]["detail"]
     assert (walls["batches"]["state"], "no hold applies" in walls["batches"]["detail"]) == ("unproven", True)
+
+
+def test_a_file_is_pending_for_as_long_as_the_provider_says(on_account, account):
+    account.add_file = partial(account.add_file, status="pending")
+    files = on_account().sdk("a").files
+    file = files.create(file=("a.pdf", PDF), purpose="user_data")
+    assert (file.status, files.retrieve(file.id).status) == ("pending", "pending")
+    next(iter(account.files.values()))["status"] = "processed"
+    assert files.wait_for_processing(file.id).status == "processed"
+
+
+def test_files_on_an_upstream_that_has_gone_take_no_room(on_account, account, cleanup):
+    gateway = on_account(tenants={"a": {"storage": {"files": 1}}})
+    assert [upload(gateway, PDF, purpose="user_data").status_code for _ in range(2)] == [200, 429]
+    gateway.deployment.settings["upstreams"]["pool"]["urls"] = cleanup.enter_context(Storing()).url
+    gateway.deployment.write_settings()
+    assert eventually(lambda: upload(gateway, PDF, purpose="user_data").status_code == 200)

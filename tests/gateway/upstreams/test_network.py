@@ -211,6 +211,14 @@ def test_fixed_headers_reach_the_operators_servers_alone_and_no_error_shows_a_se
     assert ADMIN_TOKEN not in str(own.seen[0].headers)
 
 
+def test_a_tenants_own_key_goes_without_the_headers_that_name_the_operators_account(deploy, upstream):
+    tenants = {"a": {}, "b": {"credentials": {"pool": {"api_key": {"file": "../admin.token"}}}}}
+    gateway = deploy(upstream.url, upstream={"headers": {"OpenAI-Project": "ours", "x-team": "ml"}}, tenants=tenants)
+    assert [gateway.chat(tenant).status_code for tenant in "ab"] == [200, 200]
+    sent = [(seen.headers.get("openai-project"), seen.headers["x-team"]) for seen in upstream.seen]
+    assert sent == [("ours", "ml"), (None, "ml")]
+
+
 @pytest.mark.parametrize(
     ("settings", "problem"),
     [

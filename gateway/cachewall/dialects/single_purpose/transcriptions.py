@@ -6,7 +6,7 @@ from typing import Any
 from cachewall.dialects.decoding import decode_object
 from cachewall.dialects.events import RawReply, WholeReply
 from cachewall.dialects.json_values import Json, object_at
-from cachewall.dialects.media import wav_bytes_per_second
+from cachewall.dialects.media import wav_rates
 from cachewall.dialects.multipart import FormFile
 from cachewall.dialects.rebuilders import (
     BOOLEAN,
@@ -150,7 +150,8 @@ class Transcriptions(SinglePurpose):
     def units(self, request: Json) -> Units:
         """Work out the length of a WAV file, and estimate that of any other from its size."""
         data = request["file"].data
-        bytes_per_s = wav_bytes_per_second(data) or _USUAL_BYTES_PER_S
+        rates = wav_rates(data)
+        bytes_per_s = rates.of_samples if rates and rates.of_samples else _USUAL_BYTES_PER_S
         return Units(audio_seconds=min(max(1, round(len(data) / bytes_per_s)), _MAX_SECONDS))
 
     def tokens_beside_text(self, request: Json) -> int:

@@ -177,6 +177,12 @@ def id_in(reply: Json) -> str:
     return str(reply["id"])
 
 
+def file_status_in(reply: Json) -> str:
+    """Return the status of the file that a reply describes."""
+    status = reply.get("status")
+    return str(status) if status in ("pending", "running", "error") else "processed"
+
+
 async def pieces_of(response: Response) -> AsyncIterator[bytes]:
     """Yield a reply's body. The time that the reader takes over a piece does not count against the upstream."""
     while piece := await response.chunk():

@@ -6,7 +6,15 @@ import msgspec
 
 from cachewall.dialects.decoding import convert
 from cachewall.dialects.json_values import Json
-from cachewall.proxy.files.accounts import MissingError, account_for, call_about, is_upstream_id, pieces_of
+from cachewall.proxy.files.accounts import (
+    MissingError,
+    account_at,
+    account_for,
+    call_about,
+    file_status_in,
+    is_upstream_id,
+    pieces_of,
+)
 from cachewall.proxy.files.ids import is_from_reply
 from cachewall.proxy.files.pages import page_of, show_page
 from cachewall.proxy.files.quotas import has_expired, present_files
@@ -62,6 +70,10 @@ async def describe_file(request: FileRequest) -> Json:
             size_bytes=file.size_bytes or file.bytes or 0,
             downloadable=bool(file.downloadable),
         )
+    elif record.status in ("pending", "running"):
+        status = file_status_in(await request.account_of(record).ask(call_about(record, "GET"), [record.upstream_id]))
+        files = request.gateway.state.file_index.files
+        record = await files.update(record, lambda stored: msgspec.structs.replace(stored, status=status)) or record
     return show_file(record, request.client.path_params["id"])
 
 
@@ -129,13 +141,14 @@ async def _find_file(request: FileRequest) -> FileRecord:
 def _generated_file(request: FileRequest, upstream_id: str, origin: bytes) -> FileRecord:
     if not upstream_id.startswith("file") or not is_upstream_id(upstream_id):
         raise MissingError
+    account = account_at(request.gateway, request.policy.identity, origin, request.client.resources)
     return FileRecord(
         identity=request.policy.identity,
         upstream_id=upstream_id,
         origin=origin,
         api=request.api,
         created=request.client.log.arrived,  # Its true time would show when a held reply was made.
-        headers=dict(request.version.headers),
+        headers=dict(request.version_for(account.route).headers),
         azure_version=request.version.azure_version,
         name="",
         purpose=_GENERATED,

@@ -30,6 +30,7 @@ ASK_EVERY_S = 60.0  # after a batch's first minute, in which it is asked after m
 _FIRST_ASK_S = 5.0
 _GIVE_UP_S = 7 * 86400  # A provider ends a batch within a day.
 _UNRECORDED_S = 600  # after which a batch that has no record will get none
+_MISSING_S = 6 * 3600  # after which a batch or its results are taken to be lost
 _SETTLING_WAIT_S = 10  # by a tenant's request
 _AT_ONCE = 8
 
@@ -110,13 +111,21 @@ class BatchFollower:
         try:
             answer = reply or await account.ask(call_about(record, "GET"), [record.upstream_id])
         except MissingError:
-            if time.time() - record.created < _UNRECORDED_S:  # Some providers know of a new one only after a while.
-                return record
-            return await self._give_up(record)
+            return await self._note_missing(record)
         updated = await self._index.batches.update(
             record, lambda stored: replace(stored, progress=progress_in(answer, stored.api, stored.progress))
         )
         return updated or record
+
+    async def _note_missing(self, record: BatchRecord) -> BatchRecord:
+        """Give a batch up once it has long been missing. A 404 may be a proxy's, or come from a key that is wrong."""
+        since = record.progress.missing_since or time.time()
+        if time.time() - since >= _MISSING_S:
+            return await self._give_up(record)
+        noted = await self._index.batches.update(
+            record, lambda stored: replace(stored, progress=replace(stored.progress, missing_since=since))
+        )
+        return noted or record
 
     async def _give_up(self, record: BatchRecord) -> BatchRecord:
         def end(stored: BatchRecord) -> BatchRecord:
@@ -138,7 +147,7 @@ class BatchFollower:
             for file_id in filter(None, (record.progress.output_file, record.progress.error_file)):
                 file_bytes[file_id] = await results.measure(call_about(record, "GET", "/content", file_id), file_id)
         except MissingError:
-            if time.time() - (record.progress.ended_at or 0) < _UNRECORDED_S:
+            if time.time() - (record.progress.ended_at or 0) < _MISSING_S:
                 raise
             return self._estimate(record)
         settings = self._gateway.snapshot.settings

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -29,6 +30,9 @@ from cachewall.state.file_records import BatchContent, ModelShare
 from cachewall.state.records import BATCHED
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.upstreams.routes import Route
+from cachewall.walls.canary import CANARY_PREFIX, verify
+from cachewall.walls.canary_scanner import candidates_in
+from cachewall.walls.canary_text import SCAN_SLICE_LENGTH
 from cachewall.walls.ownership import Origin
 from cachewall.walls.partition import Partition
 from cachewall_wire.body import RawBody
@@ -42,6 +46,8 @@ _ANTHROPIC_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MAX_ID_CHARACTERS = 512
 _NOTED_BYTES_PER_LINE = 120
 _MAX_DROPPED_NAMES = 64
+_MAX_CANARY_CANDIDATES = 1000
+OUTPUT_TOKENS_WITHOUT_LIMIT = 4096  # that a budget must have room for
 
 
 class BatchLimits(NamedTuple):
@@ -60,6 +66,7 @@ class WalledBatch(NamedTuple):
     account: Account
     content: BatchContent
     line_models: dict[str, bytes]  # for `FileIndex.open_batch`
+    stored_ids: tuple[str, ...] = ()  # the upstream's own, of the files that the lines name
 
 
 class BatchWalls:
@@ -77,6 +84,9 @@ class BatchWalls:
         self._id_digests: set[bytes] = set()
         self._digests_by_model: dict[str, bytearray] = defaultdict(bytearray)
         self._dropped: dict[str, None] = {}
+        self._stored_ids: set[str] = set()
+        self._canary_candidates: set[bytes] = set()  # that the tenant itself has written
+        self._is_exposed = False  # A line has no partition.
 
     async def rebuild(self, pieces: AsyncIterator[bytes], splitter: LineSplitter | RequestSplitter) -> WalledBatch:
         """Rebuild all of the batch."""
@@ -121,6 +131,7 @@ class BatchWalls:
         dialect, fields = self._request_in(line)
         call = await self._apply_walls(validated(request.client, request.caller, dialect, parsed, fields))
         self._note(custom_id, call)
+        await self._note_canaries(data)
 
         walled = msgspec.Raw(call.http.body or b"")
         if self._is_anthropic:
@@ -164,6 +175,7 @@ class BatchWalls:
         status = gateway.isolation.statuses.of(route, request.dialect)
         decision = decide(request.policy, route, request.dialect, status, rebuilt.form)
         is_dedicated = decision.verdict == "operator's word"  # No proof counts here, since no probe tries a batch.
+        self._is_exposed |= decision.verdict == "none"
         _refuse_what_no_batch_can_have(rebuilt, may_show_hits=is_dedicated or request.policy.timing == "off")
 
         policy = request.policy
@@ -205,6 +217,7 @@ class BatchWalls:
         if call.origin and self._origin not in (None, call.origin):
             raise invalid("It names a file on another replica than an earlier request does.")
         self._origin = self._origin or call.origin
+        self._stored_ids.update(call.given_ids)
         if self._first is None:
             self._first = msgspec.structs.replace(call, request={}, http=call.http._replace(body=None), media=())
         model = call.route.model
@@ -215,9 +228,20 @@ class BatchWalls:
         self._models[model] = ModelShare(
             share.lines + 1,
             share.prompt_tokens + call.estimated_tokens,
-            share.output_tokens + call.output_tokens,
+            share.output_tokens + _expected_output_tokens(call),
             share.units.plus(call.dialect.units(call.request)),
         )
+
+    async def _note_canaries(self, data: bytes) -> None:
+        """Remember what may be canaries in a line. In a result they are then an echo, and no leak."""
+        if len(self._canary_candidates) < _MAX_CANARY_CANDIDATES:
+            finding = partial(candidates_in, data, self._request.client.snapshot.keyring)
+            self._canary_candidates |= await self._resources.run(finding, is_long=len(data) > SCAN_SLICE_LENGTH)
+
+    def _real_canaries(self) -> tuple[bytes, ...]:
+        keyring = self._request.client.snapshot.keyring
+        candidates = islice(self._canary_candidates, _MAX_CANARY_CANDIDATES)
+        return tuple(digits for digits in candidates if verify(CANARY_PREFIX + digits.decode(), keyring))
 
     def _note_dropped(self, names: list[str]) -> None:
         for name in names[: _MAX_DROPPED_NAMES - len(self._dropped)]:
@@ -238,7 +262,7 @@ class BatchWalls:
         request.client.log.model = first.route.model
         is_dedicated = first.route.dedicated and policy.cache.scope == "tenant"
         protection = "dedicated" if is_dedicated else BATCHED
-        if policy.cache.partition == "none" and not is_dedicated:
+        if self._is_exposed:
             protection = "exposed"
         content = BatchContent(
             dialect=first.dialect.name,
@@ -249,9 +273,11 @@ class BatchWalls:
             scan=first.walls.scan,
             show_cache=first.walls.show_cache,
             protection=protection,
+            quoted_canaries=self._real_canaries(),
         )
         account = account_for(request.gateway, policy.identity, first.route, self._resources, self._origin)
-        return WalledBatch(account, content, {model: bytes(each) for model, each in self._digests_by_model.items()})
+        line_models = {model: bytes(digests) for model, digests in self._digests_by_model.items()}
+        return WalledBatch(account, content, line_models, tuple(self._stored_ids))
 
 
 def dialect_at(url: object) -> Dialect | None:
@@ -275,6 +301,7 @@ def settings_digest(snapshot: ConfigSnapshot, policy: Policy, route: Route) -> s
         secret_tag,
         (policy.cache, policy.canaries, policy.redact, policy.timing, policy.limits.max_prompt_tokens),
         (route.account, route.upstream_model, route.dedicated, route.context_tokens),
+        (route.upstream.allow_fields, route.upstream.allow_types, route.upstream.remote_media),
     )
 
 
@@ -285,3 +312,9 @@ def _refuse_what_no_batch_can_have(rebuilt: RebuiltRequest, *, may_show_hits: bo
     logprobs_field = rebuilt.dialect.logprobs_field(rebuilt.request)
     if logprobs_field and not may_show_hits:
         raise invalid("Log probabilities can show a cache hit, so a batch cannot have them.", logprobs_field)
+
+
+def _expected_output_tokens(call: WalledCall) -> int:
+    if call.dialect.work != "generation":
+        return 0
+    return call.output_tokens or OUTPUT_TOKENS_WITHOUT_LIMIT

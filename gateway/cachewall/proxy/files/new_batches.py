@@ -9,13 +9,16 @@ from typing import NamedTuple
 import msgspec
 
 from cachewall.calls.outbound import header_list
+from cachewall.config.policy import name_in
 from cachewall.dialects.batch_splitting import RequestSplitter
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import malformed_reply
-from cachewall.proxy.files.accounts import MissingError, batches_path, call_about, id_in, route_for_upload
+from cachewall.proxy.files.accounts import Account, MissingError, batches_path, call_about, id_in, route_for_upload
 from cachewall.proxy.files.charges import most_tokens_and_nanos
+from cachewall.proxy.files.following import delete_settled
 from cachewall.proxy.files.lines import (
     BATCH_LIMITS,
+    OUTPUT_TOKENS_WITHOUT_LIMIT,
     BatchWalls,
     WalledBatch,
     dialect_at,
@@ -30,9 +33,11 @@ from cachewall.proxy.request import parse, read
 from cachewall.proxy.spend_labels import key_label, read_tags
 from cachewall.state.file_records import BATCH_INPUT, BatchContent, BatchRecord, FileRecord, Progress
 from cachewall.state.store import StoreError
+from cachewall.telemetry.logs import fields as log_fields
+from cachewall.telemetry.logs import log
 from cachewall.upstreams.http_call import HttpCall
 from cachewall.upstreams.routes import Route
-from cachewall.upstreams.transport import StreamedBody
+from cachewall.upstreams.transport import StreamedBody, UnreachableError
 from cachewall_wire.disconnect import UntilClientLeaves
 from cachewall_wire.errors import ApiError, invalid
 
@@ -94,8 +99,9 @@ async def create_anthropic_batch(request: FileRequest) -> Json:
                 await received.append(piece)
             with UntilClientLeaves(request.client.receive):
                 batch = await BatchWalls(request, rebuilt).rebuild(received.pieces(), RequestSplitter())
-        call = request.version.apply_to(HttpCall(batches_path("anthropic")))
-        return await _start(request, batch, call, StreamedBody(rebuilt.size_bytes, rebuilt.pieces), _Details())
+        call = request.version_for(batch.account.route).apply_to(HttpCall(batches_path("anthropic")))
+        body = StreamedBody(rebuilt.size_bytes, rebuilt.pieces)
+        return await _start(request, batch, call, body, _Details(hidden_ids=batch.stored_ids))
 
 
 def _check_may_batch(request: FileRequest) -> None:
@@ -152,7 +158,7 @@ async def _start(
     tags = read_tags(request.client)
     async with index.adding(account.identity):
         await _check_queue_and_budgets(request, batch.content)
-        reply = await account.ask(call, details.hidden_ids, body)
+        reply = await _create_upstream(account, call, details.hidden_ids, body)
         record = BatchRecord(
             identity=account.identity,
             upstream_id=id_in(reply),
@@ -184,14 +190,34 @@ async def _start(
     return show_batch(record, request.ids)
 
 
+async def _create_upstream(account: Account, call: HttpCall, ids: Sequence[str], body: StreamedBody | None) -> Json:
+    """Send a new batch. If it may have begun although the call failed, the SDKs are told not to send it again."""
+    try:
+        return await account.ask(call, ids, body)
+    except ApiError as error:
+        if error.status in (502, 504) and not isinstance(error, UnreachableError):
+            values = log_fields(tenant=name_in(account.identity), replica=account.replica.name)
+            log.warning("a batch may have begun, although the provider did not say so", extra=values)
+            error.headers = {**error.headers, "x-should-retry": "false"}
+        raise
+
+
+async def _forget_old(request: FileRequest, settled: list[BatchRecord]) -> None:
+    """Forget a tenant's oldest batches. OpenAI's results are files, which stay; Anthropic's are deleted."""
+    for place, record in enumerate(settled):
+        if place >= _MAX_KEPT or time.time() - record.created > _KEPT_S:
+            if record.api == "anthropic":
+                with suppress(ApiError):  # They expire there after 29 days.
+                    await delete_settled(record, request.account_of(record))
+            await request.gateway.state.file_index.remove_batch(record)
+
+
 async def _check_queue_and_budgets(request: FileRequest, content: BatchContent) -> None:
     """Raise unless there is room for this batch beside the tenant's open ones, which have not been charged yet."""
     index = request.gateway.state.file_index
     records = await index.batches.all(request.policy.identity)
     settled = sorted((record for record in records if record.is_settled), key=lambda record: -record.created)
-    for place, record in enumerate(settled):
-        if place >= _MAX_KEPT or time.time() - record.created > _KEPT_S:
-            await index.remove_batch(record)
+    await _forget_old(request, settled)
 
     storage = request.policy.storage
     contents = [content, *(record.content for record in records if not record.is_settled)]
@@ -208,5 +234,8 @@ async def _check_queue_and_budgets(request: FileRequest, content: BatchContent) 
     try:
         request.admission.check_budgets(sum(tokens for tokens, _ in most), sum(nanos for _, nanos in most))
     except ApiError as error:
-        error.message += " Each open batch counts with all the output that its requests allow."
+        error.message += (
+            " Each open batch counts with all the output that its requests allow,"
+            f" and with {OUTPUT_TOKENS_WITHOUT_LIMIT} tokens for each that sets no limit."
+        )
         raise

@@ -1,7 +1,9 @@
 """Keeping a tenant within its policy's `storage`, since a provider's own quotas are for all tenants together."""
 
 import time
+from contextlib import suppress
 
+from cachewall.proxy.files.accounts import account_at
 from cachewall.proxy.files.request import FileRequest
 from cachewall.state.file_records import FileRecord
 from cachewall.upstreams.routes import Route
@@ -34,10 +36,20 @@ def check_room(request: FileRequest, files: list[FileRecord], size_bytes: int) -
     storage = request.policy.storage
     if not storage.files:
         raise ApiError("forbidden", "This tenant may store no files.")
+    files = _within_reach(request, files)
     if len(files) >= storage.files:
         raise over_limit(request, "files", f"The limit of {storage.files} files is reached. Delete some.")
     if storage.bytes and sum(file.size_bytes for file in files) + size_bytes > storage.bytes:
         raise over_limit(request, "bytes", f"Your files would take more than {storage.bytes} bytes. Delete some.")
+
+
+def _within_reach(request: FileRequest, files: list[FileRecord]) -> list[FileRecord]:
+    """Leave out the files on an upstream that is no longer configured, since their tenant cannot delete them."""
+    reached = set()
+    for origin in {file.origin for file in files}:
+        with suppress(ApiError):
+            reached.add(account_at(request.gateway, request.policy.identity, origin, request.client.resources).origin)
+    return [file for file in files if file.origin in reached]
 
 
 def over_limit(request: FileRequest, key: str, message: str) -> ApiError:

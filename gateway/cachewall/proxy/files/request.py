@@ -7,6 +7,7 @@ from functools import cached_property
 
 from starlette.datastructures import QueryParams
 
+from cachewall.calls.outbound import header_list
 from cachewall.config.policy import Policy
 from cachewall.proxy.admission import Admission
 from cachewall.proxy.downstream import Downstream
@@ -20,6 +21,7 @@ from cachewall.sharing.scratch import TRANSFER_BYTES
 from cachewall.state.file_index import Record, Records
 from cachewall.state.file_records import Api, StoredObject, object_key
 from cachewall.tenants.authenticator import Caller
+from cachewall.upstreams.routes import Route
 from cachewall_wire.body import BODY_TIMEOUT_S, too_large_body
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
@@ -57,6 +59,15 @@ class FileRequest:
     @cached_property
     def version(self) -> ApiVersion:
         return read_api_version(self.client)
+
+    def version_for(self, route: Route) -> ApiVersion:
+        """Return the version to ask an upstream for, and name the betas that it is not sent in the reply."""
+        version, dropped_betas = self.version.with_betas_among(route.betas)
+        headers = self.client.reply.headers
+        if dropped_betas:
+            names = (headers.get("x-cachewall-dropped"), header_list(dropped_betas))
+            headers["x-cachewall-dropped"] = ", ".join(filter(None, names))
+        return version
 
     async def find(self, records: Records[Record], sealed_id: str, param: str | None = None) -> Record:
         """Return the tenant's record that has an id. Raises the same 404 for every other id."""

@@ -12,7 +12,7 @@ import msgspec
 from cachewall.calls.errors import reworded
 from cachewall.calls.outbound import WalledCall, Walls
 from cachewall.calls.relay import builder_for
-from cachewall.dialects.batch_splitting import Item, LineSplitter
+from cachewall.dialects.batch_splitting import CuttingLineSplitter, Item
 from cachewall.dialects.decoding import decode
 from cachewall.dialects.events import WholeReply
 from cachewall.dialects.json_values import Json
@@ -40,6 +40,7 @@ _NOTED_BYTES_PER_LINE = 400
 _COPIES_OF_LINE = 4
 _MAX_EXTRA_LINES = 1000
 _NONE = msgspec.Raw(b"null")
+_CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*"(?:[^"\\]|\\.)*+"')
 # The hints and the ids that the gateway put in a line, which it does not keep.
 _ADDED_BY_GATEWAY = re.compile(rb"[0-9a-f]{64}|\b(file|batch|msgbatch|resp|assistant)[-_][\w-]{16,128}")
 
@@ -113,13 +114,10 @@ class BatchResults:
         noted_bytes = TRANSFER_BYTES + _NOTED_BYTES_PER_LINE * self._content.lines
         resources.set_memory(Use.TRANSFER, noted_bytes)
         await self._load_line_models()
-        splitter = LineSplitter()
+        splitter = CuttingLineSplitter(MAX_REPLY_BYTES)
         async with self._account.open(call, [upstream_id]) as response:
             async for piece in pieces_of(response):
-                if (
-                    len(splitter.pending) > MAX_REPLY_BYTES
-                    or splitter.count > 2 * self._content.lines + _MAX_EXTRA_LINES
-                ):
+                if splitter.count > 2 * self._content.lines + _MAX_EXTRA_LINES:
                     raise too_large("a file of results")
                 resources.set_memory(Use.TRANSFER, noted_bytes + _COPIES_OF_LINE * len(splitter.pending))
                 for result in await self._rebuild_all(splitter.feed(piece)):
@@ -136,7 +134,7 @@ class BatchResults:
     async def _rebuild_all(self, items: list[Item]) -> list[_Result]:
         if not items:
             return []
-        results = await self._account.resources.run(lambda: [self._rebuild(item.data) for item in items], is_long=True)
+        results = await self._account.resources.run(lambda: [self._rebuild(item) for item in items], is_long=True)
         while self._leaks:
             call, builder = self._leaks.pop()
             if builder.scanner.leaked:
@@ -145,15 +143,10 @@ class BatchResults:
                 report(self._snapshot, self._batch_id, call, replica, builder.scanner.leaked)
         return results
 
-    def _rebuild(self, data: bytes) -> _Result:
+    def _rebuild(self, item: Item) -> _Result:
         """Rebuild one line. One that cannot be passed on becomes an error of its own, and the others stay."""
         checkpoint()
-        try:
-            line = decode(_LINE_DECODER, data)
-        except MemoryFullError:
-            raise
-        except ApiError:
-            line = _Line()
+        line = _decode_line(item)
         custom_id = line.custom_id or ""
         id_digest = digest_of_id(custom_id)
         call = self._calls.get(self._model_by_digest.get(id_digest, "")) or next(iter(self._calls.values()))
@@ -162,6 +155,10 @@ class BatchResults:
         shown_id = None
         try:
             shown_id = line.custom_id and builder.scanner.whole(custom_id, signed=True)
+            if item.is_cut:
+                self.use_by_model[call.route.model].answered += 1
+                self.use_by_model[call.route.model].uncounted += 1
+                raise too_large("a result")
             encoded = encode_json({"custom_id": shown_id, **self._outcome(line, call, builder)})
             builder.scanner.check(encoded)
         except MemoryFullError:
@@ -234,12 +231,27 @@ class BatchResults:
             request={},
             injected=[],
             refers_to_stored=True,
+            canary_candidates=set(content.quoted_canaries),
         )
 
 
 def digest_of_id(custom_id: str) -> bytes:
     """Return what stands for a line's `custom_id` where many must be kept."""
     return blake2b(custom_id.encode(), digest_size=_ID_DIGEST_BYTES).digest()
+
+
+def _decode_line(item: Item) -> _Line:
+    """Decode a result. Of one that is cut it takes only the id, and of one that is broken nothing."""
+    data = item.data
+    if item.is_cut:
+        found = _CUSTOM_ID.search(data)
+        data = b"{%b}" % (found[0] if found else b"")
+    try:
+        return decode(_LINE_DECODER, data)
+    except MemoryFullError:
+        raise
+    except ApiError:
+        return _Line()
 
 
 def _scrubbed(raw: RawUpstreamError, call: WalledCall, builder: ReplyBuilder) -> ApiError:

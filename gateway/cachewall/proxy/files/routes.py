@@ -47,9 +47,11 @@ ANTHROPIC_BATCH_ROUTES: dict[str, Handlers] = {
 async def serve_file_request(handlers: Handlers, follower: BatchFollower, gateway: Gateway, client: Downstream) -> None:
     """Serve a request about files or batches. It counts towards its tenant's rate, and runs no model itself."""
     caller = await authenticate(gateway, client)
-    async with Admission(gateway.state, client, caller) as admission:
+    handler = handlers[client.method]
+    may_spend = handler in (create_openai_batch, create_anthropic_batch)
+    async with Admission(gateway.state, client, caller, may_spend=may_spend) as admission:
         try:
-            answer = await handlers[client.method](FileRequest(gateway, follower, client, caller, admission))
+            answer = await handler(FileRequest(gateway, follower, client, caller, admission))
         except StoreError as error:
             message = "Files and batches cannot be used while the gateway's store is down."
             raise ApiError("upstream_unavailable", message, headers={"retry-after": "5"}).because(str(error)) from None

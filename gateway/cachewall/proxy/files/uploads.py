@@ -9,7 +9,7 @@ from cachewall.dialects.batch_splitting import SavedLineSplitter
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.multipart import PIECE_BYTES, FormFile, FormReader, frame_of
 from cachewall.dialects.upstream_errors import malformed_reply
-from cachewall.proxy.files.accounts import Account, account_for, id_in, route_for_upload
+from cachewall.proxy.files.accounts import Account, account_for, file_status_in, id_in, route_for_upload
 from cachewall.proxy.files.lines import BATCH_LIMITS, BatchWalls
 from cachewall.proxy.files.quotas import check_room, lifetime_s, present_files, seconds_in
 from cachewall.proxy.files.request import FileRequest
@@ -100,7 +100,8 @@ async def _send(
             yield piece
         yield frame.end
 
-    call = request.version.apply_to(HttpCall("/files", headers={"content-type": frame.content_type}))
+    version = request.version_for(account.route)
+    call = version.apply_to(HttpCall("/files", headers={"content-type": frame.content_type}))
     reply = await account.ask(call, body=StreamedBody(len(frame.start) + data.size_bytes + len(frame.end), pieces))
     created = request.client.log.arrived
     record = FileRecord(
@@ -109,14 +110,15 @@ async def _send(
         origin=account.origin,
         api=account.api,
         created=created,
-        headers=dict(request.version.headers),
-        azure_version=request.version.azure_version,
+        headers=dict(version.headers),
+        azure_version=version.azure_version,
         name=file.name,
         purpose=form.get("purpose", ""),
         size_bytes=given_bytes,
         media_type=file.media_type,
         expires=created + expires_after_s if expires_after_s else None,
         downloadable=reply.get("downloadable") is True,
+        status=file_status_in(reply),
         content=content,
     )
     await _record(request, account, record)

@@ -33,7 +33,7 @@ def show_file(record: FileRecord, sealed_id: str) -> Json:
         "bytes": record.size_bytes,
         "created_at": _unix(record.created),
         "expires_at": _unix(record.expires),
-        "status": "processed",
+        "status": record.status,
     }
 
 
