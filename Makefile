@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 AGENTS := .venv/agents
 AGENT_PACKAGES := @anthropic-ai/claude-code @openai/codex ai @ai-sdk/openai @ai-sdk/anthropic @ai-sdk/openai-compatible zod
 
-.PHONY: run demo drill test test-slow test-all stress agents fuzz lint format bench bench-gateway gpu
+.PHONY: run demo drill test test-slow test-all axe stress agents fuzz lint format bench bench-gateway gpu
 
 run: .venv/.run ## Start the backend and the gateway; ARGS="--port 9000" adds flags
 	@exec $(BIN)/cachewall up --dir local $(ARGS)
@@ -22,6 +22,9 @@ test-slow: .venv/.dev ## The tests that load the model, start many processes or 
 	$(BIN)/pytest -n 3 --dist worksteal -m slow $(ARGS)
 
 test-all: lint test test-slow ## Everything that CI runs
+
+axe: .venv/.dev ## Fetch axe-core, with which the slow tests check the console's accessibility
+	npm install --prefix .venv/axe --no-audit --no-fund axe-core@4.14.1
 
 stress: .venv/.dev ## 200,000 requests among faults, then abusive clients, and costly inputs at two sizes
 	$(BIN)/python -m tests.stress $(ARGS)

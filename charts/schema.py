@@ -23,7 +23,7 @@ JsonSchema = dict[str, Any]
 CHART = Path(__file__).parent / "cachewall"
 
 SETTINGS_SET_BY_THE_CHART = ("version", "listen", "secret", "policies", "state", "admin", "drain_seconds", "tls")
-FREE_FORM_KEYS = ("resources", "annotations")  # maps whose keys are Kubernetes' own
+FREE_FORM_KEYS = ("resources", "annotations", "labels")  # maps whose keys are Kubernetes' own
 POSITIVE_KEYS = ("runAsUser", "workers", "port", "minReplicas", "maxReplicas")
 CHOICES_BY_KEY = {
     "logLevel": ["info", "warning", "error"],

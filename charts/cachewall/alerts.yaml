@@ -2,11 +2,15 @@ groups:
   - name: cachewall
     rules:
       - alert: CachewallLeak
-        expr: max by (kind) (cachewall_incidents{OWN, kind=~"canary_crossed|foreign_canary|short_prompt_count|boundary"}) > 0
+        expr: >-
+          max by (kind) (cachewall_incidents{OWN, kind=~"canary_crossed|foreign_canary|short_prompt_count|boundary"}) > 0
+          unless max by (kind) (cachewall_incidents_unresolved{OWN}) == 0
         labels: {severity: critical}
         annotations: {summary: "An upstream may have mixed up tenants' text ({{ $labels.kind }}). Run: cachewall incidents"}
       - alert: CachewallWallWeakened
-        expr: max by (kind) (cachewall_incidents{OWN, kind=~"broken_.*|short_pool|silent_truncation|known_fault|unread_workers|overruns"}) > 0
+        expr: >-
+          max by (kind) (cachewall_incidents{OWN, kind=~"broken_.*|short_pool|silent_truncation|known_fault|unread_workers|overruns"}) > 0
+          unless max by (kind) (cachewall_incidents_unresolved{OWN}) == 0
         labels: {severity: warning}
         annotations: {summary: "A probe or the hold has a finding ({{ $labels.kind }}). Run: cachewall incidents"}
       - alert: CachewallTenantExposed

@@ -71,6 +71,7 @@ service:
 
 admin:                    # the console, the metrics and the API for tenants. No Ingress or load balancer ever carries it
   allowFrom: []           # NetworkPolicy peers, such as your sign-up service and Prometheus. With any, no other pod reaches it
+  readToken: false        # makes the Secret's `read-token` a second token, which shows everything and changes nothing
 
 ingress:                  # for the tenants' port only. Its annotations set ingress-nginx up for streams
   enabled: false
@@ -98,6 +99,10 @@ serviceMonitor:           # needs the Prometheus Operator
   interval: 30s
   labels: {}
   alerts: true
+
+dashboard:                # dashboard.json in a ConfigMap, where the sidecar of Grafana's chart finds it by its labels
+  enabled: false
+  labels: {grafana_dashboard: "1"}
 
 networkPolicy:            # lets only the gateway reach the bundled backend and Redis, and only decode pods the prefill pods
   enabled: true

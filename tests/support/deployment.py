@@ -21,6 +21,7 @@ from cachewall.state.records import Counts
 from cachewall.state.state import open_store
 from cachewall.tenants.keys import hash_key
 from cachewall_wire.server import listen, url_of
+from tests.support.in_process import cachewall_in_process
 from tests.support.servers import CACHEWALL, cachewall, eventually, on_thread, process, status_of
 
 SECRET = "a-secret-for-tests-0123456789abcdef"
@@ -29,6 +30,7 @@ ADMIN = {"listen": "127.0.0.1:0", "token": {"file": "admin.token"}}
 ADMIN_TOKEN = "admin-token-5d41402abc4b"
 HELLO = [{"role": "user", "content": "Hello"}]
 WALLS = ("hold", "planting", "probes")  # those that a test may turn off
+_QUIET_COMMANDS = ("incidents", "acknowledge", "resolve", "served")  # These set up no logging.
 QUICK_DEADLINES = {"tokens": 10**6, "seconds": 0.01}
 
 
@@ -123,7 +125,8 @@ class Deployment:
                 yield caller
 
     def command(self, *args, status=0):
-        done = cachewall(*args, "-c", self.path)
+        run = cachewall_in_process if args[0] in _QUIET_COMMANDS else cachewall
+        done = run(*args, "-c", self.path)
         assert done.returncode == status, done.stdout + done.stderr
         return json.loads(done.stdout) if "--json" in args else done.stdout + done.stderr
 

@@ -7,15 +7,26 @@ from selenium import webdriver
 
 from tests.support.deployment import ADMIN, ADMIN_TOKEN, Deployment
 from tests.support.engine import Engine, words
-from tests.support.servers import program
+from tests.support.servers import eventually, program
 
 HOW = "apt install chromium chromium-driver"
+READ_TOKEN = "read-token-7d793037a076"
+WITH_READER = ADMIN | {"read_token": {"file": "read.token"}}
+PRICES = {"input": 2, "output": 8, "cache_read": 0.2}
 TENANTS = {
     "acme": {},
     "globex": {"profile": "strict"},
     "initech": {"models": ["chat"], "cache": {"scope": "user"}},
     "umbrella": {"models": ["chat", "code"], "cache": {"partition": "none"}},
+    "shareheld": {"models": ["chat"]},
 }
+
+
+def with_reader(deployment):
+    """Give a deployment an admin port that has a read-only token too."""
+    (deployment.folder / "read.token").write_text(READ_TOKEN)
+    deployment.write_settings(admin=WITH_READER)
+    return deployment
 
 
 @contextmanager
@@ -30,14 +41,14 @@ def showcase(folder, extra_model="draft"):
             name: {"kind": "vllm", "urls": [{"name": pod, "url": one.url} for pod, one in pool.items()]}
             for name, pool in pools.items()
         }
-        models = {model: {"upstream": name} for model, name in zip(("chat", "code", extra_model), pools, strict=True)}
-        deployment = Deployment(
-            folder, None, tenants=TENANTS, settings={"upstreams": upstreams, "models": models, "admin": ADMIN}
-        )
-        deployment.command("probe", status=1)
+        names = zip(("chat", "code", extra_model), pools, strict=True)
+        models = {model: {"upstream": name, "prices": PRICES} for model, name in names}
+        deployment = Deployment(folder, None, tenants=TENANTS, settings={"upstreams": upstreams, "models": models})
+        with_reader(deployment).command("probe", status=1)
         gateway = stack.enter_context(deployment.running())
+        prompt = words(300)
         for tenant in ("acme", "globex") * 2:
-            gateway.chat(tenant, messages=[{"role": "user", "content": words(300)}])
+            gateway.chat(tenant, messages=[{"role": "user", "content": prompt}])
         yield gateway
 
 
@@ -61,6 +72,18 @@ def browser():
         yield driver
 
 
-def log_in(driver, gateway, token=ADMIN_TOKEN):
-    driver.get(gateway.admin_url)
-    driver.find_element("name", "token").send_keys(token + "\n")
+def log_in(driver, gateway, token=ADMIN_TOKEN, view=""):
+    """Open a view with no session, and fill in the form that comes instead."""
+    driver.execute_cdp_cmd("Network.clearBrowserCookies", {})
+    driver.get(f"{gateway.admin_url}/{view}")
+    field = driver.find_element("name", "token")
+    driver.execute_script("window.isOldPage = true")
+    field.send_keys(token + "\n")
+    eventually(lambda: driver.execute_script("return !window.isOldPage && document.readyState == 'complete'"))
+
+
+def resize(driver, width, *, dark=False):
+    metrics = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+    driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+    scheme = {"name": "prefers-color-scheme", "value": "dark" if dark else "light"}
+    driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [scheme]})

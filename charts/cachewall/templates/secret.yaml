@@ -8,7 +8,7 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep
 data:
-  {{- range list "secret" "admin-token" "backend-key" "redis-password" }}
+  {{- range list "secret" "admin-token" "read-token" "backend-key" "redis-password" }}
   {{ . }}: {{ get $before . | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
 {{- end }}

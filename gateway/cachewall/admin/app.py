@@ -1,122 +1,174 @@
-"""The routes of the admin port. All that show anything need the admin token."""
+"""The routes of the admin port. All that show anything need a token, or a session that was started with one."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import hmac
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-import msgspec
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
-from cachewall.admin import login
+from cachewall.admin.api import PRIVATE_HEADERS, Handler, Handlers, author_of, json_response, require_admin
+from cachewall.admin.console.pages import PAGES, Page
+from cachewall.admin.console.rendering import ASSETS, asset, render
+from cachewall.admin.incident_api import IncidentApi
+from cachewall.admin.login import TokenChecker
 from cachewall.admin.openapi import openapi_document
-from cachewall.admin.page import render_console, render_login, stylesheet
 from cachewall.admin.queries import whole_number
-from cachewall.admin.status import PAGE_SIZE, TenantQuery, status_of
-from cachewall.admin.tenant_api import Handler, TenantApi
+from cachewall.admin.sessions import COOKIE, SESSION_S, Sessions
+from cachewall.admin.status import PAGE_SIZE, TenantQuery, read_status, status_json
+from cachewall.admin.tenant_api import TenantApi
 from cachewall.admin.tenants import LevelGauge
-from cachewall.proxy.gateway import Gateway
+from cachewall.probes.prober import Prober
 from cachewall.proxy.health import health_routes
-from cachewall.upstreams.httpx_transport import HttpxTransport
+from cachewall.state.store import StoreError
+from cachewall.telemetry.logs import fields, log
 from cachewall.upstreams.transport import CONTROL_TIMEOUTS, Endpoint
 from cachewall_wire.body import read_body
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError, openai_error
 from cachewall_wire.job_thread import JobThread
 
+CSRF_HEADER = "x-cachewall-csrf"
+
 _MAX_FORM_BYTES = 8192
 _MAX_PAGE_SIZE = 10_000
-_PRIVATE_HEADERS = {
-    "cache-control": "no-store",
-    "content-security-policy": "default-src 'none'; style-src 'self'; img-src data:; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
+_PAGE_HEADERS = PRIVATE_HEADERS | {
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    )
 }
 _PROMETHEUS_MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_VIEW = re.compile(r"[a-z]*(\?[!-~]*)?")  # a page of the console, with its query
 
 
 class AdminApp:
     """The handlers of the admin port. `sibling_urls` are the private addresses of this server's other workers."""
 
-    def __init__(
-        self, gateway: Gateway, transport: HttpxTransport, sibling_urls: Sequence[str], levels: LevelGauge
-    ) -> None:
-        self._gateway = gateway
-        self._transport = transport
+    def __init__(self, prober: Prober, sibling_urls: Sequence[str], levels: LevelGauge) -> None:
+        self._gateway = prober.gateway
+        self._transport = prober.gateway.upstream_client.transport
         self._sibling_urls = sibling_urls
         self._levels = levels
-        self._token_checker = login.TokenChecker()
+        self._token_checker = TokenChecker()
+        self._sessions = Sessions(self._gateway)
+        self._incident_api = IncidentApi(prober)
+        self._api: Handlers = TenantApi(self._gateway).handlers() | self._incident_api.handlers()
         self._console_thread = JobThread("console")
         self._metrics_thread = JobThread("metrics")
 
     def router(self) -> ASGIApp:
         """Return the ASGI app with all routes."""
         routes = [
-            Route("/", self._with_login(self._console, partial(_login_page, refused=False))),
             Route("/api/status", self._with_login(self._status, _unauthorized)),
             Route("/metrics", self._with_login(self._metrics, _unauthorized)),
             Route("/login", self._log_in, methods=["POST"]),
-            Route("/logout", _log_out, methods=["POST"]),
-            Route("/style.css", Response(stylesheet(), media_type="text/css")),
+            Route("/logout", self._log_out, methods=["POST"]),
             Route("/api/openapi.json", self._with_login(_openapi, _unauthorized)),
         ]
-        for path, by_method in TenantApi(self._gateway).handlers().items():
+        routes += [Route(f"/{name}", Response(asset(name), media_type=media)) for name, media in ASSETS.items()]
+        for name, page in PAGES.items():
+            routes.append(Route(f"/{name}", self._with_login(partial(self._show, page), _ask_to_log_in)))
+        for path, by_method in self._api.items():
             handler = self._with_login(partial(_dispatch, by_method), _unauthorized)
             routes.append(Route(path, handler, methods=list(by_method)))
         return Router([*routes, *health_routes(self._gateway)])
 
-    def _with_login(self, handler: Handler, refuse: Callable[[], Response]) -> Handler:
-        """Wrap a handler so that a request with neither the token nor a session gets `refuse()`."""
+    async def aclose(self) -> None:
+        """Stop the work that requests have started."""
+        await self._incident_api.aclose()
+
+    def _with_login(self, handler: Handler, refuse: Callable[[Request], Response]) -> Handler:
+        """Wrap a handler so that a request with neither a token nor a session gets `refuse`."""
 
         async def guarded(request: Request) -> Response:
-            settings = self._gateway.snapshot.settings
-            if not settings.admin:
-                return refuse()
-            token = settings.admin.token.value
             try:
-                if await login.is_authenticated(request, token, settings.secret.value, self._token_checker):
-                    return await handler(request)
+                if not await self._authenticate(request):
+                    return refuse(request)
+                if _is_change(request):
+                    require_admin(request)
+                return await handler(request)
             except ApiError as error:
                 return _error_response(error)
-            return refuse()
 
         return guarded
 
-    async def _console(self, request: Request) -> Response:
-        query = _parse_query(request)._replace(limit=PAGE_SIZE)
-        status = await status_of(self._gateway, query)
-        page = await self._console_thread.run(partial(render_console, status, query))
-        return HTMLResponse(page, headers=_PRIVATE_HEADERS)
+    async def _authenticate(self, request: Request) -> bool:
+        """Put the caller's `role` and `session` in the request's state, and return whether it has a role.
+
+        A cookie counts for a change only if the request shows that it comes from the console's own page.
+        """
+        admin = self._gateway.snapshot.settings.admin
+        request.state.role = request.state.session = None
+        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if admin and scheme.lower() == b"bearer":
+            request.state.role = await self._token_checker.role_of(request, given, admin)
+        elif session := self._sessions.read(request.cookies.get(COOKIE, "")):
+            has_token = hmac.compare_digest(request.headers.get(CSRF_HEADER, "").encode(), session.csrf_token.encode())
+            if not _is_change(request) or (has_token and not _is_from_elsewhere(request)):
+                request.state.role, request.state.session = session.role, session
+        return request.state.role is not None
+
+    async def _show(self, page: Page, request: Request) -> Response:
+        status = await read_status(self._gateway)
+        view = await page(status, request.query_params)
+        session = request.state.session
+        common = {
+            "now": status.time,
+            "findings": status.findings,
+            "csrf_token": session.csrf_token if session else "",
+            "is_reader": request.state.role != "admin",
+        }
+        html = await self._console_thread.run(partial(render, view.template, common | view.values))
+        return HTMLResponse(html, view.status, _PAGE_HEADERS)
 
     async def _status(self, request: Request) -> Response:
-        status = await status_of(self._gateway, _parse_query(request))
-        return Response(msgspec.json.encode(status), headers=_PRIVATE_HEADERS, media_type="application/json")
+        query = TenantQuery(
+            text=request.query_params.get("q", ""),
+            offset=whole_number(request, "offset", 0),
+            limit=min(whole_number(request, "limit", PAGE_SIZE), _MAX_PAGE_SIZE),
+        )
+        return json_response(await status_json(await read_status(self._gateway), query))
 
     async def _log_in(self, request: Request) -> Response:
-        """Give a session cookie for the token in the login form."""
-        settings = self._gateway.snapshot.settings
-        given = await _token_in_form(request)
-        if not settings.admin:
-            return _login_page(refused=True)
-        token = settings.admin.token.value
-        try:
-            if not await self._token_checker.matches(request, given, token):
-                return _login_page(refused=True)
-        except ApiError as error:
-            return _error_response(error)
+        """Give a session cookie for the token in the login form, and go on to the view that was asked for."""
+        admin = self._gateway.snapshot.settings.admin
+        form = await _form_in(request)
+        view = form.get("view", "")
+        if not _VIEW.fullmatch(view):
+            view = ""
+        role = None
+        if admin and not _is_from_elsewhere(request):
+            try:
+                role = await self._token_checker.role_of(request, form.get("token", "").encode(), admin)
+            except ApiError as error:
+                return _login_page(view, error.message, error.status, error.headers)
+        if role is None:
+            return _login_page(view, "That is not the token.")
 
+        cookie = self._sessions.start(role)
+        request.state.session = self._sessions.read(cookie)
+        log.info("somebody logged in", extra=fields(who=author_of(request), role=role))
+        response = RedirectResponse(f"./{view}", 303)
+        is_secure = "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"))
+        response.set_cookie(COOKIE, cookie, max_age=SESSION_S, secure=is_secure, httponly=True, samesite="lax")
+        return response
+
+    async def _log_out(self, request: Request) -> Response:
         response = RedirectResponse("./", 303)
-        response.set_cookie(
-            login.COOKIE,
-            login.new_session(token, settings.secret.value),
-            max_age=login.SESSION_S,
-            secure="https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto")),
-            httponly=True,
-            samesite="strict",
-        )
+        if _is_from_elsewhere(request):
+            return response
+        if session := self._sessions.read(request.cookies.get(COOKIE, "")):
+            self._sessions.end(session)
+            with suppress(StoreError):  # The other processes then learn of it when the store is back.
+                await self._gateway.state.mirror.sync()
+        response.delete_cookie(COOKIE)
         return response
 
     async def _metrics(self, request: Request) -> Response:
@@ -149,39 +201,39 @@ async def _openapi(_: Request) -> Response:
     return JSONResponse(openapi_document())
 
 
-async def _log_out(request: Request) -> Response:
-    response = RedirectResponse("./", 303)
-    response.delete_cookie(login.COOKIE)
-    return response
+def _is_change(request: Request) -> bool:
+    return request.method not in ("GET", "HEAD")
 
 
-async def _token_in_form(request: Request) -> bytes:
+def _is_from_elsewhere(request: Request) -> bool:
+    """Return whether the browser says that another site, or another port of this one, has made the request."""
+    return request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+
+
+async def _form_in(request: Request) -> QueryParams:
     try:
-        form = await read_body(request.scope, request.receive, _MAX_FORM_BYTES)
+        return QueryParams(await read_body(request.scope, request.receive, _MAX_FORM_BYTES))
     except (ApiError, ClientGoneError):
-        return b""
-    return QueryParams(form).get("token", "").encode()
+        return QueryParams()
 
 
-def _login_page(*, refused: bool) -> Response:
-    return HTMLResponse(render_login(refused=refused), 401, _PRIVATE_HEADERS | {"www-authenticate": "Bearer"})
+def _ask_to_log_in(request: Request) -> Response:
+    page, query = request.scope["path"].removeprefix("/"), request.scope["query_string"].decode("latin-1")
+    return _login_page(f"{page}?{query}" if query else page)
+
+
+def _login_page(view: str, problem: str = "", status: int = 401, headers: Mapping[str, str] | None = None) -> Response:
+    html = render("login.html", {"view": view, "problem": problem})
+    return HTMLResponse(html, status, {**_PAGE_HEADERS, "www-authenticate": "Bearer", **(headers or {})})
 
 
 def _error_response(error: ApiError) -> Response:
     return JSONResponse(openai_error(error), error.status, error.headers)
 
 
-def _unauthorized() -> Response:
+def _unauthorized(_: Request) -> Response:
     error = ApiError("invalid_credential", "Send the admin token as `Authorization: Bearer`.")
     return JSONResponse(openai_error(error), 401, {"www-authenticate": "Bearer"})
-
-
-def _parse_query(request: Request) -> TenantQuery:
-    return TenantQuery(
-        text=request.query_params.get("q", ""),
-        offset=whole_number(request, "offset", 0),
-        limit=min(whole_number(request, "limit", PAGE_SIZE), _MAX_PAGE_SIZE),
-    )
 
 
 def _merge_metrics(pages: Sequence[bytes]) -> bytes:

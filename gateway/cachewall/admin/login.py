@@ -1,18 +1,18 @@
-"""Checking the admin token, and the session cookie that stands for it in a browser."""
+"""Checking the admin port's tokens."""
 
 import asyncio
 import hmac
 import time
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from starlette.requests import Request
 
+from cachewall.config.settings import Admin
 from cachewall.config.validation import MIN_TOKEN_CHARACTERS
 from cachewall_wire.errors import ApiError
 
-COOKIE = "cachewall_session"
-SESSION_S = 12 * 3600
+Role = Literal["admin", "reader"]
 
 _FREE_GUESSES = 5
 _GUESS_INTERVAL_S = 0.5  # between further ones
@@ -27,7 +27,7 @@ class _WrongGuesses(NamedTuple):
 
 
 class TokenChecker:
-    """Checks the admin token, and slows down an address that has sent wrong ones.
+    """Checks a token, and slows down an address that has sent wrong ones.
 
     A right token from such an address waits too, or its speed would give it away.
     """
@@ -36,16 +36,17 @@ class TokenChecker:
         self._wrong_guesses: OrderedDict[str, _WrongGuesses] = OrderedDict()
         self._last_turn_at: dict[str, float] = {}
 
-    async def matches(self, request: Request, given: bytes, token: str) -> bool:
-        """Return whether `given` is the token. Raises 429 if too many of the address's tries are waiting already."""
+    async def role_of(self, request: Request, given: bytes, admin: Admin) -> Role | None:
+        """Return the role whose token is `given`. Raises 429 if too many of the address's tries are waiting."""
         address = request.client.host if request.client else ""
         wrong_count = self._recent_wrong_guesses(address)
         if wrong_count >= _FREE_GUESSES:
             await self._wait_for_turn(address)
-        if len(token) >= MIN_TOKEN_CHARACTERS and hmac.compare_digest(given.strip(), token.encode()):
-            return True
+        for role, token in tokens_of(admin).items():
+            if hmac.compare_digest(given.strip(), token.encode()):
+                return role
         self._note_wrong_guesses(address, wrong_count + 1)
-        return False
+        return None
 
     def _recent_wrong_guesses(self, address: str) -> int:
         guesses = self._wrong_guesses.get(address)
@@ -70,26 +71,7 @@ class TokenChecker:
         await asyncio.sleep(turn_at - now)
 
 
-def new_session(token: str, secret: str) -> str:
-    """Make the value of a session cookie. It is signed, so every pod accepts it, and a new token or secret ends it."""
-    return _signed_session(token, secret, expires=str(int(time.time()) + SESSION_S))
-
-
-async def is_authenticated(request: Request, token: str, secret: str, token_checker: TokenChecker) -> bool:
-    """Return whether a request has the admin token, or only reads and has a session cookie that has not expired."""
-    authorization = request.headers.get("authorization", "").encode("latin-1")
-    scheme, _, given = authorization.partition(b" ")
-    if scheme.lower() == b"bearer":
-        return await token_checker.matches(request, given, token)
-    if len(token) < MIN_TOKEN_CHARACTERS or request.method not in ("GET", "HEAD"):
-        return False
-    cookie = request.cookies.get(COOKIE, "")
-    expires, _, _ = cookie.partition(".")
-    if not hmac.compare_digest(cookie.encode(), _signed_session(token, secret, expires).encode()):
-        return False
-    return int(expires) > time.time()
-
-
-def _signed_session(token: str, secret: str, expires: str) -> str:
-    signature = hmac.digest(secret.encode(), f"session/1 {expires} {token}".encode(), "sha256")
-    return f"{expires}.{signature.hex()}"
+def tokens_of(admin: Admin) -> dict[Role, str]:
+    """Return the tokens that are long enough to open anything."""
+    tokens: dict[Role, str] = {"admin": admin.token.value, "reader": admin.read_token.value if admin.read_token else ""}
+    return {role: token for role, token in tokens.items() if len(token) >= MIN_TOKEN_CHARACTERS}

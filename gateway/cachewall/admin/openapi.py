@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from cachewall.admin.tenant_api import ACTOR_HEADER, MAX_PAGE_SIZE, PAGE_SIZE
+from cachewall.admin.api import ACTOR_HEADER
+from cachewall.admin.incident_api import Release, Remark
+from cachewall.admin.tenant_api import MAX_PAGE_SIZE, PAGE_SIZE
 from cachewall.config.policy import Policy
 from cachewall.config.values import Secret
+from cachewall.reports.incidents import STATES
 from cachewall.reports.usage import COUNT_COLUMNS, Grouping
 from cachewall.tenants.managed.editor import NewKey
 from cachewall.tenants.managed.stored_policy import STORED_KEY
@@ -22,8 +25,9 @@ _FLAG = {"type": "boolean"}
 _ERRORS = {
     400: "The request is wrong. `error.param` says where.",
     401: "The admin token is missing or wrong.",
-    404: "There is no such tenant or key.",
-    409: "The tenant is defined by a file, or the key's name is taken.",
+    403: "The read-only token cannot do this.",
+    404: "There is no such tenant, key, incident or replica.",
+    409: "It cannot be done as things stand. `error.message` says why.",
     412: "`If-Match` or `If-None-Match` does not hold.",
     503: "The state store is down. A change may or may not have been made.",
 }
@@ -35,7 +39,7 @@ def openapi_document() -> Json:
         "openapi": "3.1.0",
         "info": {"title": "cachewall admin API", "version": "1"},
         "security": [{"adminToken": []}],
-        "paths": _paths(),
+        "paths": _paths() | _incident_paths(),
         "components": {"securitySchemes": {"adminToken": {"type": "http", "scheme": "bearer"}}, "schemas": _schemas()},
     }
 
@@ -75,6 +79,14 @@ def _paths() -> Json:
                 [400, 409, 412],
                 body="Policy",
             ),
+            "patch": _operation(
+                "patchTenant",
+                "Change some keys of a policy; null removes one",
+                [tenant, if_match, actor],
+                {200: "Policy"},
+                [400, 404, 409, 412],
+                body="Policy",
+            ),
             "delete": _operation("removeTenant", "Remove a tenant", [tenant, if_match, actor], {}, [404, 409, 412]),
         },
         "/api/tenants/{tenant}/keys": {
@@ -99,6 +111,33 @@ def _paths() -> Json:
     }
 
 
+def _incident_paths() -> Json:
+    incident = _parameter("path", "id", "The incident's id.")
+    replica = _parameter("path", "replica", "The replica's full name, such as pool/vllm-0:8000.")
+    actor = _parameter("header", ACTOR_HEADER, "On whose behalf it is done, for the incident's history.")
+    filters = [
+        _parameter("query", "state", "Only those in this state.", {"enum": list(STATES)}),
+        _parameter("query", "offset", "How many to skip.", _COUNT),
+        _parameter("query", "limit", "100 by default.", _COUNT),
+    ]
+    paths = {
+        "/api/incidents": {"get": _operation("listIncidents", "List incidents", filters, {200: "Incidents"}, [400])},
+        "/api/incidents/{id}": {"get": _operation("getIncident", "Read one", [incident], {200: "Incident"}, [404])},
+    }
+    errors = [400, 404, 409]
+    for verb, summary in (("acknowledge", "Say that it is being dealt with"), ("resolve", "End it")):
+        operation = _operation(f"{verb}Incident", summary, [incident, actor], {200: "Incident"}, errors, "Remark")
+        paths[f"/api/incidents/{{id}}/{verb}"] = {"post": operation}
+    for verb, summary, status, body in (
+        ("quarantine", "Take it out of service", 200, "Remark"),
+        ("release", "Put it back if a probe is clean", 200, "Release"),
+        ("probe", "Start all probes of it", 202, ""),
+    ):
+        operation = _operation(f"{verb}Replica", summary, [replica, actor], {status: "Outcome"}, errors, body)
+        paths[f"/api/replicas/{{replica}}/{verb}"] = {"post": operation}
+    return paths
+
+
 def _schemas() -> Json:
     usage_row = dict.fromkeys(["day", "tenant", "model", *get_args(Grouping)], _TEXT)
     usage_row |= {column: {"type": "number"} for column in COUNT_COLUMNS}
@@ -115,7 +154,16 @@ def _schemas() -> Json:
         "erasures": _rows({}),
         "not_covered": {"type": "array", "items": _TEXT},
     }
+    incident = dict.fromkeys(["id", "kind", "replica", "model", "detail", "next_step", "command"], _TEXT) | {
+        "state": {"enum": list(STATES)},
+        "steps": _rows({"time": {"type": "number"}, "who": _TEXT, "what": _TEXT, "state": _OPTIONAL_TEXT}),
+    }
     return {
+        "Incident": _object(incident),
+        "Incidents": _object({"incidents": _rows(incident), "total": _COUNT}),
+        "Remark": _schema_of_class(Remark),
+        "Release": _schema_of_class(Release),
+        "Outcome": _object({"replica": _TEXT, "message": _TEXT}),
         "Policy": _schema_of_class(Policy, leave_out="api_keys"),
         "NewKey": _schema_of_class(NewKey) | {"required": ["name"]},
         "IssuedKey": _object({"key": _TEXT, "name": _TEXT, "expires": _OPTIONAL_TEXT}),
@@ -136,7 +184,7 @@ def _operation(
     responses = {str(status): {"description": schema, **_content(schema)} for status, schema in replies.items()}
     if not replies:
         responses["204"] = {"description": "Done"}
-    for status in sorted([*errors, 401, 503]):
+    for status in sorted([*errors, 401, 403, 503]):
         responses[str(status)] = {"description": _ERRORS[status], **_content("Error")}
     operation = {"operationId": name, "summary": summary, "parameters": parameters, "responses": responses}
     if body:

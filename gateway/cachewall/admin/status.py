@@ -1,20 +1,19 @@
-"""Gathering all that the console and `/api/status` show, as plain data."""
+"""The deployment's status at one moment, for `/api/status` and the console."""
 
 import asyncio
 import time
 from typing import NamedTuple
 
-import msgspec
-
-from cachewall.admin.tenants import Json, count_by_level, model_reports, worst_levels
-from cachewall.isolation.report import Level
+from cachewall.admin.headline import findings_of
+from cachewall.admin.replicas import replica_rows
+from cachewall.admin.tenants import Json, count_by_level, levels_by_model, model_reports, worst_levels
+from cachewall.admin.traffic import TrafficReport, read_figures
+from cachewall.config.policy import DefaultPolicy
+from cachewall.isolation.report import LEVELS, Level
 from cachewall.probes.budget import daily_tokens, spent_today
 from cachewall.proxy.gateway import Gateway
-from cachewall.state.probe_results import key_of
-from cachewall.telemetry.history import MINUTES
-from cachewall.upstreams.capacity import min_positive
-from cachewall.upstreams.replicas import Replica
-from cachewall.upstreams.routes import Route
+from cachewall.reports.incidents import describe_incident
+from cachewall.state.incidents import Incident
 
 PAGE_SIZE = 25
 
@@ -25,110 +24,96 @@ _MAX_REPLICAS = 200
 class TenantQuery(NamedTuple):
     """Which tenants to show."""
 
-    text: str  # a part of a tenant's name, or a level
+    text: str  # a level, or else a part of a tenant's name, which may be in quotes
     offset: int
     limit: int
 
 
-async def status_of(gateway: Gateway, query: TenantQuery) -> Json:
-    """Return the gateway's status, with one page of the tenants that match, worst first."""
-    levels = await worst_levels(gateway)
-    search = query.text.strip().lower()
-    matching = [tenant for tenant, level in levels.items() if search in tenant.lower() or search == level]
-    tenant_rows = await _tenant_rows(gateway, matching[query.offset : query.offset + query.limit], levels)
-    replica_rows = _replica_rows(gateway)
-    incidents = gateway.probe_results.incidents.newest_first()
+class Status:
+    """What every page starts from."""
+
+    def __init__(self, gateway: Gateway, levels: dict[str, dict[str, Level]], traffic: TrafficReport) -> None:
+        self.gateway = gateway
+        self.time = time.time()
+        self.levels_by_model = levels  # by tenant
+        self.levels = worst_levels(levels)
+        self.counts = count_by_level(self.levels.values())
+        self.traffic = traffic
+        self.replicas = replica_rows(gateway, traffic.figures)
+        self.findings = findings_of(gateway, self.counts, self.replicas, traffic.figures)
+
+    def matching_tenants(self, text: str) -> list[str]:
+        """List the tenants at a level, or those whose name has a text, worst first."""
+        search = text.strip().lower()
+        if search in LEVELS:
+            return [tenant for tenant, level in self.levels.items() if level == search]
+        return [tenant for tenant in self.levels if search.strip('"') in tenant.lower()]
+
+    def describe(self, incidents: list[Incident]) -> list[Json]:
+        """Describe incidents, with their states and next steps."""
+        gateway = self.gateway
+        return [describe_incident(gateway.probe_results, each, gateway.snapshot.config.path) for each in incidents]
+
+    def config_problems(self) -> list[Json]:
+        """List what is wrong with the files and the managed tenants."""
+        return [{**each.problem._asdict(), "tenant": each.tenant} for each in self.gateway.snapshot.config.problems]
+
+    def probe_budgets(self) -> dict[str, Json]:
+        """Return what the probes have spent today on each upstream, and may spend."""
+        settings, results = self.gateway.snapshot.settings, self.gateway.probe_results
+        return {
+            name: {"spent_today": spent_today(results, name), "tokens_per_day": daily_tokens(settings, name)}
+            for name in settings.upstreams
+        }
+
+
+async def read_status(gateway: Gateway) -> Status:
+    """Work out the levels, and read the figures."""
+    levels = await levels_by_model(gateway)
+    return Status(gateway, levels, TrafficReport(gateway, await read_figures(gateway)))
+
+
+async def status_json(status: Status, query: TenantQuery) -> Json:
+    """Return the status, with one page of the tenants that match, worst first."""
+    gateway, traffic = status.gateway, status.traffic
+    matching = status.matching_tenants(query.text)
+    incidents = gateway.probe_results.incidents
+    unresolved = incidents.unresolved()
     return {
-        "time": time.time(),
+        "time": status.time,
         "summary": {
-            "tenants": len(levels),
-            **count_by_level(levels),
-            "replicas": len(replica_rows),
-            "incidents": len(incidents),
+            "tenants": len(status.levels),
+            **status.counts,
+            "replicas": len(status.replicas),
+            "incidents": len(incidents.collection),
+            "unresolved_incidents": len(unresolved),
         },
+        "findings": [{"tone": finding.tone, "text": finding.text} for finding in status.findings],
         "state_failure": gateway.state.failure,
-        "config_problems": [
-            {**each.problem._asdict(), "tenant": each.tenant} for each in gateway.snapshot.config.problems
-        ],
+        "config_problems": status.config_problems(),
         "models": list(gateway.snapshot.settings.models),
         "matching_tenants": len(matching),
-        "tenants": tenant_rows,
-        "replicas": replica_rows[: max(_MAX_REPLICAS, query.limit)],
-        "probe_budgets": _probe_budgets(gateway),
-        "incidents": [msgspec.structs.asdict(incident) for incident in incidents[:_MAX_INCIDENTS]],
-        "history": _history(gateway),
+        "tenants": await _tenant_rows(status, matching[query.offset : query.offset + query.limit]),
+        "replicas": status.replicas[: max(_MAX_REPLICAS, query.limit)],
+        "probe_budgets": status.probe_budgets(),
+        "incidents": status.describe(incidents.newest_first()[:_MAX_INCIDENTS]),
+        "traffic": traffic.row(traffic.figures.by_model),
+        "traffic_by_model": {
+            model: traffic.row({model: sums}) for model, sums in traffic.figures.by_model.items() if model
+        },
+        "savings": traffic.savings(),
+        "history": traffic.history(),
     }
 
 
-async def _tenant_rows(gateway: Gateway, tenants: list[str], levels: dict[str, Level]) -> list[Json]:
+async def _tenant_rows(status: Status, tenants: list[str]) -> list[Json]:
+    sums = status.traffic.figures.of_tenants(set(tenants))
     rows = []
     for tenant in tenants:
-        policy = gateway.snapshot.config.policies.get(tenant)
+        policy = status.gateway.snapshot.config.policies.get(tenant)
         if policy:  # A reload may just have removed it.
-            rows.append({"tenant": tenant, "level": levels[tenant], "models": model_reports(gateway, policy)})
+            traffic = None if isinstance(policy, DefaultPolicy) else status.traffic.row(sums[tenant])
+            models = model_reports(status.gateway, policy)
+            rows.append({"tenant": tenant, "level": status.levels[tenant], "models": models, "traffic": traffic})
         await asyncio.sleep(0)  # Let tenants' requests run.
     return rows
-
-
-def _replica_rows(gateway: Gateway) -> list[Json]:
-    """Return a row for each upstream model on each replica: quarantined ones first, and then unhealthy ones."""
-    rows = {}
-    for route in gateway.snapshot.all_routes:
-        for replica in gateway.replica_pool.replicas(route):
-            key = key_of(replica.name, route.upstream_model)
-            if key not in rows:
-                rows[key] = _replica_row(gateway, route, replica, key)
-    return sorted(rows.values(), key=lambda row: (row["quarantine"] is None, row["healthy"], row["replica"]))
-
-
-def _replica_row(gateway: Gateway, route: Route, replica: Replica, key: str) -> Json:
-    probe_results = gateway.probe_results
-    engines = gateway.isolation.engines
-    readings = engines.readings(route, replica)
-    advertised = [reading.advertised_tokens for reading in readings if reading.advertised_tokens]
-    return {
-        "replica": replica.name,
-        "model": route.model,
-        "kind": route.upstream.kind,
-        "healthy": replica.healthy,
-        "open_requests": replica.open_requests,
-        "advertised_tokens": max(advertised, default=None),
-        "pool_tokens": min_positive(reading.pool_tokens for reading in readings),
-        "door_tokens": engines.door(route, [replica]).total_tokens,
-        "quarantine": msgspec.to_builtins(probe_results.quarantines.get(replica.name)),
-        "canary": msgspec.to_builtins(probe_results.canaries.get(key)),
-        "boundary": msgspec.to_builtins(probe_results.boundaries.get(key)),
-    }
-
-
-def _probe_budgets(gateway: Gateway) -> dict[str, Json]:
-    settings = gateway.snapshot.settings
-    return {
-        name: {"spent_today": spent_today(gateway.probe_results, name), "tokens_per_day": daily_tokens(settings, name)}
-        for name in settings.upstreams
-    }
-
-
-def _history(gateway: Gateway) -> dict[str, list[Json]]:
-    """Return each model's hit rate and holds in this process, minute by minute."""
-    oldest = time.time() - 60 * MINUTES
-    history = {}
-    for model, minutes in gateway.telemetry.history.by_model.items():
-        history[model] = [
-            {
-                "time": minute.start,
-                "hit_rate": _ratio(minute.cached_tokens, minute.prompt_tokens),
-                "added_seconds": _ratio(minute.held_seconds, minute.held),
-                "held": minute.held,
-                "overruns": minute.overruns,
-            }
-            for minute in minutes
-            if minute.start > oldest
-        ]
-    return history
-
-
-def _ratio(numerator: float, denominator: float) -> float | None:
-    if not denominator:
-        return None
-    return numerator / denominator

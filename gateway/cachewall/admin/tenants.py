@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from cachewall.config.policy import Policy
@@ -42,19 +43,23 @@ async def levels_by_model(gateway: Gateway) -> dict[str, dict[str, Level]]:
     return levels
 
 
-async def worst_levels(gateway: Gateway) -> dict[str, Level]:
+def worst_levels(levels: dict[str, dict[str, Level]]) -> dict[str, Level]:
     """Return each tenant's level on its worst model, with the worst tenants first."""
-    levels = await levels_by_model(gateway)
     worst: dict[str, Level] = {}
     for tenant, by_model in levels.items():
-        worst[tenant] = min(by_model.values(), key=LEVELS.index, default="apart")
+        worst[tenant] = worst_level(by_model.values())
     tenants = sorted(worst, key=lambda tenant: (LEVELS.index(worst[tenant]), tenant))
     return {tenant: worst[tenant] for tenant in tenants}
 
 
-def count_by_level(levels: dict[str, Level]) -> dict[str, int]:
+def worst_level(levels: Iterable[Level]) -> Level:
+    """Return the worst of a tenant's levels. One that has no model is apart."""
+    return min(levels, key=LEVELS.index, default="apart")
+
+
+def count_by_level(levels: Iterable[Level]) -> dict[str, int]:
     """Count the tenants at each level, even where there are none."""
-    counts = Counter(levels.values())
+    counts = Counter(levels)
     return {level: counts[level] for level in LEVELS}
 
 

@@ -7,6 +7,8 @@ from cachewall.calls.errors import AccountRefusedError
 from cachewall.probes.budget import OutOfBudgetError
 from cachewall.probes.client import ProbeReply
 
+KEY_REFUSED = "The key was refused."
+
 _UNLIMITED_TOKENS = 2**62
 _MAX_FAILURES_IN_A_ROW = 12
 _MAX_MESSAGE_CHARACTERS = 200
@@ -59,7 +61,7 @@ class Meter:
             self._failures_in_a_row = 0
             return
         if isinstance(reply.error, AccountRefusedError):
-            message = "The key was refused."
+            message = KEY_REFUSED
         else:
             message = self.hide_keys(reply.error.message)[:_MAX_MESSAGE_CHARACTERS]
         self.failures[message] += 1

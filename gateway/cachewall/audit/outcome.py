@@ -31,7 +31,7 @@ class Outcome:
     summary: str
     figures: dict[str, Any] = field(default_factory=dict)  # They go into the JSON under these names.
     samples: dict[str, Samples] = field(default_factory=dict)  # to plot, by whose key took them
-    cut_short: bool = False
+    failure: str = ""  # why the check did not run as planned, if it did not
 
 
 @dataclass
@@ -44,11 +44,21 @@ class Audit:
     outcomes: list[Outcome]
     tokens_used: int = 0
 
+    @property
+    def failure(self) -> str:
+        """Why the run failed or was cut short, or an empty string."""
+        checks_by_failure: dict[str, list[str]] = {}
+        for outcome in self.outcomes:
+            if outcome.failure:
+                checks_by_failure.setdefault(outcome.failure, []).append(outcome.check)
+        return " ".join(f"{failure} ({', '.join(checks)})." for failure, checks in checks_by_failure.items())
+
     def as_json(self) -> dict[str, Any]:
         """Return what `--json` prints. The figures of a single check are at the top level too."""
         document: dict[str, Any] = {
             "verdict": self.verdict,
             "summary": self.summary,
+            "failure": self.failure or None,
             "subject": self.subject,
             "tokens_used": self.tokens_used,
         }
@@ -74,7 +84,7 @@ def _overall_verdict(outcomes: list[Outcome]) -> tuple[Verdict, str]:
     leaking = [outcome.check for outcome in outcomes if outcome.verdict == "leak"]
     if leaking:
         return "leak", f"A leak was found by {', '.join(leaking)}."
-    unfinished = [outcome.check for outcome in outcomes if outcome.cut_short]
+    unfinished = [outcome.check for outcome in outcomes if outcome.failure]
     if unfinished:
         return "inconclusive", f"Nothing was found so far, but {', '.join(unfinished)} did not finish."
 

@@ -10,7 +10,7 @@ from functools import partial
 from rich.console import Console
 from rich.progress import Progress
 
-from cachewall.audit.accounting import GaveUpError, Meter
+from cachewall.audit.accounting import KEY_REFUSED, GaveUpError, Meter
 from cachewall.audit.check import Advance, Check
 from cachewall.audit.checks.boundary import BoundaryCheck
 from cachewall.audit.checks.canary import CanaryCheck
@@ -62,21 +62,24 @@ class AuditRun:
         calls = self.meter.calls
         failures = self.meter.failures
         outcome.figures |= {"calls": calls, "failed_calls": failures.total(), "errors": dict(failures)}
-        if outcome.verdict == "leak":
-            return outcome
 
         # The boundary check asks for refusals, and judges its own failures.
         failures_were_expected = outcome.check == "boundary" and outcome.verdict == "no evidence"
-        if failures.total() > calls / 2 and not failures_were_expected:
+        if failures[KEY_REFUSED]:  # With two keys, half of the calls may have gone well.
+            summary = f"{failures.total()} of {calls} calls failed: {KEY_REFUSED}"
+            failure = "The endpoint refused a key"
+        elif failures.total() > calls / 2 and not failures_were_expected:
             commonest_error, _ = failures.most_common(1)[0]
             summary = f"{failures.total()} of {calls} calls failed: {commonest_error}"
-            return replace(outcome, verdict="inconclusive", summary=summary)
-        if stop_reason:
-            summary = f"Not finished: {stop_reason}."
-            if calls:
-                summary += f" So far: {outcome.summary}"
-            return replace(outcome, verdict="inconclusive", summary=summary, cut_short=True)
-        return outcome
+            failure = f"Most calls failed: {commonest_error.removesuffix('.')}"
+        elif stop_reason:
+            summary = f"Not finished: {stop_reason}. Nothing follows from its {calls} calls."
+            failure = f"It was cut short: {stop_reason}"
+        else:
+            return outcome
+        if outcome.verdict == "leak":
+            return replace(outcome, failure=failure)
+        return replace(outcome, verdict="inconclusive", summary=summary, failure=failure)
 
 
 @asynccontextmanager

@@ -74,6 +74,8 @@ def run_audit(
 
 def print_summary(audit: Audit) -> None:
     """Print each check's verdict, and then the whole audit's. A single check is shown with its figures."""
+    if audit.failure:
+        print_line(f"The run failed. {audit.failure}")
     print_line(audit.subject)
     print_table([(outcome.check, outcome.verdict, outcome.summary) for outcome in audit.outcomes], indent="  ")
     for outcome in audit.outcomes:

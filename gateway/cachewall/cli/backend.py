@@ -9,8 +9,8 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
+from cachewall.cli.moved_backend import with_url
 from cachewall.config.load import Config
-from cachewall.config.policy import ReplicaConfig
 from cachewall.config.problems import UsageError
 from cachewall.config.values import Secret
 from cachewall.upstreams.httpx_transport import HttpxTransport
@@ -41,10 +41,7 @@ class LocalBackend:
 
     def apply(self, config: Config) -> Config:
         """Return the configuration with this backend's real port, which differs if the written one was taken."""
-        upstreams = dict(config.settings.upstreams)
-        if self.upstream in upstreams:
-            upstreams[self.upstream] = replace(upstreams[self.upstream], urls=(ReplicaConfig(f"{self.url}/v1"),))
-        return replace(config, settings=replace(config.settings, upstreams=upstreams))
+        return replace(config, settings=with_url(config.settings, self.upstream, f"{self.url}/v1"))
 
 
 def local_backend(config: Config) -> LocalBackend:

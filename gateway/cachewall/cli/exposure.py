@@ -78,11 +78,7 @@ def _report(model: str, counts: Counts, totals: HitTotals, prefixes: list[Common
 
 
 def _cost_of_missing(tokens: int, prices: Prices | None) -> Decimal | None:
-    """Return how much more so many tokens cost as misses than as hits. With no price for a hit, one counts as free."""
-    if prices is None:
-        return None
-    miss_price = prices.input if prices.cache_write is None else prices.cache_write
-    return round(tokens * (miss_price - (prices.cache_read or 0)) / 10**6, 6)
+    return prices.cost_of_missing(tokens) if prices else None
 
 
 def _print_model(report: Json) -> None:

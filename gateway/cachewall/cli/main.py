@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from cachewall.cli.audit_options import audit
-from cachewall.cli.options import DEFAULT_CONFIG, AsCsv, AsJson, ConfigFile, Since, Tenant, Until
+from cachewall.cli.options import DEFAULT_CONFIG, AsCsv, AsJson, ConfigFile, IncidentIds, Note, Since, Tenant, Until
 from cachewall.cli.output import output_format, usage_errors
 from cachewall.cli.tenant_options import key_commands, tenant_commands
 from cachewall.config.problems import UsageError
@@ -160,13 +160,32 @@ def incidents(
     config: ConfigFile = DEFAULT_CONFIG,
     since: Since = None,
     until: Until = None,
+    state: Annotated[str | None, typer.Option(metavar="WORD", help="Only open, acknowledged or resolved.")] = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
     """List incidents, newest first."""
     from cachewall.cli.incidents import list_incidents
 
-    list_incidents(config, window_of(since, until), output_format(as_json=as_json, as_csv=as_csv))
+    list_incidents(config, window_of(since, until), state, output_format(as_json=as_json, as_csv=as_csv))
+
+
+@app.command()
+def acknowledge(ids: IncidentIds, config: ConfigFile = DEFAULT_CONFIG, note: Note = "") -> None:
+    """Record that you are dealing with incidents."""
+    from cachewall.cli.incidents import update_incidents
+    from cachewall.probes import handling
+
+    update_incidents(config, ids, note, handling.acknowledge)
+
+
+@app.command()
+def resolve(ids: IncidentIds, config: ConfigFile = DEFAULT_CONFIG, note: Note = "") -> None:
+    """End incidents. One that occurs again is opened again."""
+    from cachewall.cli.incidents import update_incidents
+    from cachewall.probes import handling
+
+    update_incidents(config, ids, note, handling.resolve)
 
 
 @app.command()
@@ -207,11 +226,12 @@ def release(
     lift_cap: Annotated[
         bool, typer.Option("--lift-cap", help="Also lift the cap on prompt length that a boundary probe has set.")
     ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Release it with no probe.")] = False,
 ) -> None:
-    """End a replica's quarantine."""
+    """End a replica's quarantine, if a canary probe of it is clean. It exits with 1 if that is not."""
     from cachewall.cli.replicas import run_release
 
-    run_release(config, replica, lift_cap=lift_cap)
+    raise typer.Exit(run_release(config, replica, lift_cap=lift_cap, force=force))
 
 
 @app.command()

@@ -20,3 +20,5 @@ Until = Annotated[
 ]
 
 Tenant = Annotated[str, typer.Argument(metavar="TENANT", help="The tenant's name.")]
+IncidentIds = Annotated[list[str], typer.Argument(metavar="ID...", help="As `cachewall incidents` lists them.")]
+Note = Annotated[str, typer.Option(metavar="TEXT", help="Words to keep with it.")]

@@ -8,8 +8,9 @@ from pathlib import Path
 import uvloop
 
 from cachewall.cli.output import print_json, print_line, print_table
-from cachewall.cli.session import idle_gateway
+from cachewall.cli.session import idle_gateway, operator_name
 from cachewall.config.load import Config, load_config
+from cachewall.probes.handling import note_probe
 from cachewall.probes.on_demand import Results, Row, probe_everything
 from cachewall.probes.prober import Prober
 from cachewall.probes.webhook import deliver_incidents
@@ -43,6 +44,7 @@ async def _probe(config: Config, *, intrusive: bool) -> Results:
 
     async with idle_gateway(config) as gateway:
         results = await probe_everything(Prober(gateway), print_progress, intrusive=intrusive)
+        note_probe(gateway.probe_results, results, operator_name())
         await deliver_incidents(gateway.probe_results, gateway.upstream_client.transport, config.settings.webhook)
         return results
 

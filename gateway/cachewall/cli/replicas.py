@@ -1,32 +1,37 @@
 """The commands that name a replica: `cachewall served`, `quarantine` and `release`."""
 
 import asyncio
-import time
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
+import uvloop
+
+from cachewall.cli.moved_backend import moved_settings, with_moved_backend
 from cachewall.cli.output import Format, print_line, print_rows
+from cachewall.cli.session import idle_gateway, operator_name, with_probe_results
 from cachewall.cli.tenants import visiting_tenants
 from cachewall.cli.usage import read_requests
 from cachewall.config.load import Config, load_settings, load_valid_part
 from cachewall.config.policy import Policy
 from cachewall.config.problems import ConfigError, UsageError, suggest
 from cachewall.config.settings import Settings
+from cachewall.probes.handling import RefusedError, caps_on, lift_caps, quarantine, release
+from cachewall.probes.prober import Prober
+from cachewall.proxy.gateway import Gateway
+from cachewall.reports.rows import printable
 from cachewall.reports.times import Window, iso
-from cachewall.state.probe_results import ProbeResults, Quarantine
-from cachewall.state.state import State
+from cachewall.state.probe_results import ProbeResults
 from cachewall.state.store import StoreError
+from cachewall.telemetry.logs import configure_logging
 from cachewall.upstreams.replicas import replica_name, short_url
-
-Result = TypeVar("Result")
 
 
 def list_served(path: Path, replica: str, window: Window, output: Format) -> None:
     """Print the tenants that a replica served. A request counts if any attempt of it reached the replica."""
-    settings = load_settings(path)
+    settings = moved_settings(path, load_settings(path))
     records = asyncio.run(read_requests(settings, window))
     configured = _configured_replicas(path, settings)
     recorded_names: set[str] = set()
@@ -53,61 +58,61 @@ def list_served(path: Path, replica: str, window: Window, output: Format) -> Non
 
 def run_quarantine(path: Path, replica: str | None, reason: str, output: Format) -> None:
     """Put a replica in quarantine, if one is named, and print all that are."""
-    settings = load_settings(path)
+    settings = moved_settings(path, load_settings(path))
     configured = _configured_replicas(path, settings) if replica else []
 
-    def quarantine(probe_results: ProbeResults) -> list[list[object]]:
-        quarantines = probe_results.quarantines
+    def quarantine_and_list(probe_results: ProbeResults) -> list[list[object]]:
         if replica:
-            for name in _resolve_names(settings, configured, replica, quarantines):
-                now = time.time()
-                quarantines.put(name, Quarantine(reason, now))
-                probe_results.incidents.record("quarantine", name, "", reason, "mend the replica", subject=str(now))
-        return [[name, iso(entry.at), entry.reason] for name, entry in sorted(quarantines.items())]
+            for name in _resolve_names(settings, configured, replica, probe_results.quarantines):
+                quarantine(probe_results, name, operator_name(), reason)
+        return [[name, iso(entry.at), entry.reason] for name, entry in sorted(probe_results.quarantines.items())]
 
-    print_rows("quarantines", ["replica", "since", "reason"], _with_probe_results(settings, quarantine), output)
-
-
-def run_release(path: Path, replica: str, *, lift_cap: bool) -> None:
-    """End a replica's quarantine. With `lift_cap`, also forget the caps that boundary probes have set on it."""
-    settings = load_settings(path)
-    configured = _configured_replicas(path, settings)
-
-    def release(probe_results: ProbeResults) -> list[str]:
-        caps = {key: boundary.cap_tokens for key, boundary in probe_results.boundaries.items() if boundary.cap_tokens}
-        capped_replicas = {key: key.partition("\t")[0] for key in caps}
-        names = _resolve_names(settings, configured, replica, [*probe_results.quarantines, *capped_replicas.values()])
-        messages = []
-        for name in sorted(names):
-            if name in probe_results.quarantines:
-                probe_results.quarantines.delete(name)
-                messages.append(f"Released {name}.")
-        for key, name in capped_replicas.items():
-            if name not in names:
-                continue
-            if lift_cap:
-                probe_results.boundaries.delete(key)
-                messages.append(f"The cap of {caps[key]} tokens on {name} is lifted.")
-            else:
-                messages.append(f"The cap of {caps[key]} tokens on {name} stays; --lift-cap lifts it.")
-        return messages
-
-    messages = _with_probe_results(settings, release)
-    for message in messages:
-        print_line(message)
-    if not messages:
-        print_line(f"{replica} was not in quarantine.")
+    configure_logging("critical")
+    print_rows("quarantines", ["replica", "since", "reason"], with_probe_results(settings, quarantine_and_list), output)
 
 
-def _with_probe_results(settings: Settings, change: Callable[[ProbeResults], Result]) -> Result:
-    """Read the store, call `change`, and write back what it has changed."""
+def run_release(path: Path, replica: str, *, lift_cap: bool, force: bool) -> int:
+    """End a replica's quarantine after a clean probe, and return the exit status.
 
-    async def visit() -> Result:
-        state = State(settings)
-        async with state.visiting():
-            return change(state.probe_results)
+    With `lift_cap`, also forget the caps that boundary probes have set on it.
+    """
+    config = with_moved_backend(load_valid_part(path))
+    configured = _configured_replicas(path, config.settings)
 
-    return asyncio.run(visit())
+    async def release_all() -> int:
+        async with idle_gateway(config) as gateway:
+            results = gateway.probe_results
+            capped = [key.partition("\t")[0] for key, boundary in results.boundaries.items() if boundary.cap_tokens]
+            names = _resolve_names(config.settings, configured, replica, [*results.quarantines, *capped])
+            if names.isdisjoint([*results.quarantines, *capped]):
+                print_line(f"{replica} was not in quarantine.")
+            statuses = [await _release(gateway, name, lift_cap=lift_cap, force=force) for name in sorted(names)]
+            return max(statuses)
+
+    configure_logging("critical")
+    return uvloop.run(release_all())
+
+
+async def _release(gateway: Gateway, name: str, *, lift_cap: bool, force: bool) -> int:
+    probe_results = gateway.probe_results
+    if name in probe_results.quarantines:
+        if not force:
+            print(printable(f"Probing {name} ..."), file=sys.stderr, flush=True)
+            await gateway.replica_pool.discover(gateway.snapshot.all_routes)
+        try:
+            await release(Prober(gateway), name, operator_name(), force=force)
+        except RefusedError as error:
+            print_line(error.message.replace("by force", "with --force"))
+            return 1
+        print_line(f"Released {name}.")
+    caps = caps_on(probe_results, name)
+    if caps and lift_cap:
+        lift_caps(probe_results, name, operator_name())
+    for tokens in caps.values():
+        print_line(
+            f"The cap of {tokens} tokens on {name} " + ("is lifted." if lift_cap else "stays; --lift-cap lifts it.")
+        )
+    return 0
 
 
 def _resolve_names(

@@ -5,7 +5,7 @@ import json
 import secrets
 import shlex
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import uvloop
 
 from cachewall.cli.backend import LocalBackend, listen_on_or_near, local_backend, running_backend, wait_until_ready
 from cachewall.cli.init import ADMIN_TOKEN_NAME, CONFIG_NAME, initialize, key_file
+from cachewall.cli.moved_backend import announcing_move
 from cachewall.cli.output import print_error
 from cachewall.cli.serve import open_listener, raise_open_file_limit
 from cachewall.config.document import read_text
@@ -46,7 +47,10 @@ def run_up(folder: Path, port: int | None) -> int:
     backend = local_backend(config)
     configure_logging("warning")
     print(printable(f"Loading {backend.model} (the first run downloads it) ..."), flush=True)
-    return uvloop.run(_run(config, backend, listeners, admin))
+    with ExitStack() as stack:
+        if backend.apply(config).settings.upstreams != config.settings.upstreams:
+            stack.enter_context(announcing_move(config, backend.upstream, f"{backend.url}/v1"))
+        return uvloop.run(_run(config, backend, listeners, admin))
 
 
 async def _run(config: Config, backend: LocalBackend, listeners: Listeners, admin: Admin) -> int:

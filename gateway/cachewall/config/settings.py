@@ -176,6 +176,11 @@ class Prices:
         )
         return round(cost * 10**9)
 
+    def cost_of_missing(self, tokens: int) -> Decimal:
+        """Return how much more so many tokens cost as misses than as hits. With no price for a hit, one is free."""
+        miss_price = self.input if self.cache_write is None else self.cache_write
+        return round(tokens * (miss_price - (self.cache_read or 0)) / 10**6, 6)
+
     def uncached_nanos(self, prompt_tokens: int, output_tokens: int) -> int:
         """Return what tokens cost with no cache, in billionths of the currency."""
         return round((prompt_tokens * self.input + output_tokens * self.output) * 1000)
@@ -247,6 +252,11 @@ class Admin:
 
     token: Secret
     listen: ListenAddress = Address("127.0.0.1", 8081)  # noqa: RUF009 (immutable)
+    read_token: Secret | None = None  # It shows everything, and changes nothing.
+
+    def __post_init__(self) -> None:
+        if self.read_token == self.token:
+            raise ValueError("read_token is the same as token, so it could change things")
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ def _weak_secret_warnings(settings: Settings) -> Iterator[str]:
             yield f"UNSAFE: `admin.token` is too short to keep anyone out, so {effect}; {_ADVICE}"
         elif token_length < _ADVISED_CHARACTERS:
             yield f"`admin.token` is short; {_ADVICE}"
+        if settings.admin.read_token and len(settings.admin.read_token.value) < MIN_TOKEN_CHARACTERS:
+            yield f"UNSAFE: `admin.read_token` is too short to keep anyone out, so it opens nothing; {_ADVICE}"
 
     if settings.webhook and len(settings.webhook.secret.value) < _ADVISED_CHARACTERS:
         yield f"UNSAFE: `webhook.secret` is so short that others could sign an incident; {_ADVICE}"

@@ -12,7 +12,7 @@ from cachewall.state.probe_results import ProbeOutcome
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
 
-_ROUNDS_ON_SUSPICION = 4
+_THOROUGH_ROUNDS = 4
 
 
 class FaultProbeRunner:
@@ -24,13 +24,20 @@ class FaultProbeRunner:
         self._clients = clients
 
     async def probe_canaries(
-        self, route: Route, replica: Replica, purpose: Purpose, dialect: str | None = None, *, intrusive: bool = False
+        self,
+        route: Route,
+        replica: Replica,
+        purpose: Purpose,
+        dialect: str | None = None,
+        *,
+        intrusive: bool = False,
+        is_thorough: bool = False,
     ) -> ProbeOutcome:
         """Look for one request's text in the reply to another."""
         if dialect is None:
             dialect = self._clients.dialects(route, replica)[0]
         client = self._clients.create(route, replica, dialect, purpose)
-        rounds = _ROUNDS_ON_SUSPICION if purpose == "suspicion" else 1
+        rounds = _THOROUGH_ROUNDS if is_thorough or purpose == "suspicion" else 1
         async with self._clients.engine_lock(route, replica):
             result = await canary_probe.look_for_crossing(client, rounds, intrusive=intrusive)
         outcome = ProbeOutcome(result.result, result.evidence, time.time())

@@ -3,6 +3,7 @@
 import time
 
 from cachewall.proxy.gateway import Gateway
+from cachewall.state.incidents import GATEWAY
 from cachewall.state.probe_results import Quarantine
 from cachewall.upstreams.replicas import Replica
 from cachewall.upstreams.routes import Route
@@ -21,13 +22,20 @@ def report_foreign_canaries(gateway: Gateway, route: Route, replica: Replica, ma
         if not match.from_probe:
             owners += match.owners(partitions)
 
+    incidents = gateway.probe_results.incidents
+    was_in_service = replica.name not in gateway.probe_results.quarantines
     if any(match.from_probe for match in matches):
         gateway.probe_results.quarantines.put(replica.name, Quarantine("a probe's canary crossed", time.time()))
         kind = "canary_crossed"
-        detail = "a probe's reply held another probe's canary; the replica is quarantined"
+        detail = "a probe's reply held another probe's canary"
         fix = "find out whom it served, mend it and release it"
     else:
         kind = "foreign_canary"
         detail = "a probe's reply held a tenant's canary"
         fix = "no tenant can cause this, so take the replica out of service"
-    gateway.probe_results.incidents.record(kind, replica.name, route.model, detail, fix, owners=owners)
+    incidents.record(kind, replica.name, route.model, detail, fix, owners=owners)
+    if was_in_service and kind == "canary_crossed":
+        for incident in incidents.unresolved(replica.name):
+            incidents.add_step(
+                incident, GATEWAY, "The replica was quarantined, since a probe found it mixing up replies."
+            )

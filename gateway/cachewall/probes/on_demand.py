@@ -28,6 +28,7 @@ Progress = Callable[[str], None]
 
 _CALIBRATION_S = 60.0  # for one route; the background goes on from there
 _READING_TICK_S = 1.0
+_SUMMED_UP_FINDINGS = 3
 
 
 @dataclass
@@ -50,6 +51,20 @@ class Results:
             return 3
         return 0
 
+    @property
+    def summary(self) -> str:
+        """The outcome, in a sentence or two."""
+        if self.findings:
+            return "It found: " + "; ".join(finding["detail"] for finding in self.findings[:_SUMMED_UP_FINDINGS]) + "."
+        if self.status:
+            return "Some things could not be tested. What is unproven stays held."
+        return "Nothing was found."
+
+    def of_replica(self, name: str) -> "Results":
+        """Return the results that are about one replica."""
+        tables = {table: [row for row in rows if row.get("replica") == name] for table, rows in vars(self).items()}
+        return Results(**tables)
+
     def _has_unsettled_replica(self) -> bool:
         """Return whether some model on some replica has an inconclusive proof, or none that holds."""
         by_replica = defaultdict(set)
@@ -58,8 +73,13 @@ class Results:
         return any("inconclusive" in verdicts or "proven" not in verdicts for verdicts in by_replica.values())
 
 
-async def probe_everything(prober: Prober, progress: Progress, *, intrusive: bool) -> Results:
-    """Run every probe on every replica, with the accounts side by side. `progress` is given a line for each step."""
+async def probe_everything(
+    prober: Prober, progress: Progress, *, intrusive: bool, replica: str | None = None
+) -> Results:
+    """Run every probe on every replica, with the accounts side by side. `progress` is given a line for each step.
+
+    With `replica`, it probes only the one of that name, and does not calibrate.
+    """
     gateway = prober.gateway
     progress("reading the engines")
     await gateway.replica_pool.discover(gateway.snapshot.all_routes)
@@ -68,7 +88,7 @@ async def probe_everything(prober: Prober, progress: Progress, *, intrusive: boo
     routes_by_account = defaultdict(list)
     for route in prober.routes():
         routes_by_account[account_name(route)].append(route)
-    run = _OnDemandRun(prober, progress, intrusive=intrusive)
+    run = _OnDemandRun(prober, progress, replica, intrusive=intrusive)
     reading_task = asyncio.create_task(_keep_reading_engines(prober))
     try:
         await asyncio.gather(*map(run.probe_account, routes_by_account.values()))
@@ -87,7 +107,8 @@ async def _keep_reading_engines(prober: Prober) -> None:
 class _OnDemandRun:
     """Runs the probes, and adds a row to `results` for each."""
 
-    def __init__(self, prober: Prober, progress: Progress, *, intrusive: bool) -> None:
+    def __init__(self, prober: Prober, progress: Progress, only_replica: str | None, *, intrusive: bool) -> None:
+        self._only_replica = only_replica
         self.results = Results()
         self._prober = prober
         self._isolation = prober.gateway.isolation
@@ -96,15 +117,19 @@ class _OnDemandRun:
 
     async def probe_account(self, routes: list[Route]) -> None:
         """Probe the routes of one account. Proofs come first, since they have first call on the budget."""
-        replica_pool = self._prober.gateway.replica_pool
-        replicas_by_route = [(route, replica_pool.replicas(route)) for route in routes]
-        for route, replicas in replicas_by_route:
-            for replica in replicas:
-                self._report_capacity(route, replica)
-                await self._run_proofs(route, replica)
-        for route, replicas in replicas_by_route:
-            for replica in replicas:
-                await self._run_fault_probes(route, replica)
+        targets = [
+            (route, replica)
+            for route in routes
+            for replica in self._prober.gateway.replica_pool.replicas(route)
+            if self._only_replica in (None, replica.name)
+        ]
+        for route, replica in targets:
+            self._report_capacity(route, replica)
+            await self._run_proofs(route, replica)
+        for route, replica in targets:
+            await self._run_fault_probes(route, replica)
+        if self._only_replica:
+            return
         for route in routes:
             for work in WORKS:
                 if self._prober.calibrator.is_needed(route, work, asked=True):

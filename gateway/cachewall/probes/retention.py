@@ -27,7 +27,10 @@ def forget_old_results(results: ProbeResults, replica_names: Collection[str], no
     _delete_where(results.capacities, lambda _, capacity: capacity.at < cutoff)
     _delete_where(results.canaries, lambda _, outcome: outcome.at < cutoff)
     _delete_where(results.boundaries, lambda _, outcome: outcome.at < cutoff and not outcome.cap_tokens)
-    _delete_where(results.deliveries, lambda incident_id, _: incident_id not in results.incidents.collection)
+    _delete_where(results.asked_probes, lambda _, probe: probe.at < cutoff)
+    incidents = results.incidents
+    _delete_where(incidents.steps, lambda _, step: step.time < cutoff and step.incident not in incidents.collection)
+    _delete_where(results.deliveries, lambda key, _: key not in incidents.collection and key not in incidents.steps)
 
 
 def _delete_where(records: MirroredCollection[Record], is_obsolete: Callable[[str, Record], bool]) -> None:

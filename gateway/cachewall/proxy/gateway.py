@@ -8,6 +8,7 @@ from cachewall.proxy.alarms import Alarms
 from cachewall.proxy.hit_monitor import HitMonitor
 from cachewall.proxy.hold import Holds
 from cachewall.state.state import State
+from cachewall.state.traffic import TrafficLog
 from cachewall.telemetry.telemetry import Telemetry
 from cachewall.telemetry.watchdog import Watchdog
 from cachewall.tenants.jwks import KeySets
@@ -33,6 +34,7 @@ class Gateway:
         self.isolation = Isolation(self.probe_results, self.replica_pool, client)
         self.hits = HitMonitor(state)
         self.openings = Openings(state.exposure)
+        self.traffic_log = TrafficLog(state.store, state.writer, telemetry.traffic)
         self.holds = Holds()
         self.alarms = Alarms(self.probe_results)
 

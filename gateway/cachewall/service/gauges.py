@@ -35,6 +35,11 @@ def add_gauges(gateway: Gateway, levels: LevelGauge) -> None:
         counts = Counter(incident.kind for incident in incidents if incident.last_time > since)
         return [(count, {"kind": kind}) for kind, count in counts.items()]
 
+    def unresolved_incidents() -> GaugeReadings:
+        counts = Counter(dict.fromkeys((incident.kind for incident in probe_results.incidents.newest_first()), 0))
+        counts.update(incident.kind for incident in probe_results.incidents.unresolved())
+        return [(count, {"kind": kind}) for kind, count in counts.items()]
+
     def is_config_valid() -> bool:
         return not gateway.snapshot.config.problems
 
@@ -60,4 +65,5 @@ def add_gauges(gateway: Gateway, levels: LevelGauge) -> None:
     per_replica("replica.quarantined", "Whether a replica is in quarantine", is_quarantined)
     telemetry.gauge("queue.requests", "Requests that wait for a turn at an upstream", queued_requests)
     telemetry.gauge("incidents", "Of the last day", recent_incidents)
+    telemetry.gauge("incidents.unresolved", "Those that are open or acknowledged", unresolved_incidents)
     telemetry.gauge("isolation", "Each tenant's level on each model, as the console shows it", levels.readings)

@@ -37,6 +37,7 @@ _TICK_S = 1.0
 _FIRST_READING_WAIT_S = 1.0
 _LEVELS_EVERY_S = 15.0
 _BATCHES_EVERY_S = 3.0
+_TRAFFIC_EVERY_S = 3.0
 _TRIM_EVERY_S = 60.0
 _PAUSE_AFTER_FAILURE_S = 1.0
 _ADMIN_DRAIN_S = 1
@@ -97,7 +98,8 @@ async def gateway_service(
         gateway.draining = lambda: server.should_exit
         reloader = Reloader(config, gateway, server, certificate, snapshots, adjust)
         stack.callback(reloader.watcher.close)
-        await _start_background_work(stack, gateway, reloader, follower)
+        prober = Prober(gateway)
+        await _start_background_work(stack, prober, reloader, follower)
         if state.tenants.records:
             with suppress(StoreError):
                 for warning in await durability_warnings(state.store):
@@ -117,7 +119,7 @@ async def gateway_service(
             urls["admin_url"] = url_of(listeners.admin, is_tls=is_tls)
             own_private = [listener for index, listener in enumerate(listeners.private) if index == worker]
             sibling_urls = [url_of(listener) for listener in listeners.private if listener not in own_private]
-            admin_app = AdminApp(gateway, client.transport, sibling_urls, levels)
+            admin_app = await stack.enter_async_context(aclosing(AdminApp(prober, sibling_urls, levels)))
             admin_server = Server(admin_app.router(), _ADMIN_DRAIN_S, certificate.context)
             await stack.enter_async_context(admin_server.serving([listeners.admin]))
             if own_private:  # It is on loopback, and has no TLS.
@@ -128,9 +130,10 @@ async def gateway_service(
 
 
 async def _start_background_work(
-    stack: AsyncExitStack, gateway: Gateway, reloader: Reloader, follower: BatchFollower
+    stack: AsyncExitStack, prober: Prober, reloader: Reloader, follower: BatchFollower
 ) -> None:
     """Find and read the replicas once, and then start the loops that run until `stack` closes."""
+    gateway = prober.gateway
     replica_pool = gateway.replica_pool
     engines = gateway.isolation.engines
 
@@ -172,18 +175,24 @@ async def _start_background_work(
         with suppress(StoreError):  # The state's own sync reports an outage.
             await gateway.hits.work(is_last=is_last)
 
+    async def share_traffic() -> None:
+        with suppress(StoreError):
+            await gateway.traffic_log.flush()
+
     async def trim_history() -> None:
         if gateway.state.holds_lease:
             with suppress(StoreError):
                 await gateway.state.prefix_history.trim()
                 await gateway.state.exposure.forget_old(gateway.snapshot.config.policies)
                 await gateway.state.proof_log.forget_old()
+                await gateway.traffic_log.forget_old()
 
     stack.push_async_callback(judge_hits, is_last=True)
+    stack.push_async_callback(share_traffic)
     await discover_replicas()
     await stack.enter_async_context(aclosing(replica_pool))
     await stack.enter_async_context(aclosing(engines))
-    scheduler = await stack.enter_async_context(aclosing(ProbeScheduler(Prober(gateway))))
+    scheduler = await stack.enter_async_context(aclosing(ProbeScheduler(prober)))
     await engines.read_due(gateway.snapshot.all_routes, _FIRST_READING_WAIT_S)
 
     gateway.watchdog.watch(reloader.job)
@@ -197,6 +206,7 @@ async def _start_background_work(
         ("probes", scheduler.tick, _TICK_S, _LOCAL_JOB_OVERDUE_S),
         ("unexplained hits", judge_hits, _TICK_S, _NETWORK_JOB_OVERDUE_S),
         ("history of prefixes", trim_history, _TRIM_EVERY_S, _TRIM_EVERY_S + _NETWORK_JOB_OVERDUE_S),
+        ("traffic figures", share_traffic, _TRAFFIC_EVERY_S, _NETWORK_JOB_OVERDUE_S),
         ("batches", follow_batches, _BATCHES_EVERY_S, _NETWORK_JOB_OVERDUE_S),
         ("webhook", post_incidents, _TICK_S, _NETWORK_JOB_OVERDUE_S),
         ("budget events", post_budget_events, _TICK_S, _NETWORK_JOB_OVERDUE_S),

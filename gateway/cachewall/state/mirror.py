@@ -1,5 +1,6 @@
 """Small shared documents, mirrored in every process so that the request path never waits for the store."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -130,6 +131,7 @@ class Mirror:
         self._store = store
         self._collections: dict[str, MirroredCollection[Any]] = {}
         self._epoch: str | None = None
+        self._syncing = asyncio.Lock()  # The admin port syncs too, before it acknowledges a change.
 
     def open(
         self, name: str, document_type: type[Document], if_unreadable: Document | None = None
@@ -141,6 +143,10 @@ class Mirror:
 
     async def sync(self, on_progress: Callable[[], None] = lambda: None) -> None:
         """Exchange every collection's changes with the store. `on_progress` is called before each."""
+        async with self._syncing:
+            await self._sync(on_progress)
+
+    async def _sync(self, on_progress: Callable[[], None]) -> None:
         revisions = await self._store.revisions()
         store_lost_data = self._epoch is not None and self._epoch != revisions.epoch
         if store_lost_data:

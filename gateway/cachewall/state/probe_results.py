@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cachewall.state.incidents import Incident, Incidents
+from cachewall.state.incidents import Incident, Incidents, Step
 from cachewall.state.mirror import Mirror
 
 Verdict = Literal["proven", "broken", "inconclusive", "not served"]
@@ -118,6 +118,15 @@ class Calibration(Struct, frozen=True):
     fingerprint: str
 
 
+class AskedProbe(Struct, frozen=True):
+    """The last probe of a replica that was asked for on the admin port."""
+
+    who: str
+    at: float
+    result: Literal["running", "clean", "findings", "inconclusive"]
+    summary: str = ""
+
+
 class Delivery(Struct, frozen=True):
     """The progress of sending one incident to the webhook."""
 
@@ -151,8 +160,11 @@ class ProbeResults:
         self.in_use = mirror.open("in-use", float)  # the time of last use, by route, path and shape
         self.forms_in_use = mirror.open("forms-in-use", float)  # the time of last use, by tenant, model, path and form
         self.probe_tokens = mirror.open("probe-tokens", int)  # by day, account, purpose and process
-        self.deliveries = mirror.open("deliveries", Delivery)  # by incident
-        self.incidents = Incidents(mirror.open("incidents", Incident), writer)
+        self.deliveries = mirror.open("deliveries", Delivery)  # by incident or step
+        self.asked_probes = mirror.open("asked-probes", AskedProbe)  # by replica
+        self.incidents = Incidents(
+            mirror.open("incidents", Incident), mirror.open("incident-steps", Step), self.quarantines, writer
+        )
 
     @property
     def generation(self) -> int:

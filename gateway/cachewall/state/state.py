@@ -59,6 +59,7 @@ class State:
         self.mirror = Mirror(self.store)
         self.probe_results = ProbeResults(self.mirror, self.writer)
         self.prefix_history = PrefixHistory(self.store, self.mirror.open("history-cuts", float))
+        self.ended_sessions = self.mirror.open("ended-sessions", float)  # of the console: when each would expire
         self.exposure = ExposureLog(self.store, self.writer)
         self.proof_log = ProofLog(self.store, self.writer)
         self.tenants = TenantCopy(self.store)

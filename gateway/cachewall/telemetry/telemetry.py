@@ -5,9 +5,9 @@ import logging
 from typing import TYPE_CHECKING
 
 from cachewall.telemetry.exporters import configured_exporter
-from cachewall.telemetry.history import History
 from cachewall.telemetry.logs import log, log_request
 from cachewall.telemetry.request_log import Readings, RequestLog
+from cachewall.telemetry.traffic import Traffic
 
 if TYPE_CHECKING:
     from cachewall.telemetry.metrics import Metrics
@@ -27,7 +27,7 @@ class Telemetry:
             metrics_exporter = configured_exporter("METRICS")
             traces_exporter = configured_exporter("TRACES")
         self.exports_metrics = metrics_exporter is not None
-        self.history = History()
+        self.traffic = Traffic()
 
         self.metrics: Metrics | None = None
         if scraped or metrics_exporter:
@@ -53,7 +53,7 @@ class Telemetry:
             trace_id = self._traces.record(request)
         if self.metrics:
             self.metrics.record(request)
-            self.history.record(request)
+        self.traffic.record(request)
         if log.isEnabledFor(logging.INFO):
             log_request(request.ended, _log_fields(request, trace_id))
 

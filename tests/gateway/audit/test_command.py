@@ -117,3 +117,24 @@ def test_no_output_has_a_key_and_the_endpoints_text_stays_text(hosted, tmp_path)
         assert page.title == "Prompt cache audit"
         assert page.execute_script("return [...document.images].map(one => one.naturalWidth > 0)") == [True, True]
         assert page.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+@pytest.mark.parametrize(
+    ("more", "reason"),
+    [
+        (["--api-key", "wrong-key"], "The endpoint refused a key"),
+        (["--other-api-key", "wrong-key"], "The endpoint refused a key"),
+        (["--budget-tokens", "3000"], "It was cut short: the budget ran out"),
+    ],
+    ids=["the first key", "the other key", "the budget"],
+)
+def test_the_report_of_a_failed_run_says_so_first(hosted, tmp_path, more, reason):
+    report = tmp_path / "report.html"
+    done = cachewall_in_process("audit", "all", *target(hosted()), "--yes", "--report", report, *more)
+    assert done.stdout.startswith(f"The run failed. {reason}")
+    with browser() as page:
+        page.get(report.as_uri())
+        assert page.find_element("css selector", "h1 + p").text.startswith(f"The run failed. {reason}")
+        verdict = page.find_element("id", "verdicts").text
+    assert "no evidence" not in verdict
+    assert "control" not in verdict

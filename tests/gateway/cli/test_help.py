@@ -15,10 +15,12 @@ OPTIONS = {
     "exposure": "--config --since --until --json",
     "check": "--config --tenant --json",
     "probe": "--config --json --intrusive",
-    "incidents": "--config --since --until --json --csv",
+    "incidents": "--config --since --until --state --json --csv",
+    "acknowledge": "--config --note",
+    "resolve": "--config --note",
     "served": "--config --since --until --json --csv",
     "quarantine": "--config --reason --json",
-    "release": "--config --lift-cap",
+    "release": "--config --lift-cap --force",
     "erase": "--config --removed --json",
     "audit": "--base-url --model --api-key --other-api-key --other-base-url --other-model --api --api-version --n "
     "--workers --trials --samples --alpha --prompt-tokens --warm-sends --context-tokens --system --tools --from "

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from cachewall.admin.incident_api import IncidentApi
 from cachewall.admin.tenant_api import TenantApi
+from cachewall.probes.prober import Prober
 from cachewall.tenants.keys import hash_key
 from tests.support.deployment import ADMIN_TOKEN, key_of
 from tests.support.engine import words
@@ -154,8 +156,10 @@ def test_every_route_needs_the_token_and_is_described_and_a_cookie_only_reads(ga
     routes = [
         (method, path) for path, by_method in TenantApi(gateway.gateway).handlers().items() for method in by_method
     ]
+    others = IncidentApi(Prober(gateway.gateway)).handlers()
     assert {(method.upper(), path) for path in described for method in described[path]} == {
         *routes,
+        *((method, path.replace(":path", "")) for path, by_method in others.items() for method in by_method),
         ("GET", "/api/status"),
     }
 
@@ -291,3 +295,17 @@ def test_changes_from_two_gateways_at_once_lose_no_key_and_bring_none_back(on_ea
     for gateway in gateways:
         gateway.run(gateway.gateway.state.sync_tenants())
         assert [call(gateway, key).status_code for key in keys] == expected
+
+
+def test_a_patch_changes_only_the_keys_that_it_has(gateway):
+    api(gateway, "PUT", "/tenants/acme", {"timing": "always", "limits": {"concurrency": 5, "tokens_per_day": 9}})
+    patch = {"limits": {"tokens_per_day": None, "tokens_per_month": "1000"}, "enabled": False}
+    assert api(gateway, "PATCH", "/tenants/acme", patch).json() == {
+        "tenant": "acme",
+        "enabled": False,
+        "profile": "standard",
+        "timing": "always",
+        "limits": {"concurrency": 5, "tokens_per_month": 1000},
+    }
+    replies = [api(gateway, "PATCH", f"/tenants/{name}", {"timing": "soon"}) for name in ("acme", "nobody", "a")]
+    assert [reply.status_code for reply in replies] == [400, 404, 409]

@@ -21,6 +21,7 @@ from cachewall.state.file_index import OpenBatch
 from cachewall.state.file_records import BATCH_OUTPUT, BatchRecord, Charge, FileRecord
 from cachewall.state.store import StoreError
 from cachewall.telemetry.logs import fields, log
+from cachewall.telemetry.traffic import Sums
 from cachewall.upstreams.tasks import BackgroundTasks
 from cachewall_wire.errors import ApiError
 from cachewall_wire.fair_queue import FairQueue
@@ -167,6 +168,9 @@ class BatchFollower:
         if charged and charged.charge and not charged.is_settled:
             if record.charge is None and charged.charge is charge:
                 count_in_local_limits(state, charged, charge)
+                for model, each in charge.models.items():
+                    spend = Sums(cost_nanos=each.counts.cost_nanos)
+                    self._gateway.telemetry.traffic.add_to_day(charge.at, charged.content.tenant, model, spend)
             await enter_in_ledger(state, charged, charged.charge, account.replica.name if account else "")
             for file in _result_files(charged):
                 await self._index.files.add(file)

@@ -88,7 +88,7 @@ class TenantEditor:
             parse_name(tenant)
         except ValueError as error:
             raise invalid(f"tenant: {error}", "tenant") from None
-        self._refuse_file_tenant(tenant)
+        self.refuse_file_tenant(tenant)
         config = self._config()
         written = await self._thread.run(partial(_checked_policy, document, tenant, config))
 
@@ -106,7 +106,7 @@ class TenantEditor:
 
     async def set_enabled(self, tenant: str, who: str, *, enabled: bool) -> None:
         """Let a tenant call, or refuse all of its requests."""
-        self._refuse_file_tenant(tenant)
+        self.refuse_file_tenant(tenant)
 
         def edit(stored: TenantRecord | None) -> _Edit:
             record = _existing(tenant, stored)
@@ -122,7 +122,7 @@ class TenantEditor:
 
         def edit(stored: TenantRecord | None) -> _Edit:
             if _live(stored) is None:
-                self._refuse_file_tenant(tenant)
+                self.refuse_file_tenant(tenant)
             record = _existing(tenant, stored)
             precondition(record)
             return _Edit(replace(record, removed=True, policy={}, secrets={}, keys=()), "removed")
@@ -131,7 +131,7 @@ class TenantEditor:
 
     async def add_key(self, tenant: str, wanted: NewKey, who: str) -> str:
         """Make a key, and return it. Only its hash is kept."""
-        self._refuse_file_tenant(tenant)
+        self.refuse_file_tenant(tenant)
         name, expiry = wanted.name, wanted.expires
         if expiry and expiry_time(expiry) <= time.time():
             raise invalid(f"expires: {expiry} is in the past", "expires")
@@ -152,7 +152,7 @@ class TenantEditor:
 
     async def revoke_key(self, tenant: str, name: str, who: str) -> None:
         """Delete a key."""
-        self._refuse_file_tenant(tenant)
+        self.refuse_file_tenant(tenant)
 
         def edit(stored: TenantRecord | None) -> _Edit:
             record = _existing(tenant, stored)
@@ -164,7 +164,8 @@ class TenantEditor:
 
         await self._change(tenant, who, edit)
 
-    def _refuse_file_tenant(self, tenant: str) -> None:
+    def refuse_file_tenant(self, tenant: str) -> None:
+        """Raise if a policy file defines the tenant."""
         if has_file(self._config().policies.get(tenant)):
             raise _conflict(f"The tenant {quoted(tenant)} is defined by a policy file; change that file.")
 

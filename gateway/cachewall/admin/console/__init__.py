@@ -1,0 +1,1 @@
+"""The console: pages that the gateway renders, and one small script that keeps them fresh and calls the API."""
