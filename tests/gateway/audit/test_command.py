@@ -1,5 +1,6 @@
 """`cachewall audit` as a user runs it: consent, the environment, Ctrl-C and what it prints."""
 
+from aiohttp import web
 import json
 import signal
 import subprocess
@@ -130,7 +131,17 @@ def test_no_output_has_a_key_and_the_endpoints_text_stays_text(hosted, tmp_path)
 )
 def test_the_report_of_a_failed_run_says_so_first(hosted, tmp_path, more, reason):
     report = tmp_path / "report.html"
-    done = cachewall_in_process("audit", "all", *target(hosted()), "--yes", "--report", report, *more)
+    endpoint = hosted()
+    answer = endpoint.handler
+
+    async def unless_wrong_key(request, body):
+        if request.headers["authorization"].endswith("wrong-key"):
+            return web.json_response({"error": {"message": "Incorrect API key provided."}}, status=401)
+        return await answer(request, body)
+
+    endpoint.handler = endpoint.probe_handler = unless_wrong_key
+    sizes = ["--trials", 5, "--samples", 10, "--n", 10, "--context-tokens", 512]
+    done = cachewall_in_process("audit", "all", *target(endpoint), *sizes, "--yes", "--report", report, *more)
     assert done.stdout.startswith(f"The run failed. {reason}")
     with browser() as page:
         page.get(report.as_uri())
