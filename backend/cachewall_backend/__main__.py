@@ -51,6 +51,9 @@ def main(
         Literal["auto", "bfloat16", "float16"],
         typer.Option(help="The number format. With auto: fp32 on a CPU, else bf16 if supported."),
     ] = Settings.dtype,
+    reasoning_parser: Annotated[
+        Literal["auto", "none"], typer.Option(help="With none, a model's thinking stays in its content.")
+    ] = Settings.reasoning_parser,
     max_running: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most sequences in one step.")
     ] = Settings.max_running,
@@ -102,6 +105,7 @@ def main(
         served_model_name=served_model_name,
         device=device,
         dtype=dtype,
+        reasoning_parser=reasoning_parser,
         drain_seconds=drain_seconds,
         max_running=max_running,
         max_queue=max_queue,

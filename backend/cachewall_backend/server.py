@@ -20,7 +20,7 @@ from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
 from cachewall_backend.helpers.fork_server import ForkServer
 from cachewall_backend.model.config import load_config
-from cachewall_backend.model.files import locate
+from cachewall_backend.model.files import SETTINGS_FILES, locate
 from cachewall_backend.settings import Settings
 from cachewall_wire.errors import UnsupportedLibraryError
 from cachewall_wire.selfcheck import check_uvicorn
@@ -63,8 +63,10 @@ async def serve(settings: Settings, listener: socket.socket, *, watch_stdin: boo
 
 def _load(settings: Settings) -> tuple[Engine, ForkServer]:
     """Load the engine, while the fork server loads the same model's tokenizer."""
+    config = load_config(
+        locate(settings.model, SETTINGS_FILES)
+    )  # A model that is refused costs no download of weights.
     folder = locate(settings.model)
-    config = load_config(folder)
     fork_server = ForkServer(partial(HelperState, folder, config.vocab_size, config.eos_tokens))
     try:
         return load_engine(replace(settings, model=str(folder))), fork_server

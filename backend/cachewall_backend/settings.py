@@ -18,6 +18,7 @@ class Settings:
     served_model_name: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16"] = "auto"
+    reasoning_parser: Literal["auto", "none"] = "auto"
     drain_seconds: int = 30
     max_running: int = 64
     max_queue: int = 256

@@ -2,33 +2,37 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from cachewall_backend.errors import StartupError
 
-_FILE_PATTERNS = [
+SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
     "chat_template.jinja",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-]
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
 _SAMPLE_BYTES = 4096
 _SAMPLE_EVERY_BYTES = 1024 * 1024
 
 
-def locate(model: str) -> Path:
-    """Return the model's folder. A Hub id is downloaded, with a progress bar, unless it is already cached."""
+def locate(model: str, patterns: Sequence[str] = (*SETTINGS_FILES, *WEIGHT_FILES)) -> Path:
+    """Return the model's folder. Those files of a Hub id are downloaded, with a progress bar, unless they are cached."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=_FILE_PATTERNS))
+        return Path(snapshot_download(model, allow_patterns=list(patterns)))
     except Exception as error:  # The Hub client raises its own errors, the system's and its HTTP library's.
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"{model} is not a folder, and the Hub did not supply it: {reason}") from error

@@ -160,8 +160,7 @@ KINDS: Mapping[str, Kind] = {
         shared_by="no other caller, unless it runs with --unsalted shared",
         owner_field="cache_owner",
         public_field="cache_public",
-        fields=_BACKEND_FIELDS,
-        rejects=_names("reasoning_effort"),
+        fields=_BACKEND_FIELDS | _names("chat_template_kwargs reasoning reasoning_content"),
         rejects_inside=_names(
             """annotations images executed_tools thinking_blocks reasoning_text reasoning_opaque
             provider_specific_fields phase"""
