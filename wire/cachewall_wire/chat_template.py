@@ -40,17 +40,26 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise ValueError(f"cannot read the chat template in {folder}: {error}") from error
 
+    def source_for(self, *, has_tools: bool) -> str:
+        """Return the source of the template that renders a chat with tools, or one without."""
+        return self.source
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[object] | None = None,
         *,
         add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
+        variables = variables or {}
+        for name in ("messages", "tools", "add_generation_prompt"):
+            if name in variables:
+                raise invalid(f"chat_template_kwargs cannot set '{name}'.", "chat_template_kwargs")
         given = {"tools": tools} if tools else {}
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=add_generation_prompt, **given, **self._tokens
+                {**self._tokens, **variables}, messages=messages, add_generation_prompt=add_generation_prompt, **given
             )
         except RecursionError:
             raise invalid("The messages are nested too deeply for the model's chat template.", "messages") from None

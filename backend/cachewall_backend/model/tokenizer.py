@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class Tokenizer:
             self.template = ChatTemplate.load(folder, settings)
         except ValueError as error:
             raise StartupError(str(error)) from error
+        eos_token = settings.get("eos_token")
+        if isinstance(eos_token, dict):
+            eos_token = eos_token.get("content")
+        self.eos_tokens = self.ids_of([eos_token] if eos_token else [])
 
     def ids_of(self, tokens: Sequence[str]) -> frozenset[int]:
         """Return the ids of those of the tokens that the vocabulary has."""
@@ -52,12 +56,17 @@ class Tokenizer:
         return self._tokenizer.encode(text, add_special=add_special)
 
     def render_chat(
-        self, messages: Sequence[dict[str, Any]], tools: Sequence[object] = (), *, add_generation_prompt: bool = True
+        self,
+        messages: Sequence[dict[str, Any]],
+        tools: Sequence[object] = (),
+        *,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Return the prompt that the chat template makes of the messages, or raise a 400."""
         if self.template is None:
             raise invalid("This model has no chat template. Use /v1/completions.", "messages")
-        return self.template.render(messages, tools, add_generation_prompt=add_generation_prompt)
+        return self.template.render(messages, tools, add_generation_prompt=add_generation_prompt, variables=variables)
 
     def _bytes_of(self, token: int, *, is_byte_level: bool) -> bytes:
         if token in self._tokenizer.added:
