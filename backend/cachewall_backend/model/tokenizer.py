@@ -32,15 +32,14 @@ class Tokenizer:
         self.token_bytes = [self._bytes_of(token, is_byte_level=is_byte_level) for token in range(vocab_size)]
         self._longest_token_bytes = max(map(len, self.token_bytes))
 
-        settings = read_json(folder, "tokenizer_config.json", required=False)
+        settings = self._tokenizer.settings
         try:
             self.template = ChatTemplate.load(folder, settings)
         except ValueError as error:
             raise StartupError(str(error)) from error
-        eos_token = settings.get("eos_token")
-        if isinstance(eos_token, dict):
-            eos_token = eos_token.get("content")
-        self.eos_tokens = self.ids_of([eos_token] if eos_token else [])
+        self.eos_tokens: frozenset[int] = frozenset()
+        if eos_token := settings.special_tokens.get("eos_token"):
+            self.eos_tokens = frozenset(token for token in self.ids_of([eos_token]) if token < vocab_size)
 
     def ids_of(self, tokens: Sequence[str]) -> frozenset[int]:
         """Return the ids of those of the tokens that the vocabulary has."""

@@ -1,13 +1,16 @@
 """Counting tokens with a tokenizer that the operator has configured. All of this blocks, so run it on a thread."""
 
-import json
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
+import msgspec
+
 from cachewall.config.problems import SetupError
+from cachewall.dialects.json_values import Json, object_at
 from cachewall.dialects.plain_chat import PlainChat, flat_text, framing_tokens
 from cachewall_wire.chat_template import ChatTemplate
+from cachewall_wire.large_json.decode import decode_json
 from cachewall_wire.tokenizer import TokenizerFile
 
 
@@ -18,14 +21,10 @@ class LocalTokenizer:
         tokenizer_path = path
         if path.is_dir():
             tokenizer_path = path / "tokenizer.json"
-        config_path = tokenizer_path.with_name("tokenizer_config.json")
         try:
             self._tokenizer = TokenizerFile(tokenizer_path)
-            config = {}
-            if config_path.exists():
-                config = json.loads(config_path.read_bytes())
-            self.template = ChatTemplate.load(tokenizer_path.parent, config)
-        except (ValueError, OSError) as error:
+            self.template = ChatTemplate.load(tokenizer_path.parent, self._tokenizer.settings)
+        except ValueError as error:
             raise SetupError(f"the tokenizer {path} cannot be used: {error}") from error
 
     def count_text(self, text: str, before: Callable[[int], object] = int, *, special: bool = True) -> int:
@@ -40,7 +39,31 @@ class LocalTokenizer:
         """Count the tokens of a chat. Without a template, those around each turn are estimated."""
         if self.template is None:
             return self.count_text(flat_text(chat), before) + framing_tokens(chat)
-        return self.count_text(self.template.render(chat.messages, chat.tools), before, special=False)
+        source = self.template.source_for(has_tools=bool(chat.tools))
+        messages = [_as_engines_render(message, source) for message in chat.messages]
+        return self.count_text(self.template.render(messages, chat.tools), before, special=False)
+
+
+def _as_engines_render(message: Json, template_source: str) -> Json:
+    """Return a message as an engine hands it to its template: with a role that it knows, and arguments as objects."""
+    if message.get("role") == "developer" and "developer" not in template_source:
+        message = message | {"role": "system"}
+    if message.get("tool_calls"):
+        message = message | {"tool_calls": [_with_decoded_arguments(call) for call in message["tool_calls"]]}
+    return message
+
+
+def _with_decoded_arguments(call: Json) -> Json:
+    """Return a tool call with its arguments decoded, or as it is if they are not JSON."""
+    function = object_at(call, "function")
+    text = function.get("arguments")
+    if not isinstance(text, str):
+        return call
+    try:
+        arguments: object = decode_json(text.encode() or b"{}")
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return call
+    return call | {"function": function | {"arguments": arguments}}
 
 
 @lru_cache(maxsize=32)
