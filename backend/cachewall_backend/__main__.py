@@ -46,6 +46,13 @@ def main(
     served_model_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="The model's name in requests. Default: --model.")
     ] = None,
+    embedding_model: Annotated[
+        str | None,
+        typer.Option(metavar="ID_OR_DIR", help="A sentence-transformers model to serve beside --model, on the CPU."),
+    ] = None,
+    served_embedding_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="That model's name in requests. Default: --embedding-model.")
+    ] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to compute.")] = Settings.device,
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16"],
@@ -94,6 +101,10 @@ def main(
         _refuse("split serving needs the same --api-key on every worker, for the control messages")
     if role == "both" and transfer_host:
         _refuse("--transfer-host is for --role prefill or decode")
+    if served_embedding_model_name and not embedding_model:
+        _refuse("--served-embedding-model-name needs --embedding-model")
+    if embedding_model and role == "prefill":
+        _refuse("--embedding-model is not for --role prefill, which serves no API")
     settings = Settings(
         model=model,
         host=host,
@@ -103,6 +114,8 @@ def main(
         api_key=api_key,
         unsalted=unsalted,
         served_model_name=served_model_name,
+        embedding_model=embedding_model or None,
+        served_embedding_model_name=served_embedding_model_name,
         device=device,
         dtype=dtype,
         reasoning_parser=reasoning_parser,
@@ -115,6 +128,8 @@ def main(
         prefill=prefill_urls,
         transfer_host=transfer_host,
     )
+    if settings.embedding_name == settings.name:
+        _refuse("--model and --embedding-model must be served under different names")
     _serve_and_exit(settings, watch_stdin=watch_stdin)
 
 

@@ -16,6 +16,8 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     unsalted: Literal["private", "shared"] = "private"
     served_model_name: str | None = None
+    embedding_model: str | None = None
+    served_embedding_model_name: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16"] = "auto"
     reasoning_parser: Literal["auto", "none"] = "auto"
@@ -32,3 +34,8 @@ class Settings:
     def name(self) -> str:
         """The model's name in requests."""
         return self.served_model_name or self.model
+
+    @property
+    def embedding_name(self) -> str | None:
+        """The name in requests of the embedding model that is served beside it, if there is one."""
+        return self.served_embedding_model_name or self.embedding_model

@@ -1,6 +1,7 @@
 """`cachewall up`, from a wheel and outside the checkout."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -54,6 +55,17 @@ def check_the_other_dialects(address, key):
         assert client.responses.create(**asked | tools).usage.input_tokens > whole.usage.input_tokens
 
 
+def check_embeddings(address, key):
+    with openai.OpenAI(base_url=f"http://{address}/v1", api_key=key, max_retries=0, timeout=120) as client:
+        texts = ["What is the capital of France?", "Paris is the French capital.", "Cats purr."]
+        question, answer, other = (item.embedding for item in client.embeddings.create(model="embed", input=texts).data)
+        assert len(question) == 384
+        assert math.dist(question, answer) < math.dist(question, other)
+        assert client.embeddings.create(model="embed", input="cat " * 254).usage.prompt_tokens == 256
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 256"):
+            client.embeddings.create(model="embed", input="cat " * 255)
+
+
 def test_a_plain_install_has_no_torch(wheel):
     metadata = next(wheel.glob("*.dist-info/METADATA")).read_text().splitlines()
     [torch] = [line for line in metadata if line.startswith("Requires-Dist: torch")]
@@ -84,7 +96,9 @@ def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(command_and_
         address = re.search(r"127\.0\.0\.1:\d+", lines[0])[0]
         program = examples("README.md", "python")[0].replace("127.0.0.1:8080", address)
         assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=120).strip()
-        check_the_other_dialects(address, (tmp_path / "local/secrets/acme.key").read_text().strip())
+        key = (tmp_path / "local/secrets/acme.key").read_text().strip()
+        check_the_other_dialects(address, key)
+        check_embeddings(address, key)
         children = psutil.Process(up.pid).children(recursive=True)
         os.killpg(up.pid, signal.SIGINT)
         assert up.wait(60) == 0

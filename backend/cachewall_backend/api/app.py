@@ -7,6 +7,8 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
+from importlib.metadata import version
+from typing import Protocol
 
 from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
@@ -25,17 +27,38 @@ from cachewall_backend.kv_transfer.receiver import KVReceiver
 from cachewall_backend.kv_transfer.sender import KVSender
 from cachewall_backend.settings import Settings
 from cachewall_wire.disconnect import ClientGoneError
-from cachewall_wire.errors import ApiError, openai_error
+from cachewall_wire.errors import ApiError, invalid, openai_error
 from cachewall_wire.reply import Reply, event
 
 log = logging.getLogger(__name__)
 
 _WATCH_ENGINE_EVERY_S = 5
 _UNAUTHENTICATED_PATHS = ("/healthz", "/readyz")
+_ERASE_ROUTE = ("POST", "/erase")
+
+
+class Embeddings(Protocol):
+    """What the app needs of an embedding model. `otherwise` is the same route's handler for the engine."""
+
+    name: str
+    max_model_len: int
+
+    @property
+    def is_working(self) -> bool: ...
+
+    async def embed(self, http: HttpRequest, reply: Reply) -> None: ...
+
+    async def tokenize(self, http: HttpRequest, reply: Reply, otherwise: Handler | None) -> None: ...
+
+    async def erase(self, http: HttpRequest, reply: Reply, otherwise: Handler | None) -> None: ...
+
+    def stats(self) -> dict[str, int]: ...
+
+    def prometheus_text(self) -> bytes: ...
 
 
 class BackendApp:
-    """An ASGI app. It answers health checks from the start, and the rest while it is `serving` an engine."""
+    """An ASGI app. It answers health checks from the start, and the rest once it has its models."""
 
     def __init__(self, settings: Settings) -> None:
         self._engine: Engine | None = None
@@ -43,6 +66,8 @@ class BackendApp:
         self._generation: GenerationApi
         self._receiver: KVReceiver | None = None
         self._sender: KVSender | None = None
+        self._embeddings: Embeddings | None = None
+        self._generates = True  # False if an embedding model is the only one
         self._settings = settings
         self._transfer_address = ""
         if settings.role != "both":
@@ -59,6 +84,15 @@ class BackendApp:
         if settings.role != "prefill":
             self._routes["POST", "/v1/chat/completions"] = partial(self._generate, ChatRequest)
             self._routes["POST", "/v1/completions"] = partial(self._generate, CompletionRequest)
+            self._routes["POST", "/v1/embeddings"] = self._embed
+
+    def add_embeddings(self, embeddings: Embeddings, *, is_alone: bool) -> None:
+        """Serve an embedding model: alone, or beside the engine that `serving` is given later."""
+        self._embeddings = embeddings
+        self._generates = not is_alone
+        self._routes["POST", "/tokenize"] = partial(embeddings.tokenize, otherwise=None if is_alone else self._tokenize)
+        if is_alone:
+            self._add_control_routes({_ERASE_ROUTE: partial(embeddings.erase, otherwise=None)})
 
     @asynccontextmanager
     async def serving(self, engine: Engine, fork_server: ForkServer) -> AsyncIterator[None]:
@@ -77,8 +111,10 @@ class BackendApp:
         elif settings.role == "decode":
             self._receiver = KVReceiver(engine, settings.prefill, settings.api_key or "", self._transfer_address)
         self._engine = engine
-        for route, handler in control_routes(engine, self._sender, self._receiver).items():
-            self._routes[route] = handler if settings.api_key else _refuse_without_api_key
+        routes = control_routes(engine, self._sender, self._receiver)
+        if self._embeddings:
+            routes[_ERASE_ROUTE] = partial(self._embeddings.erase, otherwise=routes[_ERASE_ROUTE])
+        self._add_control_routes(routes)
         with closing(self._helpers):
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(side.run()) for side in (self._sender, self._receiver) if side]
@@ -103,8 +139,8 @@ class BackendApp:
                 await self._route(http, reply)
                 return
             except ApiError as error:
-                if isinstance(error, OverBudgetError):
-                    self._loaded_engine().counts["refused_over_budget"] += 1
+                if isinstance(error, OverBudgetError) and self._engine:
+                    self._engine.counts["refused_over_budget"] += 1
                 error_body = openai_error(error)
                 status = error.status
                 reply.headers.update(error.headers)
@@ -114,51 +150,80 @@ class BackendApp:
             elif reply.writes:
                 await reply.events(event(error_body), last=True)
 
+    def _add_control_routes(self, routes: dict[tuple[str, str], Handler]) -> None:
+        for route, handler in routes.items():
+            self._routes[route] = handler if self._settings.api_key else _refuse_without_api_key
+
     async def _route(self, http: HttpRequest, reply: Reply) -> None:
         self._authenticate(http)
         handler = self._routes.get((http.method, http.scope["path"]))
         if handler is None:
-            self._loaded_engine()  # The control routes exist only once it has loaded.
+            if self._generates:
+                self._loaded_engine()  # The control routes exist only once it has loaded.
             raise ApiError("not_found", "There is no such route.")
         await handler(http, reply)
 
     async def _generate(
         self, body_type: type[ChatRequest | CompletionRequest], http: HttpRequest, reply: Reply
     ) -> None:
+        if not self._generates:
+            message = f"{self._settings.name} is an embedding model, and cannot generate. Use /v1/embeddings."
+            raise invalid(message, "model")
         self._ready_engine()
         await self._generation.generate(body_type, http, reply)
+
+    async def _embed(self, http: HttpRequest, reply: Reply) -> None:
+        if self._embeddings is None:
+            self._loaded_engine()  # Until then it is not known what kind of model there is.
+            message = "This server has no model for embeddings. Start it with --embedding-model."
+            raise ApiError("model_not_found", message, param="model")
+        await self._embeddings.embed(http, reply)
 
     async def _tokenize(self, http: HttpRequest, reply: Reply) -> None:
         self._ready_engine()
         await self._generation.tokenize(http, reply)
 
     async def _models(self, http: HttpRequest, reply: Reply) -> None:
-        model = {
-            "id": self._settings.name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "cachewall",
-            "max_model_len": self._ready_engine().capacity.max_model_len,
-        }
-        await reply.json({"object": "list", "data": [model]})
+        lengths = {}
+        if self._generates:
+            lengths[self._settings.name] = self._ready_engine().capacity.max_model_len
+        if self._embeddings:
+            lengths[self._embeddings.name] = self._embeddings.max_model_len
+        models = [
+            {"id": name, "object": "model", "created": self._created, "owned_by": "cachewall", "max_model_len": length}
+            for name, length in lengths.items()
+        ]
+        await reply.json({"object": "list", "data": models})
 
     async def _stats(self, http: HttpRequest, reply: Reply) -> None:
-        stats = engine_stats(self._loaded_engine())
-        stats["request_bytes"] = self._generation.memory.held_bytes
+        stats: dict[str, object] = {"version": version("cachewall")}
+        if self._generates:
+            stats |= engine_stats(self._loaded_engine())
+            stats["request_bytes"] = self._generation.memory.held_bytes
         if self._receiver:
             stats["prefill_workers"] = self._receiver.joined_workers
+        if self._embeddings:
+            stats["embeddings"] = self._embeddings.stats()
         await reply.json(stats)
 
     async def _metrics(self, http: HttpRequest, reply: Reply) -> None:
-        await reply.whole(prometheus_text(self._loaded_engine()), "text/plain; version=0.0.4; charset=utf-8")
+        text = b""
+        if self._generates:
+            text += prometheus_text(self._loaded_engine())
+        if self._embeddings:
+            text += self._embeddings.prometheus_text()
+        await reply.whole(text, "text/plain; version=0.0.4; charset=utf-8")
 
     async def _healthz(self, http: HttpRequest, reply: Reply) -> None:
         await reply.json({"status": "ok"})
 
     async def _readyz(self, http: HttpRequest, reply: Reply) -> None:
-        if self._ready_engine().is_stalled:
-            raise ApiError("overloaded", "The engine has stalled.", headers={"retry-after": "5"})
-        if not self._helpers.is_working:
+        if self._generates:
+            if self._ready_engine().is_stalled:
+                raise ApiError("overloaded", "The engine has stalled.", headers={"retry-after": "5"})
+            if not self._helpers.is_working:
+                raise helpers_unavailable()
+        if self._embeddings and not self._embeddings.is_working:
             raise helpers_unavailable()
         await reply.json({"status": "ready"})
 

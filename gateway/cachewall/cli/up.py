@@ -11,7 +11,14 @@ from pathlib import Path
 
 import uvloop
 
-from cachewall.cli.backend import LocalBackend, listen_on_or_near, local_backend, running_backend, wait_until_ready
+from cachewall.cli.backend import (
+    LocalBackend,
+    listen_on_or_near,
+    local_backend,
+    only_embeds,
+    running_backend,
+    wait_until_ready,
+)
 from cachewall.cli.init import ADMIN_TOKEN_NAME, CONFIG_NAME, initialize, key_file
 from cachewall.cli.moved_backend import announcing_move
 from cachewall.cli.output import print_error
@@ -46,7 +53,8 @@ def run_up(folder: Path, port: int | None) -> int:
     )
     backend = local_backend(config)
     configure_logging("warning")
-    print(printable(f"Loading {backend.model} (the first run downloads it) ..."), flush=True)
+    for model in filter(None, [backend.model, backend.embedding_model]):
+        print(printable(f"Loading {model} (the first run downloads it) ..."), flush=True)
     with ExitStack() as stack:
         if backend.apply(config).settings.upstreams != config.settings.upstreams:
             stack.enter_context(announcing_move(config, backend.upstream, f"{backend.url}/v1"))
@@ -93,8 +101,11 @@ def _print_greeting(config: Config, listeners: Listeners, admin: Admin) -> None:
         print(f"The console is at {console_url}/, with the admin token")
     else:
         print(f"The console is at {console_url}/, with the token {admin.token.value}")
+    embedding_models = [name for name, model in config.settings.models.items() if only_embeds(model)]
+    if embedding_models:
+        print(printable(f"Embeddings are at {url}/v1/embeddings, with the model {embedding_models[0]}"))
     for policy in config.policies.values():
-        models = [model for model in config.settings.models if policy.allows(model)]
+        models = [model for model in config.settings.models if policy.allows(model) and model not in embedding_models]
         if models and not isinstance(policy, DefaultPolicy):
             _print_example_request(url, policy, models[0], _stored_key(config.path.parent, policy))
     print(flush=True)

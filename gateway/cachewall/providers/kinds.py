@@ -156,7 +156,8 @@ _NOT_CLAUDE = "(?!.*(anthropic|claude))"
 
 KINDS: Mapping[str, Kind] = {
     "cachewall": Kind(
-        dialects=_speaks("chat completions", salt_field="cache_salt"),
+        dialects=_speaks("chat completions embeddings", salt_field="cache_salt"),
+        default_dialects=_names("chat completions"),  # A model either generates or embeds.
         shared_by="no other caller, unless it runs with --unsalted shared",
         owner_field="cache_owner",
         public_field="cache_public",

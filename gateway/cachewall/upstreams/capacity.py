@@ -93,9 +93,12 @@ class EngineServer(NamedTuple):
 async def _read_cachewall(server: EngineServer) -> Reading:
     stats = await server.json("/stats")
     models = await server.models()
+    pool_tokens = _positive(stats.get("kv_tokens"))
+    if server.route.kind.dialects.keys() == {"embeddings"}:  # The pool is another model's.
+        pool_tokens = None
     return Reading(
         advertised_tokens=_min_positive_of(models, "max_model_len"),
-        pool_tokens=_positive(stats.get("kv_tokens")),
+        pool_tokens=pool_tokens,
         version=_version_text(stats.get("version")),
         model=_digest(_model_names(models)),
         started=_min_positive_of(models, "created") or 0,

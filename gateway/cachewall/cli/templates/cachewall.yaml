@@ -20,3 +20,7 @@ models:
   chat:                                  # the name that tenants ask for
     upstream: local
     name: HuggingFaceTB/SmolLM2-135M-Instruct   # a Hugging Face id or a folder
+  embed:                                 # for /v1/embeddings; the same backend serves it
+    upstream: local
+    name: sentence-transformers/all-MiniLM-L6-v2
+    dialects: [embeddings]
