@@ -14,4 +14,10 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_engine(tiny):
-    return lambda **settings: load_engine(Settings(str(tiny[0]), **{"kv_tokens": 256, "device": "cpu"} | settings))
+    """Unless it is told otherwise, one request may take the whole pool, so that a test can fill it."""
+
+    def load(**settings):
+        settings = {"kv_tokens": 256, "device": "cpu"} | settings
+        return load_engine(Settings(str(tiny[0]), **{"max_model_len": min(512, settings["kv_tokens"])} | settings))
+
+    return load

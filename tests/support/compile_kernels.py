@@ -7,7 +7,7 @@ from triton.compiler import ASTSource
 
 from cachewall_backend.memory.layout import PageRef, Span
 from cachewall_backend.runners.base import Limits, Step
-from tests.support.random_model import gpu_model, shape_of
+from tests.support.random_model import EXPERTS, gpu_model, shape_of
 
 POINTER_TYPES = {
     torch.bfloat16: "*bf16",
@@ -18,10 +18,10 @@ POINTER_TYPES = {
 }
 CASES = [
     (80, torch.float16, shape_of(64, 64, 1, 32, 8, 64, 64)),
-    (90, torch.bfloat16, shape_of(64, 64, 1, 32, 8, 128, 64, model_type="qwen3")),
+    (90, torch.bfloat16, shape_of(64, 64, 1, 32, 8, 128, 64, model_type="qwen3_moe", **EXPERTS)),
+    (80, torch.bfloat16, shape_of(64, 64, 1, 8, 4, 256, 64, model_type="gemma2")),
 ]
 MAX_SHARED_BYTES = 99 * 1024  # the least of any card since sm_80
-H100_PROCESSORS = 132
 
 
 def triton_type(value):
@@ -65,7 +65,6 @@ def main():
     for architecture, dtype, shape in CASES:
         triton.JITFunction.run = compiling_launcher(architecture)
         runner = gpu_model(shape, dtype, "cpu").runner(Limits(4, 2, 16, 16))
-        runner._processors = H100_PROCESSORS
         runner.run(Step([Span(b"a", [PageRef(0, 1)], 0, 1), Span(b"a", [PageRef(1, 2)], 0, 4)], [0] * 5))
         runner.store.zero([0])
 

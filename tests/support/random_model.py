@@ -36,6 +36,7 @@ SHAPES = {
     "1B": shape_of(2048, 8192, 16, 32, 8, 64, 128256, tie_word_embeddings=True, rope_theta=500000),
     "8B": shape_of(4096, 14336, 32, 32, 8, 128, 128256, rope_theta=500000),
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SMALL = {
     "groups of three": shape_of(96, 128, 2, 6, 2, 32, 250),
     "a bias, and no groups": shape_of(64, 96, 1, 2, 2, 32, 250, model_type="qwen2"),
@@ -55,7 +56,9 @@ def random_weights(shape, device="cpu"):
 def engine_of(model, *capacity):
     with tempfile.TemporaryDirectory() as folder:
         tokenizers.Tokenizer(tokenizers.models.WordLevel({"x": 0}, "x")).save(f"{folder}/tokenizer.json")
-        return Engine(model, Tokenizer(Path(folder), model.config.vocab_size), Capacity(*capacity))
+        engine = Engine(model, Tokenizer(Path(folder), model.config.vocab_size), Capacity(*capacity))
+    engine.scheduler.long_after_tokens = model.config.long_after_tokens
+    return engine
 
 
 def submit(engine, prompt, max_tokens, salt="salt", owner="", n=1, constraint=None, **sampling):

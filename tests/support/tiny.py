@@ -1,5 +1,6 @@
 """Small random models, written as real checkpoints, for what needs many steps or shapes."""
 
+import copy
 import json
 import shutil
 
@@ -37,8 +38,9 @@ def write_tiny_model(folder, family="Llama", shard_size="1GB", **settings):
         "initializer_range": 0.2,
     }
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**shape | settings)
-    reference = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    config = model_class.config_class(**shape | copy.deepcopy(settings), attn_implementation="eager")
+    reference = model_class(config).eval()
     for parameter in reference.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) * 0.2

@@ -46,8 +46,10 @@ def load_engine(settings: Settings) -> Engine:
         capacity = replace(capacity, kv_tokens=kv_tokens, max_model_len=max_model_len)
         model_fingerprint = ""
         if settings.role != "both":  # Only split workers compare their models.
-            model_fingerprint = fingerprint(folder, config.rope_frequencies, config.norm_eps)
-        return Engine(model, tokenizer, capacity, model_fingerprint)
+            model_fingerprint = fingerprint(folder, config.layers, config.norm_eps, config.attention_scale)
+        engine = Engine(model, tokenizer, capacity, model_fingerprint)
+        engine.scheduler.long_after_tokens = config.long_after_tokens
+        return engine
     except RuntimeError as error:
         raise StartupError(
             f"cannot allocate the model and its pool; lower --kv-tokens or --max-running: {error}"
@@ -56,8 +58,9 @@ def load_engine(settings: Settings) -> Engine:
 
 def advertised_length(requested: int | None, model_tokens: int, pool_tokens: int) -> int:
     """Return the `max_model_len` to serve, or raise if the requested one is beyond the model or the pool."""
-    if requested is None:
-        return min(model_tokens, pool_tokens)
+    if requested is None:  # Half of the pool, so that no one request can flush all of the cache.
+        half_pool_tokens = max(1, pages_for(pool_tokens) // 2) * PAGE_TOKENS
+        return min(model_tokens, pool_tokens, half_pool_tokens)
     if requested > pool_tokens:
         raise StartupError(
             f"--max-model-len is {requested}, but the KV pool holds only {pool_tokens} tokens; "

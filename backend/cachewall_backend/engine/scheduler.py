@@ -1,6 +1,7 @@
 """Continuous batching: which sequences run in the next step, and on which pages. No tensors."""
 
 from collections import Counter
+from hashlib import sha256
 from typing import NamedTuple
 
 from cachewall_backend.engine import fairness
@@ -34,6 +35,9 @@ class Scheduler:
         self.counts: Counter[str] = Counter()
         self.transfer_id_prefix: str | None = None  # set on a decode worker, whose prompts are prefilled elsewhere
         self.transfers: dict[Transfer, Sequence] = {}  # until `end_transfer`, whatever became of the sequence
+        # LongRoPE rotates all of a sequence differently once it is longer than this, so its pages are other pages.
+        self.long_after_tokens: int | None = None
+        self._started_long: set[Sequence] = set()
         self._turn = 0  # counts starts and prefill chunks, and so orders them
 
     @property
@@ -50,17 +54,18 @@ class Scheduler:
 
         A sequence whose last sample is still with its grammar is left out.
         """
+        self._restart_those_grown_long()
         self._grow_block_tables()
         while sequence := self._next_to_start():
             self._start(sequence)
         decoding = [sequence for sequence in self._running_in(SequenceState.DECODE) if sequence.pending_sample is None]
-        batch = [Work(sequence, sequence.next_span(1)) for sequence in decoding]
+        batch = [Work(sequence, self._next_span(sequence, 1)) for sequence in decoding]
         budget_tokens = self._chunk_tokens
         prefilling = self._running_in(SequenceState.PREFILL)
         for sequence in sorted(prefilling, key=lambda sequence: sequence.last_prefill_turn):
             if not budget_tokens:
                 break
-            span = sequence.next_span(budget_tokens)
+            span = self._next_span(sequence, budget_tokens)
             batch.append(Work(sequence, span))
             budget_tokens -= span.length
             sequence.last_prefill_turn = self._next_turn()
@@ -76,7 +81,10 @@ class Scheduler:
             digests = sequence.chain.digests(sequence.tokens, full_pages)
             for table_index in range(full_pages_before, full_pages):
                 is_public = table_index < sequence.public.pages
-                self.pool.publish(sequence, table_index, digests[table_index], is_public=is_public)
+                digest = digests[table_index]
+                if sequence in self._started_long:
+                    digest = _long_digest(digest)
+                self.pool.publish(sequence, table_index, digest, is_public=is_public)
         if sequence.state is SequenceState.PREFILL and span.end == len(sequence.tokens):
             sequence.transition_to(SequenceState.DECODE)
 
@@ -87,6 +95,7 @@ class Scheduler:
         else:
             self.running.remove(sequence)
         sequence.transition_to(state)
+        self._started_long.discard(sequence)
         for transfer, receiving_sequence in self.transfers.items():
             if receiving_sequence is sequence:
                 transfer.wanted = False
@@ -128,16 +137,45 @@ class Scheduler:
         self._turn += 1
         return self._turn
 
+    def _is_long(self, sequence: Sequence) -> bool:
+        return self.long_after_tokens is not None and len(sequence.tokens) > self.long_after_tokens
+
+    def _next_span(self, sequence: Sequence, max_tokens: int) -> Span:
+        span = sequence.next_span(max_tokens)
+        return span._replace(is_long=True) if sequence in self._started_long else span
+
+    def _prefix_digests(self, sequence: Sequence) -> list[bytes]:
+        digests = sequence.prefix_digests()
+        return list(map(_long_digest, digests)) if self._is_long(sequence) else digests
+
+    def _restart_those_grown_long(self) -> None:
+        for sequence in self._running_in(SequenceState.DECODE):
+            if self._is_long(sequence) and sequence not in self._started_long:
+                self._preempt(sequence)
+
     def _grow_block_tables(self) -> None:
         """Give each sequence room for its next token. When pages run out, the owner with the most is preempted."""
         for sequence in list(self.running):
             if len(sequence.block_table) >= pages_for(len(sequence.tokens)):
                 continue
+            self._keep_within_share(sequence)
             while sequence.state is SequenceState.DECODE and not self.pool.available:
                 victim = fairness.preemption_victim(self.running, fairness.pages_by_owner(self.running))
                 self._preempt(victim or sequence)
             if sequence.state is SequenceState.DECODE:
-                sequence.block_table += self.pool.allocate(sequence, 1, sequence.owner)
+                is_over_share = self._is_over_half_the_pool(self._pages_held_by(sequence.owner) + 1)
+                sequence.block_table += self.pool.allocate(sequence, 1, sequence.owner, evict_own_first=is_over_share)
+
+    def _keep_within_share(self, sequence: Sequence) -> None:
+        """Preempt an owner's newest sequences while it has its half of the pool, and would evict others' prefixes."""
+        owner = sequence.owner
+        while sequence.state is SequenceState.DECODE and self.pool.available and not self.pool.available_to(owner):
+            own = [each for each in self.running if each.owner == owner]
+            held_pages = fairness.pages_by_owner(own)
+            victim = fairness.preemption_victim(own, held_pages)
+            if victim is None or len(own) == 1 or not self._is_over_half_the_pool(held_pages[owner] + 1):
+                return
+            self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence, SequenceState.WAITING)
@@ -208,7 +246,7 @@ class Scheduler:
         return 2 * pages > self.pool.counts().total
 
     def _pages_needed(self, sequence: Sequence) -> int:
-        return self.pool.pages_needed(sequence.prefix_digests(), pages_for(len(sequence.tokens)))
+        return self.pool.pages_needed(self._prefix_digests(sequence), pages_for(len(sequence.tokens)))
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt others, as far as that is fair, until the sequence has pages and a slot. Returns whether it has."""
@@ -228,6 +266,8 @@ class Scheduler:
         """Move a waiting sequence to the running ones, to be prefilled here or by a prefill worker."""
         self._allocate_block_table(sequence)
         sequence.has_started = True
+        if self._is_long(sequence):
+            self._started_long.add(sequence)
         sequence.start_turn = self._next_turn()
         sequence.last_prefill_turn = sequence.start_turn
         sequence.blocked_turn = None
@@ -237,7 +277,8 @@ class Scheduler:
             self.counts["prompt_tokens"] += len(sequence.tokens)
         self._count_hit(sequence, sequence.computed_tokens)
         only_last_token_left = sequence.computed_tokens == len(sequence.tokens) - 1
-        if self.transfer_id_prefix is None or only_last_token_left:
+        is_long_by_last_token = len(sequence.tokens) - 1 == self.long_after_tokens  # A prefill worker would not know.
+        if self.transfer_id_prefix is None or only_last_token_left or is_long_by_last_token:
             sequence.transition_to(SequenceState.PREFILL)
         else:
             self._begin_transfer(sequence)
@@ -245,7 +286,7 @@ class Scheduler:
     def _allocate_block_table(self, sequence: Sequence) -> None:
         """Give a sequence its cached prefix, and blank pages for the rest of its tokens."""
         owner = sequence.owner
-        prefix = self.pool.acquire_prefix(sequence, sequence.prefix_digests(), owner)
+        prefix = self.pool.acquire_prefix(sequence, self._prefix_digests(sequence), owner)
         missing_pages = pages_for(len(sequence.tokens)) - len(prefix)
         evict_own_first = self._is_over_half_the_pool(self._pages_held_by(owner) + missing_pages)
         blank = self.pool.allocate(sequence, missing_pages, owner, evict_own_first=evict_own_first)
@@ -274,3 +315,7 @@ class Scheduler:
         is_first_choice_of_prompt = sequence.choice % sequence.request.n == 0
         if is_first_choice_of_prompt:
             sequence.request.cached_tokens += tokens
+
+
+def _long_digest(digest: bytes) -> bytes:
+    return sha256(b"long " + digest).digest()

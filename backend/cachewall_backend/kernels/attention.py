@@ -19,8 +19,10 @@ _PADDING_SLACK_TOKENS = 64
 class PagedAttention:
     """Attention for one step. All that does not depend on the layer is worked out once, as it is created."""
 
-    def __init__(self, access: StepAccess) -> None:
+    def __init__(self, access: StepAccess, scale: float, cap: float) -> None:
         self._access = access
+        self._scale = scale
+        self._cap = cap
         first_rows = [0, *accumulate(span.length for span in access.spans)]
         groups = _group_spans(access.spans)
         page_indices = [access.page_index(members) for members in groups]
@@ -31,12 +33,16 @@ class PagedAttention:
             rows = slice(first_rows[members[0]], first_rows[members[-1] + 1])
             self._groups.append(_SpanGroup(access, members, page_index, scratch, rows))
 
-    def __call__(self, layer: int, queries: Tensor, kv: Tensor) -> Tensor:
+    def __call__(self, layer: int, queries: Tensor, kv: Tensor, window: int) -> Tensor:
         """Store the step's keys and values, then attend. Each tensor has a row per token."""
         self._access.write(layer, kv)
-        if len(self._groups) == 1:
-            return self._groups[0].attend(layer, queries)
-        return torch.cat([group.attend(layer, queries[group.rows]) for group in self._groups])
+        parts = [group.attend(layer, queries[group.rows], window, self._scale, self._cap) for group in self._groups]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def capped(values: Tensor, cap: float) -> Tensor:
+    """Bend values smoothly so that none is beyond `cap`. With 0 they stay as they are."""
+    return (values / cap).tanh() * cap if cap else values
 
 
 def batch_order(span: Span) -> tuple[bool, int]:
@@ -89,35 +95,44 @@ class _SpanGroup:
         else:
             self._query_shape = (len(spans), kv_heads, -1, head_dim)
 
-        self._is_causal = self._is_chunk and spans[0].start == 0
-        self._mask: Tensor | None = None
-        if not self._is_causal and min(span.start for span in spans) < context_length - 1:
-            self._mask = _future_mask(spans, context_length, scratch)
+        self._spans = spans
+        self._context_length = context_length
+        self._masks: dict[int, Tensor] = {}  # by window
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, window: int, scale: float, cap: float) -> Tensor:
         self._access.read(layer, self._page_index, self._gathered_pages)
+        # For single tokens, the query heads that share a key head stand in for positions, so no key is repeated.
         queries = queries.view(self._query_shape)
         if self._is_chunk:
-            out = scaled_dot_product_attention(
-                queries.transpose(1, 2),
-                self._keys,
-                self._values,
-                self._mask,
-                is_causal=self._is_causal,
-                enable_gqa=True,
-            ).transpose(1, 2)
+            queries = queries.transpose(1, 2)
+        if window >= self._context_length:
+            window = 0
+        if cap:
+            keys, values = (
+                each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (self._keys, self._values)
+            )
+            scores = capped((queries @ keys.mT).float() * scale, cap) + self._mask(window)
+            out = scores.softmax(3).to(values.dtype) @ values
         else:
-            # The query heads that share a key head stand in for query positions, so no key is repeated.
-            out = scaled_dot_product_attention(queries, self._keys, self._values, self._mask)
+            is_causal = self._is_chunk and self._spans[0].start == 0 and not window
+            sees_all = not window and min(span.start for span in self._spans) >= self._context_length - 1
+            mask = None if is_causal or sees_all else self._mask(window)
+            out = scaled_dot_product_attention(
+                queries, self._keys, self._values, mask, is_causal=is_causal, scale=scale, enable_gqa=self._is_chunk
+            )
+        if self._is_chunk:
+            out = out.transpose(1, 2)
         return out.reshape(self._token_count, -1)
 
-
-def _future_mask(spans: list[Span], context_length: int, like: Tensor) -> Tensor:
-    """Return the additive mask that hides, from each token, the positions after its own. Padding is among those."""
-    positions: list[int] = []
-    for span in spans:
-        positions += range(span.start, span.end)
-    query_positions = torch.tensor(positions, device=like.device)
-    is_future = torch.arange(context_length, device=like.device) > query_positions[:, None]
-    mask = like.new_zeros(is_future.shape).masked_fill_(is_future, -torch.inf)
-    return mask.view(len(spans), 1, -1, context_length)
+    def _mask(self, window: int) -> Tensor:
+        """Return the additive mask that hides from each token all after it, padding too, and all before its window."""
+        if window not in self._masks:
+            device = self._keys.device
+            positions = [position for span in self._spans for position in range(span.start, span.end)]
+            distances = torch.tensor(positions, device=device)[:, None] - torch.arange(
+                self._context_length, device=device
+            )
+            is_hidden = (distances < 0) | (distances >= (window or self._context_length))
+            mask = self._keys.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+            self._masks[window] = mask.view(len(self._spans), 1, -1, self._context_length)
+        return self._masks[window]

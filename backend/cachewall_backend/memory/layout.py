@@ -41,6 +41,7 @@ class Span(NamedTuple):
     start: int
     end: int
     public: PublicPages = PublicPages()
+    is_long: bool = False  # Its sequence is past the model's `long_after_tokens`.
 
     def partition_at(self, table_index: int) -> bytes:
         """Return the partition that the page at this place in the block table must belong to."""

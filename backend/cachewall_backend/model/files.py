@@ -25,7 +25,7 @@ _SAMPLE_EVERY_BYTES = 1024 * 1024
 
 
 def locate(model: str, patterns: Sequence[str] = (*SETTINGS_FILES, *WEIGHT_FILES)) -> Path:
-    """Return the model's folder. Those files of a Hub id are downloaded, with a progress bar, unless they are cached."""
+    """Return the model's folder. Those files of a Hub id are downloaded, unless they are cached."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder

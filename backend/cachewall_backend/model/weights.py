@@ -9,14 +9,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cachewall_backend.errors import StartupError
-from cachewall_backend.model.config import ModelConfig
+from cachewall_backend.model.architecture import Experts, ModelConfig
 from cachewall_backend.model.files import read_json
+from cachewall_backend.model.rope import Rope
 
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # loads a tensor by its name and its expected shape
 
 
 class Layer(NamedTuple):
-    """The weights of one transformer layer."""
+    """The weights of one transformer layer. Those of norms are in fp32."""
 
     attention_norm: Tensor
     qkv: Tensor
@@ -24,8 +25,13 @@ class Layer(NamedTuple):
     qk_norm: Tensor  # of a query head and of a key head; ones, if it has none
     out: Tensor
     mlp_norm: Tensor
-    gate_up: Tensor
+    output_norms: Tensor  # of attention and of the MLP; ones, if it has none
+    router: Tensor  # It has no rows in a layer without experts.
+    gate_up: Tensor  # These two are by expert. A layer without experts has one.
     down: Tensor
+
+
+NORMS = ("attention_norm", "qk_norm", "mlp_norm", "output_norms")  # among those
 
 
 def open_checkpoint(folder: Path) -> TensorSource:
@@ -67,34 +73,93 @@ class Weights(NamedTuple):
 
     def norm(self) -> Tensor:
         """Load the weight of the final norm."""
-        return self.source("model.norm.weight", (self.config.hidden_size,))
+        return self._norm("model.norm", self.config.hidden_size)
 
     def layer(self, index: int) -> Layer:
         """Load one layer, and fuse its query, key and value projections, and its gate and up projections."""
         config = self.config
         hidden = config.hidden_size
-        inner = config.intermediate_size
-        head_dim = config.kv.head_dim
-        widths = {"q": config.query_width, "k": config.kv.width // 2, "v": config.kv.width // 2}
-
-        def load(name: str, *shape: int) -> Tensor:
-            return self.source(f"model.layers.{index}.{name}", shape)
-
-        if config.qkv_bias:
-            qkv_bias = torch.cat([load(f"self_attn.{part}_proj.bias", width) for part, width in widths.items()])
-        else:
-            qkv_bias = torch.zeros(sum(widths.values()))
+        prefix = f"model.layers.{index}"
+        qkv, qkv_bias = self._qkv(f"{prefix}.self_attn", config.layers[index].rope)
+        qk_norm = torch.ones(2, config.kv.head_dim)
         if config.qk_norm:
-            qk_norm = torch.stack([load(f"self_attn.{part}_norm.weight", head_dim) for part in ("q", "k")])
+            qk_norm = torch.stack([self._norm(f"{prefix}.self_attn.{part}_norm", config.kv.head_dim) for part in "qk"])
+            qk_norm = qk_norm[:, _pairing_order(config.layers[index].rope)]
+
+        mlp_norm = self._norm(f"{prefix}.post_attention_layernorm", hidden)
+        output_norms = torch.ones(2, hidden)
+        if config.output_norms:
+            output_norms = torch.stack([mlp_norm, self._norm(f"{prefix}.post_feedforward_layernorm", hidden)])
+            mlp_norm = self._norm(f"{prefix}.pre_feedforward_layernorm", hidden)
+        if config.experts and config.layers[index].has_experts:
+            router, gate_up, down = self._experts(f"{prefix}.{config.experts.module}", config.experts)
         else:
-            qk_norm = torch.ones(2, head_dim)
+            router, gate_up, down = self._mlp(f"{prefix}.mlp")
         return Layer(
-            attention_norm=load("input_layernorm.weight", hidden),
-            qkv=torch.cat([load(f"self_attn.{part}_proj.weight", width, hidden) for part, width in widths.items()]),
+            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
+            qkv=qkv,
             qkv_bias=qkv_bias,
             qk_norm=qk_norm,
-            out=load("self_attn.o_proj.weight", hidden, config.query_width),
-            mlp_norm=load("post_attention_layernorm.weight", hidden),
-            gate_up=torch.cat([load(f"mlp.{part}_proj.weight", inner, hidden) for part in ("gate", "up")]),
-            down=load("mlp.down_proj.weight", hidden, inner),
+            out=self._matrix(f"{prefix}.self_attn.o_proj", hidden, config.query_width),
+            mlp_norm=mlp_norm,
+            output_norms=output_norms,
+            router=router,
+            gate_up=gate_up,
+            down=down,
         )
+
+    def _matrix(self, module: str, *shape: int) -> Tensor:
+        return self.source(f"{module}.weight", shape)
+
+    def _norm(self, module: str, width: int) -> Tensor:
+        return self.source(f"{module}.weight", (width,)).float() + self.config.norm_offset
+
+    def _qkv(self, module: str, rope: Rope) -> tuple[Tensor, Tensor]:
+        """Load the fused projection and its bias."""
+        config = self.config
+        widths = {"q": config.query_width, "k": config.kv.width // 2, "v": config.kv.width // 2}
+        total_width = sum(widths.values())
+        if config.fused_projections:
+            qkv = self._matrix(f"{module}.qkv_proj", total_width, config.hidden_size)
+        else:
+            qkv = torch.cat(
+                [self._matrix(f"{module}.{part}_proj", width, config.hidden_size) for part, width in widths.items()]
+            )
+        bias = torch.zeros(total_width)
+        if config.qkv_bias:
+            bias = torch.cat([self.source(f"{module}.{part}_proj.bias", (width,)) for part, width in widths.items()])
+
+        order = torch.arange(total_width).view(-1, config.kv.head_dim)
+        rotated_heads = config.query_heads + config.kv.heads
+        order[:rotated_heads] = order[:rotated_heads, _pairing_order(rope)]
+        return qkv[order.flatten()], bias[order.flatten()]
+
+    def _mlp(self, module: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Load a plain MLP as a single expert, with no router."""
+        hidden, inner = self.config.hidden_size, self.config.intermediate_size
+        if self.config.fused_projections:
+            gate_up = self._matrix(f"{module}.gate_up_proj", 2 * inner, hidden)
+        else:
+            gate_up = torch.cat([self._matrix(f"{module}.{part}_proj", inner, hidden) for part in ("gate", "up")])
+        return torch.zeros(0, hidden), gate_up[None], self._matrix(f"{module}.down_proj", hidden, inner)[None]
+
+    def _experts(self, module: str, experts: Experts) -> tuple[Tensor, Tensor, Tensor]:
+        hidden, inner = self.config.hidden_size, experts.intermediate_size
+        gate, up, down = experts.projections
+        names = [f"{module}.experts.{number}" for number in range(experts.total)]
+        gates_and_ups = torch.cat(
+            [self._matrix(f"{name}.{part}", inner, hidden) for name in names for part in (gate, up)]
+        )
+        downs = torch.stack([self._matrix(f"{name}.{down}", hidden, inner) for name in names])
+        router = self._matrix(f"{module}.gate", experts.total, hidden)
+        return router, gates_and_ups.view(experts.total, 2 * inner, hidden), downs
+
+
+def _pairing_order(rope: Rope) -> list[int]:
+    """Return the order of a head's values in which each is half a head away from the one that it is rotated with.
+
+    That differs from the checkpoint's only if RoPE leaves some alone. Queries and keys in the same order score alike.
+    """
+    half, rotated = len(rope.frequencies), rope.rotated_pairs
+    still = range(2 * rotated, 2 * half)
+    return [*range(rotated), *still[: half - rotated], *range(rotated, 2 * rotated), *still[half - rotated :]]

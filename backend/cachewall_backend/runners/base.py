@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cachewall_backend.memory.layout import Span
 from cachewall_backend.memory.store import PageStore
-from cachewall_backend.model.config import ModelConfig
+from cachewall_backend.model.architecture import ModelConfig
 
 
 class Limits(NamedTuple):

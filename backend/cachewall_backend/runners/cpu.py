@@ -1,4 +1,7 @@
-"""The forward pass on a CPU, in native kernels. Decoding is bound by reading the weights, so they are 16 bits."""
+"""The forward pass on a CPU, in native kernels. Decoding is bound by reading the weights, so they are 16 bits.
+
+It is batch-invariant: a token's logits are the same bit for bit, whatever else is in its step or was cached.
+"""
 
 import platform
 import threading
@@ -11,16 +14,17 @@ import torch
 from torch import Tensor
 
 from cachewall_backend.kernels.cpu import rows
-from cachewall_backend.kernels.cpu.attention import attend, merge
+from cachewall_backend.kernels.cpu.attention import attend
 from cachewall_backend.kernels.cpu.layout import SPAN_END, SPAN_FIRST_ROW, SPAN_START
 from cachewall_backend.kernels.cpu.matmul import matmul
 from cachewall_backend.kernels.cpu.simd import HAS_AVX512, LANES, Array
 from cachewall_backend.memory.store import KVStore, StepAccess
+from cachewall_backend.model.architecture import Experts
+from cachewall_backend.model.rope import Rope
 from cachewall_backend.model.weights import Layer, Weights
 from cachewall_backend.runners.base import Limits, Step, StepResult
 
 _KERNEL_LOCK = threading.Lock()  # Numba's simplest thread pool aborts if two threads enter it.
-_SPLITS_PER_THREAD = 4  # how many jobs each thread should get from a batch of decoding tokens
 
 
 class UnsupportedModelError(Exception):
@@ -36,7 +40,9 @@ class _PackedLayer(NamedTuple):
     qk_norm: Array
     out: Array
     mlp_norm: Array
-    gate_up: Array
+    output_norms: Array
+    router: Array
+    gate_up: Array  # These two have a row for each expert.
     down: Array
 
 
@@ -45,7 +51,7 @@ class _StepArrays(NamedTuple):
 
     spans: Array
     tables: Array
-    rope: Array  # for each token, its cosines and then its sines
+    rotations: dict[Rope, Array]  # for each token, its cosines and then its sines
 
 
 class CpuModel:
@@ -57,7 +63,12 @@ class CpuModel:
 
     def __init__(self, weights: Weights) -> None:
         config = weights.config
-        if config.hidden_size % LANES or config.intermediate_size % LANES or config.kv.head_dim % (2 * LANES):
+        widths = (
+            config.hidden_size,
+            config.intermediate_size,
+            config.experts.intermediate_size if config.experts else 0,
+        )
+        if any(width % LANES for width in widths) or config.kv.head_dim % (2 * LANES):
             raise UnsupportedModelError(f"its sizes are not multiples of {LANES}")
         if torch.backends.cpu.get_cpu_capability() in ("DEFAULT", "NO AVX") and "x86" in platform.machine():
             raise UnsupportedModelError("this processor has no AVX2")
@@ -78,7 +89,7 @@ class CpuModel:
 
 
 class CpuRunner:
-    """Runs steps through the CPU kernels, in three flat buffers that every step reuses."""
+    """Runs steps through the CPU kernels, in four flat buffers that every step reuses."""
 
     def __init__(self, model: CpuModel, limits: Limits) -> None:
         config = model.config
@@ -87,59 +98,65 @@ class CpuRunner:
         self._pools = self.store.data.flatten(1).numpy()  # by layer
         self._threads = min(torch.get_num_threads(), numba.get_num_threads())
         self._shape = np.array([config.query_heads, config.kv.heads, config.kv.head_dim, config.qk_norm], np.int64)
-        self._rope_frequencies = np.array(config.rope_frequencies, np.float32)
+        self._ropes = {
+            rope: np.array([rope.frequencies, rope.long_frequencies, rope.amplitudes], np.float32)
+            for rope in {layer.rope for layer in config.layers}
+        }
         self._qkv_width = config.query_width + config.kv.width
 
         def new_buffer(*widths: int) -> Array:
             return torch.zeros(limits.step_tokens * max(widths)).numpy()
 
         self._hidden = new_buffer(config.hidden_size)  # the residual stream
-        self._inputs = new_buffer(config.hidden_size, config.query_width, config.intermediate_size)  # of a matmul
-        self._projected = new_buffer(self._qkv_width, 2 * config.intermediate_size)  # QKV, or the MLP's gate and up
+        inner = max(config.intermediate_size, config.experts.intermediate_size if config.experts else 0)
+        self._inputs = new_buffer(config.hidden_size, config.query_width, inner)  # of a matmul
+        self._projected = new_buffer(self._qkv_width, 2 * inner)  # QKV, or the MLP's gate and up
+        self._outputs = new_buffer(config.hidden_size)  # that are not simply added to the residual stream
 
     def run(self, step: Step) -> StepResult:
         """Compute a step, or raise `OwnershipError` before touching a page."""
         model = self._model
         access = StepAccess(self.store, step.spans)
         arrays = self._step_arrays(access)
-        partials = self._new_partials(len(step.spans))
         row_count = len(step.tokens)
         self._embed(step)
         with _KERNEL_LOCK:
-            for index, layer in enumerate(model.layers):
+            for index, (layer, settings) in enumerate(zip(model.layers, model.config.layers, strict=True)):
                 pool = self._pools[index]
                 access.begin_write(index)
-                self._write_kv(layer, pool, arrays, row_count)
+                self._write_kv(layer, pool, arrays, settings.rope, row_count)
                 access.end_write()
                 if layer is model.layers[-1] and row_count > len(step.spans):
                     self._keep_last_rows(arrays.spans)
                     row_count = len(step.spans)
-                self._attend(layer, pool, arrays, partials, row_count)
-                self._mlp(layer, row_count)
+                self._attend(layer, pool, arrays, settings.window, row_count)
+                if model.config.experts and settings.has_experts:
+                    self._mix_experts(layer, model.config.experts, row_count)
+                else:
+                    self._mlp(layer, row_count)
             return StepResult(self._logits(row_count))
 
     def scratch(self) -> list[Tensor]:
         """Return the buffers that keep something of the last steps."""
-        return [torch.from_numpy(buffer) for buffer in (self._hidden, self._inputs, self._projected)]
+        return [torch.from_numpy(buffer) for buffer in (self._hidden, self._inputs, self._projected, self._outputs)]
 
     def _step_arrays(self, access: StepAccess) -> _StepArrays:
         """Describe the spans and the pages that `access` has checked."""
         spans = []
         tables: list[int] = []
         positions: list[int] = []
+        long_rows: list[int] = []
         for span in access.spans:
             spans.append((span.start, span.end, len(positions), len(tables)))
             tables += [ref.page for ref in span.block_table]
             positions += range(span.start, span.end)
-        angles = np.array(positions, np.float32)[:, None] * self._rope_frequencies
-        rope = np.concatenate([np.cos(angles), np.sin(angles)], 1).ravel()
-        return _StepArrays(np.array(spans, np.int64), np.array(tables, np.int64), rope)
-
-    def _new_partials(self, span_count: int) -> Array:
-        """Allocate attention's partial results. With few spans, each one's context is split among the threads."""
-        config = self._model.config
-        splits = max(1, min(self._threads, _SPLITS_PER_THREAD * self._threads // span_count))
-        return np.empty((span_count, splits, config.query_heads * (config.kv.head_dim + LANES)), np.float32)
+            long_rows += [int(span.is_long)] * span.length
+        rotations = {}
+        for rope, table in self._ropes.items():
+            angles = (np.array(positions, np.float32)[:, None] * table[long_rows]).astype(np.float64)
+            rotation = np.concatenate([np.cos(angles) * table[2], np.sin(angles) * table[2]], 1)
+            rotations[rope] = rotation.astype(np.float32).ravel()
+        return _StepArrays(np.array(spans, np.int64), np.array(tables, np.int64), rotations)
 
     def _embed(self, step: Step) -> None:
         """Look the tokens up in the packed embedding matrix, as the start of the residual stream."""
@@ -147,30 +164,79 @@ class CpuRunner:
         tokens = np.array(step.tokens)
         panels = self._model.embedding.view(np.float16).reshape(-1, hidden_size, LANES)
         self._hidden[: len(tokens) * hidden_size] = panels[tokens // LANES, :, tokens % LANES].ravel()
+        self._hidden[: len(tokens) * hidden_size] *= np.float32(self._model.config.embedding_scale)
 
-    def _write_kv(self, layer: _PackedLayer, pool: Array, arrays: _StepArrays, row_count: int) -> None:
+    def _write_kv(self, layer: _PackedLayer, pool: Array, arrays: _StepArrays, rope: Rope, row_count: int) -> None:
         """Compute the queries, keys and values, and write the last two to the pages."""
         config = self._model.config
         rows.rms_norm(self._hidden, 0, layer.attention_norm, config.norm_eps, self._inputs, row_count)
         self._matmul(layer.qkv, self._projected, row_count, config.hidden_size, accumulate=False)
-        spans, tables, rope = arrays
         rows.rotate_and_write(
-            self._projected, pool, spans, tables, self._shape, layer.qkv_bias, layer.qk_norm, rope, config.norm_eps
+            self._projected,
+            pool,
+            arrays.spans,
+            arrays.tables,
+            self._shape,
+            layer.qkv_bias,
+            layer.qk_norm,
+            arrays.rotations[rope],
+            config.norm_eps,
+            config.attention_scale,
         )
 
-    def _attend(self, layer: _PackedLayer, pool: Array, arrays: _StepArrays, partials: Array, row_count: int) -> None:
+    def _attend(self, layer: _PackedLayer, pool: Array, arrays: _StepArrays, window: int, row_count: int) -> None:
         """Add the layer's attention to the residual stream."""
-        attend(self._projected, pool, arrays.spans, arrays.tables, self._inputs, self._shape, partials, self._threads)
-        merge(arrays.spans, self._inputs, self._shape, partials)
-        self._matmul(layer.out, self._hidden, row_count, self._model.config.query_width, accumulate=True)
+        config = self._model.config
+        cap = float(config.attention_cap)
+        attend(
+            self._projected, pool, arrays.spans, arrays.tables, self._inputs, self._shape, window, cap, self._threads
+        )
+        self._add_output(layer.out, layer.output_norms[0], row_count, config.query_width)
 
     def _mlp(self, layer: _PackedLayer, row_count: int) -> None:
         """Add the layer's MLP to the residual stream."""
         config = self._model.config
         rows.rms_norm(self._hidden, 0, layer.mlp_norm, config.norm_eps, self._inputs, row_count)
-        self._matmul(layer.gate_up, self._projected, row_count, config.hidden_size, accumulate=False)
-        rows.silu_and_multiply(self._projected, self._inputs, row_count, config.intermediate_size)
-        self._matmul(layer.down, self._hidden, row_count, config.intermediate_size, accumulate=True)
+        self._activate(layer.gate_up[0], row_count, config.intermediate_size)
+        self._add_output(layer.down[0], layer.output_norms[1], row_count, config.intermediate_size)
+
+    def _mix_experts(self, layer: _PackedLayer, experts: Experts, row_count: int) -> None:
+        """Add each token's experts to the residual stream, always in the order of their numbers."""
+        config = self._model.config
+        width = config.hidden_size
+        hidden, inputs, outputs = (
+            buffer[: row_count * width].reshape(-1, width) for buffer in (self._hidden, self._inputs, self._outputs)
+        )
+        rows.rms_norm(self._hidden, 0, layer.mlp_norm, config.norm_eps, self._inputs, row_count)
+        normalized = inputs.copy()
+        scores = np.empty((row_count, len(layer.router) // width), np.float32)
+        self._matmul(layer.router, scores.ravel(), row_count, width, accumulate=False)
+        chosen = np.empty((row_count, experts.per_token), np.int64)
+        shares = np.empty(chosen.shape, np.float32)
+        rows.route(scores, experts.total, experts.normalizes, chosen, shares)
+        for expert in np.unique(chosen):
+            members, ranks = np.nonzero(chosen == expert)
+            inputs[: len(members)] = normalized[members]
+            self._activate(layer.gate_up[expert], len(members), experts.intermediate_size)
+            self._matmul(layer.down[expert], self._outputs, len(members), experts.intermediate_size, accumulate=False)
+            hidden[members] += outputs[: len(members)] * shares[members, ranks, None]
+        normalized.fill(0)
+
+    def _activate(self, gate_up: Array, row_count: int, inner_width: int) -> None:
+        """Replace the rows in `_inputs` with the activations inside an MLP."""
+        config = self._model.config
+        self._matmul(gate_up, self._projected, row_count, config.hidden_size, accumulate=False)
+        rows.activate(self._projected, self._inputs, row_count, inner_width, config.gelu)
+
+    def _add_output(self, weight: Array, norm: Array, row_count: int, in_width: int) -> None:
+        """Multiply the rows in `_inputs` by a weight, and add that to the residual stream."""
+        config = self._model.config
+        if not config.output_norms:
+            self._matmul(weight, self._hidden, row_count, in_width, accumulate=True)
+            return
+        self._matmul(weight, self._outputs, row_count, in_width, accumulate=False)
+        rows.rms_norm(self._outputs, 0, norm, config.norm_eps, self._outputs, row_count)
+        self._hidden[: row_count * config.hidden_size] += self._outputs[: row_count * config.hidden_size]
 
     def _logits(self, row_count: int) -> Tensor:
         model = self._model
@@ -179,6 +245,8 @@ class CpuRunner:
         padded_vocab_size = len(model.head) // config.hidden_size
         logits = np.empty(row_count * padded_vocab_size, np.float32)
         self._matmul(model.head, logits, row_count, config.hidden_size, accumulate=False)
+        if config.logit_cap:
+            rows.cap_in_place(logits, config.logit_cap)
         return torch.from_numpy(logits).view(row_count, -1)[:, : config.vocab_size]
 
     def _matmul(self, weight: Array, out: Array, row_count: int, in_width: int, *, accumulate: bool) -> None:
@@ -203,8 +271,10 @@ def _pack_layer(layer: Layer) -> _PackedLayer:
         qk_norm=_to_fp32(layer.qk_norm),
         out=_pack_matrix(layer.out),
         mlp_norm=_to_fp32(layer.mlp_norm),
-        gate_up=_pack_matrix(layer.gate_up),
-        down=_pack_matrix(layer.down),
+        output_norms=_to_fp32(layer.output_norms),
+        router=_pack_matrix(layer.router) if len(layer.router) else np.zeros(0, np.int16),
+        gate_up=_pack_matrix(layer.gate_up.flatten(0, 1)).reshape(len(layer.gate_up), -1),
+        down=_pack_matrix(layer.down.flatten(0, 1)).reshape(len(layer.down), -1),
     )
 
 

@@ -1,36 +1,35 @@
-"""The forward pass on a GPU: cuBLAS for the matrix products, Triton for the rest, and CUDA graphs for decoding."""
+"""The forward pass on a GPU: Triton kernels, each of whose sums has a fixed order, and CUDA graphs for decoding."""
 
-import math
 from bisect import bisect_left
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import embedding
 from triton import cdiv, next_power_of_2
 
+from cachewall_backend.kernels.attention import capped
 from cachewall_backend.kernels.gpu import attention, pages, rows
+from cachewall_backend.kernels.gpu.matmul import expert_matmul, matmul, tiles_by_expert
 from cachewall_backend.memory.stamps import write_violations
 from cachewall_backend.memory.store import OwnershipError
+from cachewall_backend.model.architecture import Experts
 from cachewall_backend.model.weights import Layer
 from cachewall_backend.runners.base import Limits, Step, StepResult
 from cachewall_backend.runners.gpu_store import GpuKVStore, StepBuffer
 from cachewall_backend.runners.plain import PlainModel
 
-_TILE_KEYS = 64
-_PREFILL_TILE_QUERIES = 64
-_MIN_TILE_QUERIES = 16
-_MAX_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 4
-_INTERPRETER_PROCESSORS = 4  # assumed where there is no GPU
-_SILU_BLOCK = 1024
+_TILE_VALUES = 8192  # in a tile of queries or of keys, at most
+_MAX_TILE_ROWS = 64
+_MAX_HEAD_DIM = 256
+_ROW_BLOCK = 1024
+_NO_WINDOW = 2**30
 
 
 class StepSize(NamedTuple):
     """The size of a step that is loaded on the device, padding included."""
 
     spans: int
-    decode_spans: int  # those of one token, which come first
     rows: int
     tiles: int
 
@@ -50,7 +49,7 @@ class GpuModel:
     def __init__(self, plain: PlainModel) -> None:
         config = plain.config
         group_size = config.query_heads // config.kv.heads
-        if config.kv.head_dim not in (32, 64, 128, 256) or group_size > _PREFILL_TILE_QUERIES:
+        if config.kv.head_dim % 32 or config.kv.head_dim > _MAX_HEAD_DIM or group_size > _tile_rows(config.kv.head_dim):
             raise ValueError(f"there is no kernel for heads of {config.kv.head_dim} in these groups")
         self.plain = plain
         self.config = config
@@ -80,9 +79,7 @@ class GpuRunner:
         batch_sizes = (1, 2, 4, *range(8, limits.sequences + 8, 8))
         self._batch_sizes = sorted({min(size, limits.sequences) for size in batch_sizes})
         self._graphs: dict[int, _Graph] = {}  # by batch size
-        self._processors = _INTERPRETER_PROCESSORS
         if device.type == "cuda":
-            self._processors = torch.cuda.get_device_properties(device).multi_processor_count
             self._capture_graphs()
 
     def run(self, step: Step) -> StepResult:
@@ -108,91 +105,65 @@ class GpuRunner:
 
     def load(self, step: Step, padded_spans: int) -> StepSize:
         """Copy a step's description to the device, with empty spans added to make at least `padded_spans`."""
-        tiles = self.inputs.load(step, _PREFILL_TILE_QUERIES // self._group_size, padded_spans)
+        tile_tokens = _tile_rows(self._model.config.kv.head_dim) // self._group_size
+        tiles = self.inputs.load(step, tile_tokens, padded_spans)
         padding = max(0, padded_spans - len(step.spans))
-        decode_spans = 0
-        for span in step.spans:
-            if span.length > 1:
-                break
-            decode_spans += 1
-        return StepSize(
-            spans=len(step.spans) + padding,
-            decode_spans=decode_spans + padding,
-            rows=len(step.tokens) + padding,
-            tiles=tiles,
-        )
+        return StepSize(spans=len(step.spans) + padding, rows=len(step.tokens) + padding, tiles=tiles)
 
-    def attend(self, qkv: Tensor, pool: Tensor, size: StepSize) -> Tensor:
-        """Return one layer's attention for the loaded step, with one launch for decoding and one for prefill."""
+    def attend(self, qkv: Tensor, pool: Tensor, size: StepSize, window: int = 0) -> Tensor:
+        """Return one layer's attention for the loaded step."""
         config = self._model.config
-        inputs = self.inputs
         head_dim = config.kv.head_dim
-        decode_tiles = size.decode_spans
-        decode_splits = self._decode_splits(decode_tiles)
         out = qkv.new_zeros(size.rows, config.query_width)
-        partial_count = max(1, decode_tiles) * config.query_heads * decode_splits
-        partials = qkv.new_empty(partial_count * (head_dim + attention.PARTIAL_PADDING.value), dtype=torch.float32)
-
-        def launch(*, first_tile: int, tile_count: int, tile_queries: int, splits: int) -> None:
-            attention.attend[tile_count, config.kv.heads, splits](
-                qkv=qkv,
-                pool=pool,
-                out=out,
-                partials=partials,
-                spans=inputs.spans,
-                tiles=inputs.tiles,
-                tables=inputs.tables,
-                stamps=self.store.stamps,
-                faults=self._faults,
-                pool_pages=self.store.page_count,
-                first_tile=first_tile,
-                scale=math.log2(math.e) / math.sqrt(head_dim),
-                HEADS=config.query_heads,
-                KV_HEADS=config.kv.heads,
-                DIM=head_dim,
-                QUERIES=tile_queries,
-                KEYS=_TILE_KEYS,
-                SPLITS=splits,
-                num_warps=4,
-                num_stages=2,
-            )
-
-        if decode_tiles:
-            tile_queries = max(_MIN_TILE_QUERIES, next_power_of_2(self._group_size))
-            launch(first_tile=0, tile_count=decode_tiles, tile_queries=tile_queries, splits=decode_splits)
-        prefill_tiles = size.tiles - decode_tiles
-        if prefill_tiles:
-            launch(first_tile=decode_tiles, tile_count=prefill_tiles, tile_queries=_PREFILL_TILE_QUERIES, splits=1)
-        if decode_tiles and decode_splits > 1:
-            attention.merge[(decode_tiles * config.query_heads,)](partials, out, head_dim, decode_splits)
+        attention.attend[size.tiles, config.kv.heads](
+            qkv=qkv,
+            pool=pool,
+            out=out,
+            spans=self.inputs.spans,
+            tiles=self.inputs.tiles,
+            tables=self.inputs.tables,
+            stamps=self.store.stamps,
+            faults=self._faults,
+            pool_pages=self.store.page_count,
+            window=window or _NO_WINDOW,
+            scale=config.attention_scale,
+            HEADS=config.query_heads,
+            KV_HEADS=config.kv.heads,
+            DIM=head_dim,
+            PADDED_DIM=next_power_of_2(head_dim),
+            QUERIES=_tile_rows(head_dim),
+            KEYS=_tile_rows(head_dim),
+            CAP=float(config.attention_cap),
+            num_warps=4,
+            num_stages=2,
+        )
         return out
-
-    def _decode_splits(self, decode_tiles: int) -> int:
-        """Return among how many programs each decoding token's context is split, so as to keep the GPU full."""
-        unsplit_programs = max(1, decode_tiles * self._model.config.kv.heads)
-        splits: int = next_power_of_2(max(1, _PROGRAMS_PER_PROCESSOR * self._processors // unsplit_programs))
-        return min(_MAX_SPLITS, splits)
 
     def _forward(self, size: StepSize) -> Tensor:
         """Run the loaded step, and return the logits after each span's last token."""
         model = self._model
+        config = model.config
         inputs = self.inputs
         self._faults.zero_()
-        hidden = embedding(inputs.tokens[: size.rows], model.embedding)
-        for layer, pool in zip(model.layers, self.store.data, strict=True):
-            qkv_bias = layer.qkv_bias if model.config.qkv_bias else None
-            qkv = linear(self._rms_norm(hidden, layer.attention_norm), layer.qkv, qkv_bias)
-            self._rotate_and_write(qkv, pool, layer)
-            hidden.addmm_(self.attend(qkv, pool, size), layer.out.T)
-            self._add_mlp(hidden, layer)
+        hidden = embedding(inputs.tokens[: size.rows], model.embedding) * config.embedding_scale
+        for layer, settings, pool in zip(model.layers, config.layers, self.store.data, strict=True):
+            qkv = matmul(self._rms_norm(hidden, layer.attention_norm), layer.qkv)
+            self._rotate_and_write(qkv, pool, layer, model.ropes[settings.rope])
+            self._add(hidden, matmul(self.attend(qkv, pool, size, settings.window), layer.out), layer.output_norms[0])
+            normalized = self._rms_norm(hidden, layer.mlp_norm)
+            if config.experts and settings.has_experts:
+                self._add_experts(hidden, normalized, layer, config.experts)
+            else:
+                activated = self._activate(matmul(normalized, layer.gate_up[0]))
+                self._add(hidden, matmul(activated, layer.down[0]), layer.output_norms[1])
         pages.stamp_written[(size.rows,)](
             inputs.spans, inputs.row_spans, inputs.tables, self.store.stamps, self._faults
         )
         if size.rows != size.spans:
             hidden = hidden.index_select(0, inputs.last_rows[: size.spans])
-        return linear(self._rms_norm(hidden, model.norm), model.head)
+        return capped(matmul(self._rms_norm(hidden, model.norm), model.head), config.logit_cap)
 
-    def _rotate_and_write(self, qkv: Tensor, pool: Tensor, layer: Layer) -> None:
+    def _rotate_and_write(self, qkv: Tensor, pool: Tensor, layer: Layer, rope: Tensor) -> None:
         config = self._model.config
         pages.rotate_and_write[(len(qkv),)](
             qkv=qkv,
@@ -202,13 +173,15 @@ class GpuRunner:
             tables=self.inputs.tables,
             stamps=self.store.stamps,
             faults=self._faults,
-            frequencies=self._model.rope_frequencies,
+            rope=rope,
+            bias=layer.qkv_bias,
             qk_norm=layer.qk_norm,
             pool_pages=self.store.page_count,
             eps=config.norm_eps,
             HEADS=config.query_heads,
             KV_HEADS=config.kv.heads,
             DIM=config.kv.head_dim,
+            PADDED_DIM=next_power_of_2(config.kv.head_dim),
             PADDED_HEADS=next_power_of_2(qkv.shape[1] // config.kv.head_dim),
             QK_NORM=config.qk_norm,
             num_warps=8,
@@ -221,12 +194,27 @@ class GpuRunner:
         rows.rms_norm[(len(hidden),)](hidden, weight, out, eps, width, next_power_of_2(width), num_warps=8)
         return out
 
-    def _add_mlp(self, hidden: Tensor, layer: Layer) -> None:
-        gate_up = linear(self._rms_norm(hidden, layer.mlp_norm), layer.gate_up)
+    def _add(self, hidden: Tensor, output: Tensor, norm: Tensor) -> None:
+        hidden += self._rms_norm(output, norm) if self._model.config.output_norms else output
+
+    def _activate(self, gate_up: Tensor) -> Tensor:
         width = gate_up.shape[1] // 2
-        activated = gate_up.new_empty(len(gate_up), width)
-        rows.silu_and_multiply[len(gate_up), cdiv(width, _SILU_BLOCK)](gate_up, activated, width, _SILU_BLOCK)
-        hidden.addmm_(activated, layer.down.T)
+        out = gate_up.new_empty(len(gate_up), width)
+        rows.activate[len(gate_up), cdiv(width, _ROW_BLOCK)](gate_up, out, width, _ROW_BLOCK, self._model.config.gelu)
+        return out
+
+    def _add_experts(self, hidden: Tensor, normalized: Tensor, layer: Layer, experts: Experts) -> None:
+        row_count, width = hidden.shape
+        chosen = hidden.new_zeros(row_count, experts.per_token, dtype=torch.int64)
+        shares = hidden.new_zeros(row_count, experts.per_token, dtype=torch.float32)
+        scores = matmul(normalized, layer.router)
+        block = next_power_of_2(experts.total)
+        rows.route[(row_count,)](scores, chosen, shares, experts.total, block, experts.per_token, experts.normalizes)
+        tiles = tiles_by_expert(chosen, experts.total)
+        outputs = expert_matmul(self._activate(expert_matmul(normalized, layer.gate_up, tiles)), layer.down, tiles)
+        rows.add_experts[row_count, cdiv(width, _ROW_BLOCK)](
+            hidden, outputs, shares, width, _ROW_BLOCK, experts.per_token
+        )
 
     @torch.inference_mode()
     def _capture_graphs(self) -> None:
@@ -243,3 +231,8 @@ class GpuRunner:
             with torch.cuda.graph(graph, pool=memory_pool):
                 logits = self._forward(size)
             self._graphs[batch_size] = _Graph(graph, logits)
+
+
+def _tile_rows(head_dim: int) -> int:
+    """Return how many queries, and how many keys, a tile of attention has."""
+    return min(_MAX_TILE_ROWS, _TILE_VALUES // int(next_power_of_2(head_dim)))

@@ -100,11 +100,11 @@ class StepBuffer:
             if index < len(step.spans):
                 span = step.spans[index]
                 sections["spans"] += [span.start, span.end, row_count, first_page, _partition_tag(span.partition)]
-                sections["spans"] += [_partition_tag(span.public.partition), span.public.pages]
+                sections["spans"] += [_partition_tag(span.public.partition), span.public.pages, int(span.is_long)]
                 tables.extend(chain.from_iterable(span.read_pages))
                 span_rows = max(1, span.length)
             else:
-                sections["spans"] += [0, 0, row_count, first_page, 0, 0, 0]
+                sections["spans"] += [0, 0, row_count, first_page, 0, 0, 0, 0]
                 span_rows = 1
             sections["row_spans"] += [index] * span_rows
             for offset in range(0, span_rows, tile_tokens):

@@ -87,3 +87,29 @@ def test_a_full_queue_turns_away_its_largest_owner(tiny_engine):
     _, outputs = submit(engine, [1], 2, owner="quiet")
     run_until_idle(engine)
     assert len(outputs) == 2 and [len(one) for one in flood] == [2, 2, 2, 1] and flood[3][0].code == "overloaded"
+
+
+@pytest.mark.parametrize(("max_model_len", "kept"), [(None, 64), (256, 0)], ids=["by default", "the control"])
+def test_a_prompt_of_the_advertised_length_is_served_and_leaves_anothers_prefix(tiny_engine, max_model_len, kept):
+    engine = tiny_engine(max_model_len=max_model_len)
+    submit(engine, range(65), 1, "q", "quiet")
+    run_until_idle(engine)
+    for number in range(3):
+        _, outputs = submit(engine, range(engine.capacity.max_model_len - 1), 1, f"s{number}", "busy")
+        run_until_idle(engine)
+        assert len(outputs) == 1
+    again, _ = submit(engine, range(65), 1, "q", "quiet")
+    run_until_idle(engine)
+    assert again.cached_tokens == kept
+
+
+@BOTH
+def test_the_choices_of_one_request_do_not_grow_over_anothers_prefix(tiny_engine, quiet, protected):
+    engine = tiny_engine(max_model_len=None)
+    submit(engine, range(65), 1, "q", quiet)
+    run_until_idle(engine)
+    _, outputs = submit(engine, [1], 100, "b", "busy", n=8, temperature=1, seed=1)
+    run_until_idle(engine)
+    again, _ = submit(engine, range(65), 1, "q", quiet)
+    run_until_idle(engine)
+    assert (len(outputs), again.cached_tokens) == (800, 64 * protected)

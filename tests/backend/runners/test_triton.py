@@ -9,8 +9,15 @@ import torch
 
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.loading import run_largest_step
+from cachewall_backend.memory.layout import PageRef, Span
+from cachewall_backend.model.config import load_config
+from cachewall_backend.model.weights import Weights, open_checkpoint
+from cachewall_backend.runners.base import Limits, Step
+from cachewall_backend.runners.plain import PlainModel
 from cachewall_backend.runners.selection import triton_or_plain
+from tests.support.families import FAMILIES
 from tests.support.random_model import CHECKS, SMALL, gpu_model
+from tests.support.tiny import write_tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -53,5 +60,29 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     command, env = [sys.executable, "-m", "tests.support.compile_kernels"], os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    kernels = ("rms_norm", "silu_and_multiply", "rotate_and_write", "attend", "merge", "stamp_written", "zero_pages")
-    assert set(done.stdout.splitlines()) == {f"{architecture} {name}" for architecture in (80, 90) for name in kernels}
+    kernels = ("rms_norm", "activate", "rotate_and_write", "attend", "dense_tile", "stamp_written", "zero_pages")
+    expected = {f"{architecture} {name}" for architecture in (80, 90) for name in kernels}
+    assert set(done.stdout.splitlines()) == expected | {"90 route", "90 expert_tile", "90 add_experts"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.inference_mode()
+def test_each_family_matches_transformers_however_a_step_is_made_up(tmp_path, family):
+    from cachewall_backend.runners.gpu import GpuModel
+
+    name, settings = FAMILIES[family]
+    reference = write_tiny_model(tmp_path, name, **settings | {"initializer_range": 0.08})
+    config = load_config(tmp_path)
+    model = GpuModel(PlainModel(Weights(config, open_checkpoint(tmp_path)), torch.float16, torch.device(DEVICE)))
+    tokens, table = list(range(3, 39)), [PageRef(page, 1) for page in range(3)]
+    span = Span(b"a", table, 0, len(tokens), is_long=config.long_after_tokens is not None)
+
+    runner = model.runner(Limits(4, 2, 64, 64))
+    runner.run(Step([span._replace(end=35)], tokens[:35]))
+    logits = runner.run(Step([span._replace(start=35), Span(b"b", [PageRef(3, 1)], 0, 2)], [tokens[35], 1, 2])).logits[
+        0
+    ]
+    expected = reference(torch.tensor([tokens])).logits[0, -1]
+    assert (logits.cpu() - expected).norm() / expected.norm() < 0.01
+    if family in ("Gemma 2", "Qwen3 with experts"):
+        assert torch.equal(model.runner(Limits(4, 2, 64, 64)).run(Step([span], tokens)).logits[0], logits)

@@ -1,10 +1,11 @@
 """Paged attention that reads the pages in place, with an online softmax.
 
 For each query it keeps the highest score so far, and two sums relative to that score: of the softmax's weights, and of
-the weighted values. When the highest score rises, both are rescaled. Queries come already scaled by 1 / sqrt(dim).
+the weighted values. When the highest score rises, both are rescaled. Queries come already scaled.
 
-A chunk of a prompt is computed in tiles of 16 queries. A decoding token's pages are split among threads, whose partial
-results `merge` joins.
+A chunk of a prompt has a query in each lane, and a decoding token has a key or a value in each. Both do the very same
+arithmetic in the very same order: along a head for a score, and then key by key and page by page. A hidden key has the
+weight 0, and so changes nothing. A query's result is thus the same bit for bit, however its step is made up.
 """
 
 import numpy as np
@@ -23,15 +24,17 @@ from cachewall_backend.kernels.cpu.simd import (
     exp,
     fma,
     kernel,
+    lane_numbers,
     load,
     load_broadcast,
-    mask_future,
     maximum,
     multiply,
     prefetch,
+    soft_cap,
     store,
     subtract,
-    sum_lanes,
+    transpose,
+    where_visible,
 )
 from cachewall_backend.memory.layout import PAGE_TOKENS
 
@@ -39,9 +42,7 @@ _SUMS_AT_ONCE = 8 if HAS_AVX512 else 4  # as many as fit in the registers
 _score_keys = attention_sums(_SUMS_AT_ONCE, accumulate=False)
 _add_weighted_values = attention_sums(_SUMS_AT_ONCE, accumulate=True)
 
-# A head's partial result is `dim` weighted values and one more vector, of which two lanes are used.
-_MAX_SCORE_LANE = 0
-_WEIGHT_SUM_LANE = 1
+_JOBS_PER_THREAD = 4  # With fewer decoding tokens than give each thread so many, their heads are shared out.
 
 
 @kernel
@@ -55,6 +56,8 @@ def _prefill_tile(
     shape: Array,
     kv_head: int,
     first_query: int,
+    window: int,
+    cap: float,
 ) -> None:
     """Attend up to 16 queries of a chunk that share a key head, one in each lane, so that no sum crosses lanes.
 
@@ -89,7 +92,8 @@ def _prefill_tile(
     query_positions = load(scratch, positions_at)
     max_score = broadcast(MASKED_SCORE)
     weight_sum = broadcast(0)
-    for page_start in range(0, context_length, PAGE_TOKENS):
+    first_key_seen = max(0, start + first_query // group_size + 1 - window)
+    for page_start in range(first_key_seen // PAGE_TOKENS * PAGE_TOKENS, context_length, PAGE_TOKENS):
         keys_at = tables[first_page + page_start // PAGE_TOKENS] * PAGE_TOKENS * slot_width + kv_head * dim
         values_at = keys_at + kv_heads * dim
         page_tokens = min(PAGE_TOKENS, context_length - page_start)
@@ -100,7 +104,10 @@ def _prefill_tile(
             _score_keys(pool, scratch, keys, (queries_at, dim, scores_at + first_key * LANES), broadcast(0))
             for key in range(first_key, first_key + _SUMS_AT_ONCE):
                 score = load(scratch, scores_at + key * LANES)
-                score = mask_future(score, broadcast(page_start + key), query_positions)
+                if cap:
+                    score = soft_cap(score, broadcast(cap))
+                distances = subtract(query_positions, broadcast(page_start + key))
+                score = where_visible(distances, broadcast(window), score, broadcast(MASKED_SCORE))
                 store(scratch, scores_at + key * LANES, score)
                 new_max = maximum(new_max, score)
 
@@ -109,6 +116,8 @@ def _prefill_tile(
         weight_sum = multiply(weight_sum, rescale)
         for key in range(page_tokens):
             weight = exp(subtract(load(scratch, scores_at + key * LANES), max_score))
+            distances = subtract(query_positions, broadcast(page_start + key))
+            weight = where_visible(distances, broadcast(window), weight, broadcast(0))
             store(scratch, scores_at + key * LANES, weight)
             weight_sum = add(weight_sum, weight)
         for d in range(0, dim, _SUMS_AT_ONCE):
@@ -125,75 +134,97 @@ def _prefill_tile(
 
 
 @kernel
-def _decode_split(
+def _decode_heads(
     qkv: Array,
     pool: Array,
     span: Array,
     tables: Array,
-    partial: Array,
+    out: Array,
     scratch: Array,
     shape: Array,
-    split: int,
-    splits: int,
+    first_head: int,
+    end_head: int,
+    window: int,
+    cap: float,
 ) -> None:
-    """Attend all heads of one decoding token to one split of its pages, and leave the result in `partial`."""
+    """Attend some heads of one decoding token."""
     heads = shape[layout.SHAPE_QUERY_HEADS]
     kv_heads = shape[layout.SHAPE_KV_HEADS]
     dim = shape[layout.SHAPE_HEAD_DIM]
     end = span[layout.SPAN_END]
     first_page = span[layout.SPAN_FIRST_PAGE]
+    group_size = heads // kv_heads
     slot_width = 2 * kv_heads * dim
     queries_at = span[layout.SPAN_FIRST_ROW] * (heads + 2 * kv_heads) * dim
+    sums_at = span[layout.SPAN_FIRST_ROW] * heads * dim  # The weighted values are summed in `out` itself.
     page_count = (end + PAGE_TOKENS - 1) // PAGE_TOKENS
-    split_start = page_count * split // splits
-    split_end = page_count * (split + 1) // splits
-    # The next page is prefetched a few cache lines at a time, spread over this page's scores.
-    prefetch_lines = slot_width // (LANES * heads) + 1
 
-    for head in range(heads):
-        sums_at = head * (dim + LANES)
-        for d in range(dim + LANES):
-            partial[sums_at + d] = 0
-        partial[sums_at + dim + _MAX_SCORE_LANE] = MASKED_SCORE
+    # `scratch` holds one key head of a page with a key in each lane, and then for each head the page's scores or
+    # weights, its highest score, its sum of weights, and the factor by which the page rescales its sums.
+    scores_at = dim * LANES
+    max_scores_at = scores_at + heads * LANES
+    weight_sums_at = max_scores_at + heads
+    rescale_at = weight_sums_at + heads
+    for head in range(first_head, end_head):
+        scratch[max_scores_at + head] = MASKED_SCORE
+        scratch[weight_sums_at + head] = 0
+        for d in range(0, dim, LANES):
+            store(out, sums_at + head * dim + d, broadcast(0))
 
-    for page in range(split_start, split_end):
+    for page in range(max(0, end - window) // PAGE_TOKENS, page_count):
         page_at = tables[first_page + page] * PAGE_TOKENS * slot_width
+        next_page_at = tables[first_page + min(page + 1, page_count - 1)] * PAGE_TOKENS * slot_width
         page_tokens = min(PAGE_TOKENS, end - page * PAGE_TOKENS)
-        prefetch_at = tables[first_page + min(page + 1, split_end - 1)] * PAGE_TOKENS * slot_width
-        for head in range(heads):
-            query_at = queries_at + head * dim
-            keys_at = page_at + head * kv_heads // heads * dim
-            values_at = keys_at + kv_heads * dim
-            sums_at = head * (dim + LANES)
-            max_score_at = sums_at + dim + _MAX_SCORE_LANE
-            weight_sum_at = sums_at + dim + _WEIGHT_SUM_LANE
+        distances = subtract(broadcast(end - 1), lane_numbers(page * PAGE_TOKENS))
 
-            # The page's scores, and then its weights, are one vector at the start of `scratch`.
-            old_max = partial[max_score_at]
-            new_max = old_max
-            store(scratch, 0, broadcast(MASKED_SCORE))
+        for head in range(first_head, end_head):
+            if head == first_head or head % group_size == 0:
+                for d in range(head // group_size * dim, (head // group_size + 1) * dim, LANES):
+                    transpose(pool, (page_at + d, slot_width, d % dim * LANES), scratch)
+                    for slot_at in range(next_page_at + d, next_page_at + PAGE_TOKENS * slot_width, slot_width):
+                        prefetch(pool, slot_at)
+                        prefetch(pool, slot_at + kv_heads * dim)
+            scores = broadcast(0)
+            for d in range(dim):
+                scores = fma(load(scratch, d * LANES), load_broadcast(qkv, queries_at + head * dim + d), scores)
+            if cap:
+                scores = soft_cap(scores, broadcast(cap))
+            store(
+                scratch,
+                scores_at + head * LANES,
+                where_visible(distances, broadcast(window), scores, broadcast(MASKED_SCORE)),
+            )
+
+        for head in range(first_head, end_head):
+            weights_at = scores_at + head * LANES
+            old_max = new_max = scratch[max_scores_at + head]
+            for token in range(PAGE_TOKENS):
+                new_max = max(new_max, scratch[weights_at + token])
+            scratch[max_scores_at + head] = new_max
+            rescale = exp(subtract(broadcast(old_max), broadcast(new_max)))
+            store(scratch, rescale_at, rescale)
+            weights = exp(subtract(load(scratch, weights_at), broadcast(new_max)))
+            store(scratch, weights_at, where_visible(distances, broadcast(window), weights, broadcast(0)))
+            weight_sum = scratch[weight_sums_at + head] * scratch[rescale_at]
             for token in range(page_tokens):
-                dot = broadcast(0)
-                for d in range(0, dim, LANES):
-                    dot = fma(load(qkv, query_at + d), load(pool, keys_at + token * slot_width + d), dot)
-                score = sum_lanes(dot)
-                scratch[token] = score
-                new_max = max(new_max, score)
-                for _ in range(prefetch_lines):
-                    prefetch(pool, prefetch_at)
-                    prefetch_at += LANES
+                weight_sum += scratch[weights_at + token]
+            scratch[weight_sums_at + head] = weight_sum
 
-            weights = exp(subtract(load(scratch, 0), broadcast(new_max)))
-            rescale = np.exp(old_max - new_max)
-            store(scratch, 0, weights)
-            partial[max_score_at] = new_max
-            partial[weight_sum_at] = partial[weight_sum_at] * rescale + sum_lanes(weights)
-            for d in range(0, dim, LANES):
-                weighted = multiply(load(partial, sums_at + d), broadcast(rescale))
+            values_at = page_at + (kv_heads + head // group_size) * dim
+            for d in range(0, dim, 2 * LANES):
+                target = sums_at + head * dim + d
+                low = multiply(rescale, load(out, target))
+                high = multiply(rescale, load(out, target + LANES))
                 for token in range(page_tokens):
-                    values = load(pool, values_at + token * slot_width + d)
-                    weighted = fma(load_broadcast(scratch, token), values, weighted)
-                store(partial, sums_at + d, weighted)
+                    weight = load_broadcast(scratch, weights_at + token)
+                    low = fma(load(pool, values_at + token * slot_width + d), weight, low)
+                    high = fma(load(pool, values_at + token * slot_width + d + LANES), weight, high)
+                store(out, target, low)
+                store(out, target + LANES, high)
+
+    for head in range(first_head, end_head):
+        for target in range(sums_at + head * dim, sums_at + (head + 1) * dim, LANES):
+            store(out, target, divide(load(out, target), load_broadcast(scratch, weight_sums_at + head)))
 
 
 @kernel
@@ -204,15 +235,16 @@ def _attend_on_thread(
     tables: Array,
     out: Array,
     shape: Array,
-    partials: Array,
+    window: int,
+    cap: float,
     thread: int,
     threads: int,
 ) -> None:
-    """Do one thread's share of the tiles and splits, which are dealt to the threads in turn."""
+    """Do one thread's share of the tiles and of the decoding tokens' heads, which are dealt to the threads in turn."""
+    heads = shape[layout.SHAPE_QUERY_HEADS]
     kv_heads = shape[layout.SHAPE_KV_HEADS]
-    group_size = shape[layout.SHAPE_QUERY_HEADS] // kv_heads
-    splits = partials.shape[1]
-    unaligned = np.empty((2 * shape[layout.SHAPE_HEAD_DIM] + PAGE_TOKENS + 2) * LANES, np.float32)
+    parts = min(heads, threads) if len(spans) < _JOBS_PER_THREAD * threads else 1
+    unaligned = np.empty((2 * shape[layout.SHAPE_HEAD_DIM] + PAGE_TOKENS + 2 * heads + 3) * LANES, np.float32)
     floats_past_cache_line = np.int64(unaligned.ctypes.data) // 4 % LANES
     scratch = unaligned[LANES - floats_past_cache_line :]
 
@@ -220,51 +252,33 @@ def _attend_on_thread(
     for index in range(len(spans)):
         span = spans[index]
         tokens = span[layout.SPAN_END] - span[layout.SPAN_START]
+        seen = window if window else span[layout.SPAN_END]
         if tokens == 1:
-            for split in range(splits):
+            for part in range(parts):
                 job += 1
                 if job % threads == thread:
-                    _decode_split(qkv, pool, span, tables, partials[index, split], scratch, shape, split, splits)
+                    first_head, end_head = heads * part // parts, heads * (part + 1) // parts
+                    _decode_heads(qkv, pool, span, tables, out, scratch, shape, first_head, end_head, seen, cap)
             continue
         for kv_head in range(kv_heads):
-            for first_query in range(0, tokens * group_size, LANES):
+            for first_query in range(0, tokens * (heads // kv_heads), LANES):
                 job += 1
                 if job % threads == thread:
-                    _prefill_tile(qkv, pool, span, tables, out, scratch, shape, kv_head, first_query)
+                    _prefill_tile(qkv, pool, span, tables, out, scratch, shape, kv_head, first_query, seen, cap)
 
 
 @kernel(parallel=True)
 def attend(
-    qkv: Array, pool: Array, spans: Array, tables: Array, out: Array, shape: Array, partials: Array, threads: int
+    qkv: Array,
+    pool: Array,
+    spans: Array,
+    tables: Array,
+    out: Array,
+    shape: Array,
+    window: int,
+    cap: float,
+    threads: int,
 ) -> None:
-    """Compute one layer's attention: into `out` for chunks, and into `partials`, for `merge`, for decoding tokens."""
+    """Write one layer's attention to `out`. A `window` or a `cap` of 0 is none."""
     for thread in prange(threads):
-        _attend_on_thread(qkv, pool, spans, tables, out, shape, partials, np.int64(thread), threads)
-
-
-@kernel
-def merge(spans: Array, out: Array, shape: Array, partials: Array) -> None:
-    """Join each decoding token's partial results, which are by span and split, into its row of `out`."""
-    heads = shape[layout.SHAPE_QUERY_HEADS]
-    dim = shape[layout.SHAPE_HEAD_DIM]
-    _, splits, partial_width = partials.shape
-    for index in range(len(spans)):
-        if spans[index, layout.SPAN_END] - spans[index, layout.SPAN_START] != 1:
-            continue
-        for head in range(heads):
-            sums_at = head * (dim + LANES)
-            max_score_at = sums_at + dim + _MAX_SCORE_LANE
-            weight_sum_at = sums_at + dim + _WEIGHT_SUM_LANE
-            target = (spans[index, layout.SPAN_FIRST_ROW] * heads + head) * dim
-            max_score = np.float32(MASKED_SCORE)
-            for split in range(splits):
-                max_score = max(max_score, partials[index, split, max_score_at])
-            for d in range(0, dim, LANES):
-                weighted = broadcast(0)
-                weight_sum = np.float32(0)
-                for split in range(splits):
-                    rescale = np.exp(partials[index, split, max_score_at] - max_score)
-                    weight_sum += rescale * partials[index, split, weight_sum_at]
-                    split_values = load(partials, (index * splits + split) * partial_width + sums_at + d)
-                    weighted = fma(broadcast(rescale), split_values, weighted)
-                store(out, target + d, divide(weighted, broadcast(weight_sum)))
+        _attend_on_thread(qkv, pool, spans, tables, out, shape, window, cap, np.int64(thread), threads)

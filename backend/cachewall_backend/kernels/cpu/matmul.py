@@ -1,4 +1,8 @@
-"""Matrix products over packed weights. A weight is a run of panels of 16 outputs, each contiguous along the inputs."""
+"""Matrix products over packed weights. A weight is a run of panels of 16 outputs, each contiguous along the inputs.
+
+Each output is summed in the order of the inputs, whatever the tile and the number of rows. So a row's result does not
+depend on the other rows.
+"""
 
 import numpy as np
 from numba import prange
@@ -19,8 +23,7 @@ from cachewall_backend.kernels.cpu.simd import (
 )
 
 _BLOCK_ROWS = 96  # of the input, which stay in the cache while the panels go by
-_PREFETCH_AHEAD = 1024  # in fp16 values, as is the next
-_CACHE_LINE = 32
+_PREFETCH_AHEAD = 512  # in fp16 values
 _tile_6_by_1 = matmul_tile(rows=6, panels=1)  # which fills the registers of AVX2
 _tile_8_by_3 = matmul_tile(rows=8, panels=3)  # and this, those of AVX-512
 
@@ -29,21 +32,35 @@ _tile_8_by_3 = matmul_tile(rows=8, panels=3)  # and this, those of AVX-512
 def _matmul_one_row(
     x: Array, weight: Array, out: Array, in_width: int, accumulate: bool, first_panel: int, end_panel: int
 ) -> None:
-    """Multiply one row by some panels, with four sums along the inputs so that no addition waits for the one before."""
-    for panel in range(first_panel, end_panel):
+    """Multiply one row by some panels, four at a time so that no addition waits for the one before.
+
+    Each of the four goes through its own quarter of the panels, so that it reads memory in one long run.
+    """
+    panel_size = in_width * LANES
+    quarter = (end_panel - first_panel + 3) // 4
+    for panel0 in range(first_panel, first_panel + quarter):
+        # Beyond the last panel, the first is computed again in its place, and not stored.
+        panel1 = panel0 + quarter if panel0 + quarter < end_panel else panel0
+        panel2 = panel0 + 2 * quarter if panel0 + 2 * quarter < end_panel else panel0
+        panel3 = panel0 + 3 * quarter if panel0 + 3 * quarter < end_panel else panel0
+        at0, at1, at2, at3 = panel0 * panel_size, panel1 * panel_size, panel2 * panel_size, panel3 * panel_size
         sum0 = sum1 = sum2 = sum3 = broadcast(0)
-        for k in range(0, in_width, 4):
-            weight_at = (panel * in_width + k) * LANES
-            prefetch(weight, weight_at + _PREFETCH_AHEAD)
-            prefetch(weight, weight_at + _PREFETCH_AHEAD + _CACHE_LINE)
-            sum0 = fma(load_broadcast(x, k), load_fp16(weight, weight_at), sum0)
-            sum1 = fma(load_broadcast(x, k + 1), load_fp16(weight, weight_at + LANES), sum1)
-            sum2 = fma(load_broadcast(x, k + 2), load_fp16(weight, weight_at + 2 * LANES), sum2)
-            sum3 = fma(load_broadcast(x, k + 3), load_fp16(weight, weight_at + 3 * LANES), sum3)
-        result = add(add(sum0, sum1), add(sum2, sum3))
-        if accumulate:
-            result = add(result, load(out, panel * LANES))
-        store(out, panel * LANES, result)
+        for pair in range(0, in_width, 2):  # Two inputs take one cache line of each panel.
+            for at in (at0, at1, at2, at3):
+                prefetch(weight, at + pair * LANES + _PREFETCH_AHEAD)
+            for k in range(pair, pair + 2):
+                value = load_broadcast(x, k)
+                sum0 = fma(value, load_fp16(weight, at0 + k * LANES), sum0)
+                sum1 = fma(value, load_fp16(weight, at1 + k * LANES), sum1)
+                sum2 = fma(value, load_fp16(weight, at2 + k * LANES), sum2)
+                sum3 = fma(value, load_fp16(weight, at3 + k * LANES), sum3)
+        store(out, panel0 * LANES, add(load(out, panel0 * LANES) if accumulate else broadcast(0), sum0))
+        if panel1 != panel0:
+            store(out, panel1 * LANES, add(load(out, panel1 * LANES) if accumulate else broadcast(0), sum1))
+        if panel2 != panel0:
+            store(out, panel2 * LANES, add(load(out, panel2 * LANES) if accumulate else broadcast(0), sum2))
+        if panel3 != panel0:
+            store(out, panel3 * LANES, add(load(out, panel3 * LANES) if accumulate else broadcast(0), sum3))
 
 
 @kernel

@@ -1,5 +1,7 @@
 """Kernels for the operations on each token's row between the matrix products. The arrays of rows are flat."""
 
+import math
+
 import numpy as np
 
 from cachewall_backend.kernels.cpu import layout
@@ -14,11 +16,15 @@ from cachewall_backend.kernels.cpu.simd import (
     kernel,
     load,
     multiply,
+    soft_cap,
     store,
     subtract,
     sum_lanes,
 )
 from cachewall_backend.memory.layout import PAGE_TOKENS
+
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 @kernel
@@ -36,14 +42,51 @@ def rms_norm(x: Array, offset: int, weight: Array, eps: float, out: Array, rows:
 
 
 @kernel
-def silu_and_multiply(gate_up: Array, out: Array, rows: int, width: int) -> None:
-    """Write SiLU(gate) * up to `out`. A row of `gate_up` has `width` gates and then as many ups."""
+def activate(gate_up: Array, out: Array, rows: int, width: int, gelu: bool) -> None:
+    """Write SiLU(gate) * up, or GELU(gate) * up, to `out`. A row of `gate_up` has `width` gates and as many ups.
+
+    Both are the gate times a sigmoid: for SiLU of the gate itself, and for GELU of a cubic in it.
+    """
     for row in range(rows):
         for i in range(0, width, LANES):
             gates = load(gate_up, 2 * row * width + i)
             ups = load(gate_up, (2 * row + 1) * width + i)
-            inverse_sigmoid = add(broadcast(1), exp(subtract(broadcast(0), gates)))
+            steepened = gates
+            if gelu:
+                steepened = multiply(
+                    gates, fma(multiply(gates, gates), broadcast(_GELU_CUBIC), broadcast(_GELU_LINEAR))
+                )
+            inverse_sigmoid = add(broadcast(1), exp(subtract(broadcast(0), steepened)))
             store(out, row * width + i, divide(multiply(gates, ups), inverse_sigmoid))
+
+
+@kernel
+def cap_in_place(values: Array, cap: float) -> None:
+    """Bend values smoothly so that none is beyond `cap`."""
+    for i in range(0, len(values), LANES):
+        store(values, i, soft_cap(load(values, i), broadcast(cap)))
+
+
+@kernel
+def route(scores: Array, total: int, normalizes: bool, chosen: Array, shares: Array) -> None:
+    """Fill each row of `chosen` with its best experts, and of `shares` with their shares of the softmax.
+
+    `scores` has a row for each token, which may be padded. It is used up.
+    """
+    for row in range(len(chosen)):
+        highest = scores[row, :total].max()
+        all_weights = chosen_weights = 0.0
+        for expert in range(total):
+            scores[row, expert] = np.exp(scores[row, expert] - highest)
+            all_weights += scores[row, expert]
+        for rank in range(chosen.shape[1]):
+            best = scores[row, :total].argmax()
+            chosen[row, rank] = best
+            shares[row, rank] = scores[row, best]
+            chosen_weights += scores[row, best]
+            scores[row, best] = -1
+        for rank in range(chosen.shape[1]):
+            shares[row, rank] /= chosen_weights if normalizes else all_weights
 
 
 @kernel
@@ -57,6 +100,7 @@ def rotate_and_write(
     qk_norm: Array,
     rope: Array,
     eps: float,
+    query_scale: float,
 ) -> None:
     """Apply the bias, the head norms, RoPE and the queries' scale in place, and copy keys and values to their slots."""
     heads = shape[layout.SHAPE_QUERY_HEADS]
@@ -79,7 +123,7 @@ def rotate_and_write(
                 rms_norm(qkv, keys_at, qk_norm[1], eps, qkv, kv_heads)
 
             for head in range(heads + kv_heads):
-                scale = broadcast(1 / np.sqrt(dim) if head < heads else 1.0)
+                scale = broadcast(query_scale if head < heads else 1.0)
                 for i in range(0, half, LANES):
                     low_at = row_at + head * dim + i
                     low = multiply(load(qkv, low_at), scale)

@@ -24,6 +24,7 @@ _INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _INTEGERS = ir.VectorType(_INT32, LANES)
+_LANE_NUMBERS = _FLOATS([float(lane) for lane in range(LANES)])
 
 # Numba's type for a vector, which it keeps as LLVM's `_FLOATS`.
 _VECTOR = type("Vector", (types.Type,), {})("Vector16")
@@ -74,6 +75,7 @@ def define_intrinsic(result_type: Any, arity: int, emit: Callable[..., Any]) -> 
         1: lambda _, a: resolve(a),
         2: lambda _, a, b: resolve(a, b),
         3: lambda _, a, b, c: resolve(a, b, c),
+        4: lambda _, a, b, c, d: resolve(a, b, c, d),
         5: lambda _, a, b, c, d, e: resolve(a, b, c, d, e),
         6: lambda _, a, b, c, d, e, f: resolve(a, b, c, d, e, f),
     }
@@ -139,10 +141,32 @@ def _emit_sum_lanes(builder: Any, vector: Any) -> Any:
     return _emit_call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), zero, vector, fastmath=("reassoc",))
 
 
-def _emit_mask_future(builder: Any, scores: Any, key_positions: Any, query_positions: Any) -> Any:
-    """Apply the causal mask: hide the score of each lane whose key comes after its query."""
-    is_future = builder.fcmp_ordered(">", key_positions, query_positions)
-    return builder.select(is_future, constant_vector(MASKED_SCORE), scores)
+def _emit_where_visible(builder: Any, distances: Any, window: Any, visible: Any, hidden: Any) -> Any:
+    """Choose by lane. A key is visible if its distance behind the query is at least 0, and less than the window."""
+    is_past = builder.fcmp_ordered(">=", distances, constant_vector(0))
+    is_near = builder.fcmp_ordered("<", distances, window)
+    return builder.select(builder.and_(is_past, is_near), visible, hidden)
+
+
+def _emit_transpose(builder: Any, source: Any, places: Any, target: Any) -> None:
+    """Transpose 16 vectors. `places` has the index of the first, the stride between them, and where they go."""
+    source_at, stride, target_at = cgutils.unpack_tuple(builder, places)
+    integer, half = source_at.type, LANES // 2
+    rows = [
+        emit_load(builder, source, builder.add(source_at, builder.mul(stride, integer(row)))) for row in range(LANES)
+    ]
+    orders = [_INTEGERS([first + lane // 2 + LANES * (lane % 2) for lane in range(LANES)]) for first in (0, half)]
+    for _ in range(4):  # Interleaving each row with the one 8 below it, four times, is a transposition.
+        rows = [builder.shuffle_vector(rows[row], rows[row + half], order) for row in range(half) for order in orders]
+    for row, vector in enumerate(rows):
+        emit_store(builder, target, builder.add(target_at, integer(row * LANES)), vector)
+
+
+def _emit_soft_cap(builder: Any, x: Any, cap: Any) -> Any:
+    """Compute `cap * tanh(x / cap)`."""
+    one = constant_vector(1)
+    growth = _emit_exp(builder, builder.fdiv(builder.fadd(x, x), cap))
+    return builder.fmul(cap, builder.fdiv(builder.fsub(growth, one), builder.fadd(growth, one)))
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
@@ -189,4 +213,9 @@ fma = define_intrinsic(_VECTOR, 3, emit_fma)
 maximum = define_intrinsic(_VECTOR, 2, _emit_maximum)
 exp = define_intrinsic(_VECTOR, 1, _emit_exp)
 sum_lanes = define_intrinsic(types.float32, 1, _emit_sum_lanes)
-mask_future = define_intrinsic(_VECTOR, 3, _emit_mask_future)
+where_visible = define_intrinsic(_VECTOR, 4, _emit_where_visible)
+transpose = define_intrinsic(types.void, 3, _emit_transpose)
+soft_cap = define_intrinsic(_VECTOR, 2, _emit_soft_cap)
+lane_numbers = define_intrinsic(
+    _VECTOR, 1, lambda builder, first: builder.fadd(emit_broadcast(builder, first), _LANE_NUMBERS)
+)

@@ -11,7 +11,7 @@ from cachewall_backend.memory.layout import PAGE_TOKENS
 PAGE = tl.constexpr(PAGE_TOKENS)
 
 # A span, in `spans`.
-SPAN_FIELDS = tl.constexpr(7)
+SPAN_FIELDS = tl.constexpr(8)
 SPAN_START = tl.constexpr(0)  # the first position that it writes
 SPAN_END = tl.constexpr(1)
 SPAN_FIRST_ROW = tl.constexpr(2)  # among the step's tokens
@@ -19,6 +19,7 @@ SPAN_FIRST_PAGE = tl.constexpr(3)  # where its block table starts in `tables`
 SPAN_PARTITION = tl.constexpr(4)
 SPAN_PUBLIC_PARTITION = tl.constexpr(5)
 SPAN_PUBLIC_PAGES = tl.constexpr(6)  # how many of its first pages belong to that partition
+SPAN_IS_LONG = tl.constexpr(7)  # 1 if it is rotated by the frequencies of a long sequence
 
 # An entry of a block table, in `tables`.
 REF_FIELDS = tl.constexpr(2)
@@ -80,17 +81,22 @@ def rotate_and_write(
     tables: tl.tensor,
     stamps: tl.tensor,
     faults: tl.tensor,
-    frequencies: tl.tensor,
+    rope: tl.tensor,
+    bias: tl.tensor,
     qk_norm: tl.tensor,
     pool_pages: int,
     eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     QK_NORM: tl.constexpr,
 ) -> None:
-    """Apply the head norms and RoPE to one token. Its queries stay in place, and its keys and values go to its slot."""
+    """Apply the bias, the head norms and RoPE to one token. Its queries stay, and its keys and values go to its slot.
+
+    `rope` has three rows: the frequencies, those of a long sequence, and the amplitudes.
+    """
     row = tl.program_id(0).to(tl.int64)
     span_index = tl.load(row_spans + row)
     span = spans + span_index * SPAN_FIELDS
@@ -101,25 +107,28 @@ def rotate_and_write(
 
     # A row has the query heads, the key heads and then the value heads. RoPE pairs the two halves of each.
     head = tl.arange(0, PADDED_HEADS)[:, None]
-    pair = tl.arange(0, DIM // 2)[None, :]
-    is_head = head < HEADS + 2 * KV_HEADS
+    pair = tl.arange(0, PADDED_DIM // 2)[None, :]
+    is_pair = pair < DIM // 2
+    is_head = (head < HEADS + 2 * KV_HEADS) & is_pair
     is_rotated = head < HEADS + KV_HEADS
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + pair
-    low = tl.load(source, is_head, 0).to(tl.float32)
+    low = tl.load(source, is_head, 0).to(tl.float32) + tl.load(bias + head * DIM + pair, is_head, 0).to(tl.float32)
     high = tl.load(source + DIM // 2, is_head, 0).to(tl.float32)
+    high += tl.load(bias + head * DIM + DIM // 2 + pair, is_head, 0).to(tl.float32)
     if QK_NORM:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         weight = qk_norm + tl.where(head < HEADS, 0, DIM) + pair
-        low = tl.where(is_rotated, low * scale * tl.load(weight).to(tl.float32), low)
-        high = tl.where(is_rotated, high * scale * tl.load(weight + DIM // 2).to(tl.float32), high)
-    angle = position.to(tl.float32) * tl.load(frequencies + pair)
-    cos = tl.where(is_rotated, tl.cos(angle), 1.0)
-    sin = tl.where(is_rotated, tl.sin(angle), 0.0)
+        low = tl.where(is_rotated, low * scale * tl.load(weight, is_head, 0), low)
+        high = tl.where(is_rotated, high * scale * tl.load(weight + DIM // 2, is_head, 0), high)
+    angle = position.to(tl.float32) * tl.load(rope + tl.load(span + SPAN_IS_LONG) * (DIM // 2) + pair, is_pair, 0)
+    amplitude = tl.load(rope + DIM + pair, is_pair, 0)
+    cos = tl.where(is_rotated, tl.cos(angle) * amplitude, 1.0)
+    sin = tl.where(is_rotated, tl.sin(angle) * amplitude, 0.0)
     new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
     new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
 
-    tl.store(source, new_low, head < HEADS)
-    tl.store(source + DIM // 2, new_high, head < HEADS)
+    tl.store(source, new_low, (head < HEADS) & is_pair)
+    tl.store(source + DIM // 2, new_high, (head < HEADS) & is_pair)
     target = pool + ((page * PAGE + position % PAGE) * 2 * KV_HEADS + head - HEADS) * DIM + pair
     # This is `allowed & (head >= HEADS)`, but the interpreter cannot broadcast a scalar into a mask.
     write_mask = is_head & (tl.where(allowed, head, 0) >= HEADS)
