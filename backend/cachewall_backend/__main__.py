@@ -37,7 +37,7 @@ def main(
     ] = None,
     max_model_len: Annotated[
         int | None,
-        typer.Option(metavar="N", min=2, help="Tokens of prompt plus output. Default: all that model and pool allow."),
+        typer.Option(metavar="N", min=2, help="Tokens of prompt plus output. Default: at most half of the pool."),
     ] = None,
     api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Require this Bearer key.")] = None,
     unsalted: Annotated[

@@ -67,8 +67,8 @@ def test_refusals_come_at_once_and_touch_no_page(tiny_engine):
     assert engine.scheduler.pool.counts().free == 16
 
 
-def test_the_advertised_length_is_the_least_of_model_and_pool(tiny_engine):
-    assert [tiny_engine(kv_tokens=n).capacity.max_model_len for n in (100, 4096)] == [100, 512]
+def test_the_advertised_length_is_the_least_of_the_model_and_half_the_pool(tiny_engine):
+    assert [tiny_engine(kv_tokens=n, max_model_len=None).capacity.max_model_len for n in (100, 4096)] == [48, 512]
     with pytest.raises(StartupError, match=r"is 257, .* only 256"):
         tiny_engine(max_model_len=257)
     with pytest.raises(StartupError, match=r"is 513, .* only 512"):

@@ -31,7 +31,7 @@ def split(tiny_engine, cleanup, monkeypatch):
     return start
 
 
-def test_the_real_model_gives_the_same_tokens_and_hits_as_one_process(new_engine, start_backend):
+def test_the_real_model_gives_the_same_logprobs_and_hits_as_one_process(new_engine, start_backend):
     story = "The lighthouse keeper counted the ships that passed in the night. " * 12
     asked = [
         (story + "Then", "a"),
@@ -43,8 +43,8 @@ def test_the_real_model_gives_the_same_tokens_and_hits_as_one_process(new_engine
     ]
 
     def answers(backend):
-        replies = [complete(backend, prompt, 12, salt).json() for prompt, salt in asked]
-        return [(one["choices"][0]["text"], one["usage"]["prompt_tokens_details"]["cached_tokens"]) for one in replies]
+        replies = [complete(backend, prompt, 12, salt, logprobs=5).json() for prompt, salt in asked]
+        return [(one["choices"], one["usage"]["prompt_tokens_details"]["cached_tokens"]) for one in replies]
 
     with serve_split(new_engine(), new_engine(), new_engine()) as (decode, *prefills):
         assert (together := answers(decode)) == answers(start_backend())
