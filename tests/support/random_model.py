@@ -14,6 +14,7 @@ from cachewall_backend.engine.request import Prompt, Request, SamplingParams
 from cachewall_backend.memory.layout import PageRef, PublicPages, Span
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.model.config import parse_config
+from cachewall_backend.model.quantization import bits_for, quantize
 from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_backend.model.weights import Weights
 from cachewall_backend.runners.base import Limits, Step
@@ -49,8 +50,10 @@ def random_tensor(name, size, device="cpu"):
     return (1 + 0.2 * values if len(size) == 1 else values * size[1] ** -0.5).half()
 
 
-def random_weights(shape, device="cpu"):
-    return Weights(parse_config(shape, {}), partial(random_tensor, device=device))
+def random_weights(shape, device="cpu", bits=None):
+    source = partial(random_tensor, device=device)
+    quantized = bits and (lambda name, size: quantize(source(name, size), bits_for(name, bits)))
+    return Weights(parse_config(shape, {}), source, quantized)
 
 
 def engine_of(model, *capacity):

@@ -11,24 +11,26 @@ from torch import Tensor
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.architecture import Experts, ModelConfig
 from cachewall_backend.model.files import read_json
+from cachewall_backend.model.quantization import Matrix, concatenate
 from cachewall_backend.model.rope import Rope
 
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # loads a tensor by its name and its expected shape
+MatrixSource = Callable[[str, tuple[int, ...]], Matrix]  # the same, but it may quantize
 
 
 class Layer(NamedTuple):
     """The weights of one transformer layer. Those of norms are in fp32."""
 
     attention_norm: Tensor
-    qkv: Tensor
+    qkv: Matrix
     qkv_bias: Tensor  # zeros, if the model has none
     qk_norm: Tensor  # of a query head and of a key head; ones, if it has none
-    out: Tensor
+    out: Matrix
     mlp_norm: Tensor
     output_norms: Tensor  # of attention and of the MLP; ones, if it has none
     router: Tensor  # It has no rows in a layer without experts.
-    gate_up: Tensor  # These two are by expert. A layer without experts has one.
-    down: Tensor
+    gate_up: Matrix  # These two are by expert. A layer without experts has one.
+    down: Matrix
 
 
 NORMS = ("attention_norm", "qk_norm", "mlp_norm", "output_norms")  # among those
@@ -62,14 +64,15 @@ class Weights(NamedTuple):
 
     config: ModelConfig
     source: TensorSource
+    quantized: MatrixSource | None = None  # of the large matrices
 
-    def embedding(self) -> Tensor:
+    def embedding(self) -> Matrix:
         """Load the token embeddings."""
-        return self.source("model.embed_tokens.weight", (self.config.vocab_size, self.config.hidden_size))
+        return self._matrix("model.embed_tokens", self.config.vocab_size, self.config.hidden_size)
 
-    def head(self) -> Tensor:
+    def head(self) -> Matrix:
         """Load the output projection, which a model with tied embeddings does not have."""
-        return self.source("lm_head.weight", (self.config.vocab_size, self.config.hidden_size))
+        return self._matrix("lm_head", self.config.vocab_size, self.config.hidden_size)
 
     def norm(self) -> Tensor:
         """Load the weight of the final norm."""
@@ -108,13 +111,13 @@ class Weights(NamedTuple):
             down=down,
         )
 
-    def _matrix(self, module: str, *shape: int) -> Tensor:
-        return self.source(f"{module}.weight", shape)
+    def _matrix(self, module: str, *shape: int) -> Matrix:
+        return (self.quantized or self.source)(f"{module}.weight", shape)
 
     def _norm(self, module: str, width: int) -> Tensor:
         return self.source(f"{module}.weight", (width,)).float() + self.config.norm_offset
 
-    def _qkv(self, module: str, rope: Rope) -> tuple[Tensor, Tensor]:
+    def _qkv(self, module: str, rope: Rope) -> tuple[Matrix, Tensor]:
         """Load the fused projection and its bias."""
         config = self.config
         widths = {"q": config.query_width, "k": config.kv.width // 2, "v": config.kv.width // 2}
@@ -122,7 +125,7 @@ class Weights(NamedTuple):
         if config.fused_projections:
             qkv = self._matrix(f"{module}.qkv_proj", total_width, config.hidden_size)
         else:
-            qkv = torch.cat(
+            qkv = concatenate(
                 [self._matrix(f"{module}.{part}_proj", width, config.hidden_size) for part, width in widths.items()]
             )
         bias = torch.zeros(total_width)
@@ -134,25 +137,25 @@ class Weights(NamedTuple):
         order[:rotated_heads] = order[:rotated_heads, _pairing_order(rope)]
         return qkv[order.flatten()], bias[order.flatten()]
 
-    def _mlp(self, module: str) -> tuple[Tensor, Tensor, Tensor]:
+    def _mlp(self, module: str) -> tuple[Tensor, Matrix, Matrix]:
         """Load a plain MLP as a single expert, with no router."""
         hidden, inner = self.config.hidden_size, self.config.intermediate_size
         if self.config.fused_projections:
             gate_up = self._matrix(f"{module}.gate_up_proj", 2 * inner, hidden)
         else:
-            gate_up = torch.cat([self._matrix(f"{module}.{part}_proj", inner, hidden) for part in ("gate", "up")])
+            gate_up = concatenate([self._matrix(f"{module}.{part}_proj", inner, hidden) for part in ("gate", "up")])
         return torch.zeros(0, hidden), gate_up[None], self._matrix(f"{module}.down_proj", hidden, inner)[None]
 
-    def _experts(self, module: str, experts: Experts) -> tuple[Tensor, Tensor, Tensor]:
+    def _experts(self, module: str, experts: Experts) -> tuple[Tensor, Matrix, Matrix]:
         hidden, inner = self.config.hidden_size, experts.intermediate_size
         gate, up, down = experts.projections
         names = [f"{module}.experts.{number}" for number in range(experts.total)]
-        gates_and_ups = torch.cat(
-            [self._matrix(f"{name}.{part}", inner, hidden) for name in names for part in (gate, up)]
-        )
-        downs = torch.stack([self._matrix(f"{name}.{down}", hidden, inner) for name in names])
-        router = self._matrix(f"{module}.gate", experts.total, hidden)
-        return router, gates_and_ups.view(experts.total, 2 * inner, hidden), downs
+        gates_and_ups = [
+            concatenate([self._matrix(f"{name}.{part}", inner, hidden) for part in (gate, up)])[None] for name in names
+        ]
+        downs = [self._matrix(f"{name}.{down}", hidden, inner)[None] for name in names]
+        router = self.source(f"{module}.gate.weight", (experts.total, hidden))
+        return router, concatenate(gates_and_ups), concatenate(downs)
 
 
 def _pairing_order(rope: Rope) -> list[int]:

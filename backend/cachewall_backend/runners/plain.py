@@ -1,6 +1,7 @@
 """The forward pass in plain PyTorch: the reference for the kernels, and what runs where they cannot."""
 
 from itertools import accumulate, chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,18 +9,23 @@ from torch.nn.functional import gelu, linear, rms_norm, silu
 
 from cachewall_backend.kernels.attention import PagedAttention, capped
 from cachewall_backend.memory.store import KVStore, StepAccess
+from cachewall_backend.model.quantization import Matrix, QuantizedMatrix, dense, tensors_of
 from cachewall_backend.model.weights import NORMS, Layer, Weights
 from cachewall_backend.runners.base import Limits, Step, StepResult
 
+Weight = TypeVar("Weight", Tensor, Matrix)
+
 
 class PlainModel:
-    """A model whose weights are ordinary tensors on the device."""
+    """A model whose weights are ordinary tensors on the device. Quantized ones stay so, and are widened at each use."""
 
     kernels = "pytorch"
 
     def __init__(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
-        def to_device(tensor: Tensor, *, is_norm: bool = False) -> Tensor:
-            return tensor.to(device, torch.float32 if is_norm else dtype, copy=True)
+        def to_device(weight: Weight, *, is_norm: bool = False) -> Weight:
+            if isinstance(weight, QuantizedMatrix):
+                return QuantizedMatrix(weight.values.to(device, copy=True), weight.scales.to(device, copy=True))
+            return weight.to(device, torch.float32 if is_norm else dtype, copy=True)
 
         self.config = weights.config
         self.dtype = dtype
@@ -43,7 +49,8 @@ class PlainModel:
 
     def weights(self) -> list[Tensor]:
         """Return every weight, without a copy, so that it can be wiped."""
-        return list(chain([self.embedding, self.head, self.norm], *self.layers))
+        weights = chain([self.embedding, self.head, self.norm], *self.layers)
+        return [tensor for weight in weights for tensor in tensors_of(weight)]
 
 
 class PlainRunner:
@@ -69,17 +76,17 @@ class PlainRunner:
             angles = positions[:, None, None].float() * table[is_long, None]
             rotations[rope] = (angles.cos() * table[2], angles.sin() * table[2])
 
-        hidden = model.embedding[tokens] * config.embedding_scale
+        hidden = dense(model.embedding[tokens], model.dtype) * config.embedding_scale
         for index, (layer, settings) in enumerate(zip(model.layers, config.layers, strict=True)):
-            qkv = linear(self._rms_norm(hidden, layer.attention_norm), layer.qkv, layer.qkv_bias)
+            qkv = _linear(self._rms_norm(hidden, layer.attention_norm), layer.qkv, layer.qkv_bias)
             queries, kv = self._split_and_rotate(qkv, layer, *rotations[settings.rope])
-            attended = linear(attention(index, queries, kv, settings.window), layer.out)
+            attended = _linear(attention(index, queries, kv, settings.window), layer.out)
             hidden = hidden + self._output(attended, layer.output_norms[0])
             hidden = hidden + self._output(
                 self._mlp(self._rms_norm(hidden, layer.mlp_norm), layer), layer.output_norms[1]
             )
         last_rows = [end - 1 for end in accumulate(span.length for span in step.spans)]
-        return StepResult(capped(linear(self._rms_norm(hidden[last_rows], model.norm), model.head), config.logit_cap))
+        return StepResult(capped(_linear(self._rms_norm(hidden[last_rows], model.norm), model.head), config.logit_cap))
 
     def scratch(self) -> list[Tensor]:
         """Return no buffers, since it keeps none between steps."""
@@ -95,7 +102,7 @@ class PlainRunner:
         experts = self._model.config.experts
         if experts is None or not len(layer.router):
             return self._expert(rows, layer, 0)
-        shares, chosen = linear(rows, layer.router).float().softmax(1).topk(experts.per_token)
+        shares, chosen = _linear(rows, layer.router).float().softmax(1).topk(experts.per_token)
         if experts.normalizes:
             shares = shares / shares.sum(1, keepdim=True)
         out = torch.zeros_like(rows)
@@ -106,9 +113,9 @@ class PlainRunner:
         return out
 
     def _expert(self, rows: Tensor, layer: Layer, expert: int) -> Tensor:
-        gate, up = linear(rows, layer.gate_up[expert]).chunk(2, 1)
+        gate, up = _linear(rows, layer.gate_up[expert]).chunk(2, 1)
         activated = gelu(gate, approximate="tanh") if self._model.config.gelu else silu(gate)
-        return linear(activated * up, layer.down[expert])
+        return _linear(activated * up, layer.down[expert])
 
     def _split_and_rotate(self, qkv: Tensor, layer: Layer, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the head norms and RoPE. Returns the queries, and the keys beside the values."""
@@ -126,3 +133,7 @@ class PlainRunner:
 def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = heads.float().chunk(2, 2)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(heads.dtype)
+
+
+def _linear(rows: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    return linear(rows, dense(weight, rows.dtype), bias)
