@@ -58,6 +58,10 @@ def main(
         Literal["auto", "bfloat16", "float16"],
         typer.Option(help="The number format. With auto: fp32 on a CPU, else bf16 if supported."),
     ] = Settings.dtype,
+    quantization: Annotated[
+        Literal["none", "int8", "int4"],
+        typer.Option(help="Round the weights to integers, which is smaller and faster."),
+    ] = Settings.quantization,
     reasoning_parser: Annotated[
         Literal["auto", "none"], typer.Option(help="With none, a model's thinking stays in its content.")
     ] = Settings.reasoning_parser,
@@ -118,6 +122,7 @@ def main(
         served_embedding_model_name=served_embedding_model_name,
         device=device,
         dtype=dtype,
+        quantization=quantization,
         reasoning_parser=reasoning_parser,
         drain_seconds=drain_seconds,
         max_running=max_running,

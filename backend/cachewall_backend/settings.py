@@ -20,6 +20,7 @@ class Settings:
     served_embedding_model_name: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16"] = "auto"
+    quantization: Literal["none", "int8", "int4"] = "none"
     reasoning_parser: Literal["auto", "none"] = "auto"
     drain_seconds: int = 30
     max_running: int = 64

@@ -1,6 +1,7 @@
 """Building an engine from the settings: choosing the device, sizing the pool, and the length that it can promise."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -8,8 +9,10 @@ from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.errors import StartupError
 from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span, pages_for
+from cachewall_backend.model.architecture import ModelConfig
 from cachewall_backend.model.config import load_config
 from cachewall_backend.model.files import fingerprint, locate
+from cachewall_backend.model.quantized_cache import QuantizingSource
 from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_backend.model.weights import Weights, open_checkpoint
 from cachewall_backend.runners.base import Model, Step
@@ -39,14 +42,16 @@ def load_engine(settings: Settings) -> Engine:
         cache_seconds=settings.cache_seconds,
     )
     try:
-        weights = Weights(config, open_checkpoint(folder))
+        weights = _open_weights(folder, config, settings.quantization)
         model = load_model(weights, _choose_dtype(settings.dtype, device), device)
         kv_tokens = settings.kv_tokens or default_kv_tokens(model, capacity)
         max_model_len = advertised_length(settings.max_model_len, config.max_positions, kv_tokens)
         capacity = replace(capacity, kv_tokens=kv_tokens, max_model_len=max_model_len)
         model_fingerprint = ""
         if settings.role != "both":  # Only split workers compare their models.
-            model_fingerprint = fingerprint(folder, config.layers, config.norm_eps, config.attention_scale)
+            model_fingerprint = fingerprint(
+                folder, config.layers, config.norm_eps, config.attention_scale, settings.quantization
+            )
         engine = Engine(model, tokenizer, capacity, model_fingerprint)
         engine.scheduler.long_after_tokens = config.long_after_tokens
         return engine
@@ -106,6 +111,13 @@ def run_largest_step(model: Model, capacity: Capacity) -> int:
     runner = model.runner(capacity.limits._replace(pages=len(pages)))
     runner.run(Step(spans, tokens=[0] * (decoding + chunk_tokens)))
     return len(pages)
+
+
+def _open_weights(folder: Path, config: ModelConfig, quantization: str) -> Weights:
+    source = open_checkpoint(folder)
+    if quantization == "none":
+        return Weights(config, source)
+    return Weights(config, source, QuantizingSource(folder, source, bits={"int8": 8, "int4": 4}[quantization]))
 
 
 def _choose_device(name: str) -> torch.device:

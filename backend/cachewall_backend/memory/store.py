@@ -1,15 +1,19 @@
 """The KV tensors. A step reaches them only through a `StepAccess`, which checks the stamps as it is created."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, slots_of
 from cachewall_backend.memory.stamps import Stamps
+
+_CACHE_LINE = 64
 
 
 class PageStore(Protocol):
@@ -51,7 +55,7 @@ class KVStore:
         self.device = device
         self.stamps = Stamps(pages)
         self.padding_page = pages  # never allocated, so always zeros
-        self.data = torch.zeros(shape.layers, pages + 1, PAGE_TOKENS, shape.width, dtype=dtype, device=device)
+        self.data = _zeros((shape.layers, pages + 1, PAGE_TOKENS, shape.width), dtype, device)
         self.layers_by_page = self.data.unbind()
         self.layers_by_slot = self.data.flatten(1, 2).unbind()
 
@@ -124,3 +128,16 @@ class StepAccess:
         if layer >= self._layers_written:
             raise InvariantError(f"layer {layer} was read before it was written")
         torch.index_select(self.store.layers_by_page[layer], 0, page_index, out=out)
+
+
+def _zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Allocate zeros. On a CPU they come from NumPy, which asks the system for huge pages."""
+    if device.type != "cpu":
+        return torch.zeros(size, dtype=dtype, device=device)
+    size_bytes = math.prod(size) * dtype.itemsize
+    try:
+        block = np.empty(size_bytes + _CACHE_LINE, np.uint8)
+    except MemoryError as error:
+        raise torch.OutOfMemoryError(str(error)) from error
+    aligned = block[-block.ctypes.data % _CACHE_LINE :][:size_bytes]
+    return torch.from_numpy(aligned).view(dtype).view(size).zero_()

@@ -18,7 +18,8 @@ def load_model(weights: Weights, dtype: torch.dtype, device: torch.device) -> Mo
     if device.type == "cuda":
         return triton_or_plain(PlainModel(weights, dtype, device))
     if dtype == torch.float32:
-        from cachewall_backend.runners.cpu import CpuModel, UnsupportedModelError
+        from cachewall_backend.runners.cpu import CpuModel
+        from cachewall_backend.runners.cpu_weights import UnsupportedModelError
 
         try:
             model = CpuModel(weights)

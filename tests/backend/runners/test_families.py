@@ -6,7 +6,7 @@ import torch
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.errors import StartupError
 from cachewall_backend.model.config import load_config, parse_config
-from cachewall_backend.runners import cpu
+from cachewall_backend.runners import cpu, cpu_operations
 from cachewall_backend.runners.plain import PlainModel
 from cachewall_backend.runners.selfcheck import find_mismatch
 from cachewall_backend.settings import Settings
@@ -18,7 +18,7 @@ from tests.support.tiny import tokens_of, write_tiny_model
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("kernels", "wide"), [("numba", False), ("numba", True), ("pytorch", False)])
 def test_a_sharded_checkpoint_of_each_family_matches_transformers(tmp_path, monkeypatch, family, kernels, wide):
-    monkeypatch.setattr(cpu, "HAS_AVX512", wide)
+    monkeypatch.setattr(cpu_operations, "HAS_AVX512", wide)
     if kernels == "pytorch":
         monkeypatch.setattr(cpu, "LANES", 7)  # which no model's sizes suit
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that the kernels share out their work

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cachewall_backend.engine.loading import load_engine
-from cachewall_backend.runners import cpu
+from cachewall_backend.runners import cpu_operations
 from cachewall_backend.settings import Settings
 from tests.support.families import FAMILIES
 from tests.support.random_model import engine_of, run_until_idle, submit
@@ -49,7 +49,7 @@ def test_seeded_mixes_of_hits_chunks_neighbours_threads_and_preemptions(tmp_path
         prompt = rng.choices(range(500), k=length)
         alone = samples_of(model, prompt)
         for _ in range(3):
-            monkeypatch.setattr(cpu, "HAS_AVX512", rng.random() < 0.5)
+            monkeypatch.setattr(cpu_operations, "HAS_AVX512", rng.random() < 0.5)
             monkeypatch.setattr(torch, "get_num_threads", partial(int, rng.randint(1, 2)))
             assert samples_of(model, prompt, rng) == alone
 

@@ -1,24 +1,21 @@
 """A vector of 16 floats for Numba code. LLVM maps it to one AVX-512 register, two of AVX2 or four of NEON.
 
 The `emit_*` functions write LLVM IR. The names at the end of the file are the operations that kernels call. Loads and
-stores take a flat array and an index, and check no bounds.
+stores take a pointer and an index, and check no bounds.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
-LANES = 16
+from cachewall_backend.kernels.cpu.layout import LANES
+from cachewall_backend.kernels.cpu.native import define_intrinsic, emit_call
+
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 MASKED_SCORE = -1e30  # It stands for minus infinity, but gives no NaN when it is subtracted from itself.
-
-Array = Any
-Kernel = Callable[..., Any]
 
 _INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -36,50 +33,6 @@ _LN2_LOW = -2.12194440e-4
 _ROUNDER = 1.5 * 2**23  # Adding it to a float rounds that to an integer, which is left in the low bits.
 _EXPONENT_BIAS = 127
 _MANTISSA_BITS = 23
-
-
-def kernel(function: Kernel | None = None, *, parallel: bool = False) -> Any:
-    """Decorate a function to be compiled at its first call, and cached on disk where there is somewhere to write."""
-
-    def compile_lazily(function: Kernel) -> Any:
-        options: Any = {"nogil": True, "error_model": "numpy", "parallel": parallel, "no_cfunc_wrapper": True}
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:
-            return numba.njit(**options)(function)
-
-    if function is None:
-        return compile_lazily
-    return compile_lazily(function)
-
-
-def define_intrinsic(result_type: Any, arity: int, emit: Callable[..., Any]) -> Any:
-    """Make a function that kernels can call from `emit(builder, *arguments)`, which gets an array as a pointer."""
-
-    def resolve(*argument_types: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            arguments = []
-            for argument_type, value in zip(argument_types, values, strict=True):
-                if isinstance(argument_type, types.Array):
-                    value = context.make_array(argument_type)(context, builder, value).data
-                arguments.append(value)
-            result = emit(builder, *arguments)
-            if result is None:
-                return context.get_dummy_value()
-            return result
-
-        return result_type(*argument_types), generate
-
-    # Numba reads the number of arguments from the function's own signature.
-    by_arity = {
-        1: lambda _, a: resolve(a),
-        2: lambda _, a, b: resolve(a, b),
-        3: lambda _, a, b, c: resolve(a, b, c),
-        4: lambda _, a, b, c, d: resolve(a, b, c, d),
-        5: lambda _, a, b, c, d, e: resolve(a, b, c, d, e),
-        6: lambda _, a, b, c, d, e, f: resolve(a, b, c, d, e, f),
-    }
-    return intrinsic(by_arity[arity])
 
 
 def constant_vector(value: float) -> Any:
@@ -104,8 +57,12 @@ def emit_load(builder: Any, data: Any, index: Any) -> Any:
 
 def emit_load_fp16(builder: Any, data: Any, index: Any) -> Any:
     """Load 16 fp16 values, and widen them to floats."""
-    halves = builder.load(_emit_pointer(builder, data, index, _HALVES), align=2)
-    return builder.fpext(halves, _FLOATS)
+    return builder.fpext(emit_load_as(builder, data, index, _HALVES), _FLOATS)
+
+
+def emit_load_as(builder: Any, data: Any, index: Any, value_type: Any) -> Any:
+    """Load a value of any type."""
+    return builder.load(_emit_pointer(builder, data, index, value_type), align=1)
 
 
 def emit_load_broadcast(builder: Any, data: Any, index: Any) -> Any:
@@ -124,12 +81,12 @@ def emit_prefetch(builder: Any, data: Any, index: Any) -> None:
     for_reading = _INT32(0)
     locality = _INT32(2)
     data_cache = _INT32(1)
-    _emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, data_cache)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, data_cache)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """Compute `a * b + c`, fused where the processor can."""
-    return _emit_call(builder, "llvm.fmuladd.v16f32", _FLOATS, a, b, c)
+    return emit_call(builder, "llvm.fmuladd.v16f32", _FLOATS, a, b, c)
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
@@ -138,7 +95,18 @@ def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
 
 def _emit_sum_lanes(builder: Any, vector: Any) -> Any:
     zero = ir.FloatType()(0)
-    return _emit_call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), zero, vector, fastmath=("reassoc",))
+    return emit_call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), zero, vector, fastmath=("reassoc",))
+
+
+def _emit_highest_lane(builder: Any, vector: Any) -> Any:
+    return emit_call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), vector, fastmath=("nnan",))
+
+
+def _emit_store_rounded(builder: Any, data: Any, index: Any, vector: Any) -> None:
+    """Round to the nearest integers, and store them in 16 bits each."""
+    in_low_bits = builder.bitcast(builder.fadd(vector, constant_vector(_ROUNDER)), _INTEGERS)
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    builder.store(builder.trunc(in_low_bits, shorts), _emit_pointer(builder, data, index, shorts), align=4)
 
 
 def _emit_where_visible(builder: Any, distances: Any, window: Any, visible: Any, hidden: Any) -> Any:
@@ -192,15 +160,7 @@ def _emit_pointer(builder: Any, data: Any, index: Any, pointee_type: Any) -> Any
     return builder.bitcast(builder.gep(data, [index]), pointee_type.as_pointer())
 
 
-def _emit_call(builder: Any, name: str, result_type: Any, *arguments: Any, fastmath: tuple[str, ...] = ()) -> Any:
-    """Call one of LLVM's own intrinsics."""
-    function_type = ir.FunctionType(result_type, [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, function_type, name)
-    return builder.call(function, arguments, fastmath=fastmath)
-
-
 load = define_intrinsic(_VECTOR, 2, emit_load)
-load_fp16 = define_intrinsic(_VECTOR, 2, emit_load_fp16)
 load_broadcast = define_intrinsic(_VECTOR, 2, emit_load_broadcast)
 store = define_intrinsic(types.void, 3, emit_store)
 prefetch = define_intrinsic(types.void, 2, emit_prefetch)
@@ -213,6 +173,9 @@ fma = define_intrinsic(_VECTOR, 3, emit_fma)
 maximum = define_intrinsic(_VECTOR, 2, _emit_maximum)
 exp = define_intrinsic(_VECTOR, 1, _emit_exp)
 sum_lanes = define_intrinsic(types.float32, 1, _emit_sum_lanes)
+highest_lane = define_intrinsic(types.float32, 1, _emit_highest_lane)
+absolute = define_intrinsic(_VECTOR, 1, lambda builder, a: emit_call(builder, "llvm.fabs.v16f32", _FLOATS, a))
+store_rounded = define_intrinsic(types.void, 3, _emit_store_rounded)
 where_visible = define_intrinsic(_VECTOR, 4, _emit_where_visible)
 transpose = define_intrinsic(types.void, 3, _emit_transpose)
 soft_cap = define_intrinsic(_VECTOR, 2, _emit_soft_cap)
