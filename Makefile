@@ -51,7 +51,7 @@ format: .venv/.dev
 bench-gateway: .venv/.dev ## Against Portkey, LiteLLM and nginx
 	$(BIN)/python -m benchmarks.gateway_speed $(ARGS)
 
-bench: .venv/.dev ## The backend against transformers and, with ARGS="--vllm PYTHON", vLLM
+bench: .venv/.dev ## The backend against transformers; ARGS="--llama-cpp FOLDER --vllm PYTHON" adds those
 	$(BIN)/python -m benchmarks.backend_speed $(ARGS)
 
 gpu: ## The GPU tests and benchmark, with whatever Python has torch; installs nothing

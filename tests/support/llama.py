@@ -11,12 +11,12 @@ from tests.support.model import MODEL
 from tests.support.servers import eventually, free_port, process, program, status_of
 
 
-def write_gguf(target):
+def write_gguf(target, model=MODEL):
     import gguf
     from huggingface_hub import snapshot_download
     from safetensors.torch import load_file
 
-    folder = Path(snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json", "*.safetensors"]))
+    folder = Path(snapshot_download(model, allow_patterns=["config.json", "tokenizer*.json", "*.safetensors"]))
     config, tokenizer, chat = (
         json.loads((folder / f"{name}.json").read_text()) for name in ("config", "tokenizer", "tokenizer_config")
     )
