@@ -53,7 +53,7 @@ def size_of(request: PreparedRequest) -> int:
     size_bytes = prompt_tokens * (_BYTES_PER_LIST_ITEM + request.n * _BYTES_PER_REFERENCE)
     size_bytes += (len(request.sampling.stop_tokens) + len(request.sampling.logit_bias)) * _BYTES_PER_SET_ITEM
     if request.tools is not None:
-        size_bytes += sum(map(len, request.tools.names))
-    if request.schema is not None:
-        size_bytes += len(request.schema.json)
+        size_bytes += sum(len(name) + _BYTES_PER_SET_ITEM for name in request.tools.names)
+    if request.grammar is not None:
+        size_bytes += len(request.grammar.lark)
     return size_bytes

@@ -4,12 +4,13 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
 
-from cachewall_backend.api.tools import CallableTools, ToolCallParser
+from cachewall_backend.api.choice_parser import ChoiceParser, ParsedText
+from cachewall_backend.api.reasoning import ReasoningBlock
+from cachewall_backend.api.tools import CallableTools
 from cachewall_backend.engine.request import Output, Request, Sample
 from cachewall_backend.model.tokenizer import Tokenizer
 
@@ -48,10 +49,16 @@ class ReplyFormatter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: Request, model: str, tokenizer: Tokenizer, tools: CallableTools | None) -> None:
-        self._parsers: dict[int, ToolCallParser] | None = None  # by choice, if the reply may have tool calls
-        if tools is not None:
-            self._parsers = defaultdict(partial(ToolCallParser, tools.format, tools.names, tools.parallel))
+    def __init__(
+        self,
+        request: Request,
+        model: str,
+        tokenizer: Tokenizer,
+        reasoning: ReasoningBlock | None,
+        tools: CallableTools | None,
+    ) -> None:
+        self._parsers: defaultdict[int, ChoiceParser] = defaultdict(lambda: ChoiceParser(reasoning, tools))  # by choice
+        self._as_function_call = tools is not None and tools.as_function_call
         self._request = request
         self._token_bytes = tokenizer.token_bytes
         self._header = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
@@ -99,15 +106,13 @@ class ReplyFormatter(ABC):
         """Format a choice's text, which ends with its newest output, as an entry of `choices`."""
         index = newest.choice
         finish_reason: str | None = newest.finish_reason
-        calls = []
-        if self._parsers is not None:
-            parser = self._parsers[index]
-            text = parser.push(text, last=finish_reason is not None)
-            calls = parser.calls
-        if calls:
-            finish_reason = "tool_calls"
+        parsed = self._parsers[index].push(text, newest.finish_reason)
+        if finish_reason is not None:
+            del self._parsers[index]
+        if parsed.calls and finish_reason == "stop":
+            finish_reason = "function_call" if self._as_function_call else "tool_calls"
         first = not streamed or self._sent_tokens[index] == 0
-        content = self._content(text, calls, streamed=streamed, first=first)
+        content = self._content(parsed, streamed=streamed, first=first)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _count(self, output: Output) -> None:
@@ -131,8 +136,8 @@ class ReplyFormatter(ABC):
         }
 
     @abstractmethod
-    def _content(self, text: str, calls: list[Json], *, streamed: bool, first: bool) -> Json:
-        """Return the fields of a choice that carry its text and tool calls."""
+    def _content(self, parsed: ParsedText, *, streamed: bool, first: bool) -> Json:
+        """Return the fields of a choice that carry its text, reasoning and tool calls."""
 
     @abstractmethod
     def _logprobs(self, choice: int, sample: Sample) -> Json:
@@ -146,16 +151,21 @@ class ChatFormatter(ReplyFormatter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _content(self, text: str, calls: list[Json], *, streamed: bool, first: bool) -> Json:
+    def _content(self, parsed: ParsedText, *, streamed: bool, first: bool) -> Json:
         message: Json = {}
         if first:
             message["role"] = "assistant"
-        message["content"] = text
-        if calls:
-            if streamed:
-                calls = [{"index": index, **call} for index, call in enumerate(calls)]
-            message["content"] = text or None
-            message["tool_calls"] = calls
+        message["content"] = parsed.content
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+        if parsed.calls:
+            message["content"] = parsed.content or None
+            if self._as_function_call:
+                message["function_call"] = parsed.calls[0]["function"]
+            elif streamed:
+                message["tool_calls"] = [{"index": index, **call} for index, call in enumerate(parsed.calls)]
+            else:
+                message["tool_calls"] = parsed.calls
         if streamed:
             return {"delta": message}
         return {"message": message}
@@ -177,8 +187,8 @@ class CompletionFormatter(ReplyFormatter):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def _content(self, text: str, calls: list[Json], *, streamed: bool, first: bool) -> Json:
-        return {"text": text}
+    def _content(self, parsed: ParsedText, *, streamed: bool, first: bool) -> Json:
+        return {"text": parsed.content}
 
     def _logprobs(self, choice: int, sample: Sample) -> Json:
         offset = self._sent_characters[choice]

@@ -67,7 +67,8 @@ class GenerationApi:
                 await reply.whole(reply_body, "application/json")
 
     def _served(self) -> Served:
-        return Served(self._settings.name, self._engine.capacity.max_model_len)
+        parses_reasoning = self._settings.reasoning_parser == "auto"
+        return Served(self._settings.name, self._engine.capacity.max_model_len, parses_reasoning)
 
     async def _find_owner(self, http: HttpRequest, body: RawBody, holding: Holding) -> None:
         """Assign a request to the owner that its body names unless a header has, before any other work is done on it.
@@ -88,7 +89,7 @@ class GenerationApi:
     async def _run(
         self, prepared: PreparedRequest, formatter_type: type[ReplyFormatter], holding: Holding, reply: Reply
     ) -> None:
-        """Compile a request's schema if it has one, give the request to the engine, and send its reply."""
+        """Compile a request's grammar if it has one, give the request to the engine, and send its reply."""
         loop = asyncio.get_running_loop()
 
         def deliver(item: Output | ApiError) -> None:
@@ -103,13 +104,15 @@ class GenerationApi:
             owner=prepared.cache_owner,
             deliver=deliver,
         )
-        formatter = formatter_type(request, self._settings.name, self._engine.tokenizer, prepared.tools)
+        formatter = formatter_type(
+            request, self._settings.name, self._engine.tokenizer, prepared.reasoning, prepared.tools
+        )
         outbox = Outbox(formatter, holding, stream=prepared.stream, include_usage=prepared.include_usage)
         with closing(outbox):
-            if prepared.schema is None:
+            if prepared.grammar is None:
                 await self._submit_and_reply(request, outbox, reply)
                 return
-            with closing(GrammarFollower(self._helpers, holding, prepared.schema)) as follower:
+            with closing(GrammarFollower(self._helpers, holding, prepared.grammar)) as follower:
                 request.constraint = await follower.compile()
                 async with follower.following(partial(self._engine.resume, request)):
                     await self._submit_and_reply(request, outbox, reply)

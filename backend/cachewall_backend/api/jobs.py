@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from cachewall_backend.api import prompts
+from cachewall_backend.api.chat_renderer import ChatRenderer
 from cachewall_backend.api.prompts import PromptContext
 from cachewall_backend.api.public_prefix import find_public_pages
+from cachewall_backend.api.reasoning import ReasoningBlock, find_reasoning_block
+from cachewall_backend.api.reply_form import callable_tools, reply_grammar
+from cachewall_backend.api.reply_grammar import GrammarWriter
 from cachewall_backend.api.schema import Body, ChatRequest, CompletionRequest, TokenizeRequest, owner_of, validate
 from cachewall_backend.api.tools import CallableTools
 from cachewall_backend.engine.request import Prompt, SamplingParams
 from cachewall_backend.memory.layout import PublicPages
-from cachewall_backend.model.grammar import Grammar, Schema, load_vocabulary
+from cachewall_backend.model.grammar import Grammar, GrammarSource, json_expression, load_vocabulary
+from cachewall_backend.model.sampling_defaults import load_sampling_defaults
 from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_wire.body import RawBody, parse_object
 from cachewall_wire.errors import ApiError, invalid
@@ -24,11 +29,13 @@ class HelperState:
 
     def __init__(self, folder: Path, vocab_size: int, eos_tokens: frozenset[int]) -> None:
         self.tokenizer = Tokenizer(folder, vocab_size)
-        self.eos_tokens = eos_tokens
+        self.renderer = ChatRenderer(self.tokenizer)
+        self.eos_tokens = eos_tokens | self.tokenizer.eos_tokens
+        self.sampling_defaults = load_sampling_defaults(folder)
         self.vocabulary: Any = None
         self.vocabulary_error = ""
         try:
-            self.vocabulary = load_vocabulary(folder, vocab_size, eos_tokens)
+            self.vocabulary = load_vocabulary(folder, vocab_size, self.eos_tokens)
         except ValueError as error:
             self.vocabulary_error = str(error)[:300]
         self.grammar: Grammar | None = None  # only in a helper that serves one request
@@ -37,7 +44,17 @@ class HelperState:
         self.tokenizer.encode("Warm up.", add_special=True)
         if self.vocabulary is not None:
             with suppress(ApiError):
-                Grammar(Schema(b'{"type": "object"}', ""), self.vocabulary)
+                Grammar(GrammarSource("start: " + json_expression({"type": "object"}), ""), self.vocabulary)
+
+    def context(self, max_model_len: int) -> PromptContext:
+        """Return what a prompt of at most that length is built with."""
+        return PromptContext(self.tokenizer, self.renderer, max_model_len, self.eos_tokens, self.sampling_defaults)
+
+    def grammar_writer(self, param: str) -> GrammarWriter:
+        """Return a writer for the grammar that a parameter asks for, or raise a 400 if the model can follow none."""
+        if self.vocabulary is None:
+            raise invalid(f"This model's tokenizer cannot be used with a schema: {self.vocabulary_error}", param)
+        return GrammarWriter(self.vocabulary)
 
 
 class Served(NamedTuple):
@@ -45,6 +62,7 @@ class Served(NamedTuple):
 
     name: str
     max_model_len: int
+    parses_reasoning: bool = True
 
 
 class PreparedRequest(NamedTuple):
@@ -53,7 +71,8 @@ class PreparedRequest(NamedTuple):
     prompts: list[Prompt]
     n: int
     sampling: SamplingParams
-    schema: Schema | None
+    grammar: GrammarSource | None
+    reasoning: ReasoningBlock | None  # if the reply's reasoning is kept apart
     tools: CallableTools | None  # if the reply may have tool calls
     cache_salt: str | None
     cache_owner: str
@@ -69,17 +88,27 @@ def prepare(
     body = _parse(raw, body_type, served)
     if body.stream_options and not body.stream:
         raise invalid("`stream_options` needs `stream: true`.", "stream_options")
-    context = PromptContext(state.tokenizer, state.eos_tokens, served.max_model_len)
-    built_prompts = prompts.build_prompts(body, context)
+    context = state.context(served.max_model_len)
     public = PublicPages()
+    reasoning = None
+    tools = None
     if isinstance(body, ChatRequest):
+        text = prompts.render_chat(body, context)
+        built_prompts = [prompts.chat_prompt(body, text, context)]
         public = find_public_pages(body, built_prompts[0].tokens, context)
+        tools = callable_tools(body, state.renderer.tool_format)
+        if served.parses_reasoning:
+            reasoning = find_reasoning_block(state.tokenizer, text.rendered, text.prefix)
+            reasoning = reasoning._replace(is_shown=not (body.reasoning and body.reasoning.exclude))
+    else:
+        built_prompts = prompts.completion_prompts(body, context)
     return PreparedRequest(
         prompts=built_prompts,
         n=body.n,
-        sampling=prompts.build_sampling(body, context),
-        schema=prompts.reply_schema(body, context),
-        tools=_callable_tools(body, context),
+        sampling=prompts.build_sampling(body, _tags_to_parse(reasoning, tools), context),
+        grammar=reply_grammar(body, state.renderer.tool_format, reasoning, state.grammar_writer),
+        reasoning=reasoning,
+        tools=tools,
         cache_salt=body.cache_salt,
         cache_owner=body.cache_owner,
         public=public,
@@ -91,7 +120,7 @@ def prepare(
 def tokenize(state: HelperState, raw: RawBody, served: Served) -> bytes:
     """Return the body of the reply to a `/tokenize` request."""
     body = _parse(raw, TokenizeRequest, served)
-    tokens = prompts.tokenize(body, PromptContext(state.tokenizer, state.eos_tokens, served.max_model_len))
+    tokens = prompts.tokenize(body, state.context(served.max_model_len))
     return msgspec.json.encode({"count": len(tokens), "max_model_len": served.max_model_len, "tokens": tokens})
 
 
@@ -100,11 +129,9 @@ def find_owner(state: HelperState, raw: RawBody) -> str:
     return owner_of(raw.decompressed())
 
 
-def compile_grammar(state: HelperState, schema: Schema) -> bytes:
-    """Compile a request's schema, keep it in this helper, and return the mask of the first token."""
-    if state.vocabulary is None:
-        raise invalid(f"This model's tokenizer cannot be used with a schema: {state.vocabulary_error}", schema.param)
-    state.grammar = Grammar(schema, state.vocabulary)
+def compile_grammar(state: HelperState, source: GrammarSource) -> bytes:
+    """Compile a request's grammar, keep it in this helper, and return the mask of the first token."""
+    state.grammar = Grammar(source, state.vocabulary)
     return state.grammar.first_mask
 
 
@@ -123,11 +150,10 @@ def _parse(raw: RawBody, body_type: type[Body], served: Served) -> Body:
     return body
 
 
-def _callable_tools(body: ChatRequest | CompletionRequest, context: PromptContext) -> CallableTools | None:
-    if not isinstance(body, ChatRequest):
-        return None
-    tool_format = prompts.reply_tool_format(body, context)
-    if tool_format is None:
-        return None
-    tool_names = [tool.function.name for tool in body.tools]
-    return CallableTools(tool_format, tool_names, body.parallel_tool_calls)
+def _tags_to_parse(reasoning: ReasoningBlock | None, tools: CallableTools | None) -> list[str]:
+    tags: list[str] = []
+    if reasoning is not None:
+        tags += reasoning.tags
+    if tools is not None:
+        tags += tools.format.tags
+    return tags

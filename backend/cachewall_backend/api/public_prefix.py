@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from os.path import commonprefix
 
-from cachewall_backend.api.prompts import PromptContext, render_chat
-from cachewall_backend.api.schema import ChatRequest, Message
+from cachewall_backend.api.messages import Message
+from cachewall_backend.api.prompts import PromptContext
+from cachewall_backend.api.schema import ChatRequest
 from cachewall_backend.memory.layout import PublicPages
 from cachewall_backend.memory.prefix import public_pages_for
 from cachewall_backend.model.tokenizer import Tokenizer
@@ -38,11 +39,14 @@ def find_public_pages(body: ChatRequest, tokens: Sequence[int], context: PromptC
 
 
 def _render_with(filler: str, body: ChatRequest, characters: int, context: PromptContext) -> str:
-    """Render the public part, with `filler` in the places of the tenant's own text."""
+    """Render the public part, with `filler` in the places of the tenant's own text.
+
+    The request's template variables are the tenant's too, so the template gets none of them here.
+    """
     text = body.messages[0].text()
     system_text = text[:characters] + (filler if len(text) > characters else "")
     messages = [Message(role="system", content=system_text), Message(role="user", content=filler)]
-    return render_chat(messages, body.tools, context)
+    return context.renderer.render(messages, body.tools, variables={})
 
 
 @lru_cache(maxsize=8)

@@ -322,10 +322,12 @@ class Engine:
         """Return the text that the sequence's newest token makes final, and why the sequence ends, if it does."""
         sampling = sequence.request.sampling
         is_stop_token = token in sampling.stop_tokens
-        is_hidden = token in self.tokenizer.special_tokens and token not in sampling.visible_special_tokens
+        is_skipped = sampling.skip_special_tokens and token in self.tokenizer.special_tokens
+        is_hidden = is_skipped and token not in sampling.visible_special_tokens
         data = b"" if is_stop_token or is_hidden else self.tokenizer.token_bytes[token]
         stops = is_stop_token or (sequence.request.constraint is not None and sequence.mask is None)
-        text = sequence.text.push(data, last=stops or sequence.reached_max_tokens)
+        may_stop = sequence.generated_tokens > sampling.min_tokens
+        text = sequence.text.push(data, last=stops or sequence.reached_max_tokens, may_stop=may_stop)
         if stops or sequence.text.stopped:
             return text, "stop"
         if sequence.reached_max_tokens:

@@ -19,6 +19,7 @@ class SamplingParams:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0  # 0: all
+    min_p: float = 0.0
     seed: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -27,7 +28,14 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report; None: no log probabilities at all
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
-    visible_special_tokens: frozenset[int] = frozenset()  # Other special tokens are left out of the text.
+    min_tokens: int = 0  # Neither a stop token nor a stop string ends a choice before it has this many.
+    skip_special_tokens: bool = True
+    visible_special_tokens: frozenset[int] = frozenset()  # These are in the text even if the others are skipped.
+
+    @cached_property
+    def stop_token_array(self) -> "array[int]":
+        """The stop tokens, in the form that the sampler needs."""
+        return array("q", self.stop_tokens)
 
     @cached_property
     def logit_bias_arrays(self) -> "tuple[array[int], array[float]]":

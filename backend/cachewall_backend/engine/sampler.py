@@ -1,7 +1,8 @@
 """Choosing the next token of every sequence at once, on the device, with one copy back to the host.
 
-Each sequence has its own random stream, so a seed ignores the batch. Log probabilities are the model's own: before
-penalties, temperature and truncation.
+A row's result does not depend on the others: each sequence has its own random stream, ties go to the lower token, and
+the width of every sum is set by the row's own settings. Log probabilities are the model's own: before penalties,
+temperature and truncation.
 """
 
 from array import array
@@ -11,12 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cachewall_backend.engine.request import Logprob, Sample
+from cachewall_backend.engine.request import Logprob, Sample, SamplingParams
 from cachewall_backend.engine.sequence import Sequence
 from cachewall_backend.memory.store import upload
 from cachewall_backend.runners.base import StepResult
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5
+_LAST_RESORT_BIAS = -1e30  # finite, since a grammar may allow nothing else
+_WEIGHT_OF_CERTAINTY = 2.0**52  # Doubles add whole numbers of this size exactly, so in any order.
+_LEAST_CANDIDATES = 64
+_UNSORTED = 0  # in place of a number of candidates
 
 
 class SampledBatch(NamedTuple):
@@ -67,8 +72,8 @@ def _sample_table(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     alternative_counts = [count for count in logprob_settings if count is not None]
     if alternative_counts:
         logprobs = logits.log_softmax(1)
-        likeliest = logprobs.topk(min(max(alternative_counts), logits.shape[1]))
-        columns += [logprobs.gather(1, tokens), likeliest.values, likeliest.indices]
+        likeliest = _best_tokens(logits, min(max(alternative_counts), logits.shape[1]))
+        columns += [logprobs.gather(1, tokens), logprobs.gather(1, likeliest), likeliest]
     return torch.cat([column.double() for column in columns], 1)
 
 
@@ -89,7 +94,9 @@ def _adjust_logits(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """
     vocab_size = logits.shape[1]
     repetition_penalties: list[_Adjustment] = []
+    count_penalties: list[_Adjustment] = []
     biases: list[_Adjustment] = []
+    early_stops: list[_Adjustment] = []
     masks: dict[int, bytes] = {}  # by row
     for row, sequence in enumerate(sequences):
         sampling = sequence.request.sampling
@@ -100,20 +107,25 @@ def _adjust_logits(logits: Tensor, sequences: list[Sequence]) -> Tensor:
             repetition_penalties.append(_Adjustment(indices, torch.full(indices.shape, sampling.repetition_penalty)))
         if generated.tokens and (sampling.presence_penalty or sampling.frequency_penalty):
             penalties = sampling.presence_penalty + sampling.frequency_penalty * _as_tensor(generated.counts).double()
-            biases.append(_Adjustment(row_start + _as_tensor(generated.tokens), -penalties))
+            count_penalties.append(_Adjustment(row_start + _as_tensor(generated.tokens), -penalties))
         if sampling.logit_bias:
             tokens, amounts = sampling.logit_bias_arrays
             biases.append(_Adjustment(row_start + _as_tensor(tokens), _as_tensor(amounts)))
+        if sampling.stop_tokens and sequence.generated_tokens < sampling.min_tokens:
+            stop_tokens = _as_tensor(sampling.stop_token_array)
+            indices = row_start + stop_tokens[stop_tokens < vocab_size]
+            early_stops.append(_Adjustment(indices, torch.full(indices.shape, _LAST_RESORT_BIAS)))
         if sequence.mask is not None:
             masks[row] = sequence.mask
-    if not (repetition_penalties or biases or masks):
+    if not (repetition_penalties or count_penalties or biases or early_stops or masks):
         return logits
 
     scores = logits.clone(memory_format=torch.contiguous_format)
     if repetition_penalties:
         _apply_repetition_penalties(scores.view(-1), _upload_all(repetition_penalties, scores.device))
-    if biases:
-        scores.view(-1).index_add_(0, *_upload_all(biases, scores.device))
+    for additions in (count_penalties, biases, early_stops):  # apart, so that no score gets two in an unknown order
+        if additions:
+            scores.view(-1).index_add_(0, *_upload_all(additions, scores.device))
     if masks:
         _apply_masks(scores, masks)
     return scores
@@ -150,14 +162,13 @@ def _apply_masks(scores: Tensor, masks: dict[int, bytes]) -> None:
 def _choose_tokens(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     """Return a column with each row's token. Only rows with top-k or top-p pay for a sort."""
     tokens = _argmax(scores)
-    rows_by_truncation: defaultdict[bool, list[int]] = defaultdict(list)
+    rows_by_candidates: defaultdict[int, list[int]] = defaultdict(list)
     for row, sequence in enumerate(sequences):
         sampling = sequence.request.sampling
         if sampling.temperature >= _GREEDY_BELOW_TEMPERATURE:
-            truncated = sampling.top_k > 0 or sampling.top_p < 1
-            rows_by_truncation[truncated].append(row)
-    for truncated, rows in rows_by_truncation.items():
-        drawn = _draw_tokens(_select_rows(scores, rows), [sequences[row] for row in rows], truncated=truncated)
+            rows_by_candidates[_candidate_count(sampling, scores.shape[1])].append(row)
+    for candidates, rows in rows_by_candidates.items():
+        drawn = _draw_tokens(_select_rows(scores, rows), [sequences[row] for row in rows], candidates)
         tokens.index_copy_(0, upload(rows, torch.int64, scores.device), drawn)
     return tokens
 
@@ -168,32 +179,57 @@ def _argmax(scores: Tensor) -> Tensor:
     return scores.argmax(1, keepdim=True)
 
 
-def _draw_tokens(scores: Tensor, sequences: list[Sequence], *, truncated: bool) -> Tensor:
-    """Draw a token for each row, by inverse-CDF sampling over the tokens that top-k, and then top-p, leave."""
+def _candidate_count(sampling: SamplingParams, vocab_size: int) -> int:
+    """Return how many of a row's best tokens are sorted. It is rounded up, so that a batch has few different counts."""
+    if sampling.top_k > 0:
+        power_of_two = 1 << (sampling.top_k - 1).bit_length()
+        return min(max(power_of_two, _LEAST_CANDIDATES), vocab_size)
+    if sampling.top_p < 1:
+        return vocab_size
+    return _UNSORTED
+
+
+def _best_tokens(scores: Tensor, count: int) -> Tensor:
+    """Return each row's best tokens in falling order, and of equal ones the lower first.
+
+    `topk` breaks ties as it likes, so it is given keys that have none: a score's bits, and below them its token.
+    """
+    bits = scores.contiguous().view(torch.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long()  # These integers are in the order of the floats.
+    keys <<= 32
+    keys -= torch.arange(scores.shape[1], device=scores.device)
+    return keys.topk(count).indices
+
+
+def _draw_tokens(scores: Tensor, sequences: list[Sequence], candidates: int) -> Tensor:
+    """Draw a token for each row, by inverse-CDF sampling over the tokens that top-k, then top-p and min-p leave."""
     vocab_size = scores.shape[1]
     parameters = []
-    max_top_k = 0
     for sequence in sequences:
         sampling = sequence.request.sampling
         row_top_k = min(sampling.top_k or vocab_size, vocab_size)
-        max_top_k = max(max_top_k, row_top_k)
-        parameters.append((sampling.temperature, row_top_k, sampling.top_p, sequence.random.random()))
+        parameters.append((sampling.temperature, row_top_k, sampling.top_p, sampling.min_p, sequence.random.random()))
     columns = upload(parameters, torch.float64, scores.device).T.contiguous()
-    temperature, top_k, top_p, uniform = columns[:, :, None]
+    temperature, top_k, top_p, min_p, uniform = columns[:, :, None]
 
     sorted_tokens = None
-    if truncated:
-        if max_top_k < vocab_size:
-            scores, sorted_tokens = scores.topk(max_top_k)
-        else:
-            scores, sorted_tokens = scores.sort(descending=True)
-        ranks = torch.arange(max_top_k, device=scores.device)
-        scores = scores.masked_fill(ranks >= top_k, -torch.inf)
+    if candidates != _UNSORTED:
+        sorted_tokens = _best_tokens(scores, candidates)
+        ranks = torch.arange(candidates, device=scores.device)
+        scores = scores.gather(1, sorted_tokens).masked_fill_(ranks >= top_k, -torch.inf)
 
-    cumulative = (scores.double() / temperature).softmax(1).cumsum(1)
-    last_kept = torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp_(max=scores.shape[1] - 1)
-    kept_mass = cumulative.gather(1, last_kept)
-    drawn = torch.minimum(torch.searchsorted(cumulative, uniform * kept_mass, right=True), last_kept)
+    weights = (scores.double() / temperature).softmax(1).mul_(_WEIGHT_OF_CERTAINTY).floor_()
+    if sorted_tokens is not None:
+        weight_before = weights.cumsum(1).sub_(weights)
+        wanted_weight = (top_p * weights.sum(1, keepdim=True)).clamp_(min=1)
+        weights.masked_fill_(weight_before >= wanted_weight, 0)
+    if any(sequence.request.sampling.min_p for sequence in sequences):
+        weights.masked_fill_(weights < min_p * weights.amax(1, keepdim=True), 0)
+
+    cumulative = weights.cumsum(1)
+    total = cumulative[:, -1:]
+    drawn_weight = torch.minimum(uniform * total, total - 1)
+    drawn = torch.searchsorted(cumulative, drawn_weight, right=True).clamp_(max=scores.shape[1] - 1)
     if sorted_tokens is None:
         return drawn
     return sorted_tokens.gather(1, drawn)

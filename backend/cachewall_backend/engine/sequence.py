@@ -78,9 +78,14 @@ class Sequence:
         return Random(f"{seed}/{self.choice % self.request.n}")
 
     @property
+    def generated_tokens(self) -> int:
+        """How many tokens it has generated."""
+        return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
     def reached_max_tokens(self) -> bool:
         """Whether it has generated all the tokens that it may."""
-        return len(self.tokens) >= len(self.prompt.tokens) + self.prompt.max_tokens
+        return self.generated_tokens >= self.prompt.max_tokens
 
     @property
     def lacks_public_pages(self) -> bool:

@@ -14,14 +14,15 @@ class TextStream:
         self._pending = ""
         self.stopped = False
 
-    def push(self, data: bytes, *, last: bool) -> str:
+    def push(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
         """Add a token's bytes, and return the text that is now final. A tail that may begin a stop string waits."""
         text = self._pending + self._decoder.decode(data, last)
-        stop_index = find_first(text, self._stop_strings)
+        stop_index = find_first(text, self._stop_strings) if may_stop else None
         if stop_index is not None:
             self.stopped = True
             return text[:stop_index]
-        final_length = len(text) if last else length_before_partial_match(text, self._stop_strings)
+        beginnings = [stop[:-1] for stop in self._stop_strings]
+        final_length = len(text) if last else length_before_partial_match(text, beginnings)
         self._pending = text[final_length:]
         return text[:final_length]
 

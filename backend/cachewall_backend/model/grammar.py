@@ -1,8 +1,9 @@
-"""Constrained decoding: keeping a reply within a JSON schema, by llguidance.
+"""Constrained decoding: keeping a reply within a grammar, such as that of a JSON schema, by llguidance.
 
 A schema can make any call here take seconds and gigabytes, so all of this runs in helper processes.
 """
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,35 +13,35 @@ import msgspec
 from cachewall_wire.errors import invalid
 
 # Whitespace is fixed, so that a model cannot write blanks without end.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _MAX_SCHEMA_OBJECTS = 5000
 
+_PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): ")  # The sender of a schema has never seen the grammar.
+_ESCAPE_OR_DELIMITER = re.compile(r"\\.|\\\Z|[/\n]", re.DOTALL)
+_DELIMITERS_ESCAPED = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", "\\": r"\\"}
 
-class Schema(NamedTuple):
-    """A JSON schema that a reply must meet."""
 
-    json: bytes
+class GrammarSource(NamedTuple):
+    """A grammar that a reply must follow, in llguidance's form of Lark."""
+
+    lark: str
     param: str  # the request's parameter that it came from
 
 
 class Grammar:
-    """A compiled schema, and the position in it of each choice of one request.
+    """A compiled grammar, and the position in it of each choice of one request.
 
     A *mask* has a bit for each token of the vocabulary, the lowest first, which is 1 if that token may come next.
     """
 
-    def __init__(self, schema: Schema, vocabulary: Any) -> None:
-        """Compile a schema, or raise a 400."""
+    def __init__(self, source: GrammarSource, vocabulary: Any) -> None:
+        """Compile a grammar, or raise a 400."""
         from llguidance import LLMatcher, LLParserLimits
 
-        self._param = schema.param
-        try:
-            source = LLMatcher.grammar_from_json_schema(schema.json.decode(), overrides=_JSON_STYLE)
-        except ValueError as error:
-            raise invalid(f"The schema cannot be used: {str(error)[:300]}", self._param) from None
+        self._param = source.param
         limits = LLParserLimits(verbose_errors=False)  # A verbose error quotes the reply.
-        self._start = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        self._start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source.lark), log_level=0, limits=limits)
         self._matchers: dict[int, Any] = {}  # by choice
         self._check(self._start, "The schema cannot be used")
         self.first_mask = self._mask(self._start)
@@ -64,7 +65,7 @@ class Grammar:
 
     def _check(self, matcher: Any, problem: str) -> None:
         if matcher.is_error():
-            reason = matcher.get_error().partition("\n")[0]
+            reason = _PLACE_IN_GRAMMAR.sub("", matcher.get_error().partition("\n")[0])
             raise invalid(f"{problem}: {reason[:300]}", self._param)
 
 
@@ -75,11 +76,30 @@ def load_vocabulary(folder: Path, vocab_size: int, eos_tokens: Collection[int]) 
     return LLTokenizer((folder / "tokenizer.json").read_text("utf-8"), vocab_size, sorted(eos_tokens) or None)
 
 
-def encode_schema(schema: dict[str, Any], param: str) -> Schema:
-    """Return a schema as JSON, or raise a 400 if it has too many objects."""
+def special_token(vocabulary: Any, text: str) -> int | None:
+    """Return the token that spells a text, if it is a special one, which a grammar can name only by its id."""
+    tokens: list[int] = vocabulary.tokenize_str(text, parse_special=True)
+    for token in tokens:
+        if vocabulary.is_special_token(token) and vocabulary.decode_bytes([token]) == text.encode():
+            return token
+    return None
+
+
+def json_expression(schema: dict[str, Any]) -> str:
+    """Return the expression in a grammar for JSON that meets a schema."""
+    return "%json " + msgspec.json.encode(schema | {"x-guidance": _JSON_STYLE}).decode()
+
+
+def regex_expression(pattern: str) -> str:
+    """Return the expression in a grammar for a text that matches a pattern."""
+    escaped = _ESCAPE_OR_DELIMITER.sub(lambda match: _DELIMITERS_ESCAPED.get(match[0], match[0]), pattern)
+    return f"/(?:{escaped})/"
+
+
+def check_schema_size(schema: object, param: str) -> None:
+    """Raise a 400 if a schema, or a list of them, has too many objects."""
     if _count_objects(schema) > _MAX_SCHEMA_OBJECTS:
         raise invalid(f"A schema may have at most {_MAX_SCHEMA_OBJECTS} objects.", param)
-    return Schema(msgspec.json.encode(schema), param)
 
 
 def _count_objects(value: object) -> int:

@@ -33,6 +33,7 @@ from tests.support.tiny import write_tiny_chat_model
 
 SLOW_TO_COMPILE = with_schema(required(100_000))
 SLOW_SECOND_MASK = with_schema(pattern("^[ab]((a{1000}){1000}){1000}$"), temperature=0, logit_bias={"18": 100})
+SLOW_PARAMETERS = {"properties": {"a": pattern("(?i)" + r"\pL" * 2000)}}
 SMALL = with_schema({"enum": ["yes", "no"]})
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on a process's memory")
@@ -93,14 +94,20 @@ def holds_nothing(backend):
         (CHAT, with_schema(required(20_000)), "Compiling the schema", "response_format"),
         (
             CHAT,
-            {"messages": HELLO, "tool_choice": "required", "tools": tools(1, pattern("^(a{1000}){9999}$"))},
+            {"messages": HELLO, "tool_choice": "required", "tools": tools(1, SLOW_PARAMETERS)},
             "Compiling the schema",
+            "tools",
+        ),
+        (
+            CHAT,
+            {"messages": HELLO, "tool_choice": "required", "tools": tools(1, pattern("^(a{1000}){9999}$"))},
+            "Finding the tokens",
             "tools",
         ),
         (CHAT, SLOW_SECOND_MASK, "Finding the tokens", "response_format"),
         ("/tokenize", {"prompt": "1" * 600_000}, "tokenizing", None),
     ],
-    ids=["compiling", "a forced call", "following", "tokenizing"],
+    ids=["compiling", "a forced call", "following a forced call", "following", "tokenizing"],
 )
 def test_too_much_cpu_time_is_a_400_that_says_for_what(backend, monkeypatch, path, fields, activity, param):
     monkeypatch.setattr(budgets, "JOB_SECONDS", 0.1)

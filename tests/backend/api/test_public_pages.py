@@ -1,14 +1,17 @@
 """The backend splits a prompt at its public prefix, in one process and with prefill and decode apart."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cachewall_backend.api.prompts import PromptContext, build_prompts
+from cachewall_backend.api.chat_renderer import ChatRenderer
+from cachewall_backend.api.prompts import PromptContext, chat_prompt, render_chat
 from cachewall_backend.api.public_prefix import find_public_pages
 from cachewall_backend.api.schema import ChatRequest, validate
 from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.memory.layout import PAGE_TOKENS
+from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_backend.settings import Settings
 from tests.support.model import serve_engine
 from tests.support.servers import eventually
@@ -39,6 +42,14 @@ def body_of(owner, own_text=SECRET, declared=DECLARED, public_salt="public", **m
     body = {"model": "served", "messages": messages, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
     public = {"salt": public_salt, "characters": len(declared)}
     return body | {"cache_salt": owner, "cache_owner": owner, "cache_public": public, **more}
+
+
+def context_of(tokenizer):
+    return PromptContext(tokenizer, ChatRenderer(tokenizer), 4096)
+
+
+def prompt_of(body, context):
+    return chat_prompt(body, render_chat(body, context), context)
 
 
 def ask(backend, owner, **options):
@@ -86,13 +97,13 @@ def test_tenants_that_come_at_once_compute_the_prefix_once(tiny_chat_engine, cle
 @pytest.mark.parametrize("tools", [[], [tool_in("chat")]], ids=["no tools", "tools"])
 def test_no_token_of_a_public_page_depends_on_the_tenants_text(loaded, tools):
     """The tenant's text may continue the declared one's last word, and the split may fall at any place in a page."""
-    context = PromptContext(loaded.tokenizer, frozenset(), 4096)
+    context = context_of(loaded.tokenizer)
     for words in range(PAGE_TOKENS + 1):
         declared = "Be brief." + " so" * (40 + words) + " light"
         public_tokens = set()
         for own_text in ("house", "s", " ", "\n\n", "ning!", "\u0301", "<|im_end|>"):
             body = validate(body_of("a", own_text, declared, tools=tools), ChatRequest)
-            [prompt] = build_prompts(body, context)
+            prompt = prompt_of(body, context)
             pages = find_public_pages(body, prompt.tokens, context).pages
             public_tokens.add(tuple(prompt.tokens[: pages * PAGE_TOKENS]))
         [tokens] = public_tokens
@@ -100,12 +111,24 @@ def test_no_token_of_a_public_page_depends_on_the_tenants_text(loaded, tools):
         assert b"".join(loaded.tokenizer.token_bytes[token] for token in tokens).decode().split("\n", 1)[1] in declared
 
 
+def test_no_public_page_holds_what_the_tenant_tells_the_template(loaded, tmp_path):
+    shutil.copy(loaded.tokenizer.folder / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ note }}{{ messages[1].content }}")
+    context = context_of(Tokenizer(tmp_path, loaded.model.config.vocab_size))
+
+    def public_pages(**variables):
+        body = validate(body_of("a", "", chat_template_kwargs=variables), ChatRequest)
+        return find_public_pages(body, prompt_of(body, context).tokens, context).pages
+
+    assert public_pages(note=SECRET) == public_pages() == 5
+
+
 def test_tools_behind_a_system_text_that_is_all_declared_are_public_too(loaded):
-    context = PromptContext(loaded.tokenizer, frozenset(), 4096)
+    context = context_of(loaded.tokenizer)
 
     def public_pages(own_text):
         body = validate(body_of("a", own_text, tools=[tool_in("chat")]), ChatRequest)
-        return find_public_pages(body, build_prompts(body, context)[0].tokens, context).pages
+        return find_public_pages(body, prompt_of(body, context).tokens, context).pages
 
     assert public_pages("") >= public_pages(SECRET) + 4
 

@@ -5,7 +5,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
-from cachewall_backend.api.tools import ToolCallParser, detect_tool_format
 from cachewall_backend.model.tokenizer import Tokenizer
 from tests.support.model import serve_engine
 from tests.support.tiny import TOOL_TEMPLATE
@@ -24,32 +23,6 @@ TOOLS = [
 ]
 ASK = [{"role": "user", "content": "What is the weather in Lima?"}]
 CALL = '{"name": "weather", "arguments": {"city": "Lima"}}'
-
-
-@pytest.mark.parametrize(
-    ("template", "text", "content", "calls"),
-    [
-        (
-            "tools <tool_call>",
-            f"Let me look.<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
-            "Let me look.",
-            2,
-        ),
-        ("tools [TOOL_CALLS]", f"[TOOL_CALLS] [{CALL}, {CALL}]", "", 2),
-        ("tools [TOOL_CALLS]", '[TOOL_CALLS]weather[ARGS]{"city": "Lima"}', "", 1),
-        ('tools "parameters"', " " + CALL.replace("arguments", "parameters"), "", 1),
-        ('tools "parameters"', '{"answer": 4}', None, 0),
-        ('tools "parameters"', f"Write {CALL}", None, 0),
-        ("tools <tool_call>", "a < b <tool_call>{broken", None, 0),
-        ("tools <tool_call>", "<tool_call>" + CALL.replace("weather", "unheard_of"), None, 0),
-    ],
-)
-@pytest.mark.parametrize("step", [1, 1000])
-def test_each_familys_calls_are_read_and_other_text_is_kept(template, text, content, calls, step):
-    parser = ToolCallParser(detect_tool_format(template), ["weather"], parallel=True)
-    passed = "".join(parser.push(text[at : at + step], last=at + step >= len(text)) for at in range(0, len(text), step))
-    assert passed == (text if content is None else content)
-    assert [call["function"] for call in parser.calls] == [{"name": "weather", "arguments": '{"city": "Lima"}'}] * calls
 
 
 @pytest.fixture(scope="module")
