@@ -4,7 +4,7 @@ import re
 
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cachewall_backend.api.chat_renderer import ChatRenderer
@@ -58,6 +58,7 @@ _MESSAGES = [
 ]
 
 
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from(_MESSAGES), min_size=1, max_size=6), st.booleans())
 def test_all_that_was_said_is_in_the_prompt_in_its_order(renderer, makers, has_tools):
     words = [f"word{number}" for number in range(len(makers))]

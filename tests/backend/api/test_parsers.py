@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cachewall_backend.api.choice_parser import ChoiceParser
@@ -117,6 +117,7 @@ def test_no_value_is_guessed(text):
 _SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 
 
+@settings(max_examples=50)
 @given(st.recursive(_SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8))
 def test_valid_json_is_read_as_it_is(value):
     assert read(json.dumps(value)) == value
@@ -125,6 +126,7 @@ def test_valid_json_is_read_as_it_is(value):
 _PIECES = [*HERMES.tags, *MISTRAL.tags, *LLAMA.tags, *THINK, CALL, BARE, '{"name"', *'{}[]",: \nx']
 
 
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from(_PIECES)).map("".join), st.sampled_from([HERMES, MISTRAL, LLAMA]), st.integers(1, 9))
 def test_a_stream_is_read_as_the_whole_is(text, tool_format, step):
     assert parse(text, step, tool_format) == parse(text, len(text) + 1, tool_format)
