@@ -165,6 +165,9 @@ class AdminApp:
         if _is_from_elsewhere(request):
             return response
         if session := self._sessions.read(request.cookies.get(COOKIE, "")):
+            given = (await _form_in(request)).get("csrf", "")
+            if "origin" in request.headers and not hmac.compare_digest(given.encode(), session.csrf_token.encode()):
+                return response  # Over plain HTTP, a browser may not say that another port has made the request.
             self._sessions.end(session)
             with suppress(StoreError):  # The other processes then learn of it when the store is back.
                 await self._gateway.state.mirror.sync()

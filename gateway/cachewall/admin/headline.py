@@ -26,12 +26,16 @@ class Finding(NamedTuple):
 
 def findings_of(gateway: Gateway, levels: dict[str, int], replicas: list[Json], figures: Figures) -> list[Finding]:
     """List what is wrong, worst first. If nothing is, the one finding says that."""
-    findings = [*_bad(gateway, levels, figures), *_warnings(gateway, levels, replicas)]
+    findings = [
+        *leaks_in(gateway, replicas),
+        *_bad(gateway, levels, figures),
+        *_warnings(gateway, levels, replicas, figures),
+    ]
     if findings:
         return findings
     tenants = sum(levels.values())
     if not tenants:
-        return [Finding("warning", "There is no tenant yet", "tenants")]
+        return [Finding("warning", "No tenant can call yet", "tenants")]
     if levels["sharing"]:
         return [Finding("good", "Every tenant is apart, or shares only with its own group", "tenants")]
     return [
@@ -39,12 +43,21 @@ def findings_of(gateway: Gateway, levels: dict[str, int], replicas: list[Json], 
     ]
 
 
-def _bad(gateway: Gateway, levels: dict[str, int], figures: Figures) -> Iterator[Finding]:
+def leaks_in(gateway: Gateway, replicas: list[Json]) -> Iterator[Finding]:
+    """Yield the signs that one tenant's text can reach another."""
     leaks = [incident for incident in gateway.probe_results.incidents.unresolved() if incident.kind in LEAK_KINDS]
     if leaks:
-        replicas = _names([incident.replica for incident in leaks])
+        names = _names([incident.replica for incident in leaks])
         page = f"incident?id={leaks[0].id}" if len(leaks) == 1 else "incidents"
-        yield Finding("bad", f"Text may have crossed between tenants on {replicas}", page)
+        yield Finding("bad", f"Text may have crossed between tenants on {names}", page)
+    in_service = [row for row in replicas if not row["quarantine"]]
+    if mixing := [row["replica"] for row in in_service if row["canary"] and row["canary"]["result"] == "crossed"]:
+        yield Finding(
+            "bad", f"The last probe found replies mixed up on {_names(mixing)}, which is in service", "replicas"
+        )
+
+
+def _bad(gateway: Gateway, levels: dict[str, int], figures: Figures) -> Iterator[Finding]:
     if levels["exposed"]:
         yield Finding("bad", f"{_count(levels['exposed'], 'tenant')} exposed", "tenants?q=exposed")
     if gateway.state.failure or not gateway.state.ready:
@@ -58,7 +71,10 @@ def _bad(gateway: Gateway, levels: dict[str, int], figures: Figures) -> Iterator
         yield Finding("bad", text, "model?" + urlencode({"name": failing[0]}))
 
 
-def _warnings(gateway: Gateway, levels: dict[str, int], replicas: list[Json]) -> Iterator[Finding]:
+def _warnings(gateway: Gateway, levels: dict[str, int], replicas: list[Json], figures: Figures) -> Iterator[Finding]:
+    if crossed := [model for model, hits in figures.hits.items() if hits.unexplained_tokens]:
+        text = f"Tenants had cache hits that were not their own today, on {_names(crossed)}"
+        yield Finding("warning", text, "model?" + urlencode({"name": crossed[0]}))
     incidents = gateway.probe_results.incidents
     unresolved = incidents.unresolved()
     states = Counter(incidents.state_of(incident) for incident in unresolved if incident.kind not in LEAK_KINDS)

@@ -117,7 +117,7 @@ class IncidentApi:
                 messages.append(await handling.release(self._prober, replica, who, force=True))
             else:
                 messages.append(await self._release_if_clean(replica, who))
-        if wanted.lift_cap and handling.caps_on(self._results, replica):
+        if wanted.lift_cap and self._results.caps_on(replica):
             handling.lift_caps(self._results, replica, who)
             messages.append("The cap on its door was lifted.")
         await self._mirror.sync()
@@ -161,7 +161,8 @@ class IncidentApi:
             self._results.asked_probes.put(replica, AskedProbe(who, time.time(), outcome.result, outcome.summary))
 
     def _describe(self, incident: Incident) -> object:
-        return describe_incident(self._results, incident, self._gateway.snapshot.config.path)
+        replicas = {replica.name for replica in self._gateway.replica_pool}
+        return describe_incident(self._results, incident, self._gateway.snapshot.config.path, replicas)
 
     def _incident_in(self, request: Request) -> Incident:
         incident = self._results.incidents.collection.get(request.path_params["id"])
@@ -172,7 +173,7 @@ class IncidentApi:
     def _replica_in(self, request: Request) -> str:
         name: str = request.path_params["replica"]
         known = {replica.name for replica in self._gateway.replica_pool}
-        if name not in known and name not in self._results.quarantines and not handling.caps_on(self._results, name):
+        if name not in known and name not in self._results.quarantines and not self._results.caps_on(name):
             raise ApiError("not_found", f"There is no replica {quoted(name)}.")
         return name
 

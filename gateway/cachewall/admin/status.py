@@ -40,7 +40,9 @@ class Status:
         self.counts = count_by_level(self.levels.values())
         self.traffic = traffic
         self.replicas = replica_rows(gateway, traffic.figures)
-        self.findings = findings_of(gateway, self.counts, self.replicas, traffic.figures)
+        disabled = {tenant for tenant, policy in gateway.snapshot.config.policies.items() if not policy.enabled}
+        self.enabled_counts = count_by_level(level for tenant, level in self.levels.items() if tenant not in disabled)
+        self.findings = findings_of(gateway, self.enabled_counts, self.replicas, traffic.figures)
 
     def matching_tenants(self, text: str) -> list[str]:
         """List the tenants at a level, or those whose name has a text, worst first."""
@@ -51,8 +53,8 @@ class Status:
 
     def describe(self, incidents: list[Incident]) -> list[Json]:
         """Describe incidents, with their states and next steps."""
-        gateway = self.gateway
-        return [describe_incident(gateway.probe_results, each, gateway.snapshot.config.path) for each in incidents]
+        path, replicas = self.gateway.snapshot.config.path, {row["replica"] for row in self.replicas}
+        return [describe_incident(self.gateway.probe_results, each, path, replicas) for each in incidents]
 
     def config_problems(self) -> list[Json]:
         """List what is wrong with the files and the managed tenants."""

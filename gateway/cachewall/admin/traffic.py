@@ -51,6 +51,7 @@ class TrafficReport:
         unpriced = [model for model in used if model not in self._prices]
         return {
             "requests": sums.requests,
+            "sent": sums.sent,
             "failed": sums.failed,
             "refused": sums.refused,
             "median_seconds": sums.latency_s(0.5),

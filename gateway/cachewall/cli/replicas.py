@@ -18,7 +18,7 @@ from cachewall.config.load import Config, load_settings, load_valid_part
 from cachewall.config.policy import Policy
 from cachewall.config.problems import ConfigError, UsageError, suggest
 from cachewall.config.settings import Settings
-from cachewall.probes.handling import RefusedError, caps_on, lift_caps, quarantine, release
+from cachewall.probes.handling import RefusedError, lift_caps, quarantine, release
 from cachewall.probes.prober import Prober
 from cachewall.proxy.gateway import Gateway
 from cachewall.reports.rows import printable
@@ -105,7 +105,7 @@ async def _release(gateway: Gateway, name: str, *, lift_cap: bool, force: bool) 
             print_line(error.message.replace("by force", "with --force"))
             return 1
         print_line(f"Released {name}.")
-    caps = caps_on(probe_results, name)
+    caps = probe_results.caps_on(name)
     if caps and lift_cap:
         lift_caps(probe_results, name, operator_name())
     for tokens in caps.values():

@@ -25,6 +25,7 @@ def report_foreign_canaries(gateway: Gateway, route: Route, replica: Replica, ma
     incidents = gateway.probe_results.incidents
     was_in_service = replica.name not in gateway.probe_results.quarantines
     if any(match.from_probe for match in matches):
+        incidents.close_ended_quarantines(replica.name)
         gateway.probe_results.quarantines.put(replica.name, Quarantine("a probe's canary crossed", time.time()))
         kind = "canary_crossed"
         detail = "a probe's reply held another probe's canary"

@@ -13,8 +13,9 @@ from cachewall.state.probe_results import ProbeResults, Quarantine
 from cachewall.telemetry.logs import fields, log
 from cachewall_wire.errors import ApiError
 
+RETESTED_KINDS = ("broken_", "short_pool", "silent_truncation", "known_fault", "unread_workers")  # by how they start
+
 _RELEASE_PROBE_TIMEOUT_S = 300
-_RETESTED_KINDS = ("broken_", "short_pool", "silent_truncation", "known_fault", "unread_workers")  # by how they start
 
 
 class RefusedError(ApiError):
@@ -26,14 +27,13 @@ class RefusedError(ApiError):
 
 def quarantine(probe_results: ProbeResults, replica: str, who: str, reason: str) -> None:
     """Take a replica out of service. One that is out already keeps its first reason."""
-    if replica in probe_results.quarantines:
-        return
     incidents = probe_results.incidents
-    concerned = incidents.unresolved(replica)
-    now = time.time()
-    probe_results.quarantines.put(replica, Quarantine(reason, now))
-    concerned.append(incidents.record("quarantine", replica, "", reason, "mend the replica", subject=str(now)))
-    for incident in concerned:
+    if replica not in probe_results.quarantines:
+        incidents.close_ended_quarantines(replica)
+        now = time.time()
+        probe_results.quarantines.put(replica, Quarantine(reason, now))
+        incidents.record("quarantine", replica, "", reason, "mend the replica", subject=str(now))
+    for incident in incidents.unresolved(replica):
         incidents.add_step(incident, who, "The replica was quarantined.", "acknowledged")
     log.warning("a replica was quarantined", extra=fields(replica=replica, who=who, reason=reason))
 
@@ -85,22 +85,13 @@ async def _obstacle_to_release(prober: Prober, name: str) -> str | None:
     return None
 
 
-def caps_on(probe_results: ProbeResults, replica: str) -> dict[str, int]:
-    """Return the caps that boundary probes have put on a replica's door, by the keys of their results."""
-    return {
-        key: boundary.cap_tokens
-        for key, boundary in probe_results.boundaries.items()
-        if boundary.cap_tokens and key.partition("\t")[0] == replica
-    }
-
-
 def lift_caps(probe_results: ProbeResults, replica: str, who: str) -> None:
     """Forget the caps on a replica's door, and resolve their incidents."""
-    for key in caps_on(probe_results, replica):
-        probe_results.boundaries.delete(key)
     for incident in probe_results.incidents.unresolved(replica):
         if incident.kind == "boundary":
             probe_results.incidents.add_step(incident, who, "The cap on the door was lifted.", "resolved")
+    for key in probe_results.caps_on(replica):
+        probe_results.boundaries.delete(key)
     log.warning("a replica's caps were lifted", extra=fields(replica=replica, who=who))
 
 
@@ -125,9 +116,11 @@ def note_probe(probe_results: ProbeResults, results: Results, who: str) -> None:
     for replica in {row["replica"] for row in results.capacity}:
         own = results.of_replica(replica)
         is_clean = own.status == 0
-        tried_models = {row["model"] for row in own.proofs}
         for incident in probe_results.incidents.unresolved(replica):
-            is_retested = incident.kind.startswith(_RETESTED_KINDS) and incident.model in tried_models
+            tried = own.proofs if incident.kind.startswith("broken_") else own.capacity
+            is_retested = incident.kind.startswith(RETESTED_KINDS) and any(
+                row["model"] == incident.model for row in tried
+            )
             is_over = is_clean and is_retested
             probe_results.incidents.add_step(incident, who, f"Probed. {own.summary}", "resolved" if is_over else None)
 

@@ -2,11 +2,13 @@
 
 import shlex
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from cachewall.probes.handling import RETESTED_KINDS
 from cachewall.state.incidents import LEAK_KINDS, QUARANTINE_KINDS, Incident
 from cachewall.state.probe_results import ProbeResults
 
@@ -33,13 +35,22 @@ _TITLES = {
 }
 
 
-def describe_incident(probe_results: ProbeResults, incident: Incident, config_path: Path) -> Json:
-    """Return an incident's `COLUMNS`. Its `command` can be pasted into any shell on this machine."""
+def describe_incident(
+    probe_results: ProbeResults, incident: Incident, config_path: Path, replicas: Container[str] | None = None
+) -> Json:
+    """Return an incident's `COLUMNS`. Its `command` can be pasted into any shell on this machine.
+
+    `replicas` are the names of those that the gateway has, if that is known.
+    """
     state = probe_results.incidents.state_of(incident)
     next_step = ""
     arguments: list[str] = []
     if state != "resolved":
-        next_step, arguments = _next_step(incident, is_quarantined=incident.replica in probe_results.quarantines)
+        next_step, arguments = _next_step(
+            incident,
+            is_quarantined=incident.replica in probe_results.quarantines,
+            is_gone=replicas is not None and incident.replica not in replicas,
+        )
     steps = [
         {"time": step.time, "who": step.who, "what": step.what, "state": step.state}
         for step in probe_results.incidents.steps_of(incident)
@@ -77,14 +88,22 @@ def command_line(config_path: Path, *arguments: str) -> str:
     return shlex.join([*program, *arguments, "-c", str(config_path.absolute())])
 
 
-def _next_step(incident: Incident, *, is_quarantined: bool) -> tuple[str, list[str]]:
+def _next_step(incident: Incident, *, is_quarantined: bool, is_gone: bool) -> tuple[str, list[str]]:
     """Return the next step in words, and the arguments of the command for it."""
-    replica = incident.replica
+    replica, resolve = incident.replica, ["resolve", incident.id]
+    fix = incident.fix[:1].upper() + incident.fix[1:]
+    if incident.kind == "overruns":  # It is of an upstream, and not of a replica.
+        return f"{fix}. Then resolve this.", resolve
+    if is_gone and is_quarantined:
+        return "The gateway no longer has the replica. Release it by force.", ["release", replica, "--force"]
+    if is_gone:
+        return "The gateway no longer has the replica. Resolve this once you have dealt with it.", resolve
     if is_quarantined and incident.kind in (*QUARANTINE_KINDS, "foreign_canary"):
         return "The replica is out of service. Mend it, and then release it.", ["release", replica]
     if incident.kind == "foreign_canary":
-        return "The replica is still in service. Quarantine it, unless you know the cause.", ["quarantine", replica]
-    fix = incident.fix[:1].upper() + incident.fix[1:]
+        return "The replica is not in quarantine. Put it there, unless you know the cause.", ["quarantine", replica]
     if incident.kind == "boundary":
         return f"{fix}, and then lift the cap.", ["release", replica, "--lift-cap"]
-    return f"{fix}. Then probe again.", ["probe"]
+    if incident.kind.startswith(RETESTED_KINDS):
+        return f"{fix}. Then probe again.", ["probe"]
+    return f"{fix}. Then resolve this.", resolve

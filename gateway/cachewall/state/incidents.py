@@ -4,7 +4,7 @@ import secrets
 import shlex
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from typing import Literal
 
@@ -75,11 +75,13 @@ class Incidents:
         collection: MirroredCollection[Incident],
         steps: MirroredCollection[Step],
         quarantines: Mapping[str, object],
+        is_capped: Callable[[str], bool],
         writer: str,
     ) -> None:
         self.collection = collection
         self.steps = steps
         self._quarantines = quarantines
+        self._is_capped = is_capped  # whether a replica's door is
         self._writer = writer
         self._indexed: tuple[int, dict[str, list[Step]]] = (-1, {})  # with the generation of `steps` that it is of
 
@@ -97,6 +99,8 @@ class Incidents:
         """Return an incident's state. One that has occurred again since it was resolved is open."""
         if incident.kind in QUARANTINE_KINDS and incident.replica not in self._quarantines:
             return "resolved"
+        if incident.kind == "boundary" and not self._is_capped(incident.replica):
+            return "resolved"
         for step in reversed(self.steps_of(incident)):
             if step.state == "resolved" and incident.last_time > step.last_time:
                 return "open"
@@ -109,10 +113,21 @@ class Incidents:
         incidents = [incident for incident in self.newest_first() if replica in (None, incident.replica)]
         return [incident for incident in incidents if self.state_of(incident) != "resolved"]
 
+    def close_ended_quarantines(self, replica: str) -> None:
+        """Record the end of those that have none on record, so that the next quarantine does not open them."""
+        if replica in self._quarantines:
+            return
+        for incident in self.newest_first():
+            if incident.replica == replica and incident.kind in QUARANTINE_KINDS and not self._was_resolved(incident):
+                self.add_step(incident, GATEWAY, "The replica was released some time before this.", "resolved")
+
     def add_step(self, incident: Incident, who: str, what: str, state: IncidentState | None = None) -> None:
         """Record and log what has been done about an incident."""
-        for old_step in self.steps_of(incident)[: -(_MAX_STEPS - 1)]:
-            self.steps.delete(old_step.id)
+        steps = self.steps_of(incident)
+        deciding = [step for step in steps if step.state][-1:]
+        for old_step in steps[: -(_MAX_STEPS - 1)]:
+            if old_step not in deciding:
+                self.steps.delete(old_step.id)
         step = Step(
             id=secrets.token_hex(8),
             incident=incident.id,
@@ -170,7 +185,7 @@ class Incidents:
             log_fields = fields(id=incident_id, kind=kind, replica=replica, model=model, detail=detail, fix=fix)
             log.error("incident", extra=log_fields)
             self._make_room_for(kind)
-            if not request_id and kind not in LEAK_KINDS:
+            if not request_id and kind not in ("canary_crossed", "foreign_canary"):
                 self._supersede_earlier(incident, fault)
 
         request_ids = list(incident.request_ids)

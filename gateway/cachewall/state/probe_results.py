@@ -163,8 +163,17 @@ class ProbeResults:
         self.deliveries = mirror.open("deliveries", Delivery)  # by incident or step
         self.asked_probes = mirror.open("asked-probes", AskedProbe)  # by replica
         self.incidents = Incidents(
-            mirror.open("incidents", Incident), mirror.open("incident-steps", Step), self.quarantines, writer
+            mirror.open("incidents", Incident),
+            mirror.open("incident-steps", Step),
+            self.quarantines,
+            lambda replica: bool(self.caps_on(replica)),
+            writer,
         )
+
+    def caps_on(self, replica: str) -> dict[str, int]:
+        """Return the caps that boundary probes have put on a replica's door, by the keys of their results."""
+        outcomes = {key: self.boundaries.get(key) for key in self.boundaries if key.partition("\t")[0] == replica}
+        return {key: outcome.cap_tokens for key, outcome in outcomes.items() if outcome and outcome.cap_tokens}
 
     @property
     def generation(self) -> int:

@@ -26,6 +26,7 @@ class Sums(Struct, array_like=True):
     """The sums over some requests."""
 
     requests: int = 0
+    sent: int = 0  # to an upstream, or held on their way there
     failed: int = 0  # by the fault of an upstream or of the gateway
     refused: int = 0  # for a limit, or as wrong
     held: int = 0
@@ -42,6 +43,7 @@ class Sums(Struct, array_like=True):
     def add(self, other: "Sums") -> None:
         """Add other sums to these."""
         self.requests += other.requests
+        self.sent += other.sent
         self.failed += other.failed
         self.refused += other.refused
         self.held += other.held
@@ -146,12 +148,13 @@ def _row(rows: dict[str, Sums], name: str) -> Sums:
 
 def _sums_of(request: RequestLog) -> Sums:
     sums = Sums(requests=1, cost_nanos=request.cost_nanos)
+    sums.sent = int(bool(request.attempts) or request.held_seconds is not None)
     if request.outcome == "ok":
         if request.attempts:
             milliseconds = max(1, 1000 * (request.ended - request.arrived))
             sums.latencies[round(_BUCKETS_PER_DOUBLING * math.log2(milliseconds))] = 1
     elif request.outcome != "client_gone":
-        sums.failed = int(request.outcome in _FAILURES)
+        sums.failed = int(request.outcome in _FAILURES or any(map(_has_failed, request.attempts[-1:])))
         sums.refused = 1 - sums.failed
         sums.last_error = ": ".join(filter(None, [request.outcome, request.cause or request.limit]))
         sums.last_error_at = request.ended
@@ -168,7 +171,11 @@ def _sums_of(request: RequestLog) -> Sums:
 
 def _count_attempt(sums: Sums, attempt: Attempt) -> None:
     sums.requests += 1
-    if attempt.error and attempt.error not in _CLIENTS_FAULTS:
+    if _has_failed(attempt):
         sums.failed += 1
-        sums.last_error = attempt.cause or attempt.error
+        sums.last_error = attempt.cause or str(attempt.error)
         sums.last_error_at = attempt.ended
+
+
+def _has_failed(attempt: Attempt) -> bool:
+    return attempt.error is not None and attempt.error not in _CLIENTS_FAULTS

@@ -173,7 +173,7 @@ def test_an_incident_from_the_leak_to_the_release_by_keyboard(deploy, engine, ch
     eventually(lambda: gateway.gateway.probe_results.suspicions["b"].probed)
 
     press(chromium, "A reply held another tenant's canary")
-    assert shows(chromium, "#next", "still in service")
+    assert shows(chromium, "#next", "not in quarantine")
     assert texts(chromium, "#heading dd")[3:5] == ["b", "a"]
     assert (
         "b "

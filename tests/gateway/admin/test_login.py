@@ -32,7 +32,7 @@ def cookie_for(gateway, token=ADMIN_TOKEN):
 def as_the_page(gateway, token=ADMIN_TOKEN):
     """The headers with which the console's script makes a change."""
     cookie = cookie_for(gateway, token)
-    csrf_token = re.search(r'name="csrf-token" content="(\w+)"', call(gateway, "GET", "/", cookie).text)[1]
+    csrf_token = re.search(r'name="csrf" value="(\w+)"', call(gateway, "GET", "/", cookie).text)[1]
     return cookie | {"x-cachewall-csrf": csrf_token}
 
 
@@ -85,6 +85,7 @@ def test_a_cookie_changes_nothing_without_its_own_pages_token(gateway):
     assert [reply.status_code for reply in replies] == [401, 401, 401, 201]
     assert gateway.admin("/api/changes").json()["changes"][0]["who"] == "console at 127.0.0.1"
     call(gateway, "POST", "/logout", page | {"sec-fetch-site": "cross-site"})
+    call(gateway, "POST", "/logout", page | {"origin": "http://127.0.0.1:1"})
     assert call(gateway, "GET", "/", page).status_code == 200
 
 

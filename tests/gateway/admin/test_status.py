@@ -51,9 +51,11 @@ def test_what_no_upstream_reports_is_unknown_and_failures_show(deploy, upstream)
     upstream.replies({"error": {"message": "Wrong."}}, 400)
     gateway.chat()
     assert status_of(gateway)["replicas"][0]["state"] == "healthy"  # That was the tenant's fault.
-    upstream.replies({}, 500)
+    upstream.replies({}, 429)
     gateway.chat()
+    gateway.chat("nobody")
     status = status_of(gateway)
+    assert [status["traffic"][key] for key in ("requests", "sent", "failed", "refused")] == [4, 3, 1, 2]
     assert status["replicas"][0]["state"] == "failing"
     assert status["findings"][0] == {"tone": "bad", "text": "Many requests for chat have failed in the last 5 minutes"}
 

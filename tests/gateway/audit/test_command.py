@@ -1,6 +1,5 @@
 """`cachewall audit` as a user runs it: consent, the environment, Ctrl-C and what it prints."""
 
-from aiohttp import web
 import json
 import signal
 import subprocess

@@ -10,7 +10,7 @@ from cachewall.cli.moved_backend import announcing_move
 from cachewall.config.load import load_config
 from cachewall.state import incidents as incidents_module
 from cachewall.state.mirror import Mirror
-from cachewall.state.probe_results import ProbeResults
+from cachewall.state.probe_results import ProbeOutcome, ProbeResults
 from tests.support.deployment import ADMIN
 from tests.support.managed import api
 from tests.support.servers import eventually
@@ -67,6 +67,8 @@ def test_a_fault_that_lasts_for_days_has_one_incident_that_is_not_resolved(monke
     monkeypatch.setattr(incidents_module, "time", SimpleNamespace(time=lambda: clock[0]))
     first = incidents.record("short_pool", "pool/one", "chat", "detail", "fix")
     incidents.add_step(first, "somebody", "Acknowledged.", "acknowledged")
+    for _ in range(60):
+        incidents.add_step(first, "somebody", "Probed.")
     clock[0] += 7 * 86400
     later = incidents.record("short_pool", "pool/one", "chat", "detail", "fix")
     assert (incidents.unresolved(), incidents.state_of(later)) == ([later], "acknowledged")
@@ -106,3 +108,30 @@ def test_commands_act_on_the_backend_that_up_has_moved_and_not_on_what_has_its_p
     assert (bool(moved.seen), stranger.seen) == (True, [])
     (deployment.folder / ".cachewall.yaml.backend").write_text(json.dumps({"pool": moved.url}))  # as after `kill -9`
     assert f"pool/127.0.0.1:{stranger.port}" in deployment.command("quarantine", "pool")
+
+
+@pytest.mark.without("probes")
+def test_what_has_ended_stays_ended_and_what_has_not_stays_red(deploy, engine):
+    gateway = deploy(
+        [{"url": engine.url, "name": "one"}],
+        settings={"admin": ADMIN},
+        tenants={"a": {"timing": "off", "enabled": False}},
+    )
+    results = gateway.gateway.probe_results
+
+    async def as_an_earlier_release_left_them():
+        for kind in ("canary_crossed", "boundary"):
+            results.incidents.record(kind, "pool/one", "chat", "detail", "fix")
+        results.incidents.record("foreign_canary", "pool/gone", "chat", "detail", "fix")
+        results.canaries.put("pool/one\tserved", ProbeOutcome("crossed", "7 of 12", time.time()))
+
+    gateway.run(as_an_earlier_release_left_them())
+    api(gateway, "POST", "/replicas/pool/one/quarantine")
+    incidents = {each["kind"]: each for each in gateway.admin("/api/incidents").json()["incidents"]}
+    assert [incidents[kind]["state"] for kind in ("canary_crossed", "boundary")] == ["resolved", "resolved"]
+    assert "no longer has the replica" in incidents["foreign_canary"]["next_step"]
+    api(gateway, "POST", f"/incidents/{incidents['foreign_canary']['id']}/resolve")
+    api(gateway, "POST", "/replicas/pool/one/release", {"force": True})
+    assert [finding["text"] for finding in gateway.admin("/api/status").json()["findings"]] == [
+        "The last probe found replies mixed up on pool/one, which is in service"
+    ]

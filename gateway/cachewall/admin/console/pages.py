@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from starlette.datastructures import QueryParams
 
+from cachewall.admin.headline import leaks_in
 from cachewall.admin.status import PAGE_SIZE, Status
 from cachewall.admin.tenants import Json, count_by_level, model_reports, worst_level
 from cachewall.config.policy import DefaultPolicy, Policy
 from cachewall.isolation.report import report_of
 from cachewall.isolation.route_statuses import split_proof_key
-from cachewall.probes.handling import caps_on
 from cachewall.reports.incidents import STATES, by_urgency, command_line
 from cachewall.reports.tenants import keys_table, source_of
 from cachewall.reports.usage import in_currency
@@ -62,6 +62,8 @@ async def _overview(status: Status, query: QueryParams) -> View:
     values = {
         "counts": status.counts,
         "tenant_count": len(status.levels),
+        "exposed_count": status.enabled_counts["exposed"],
+        "has_leak": any(leaks_in(gateway, status.replicas)),
         "state_failure": gateway.state.failure,
         "config_problems": status.config_problems(),
         "incidents": status.describe(unresolved[:_OVERVIEW_ROWS]),
@@ -270,7 +272,7 @@ def _replica_controls(status: Status, name: str) -> Json | None:
     """Return what the buttons for a replica need. One that is no longer configured can still be released."""
     results = status.gateway.probe_results
     rows = [row for row in status.replicas if row["replica"] == name]
-    quarantine, caps = results.quarantines.get(name), caps_on(results, name)
+    quarantine, caps = results.quarantines.get(name), results.caps_on(name)
     if not (rows or quarantine or caps):
         return None
     return {

@@ -47,7 +47,7 @@ async function refresh(changedForm = null) {
   freshAt = new Date();
   byId("stale").hidden = true;
   document.title = page.title;
-  document.querySelector("meta[name=csrf-token]").content = page.querySelector("meta[name=csrf-token]").content;
+  byId("csrf-token").value = page.getElementById("csrf-token").value; // Another tab may have logged in anew.
   for (const region of document.querySelectorAll(".live")) {
     if (region.contains(changedForm) || !isBeingUsed(region)) replaceRegion(region, page.getElementById(region.id));
   }
@@ -80,7 +80,7 @@ function say(tone, text, code = "") {
 async function send(form, button) {
   const { method, nameInPath, then } = form.dataset;
   const body = bodyOf(form);
-  const headers = { "content-type": "application/json", "x-cachewall-csrf": document.querySelector("meta[name=csrf-token]").content };
+  const headers = { "content-type": "application/json", "x-cachewall-csrf": byId("csrf-token").value };
   let address = button?.getAttribute("formaction") ?? form.getAttribute("action");
   if (nameInPath) {
     address += encodeURIComponent(body[nameInPath] ?? " ");
@@ -100,7 +100,8 @@ document.addEventListener("submit", async (event) => {
   const form = event.target;
   if (!form.dataset.method) return;
   event.preventDefault();
-  if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
+  const question = event.submitter?.dataset.confirm ?? form.dataset.confirm;
+  if (form.ariaBusy || (question && !confirm(question))) return;
   form.ariaBusy = "true";
   say("unknown", form.dataset.busy ?? "Working …");
   try {
