@@ -146,7 +146,7 @@ def _parse(raw: RawBody, body_type: type[Body], served: Served) -> Body:
     fields = parse_object(raw.decompressed())
     body = validate(fields, body_type)
     if fields.get("model") not in (None, served.name):
-        raise ApiError("model_not_found", f"This server has only the model {served.name}.", param="model")
+        raise ApiError("model_not_found", f"This server generates only with the model {served.name}.", param="model")
     return body
 
 

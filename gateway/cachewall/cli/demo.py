@@ -46,6 +46,7 @@ async def demo(folder: Path) -> list[Audit]:
     """Start the backend, and audit it bare and then behind a gateway that is set up in `folder`."""
     initialize(folder)
     config = load_config(folder / CONFIG_NAME)
+    config = replace(config, settings=replace(config.settings, models={"chat": config.settings.models["chat"]}))
     # Neither tenant is held, so that the timing check has its control and the salt alone is on trial.
     policies = {name: replace(policy, timing="auto") for name, policy in config.policies.items()}
     backend = replace(local_backend(config), api_key=None)  # Bare, it takes any key.

@@ -132,7 +132,8 @@ def _signals_wall(policy: Policy) -> Wall:
 def _timing_wall(policy: Policy, route: Route, isolation: Isolation) -> Wall:
     if policy.timing == "off":
         return Wall("off", "the tenant is trusted not to time its neighbours")
-    curve = isolation.deadlines.curve(route, "generation", counted=True)
+    work = "embeddings" if route.kind.dialects.keys() == {"embeddings"} else "generation"
+    curve = isolation.deadlines.curve(route, work, counted=True)
     basis_by_source = {
         "configuration": "the configured deadlines",
         "calibration": f"calibration up to {curve.points[-1].tokens:.0f} tokens, and by extrapolation beyond",
