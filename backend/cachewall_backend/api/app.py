@@ -204,6 +204,7 @@ class BackendApp:
             stats["prefill_workers"] = self._receiver.joined_workers
         if self._embeddings:
             stats["embeddings"] = self._embeddings.stats()
+            stats["caches_embeddings"] = False
         await reply.json(stats)
 
     async def _metrics(self, http: HttpRequest, reply: Reply) -> None:

@@ -112,7 +112,7 @@ def usage(
 def exposure(
     config: ConfigFile = DEFAULT_CONFIG, since: Since = None, until: Until = None, as_json: AsJson = False
 ) -> None:
-    """Show what crossed between tenants, and the price of isolation.
+    """Show what crossed between tenants, and what isolation costs.
 
     For each model it counts the cache hits that a tenant's own history does not explain, by whole days in UTC. It also
     lists the leading texts that three or more tenants send, which you may want to declare public.

@@ -86,6 +86,8 @@ def _partition_wall(policy: Policy, route: Route, status: RouteStatus, decision:
     cache_is_shared = f"the cache is shared by {route.kind.shared_by}"
     if decision.verdict == "operator's word":
         return Wall("dedicated", "on the operator's word that the account is this tenant's alone")
+    if decision.verdict == "no cache":
+        return Wall("not needed", "the bundled backend caches nothing of these requests; no probe tests that")
     if decision.verdict == "none":
         return Wall("none", f"{decision.reason}; {cache_is_shared}")
 

@@ -20,7 +20,7 @@ Level = Literal["exposed", "held", "sharing", "apart"]
 
 LEVELS: tuple[Level, ...] = ("exposed", "held", "sharing", "apart")  # worst first
 
-_VERDICTS = ("broken", "none", "unproven", "not served", "operator's word", "proven")  # worst first
+_VERDICTS = ("broken", "none", "unproven", "not served", "operator's word", "no cache", "proven")  # worst first
 _MAX_NAMED_MEMBERS = 20
 
 
@@ -121,7 +121,9 @@ def _level(worst: PartitionWall, route: Route, isolation: Isolation, group: Sequ
 
 def _label(wall: PartitionWall) -> str:
     """Sum a partition up in a few words, such as "salt, proven" or "marker broken, held"."""
-    if wall.verdict in PROVEN_VERDICTS:
+    if wall.verdict == "no cache":
+        label = wall.verdict
+    elif wall.verdict in PROVEN_VERDICTS:
         label = f"{wall.state}, {wall.verdict}"
     elif wall.state == "none":
         label = "no partition"

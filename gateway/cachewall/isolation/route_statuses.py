@@ -102,6 +102,7 @@ class RouteStatuses:
             router=has_router,
             disaggregated=route.upstream.kind == "sglang" and _may_be_disaggregated(replicas, capacities),
             capacity_unknown=self._lacks_a_reading(route, replicas),
+            uncached=dialect.name == "embeddings" and not has_router and _all_say_uncached(capacities),
         )
 
     def _is_salt_broken(self, route: Route, replicas: list[Replica], path: str) -> bool:
@@ -207,3 +208,9 @@ def _steady_counts(coverages: list[Coverage]) -> bool | None:
     if coverages and observed.count(True) == len(coverages):
         return True
     return None
+
+
+def _all_say_uncached(capacities: list[Capacity]) -> bool:
+    if not capacities or not all(capacity.readings for capacity in capacities):
+        return False
+    return all(reading.uncached_embeddings for capacity in capacities for reading in capacity.readings.values())

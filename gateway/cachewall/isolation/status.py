@@ -18,11 +18,11 @@ from cachewall.upstreams.routes import Route
 from cachewall.walls.door import Door
 
 Mechanism = Literal["salt", "marker", "none"]
-Verdict = Literal["proven", "operator's word", "unproven", "not served", "broken", "none"]
-Protection = Literal["exposed", "held", "dedicated", "proven"]
+Verdict = Literal["proven", "no cache", "operator's word", "unproven", "not served", "broken", "none"]
+Protection = Literal["exposed", "held", "dedicated", "uncached", "proven"]
 
-PROTECTIONS: tuple[Protection, ...] = ("exposed", "held", "dedicated", "proven")  # worst first
-PROVEN_VERDICTS: tuple[Verdict, ...] = ("proven", "operator's word")
+PROTECTIONS: tuple[Protection, ...] = ("exposed", "held", "dedicated", "uncached", "proven")  # worst first
+PROVEN_VERDICTS: tuple[Verdict, ...] = ("proven", "no cache", "operator's word")
 
 
 class Coverage(NamedTuple):
@@ -48,6 +48,7 @@ class RouteStatus:
     router: bool  # Some replica is a router in front of workers.
     disaggregated: bool  # It is SGLang, and prefill and decode may run on different workers.
     capacity_unknown: bool  # Some healthy replica has not yet been asked for its limits.
+    uncached: bool  # Every replica is the bundled backend, and says that it caches nothing on this path.
 
 
 class Decision(Struct, frozen=True):
@@ -62,7 +63,7 @@ class Decision(Struct, frozen=True):
 
     @property
     def proven(self) -> bool:
-        """Whether the partition is known to hold, by a proof or on the operator's word."""
+        """Whether the partition is known to hold, by a proof, for want of a cache, or on the operator's word."""
         return self.verdict in PROVEN_VERDICTS
 
     @property
@@ -72,6 +73,8 @@ class Decision(Struct, frozen=True):
             return "proven"
         if self.verdict == "operator's word":
             return "dedicated"
+        if self.verdict == "no cache":
+            return "uncached"
         return "held" if self.held else "exposed"
 
 
@@ -92,6 +95,8 @@ def decide(policy: Policy, route: Route, dialect: Dialect, status: RouteStatus, 
         judgement = _Judgement("none", "the tenant is only observed")
     elif not is_partitioned:
         judgement = _Judgement("none", "the policy turns the partition off")
+    elif status.uncached:
+        judgement = _Judgement("no cache", "the bundled backend caches nothing of these requests")
     else:
         judgement = _judge_by_proofs(dialect, status, form)
     is_proven = judgement.verdict in PROVEN_VERDICTS

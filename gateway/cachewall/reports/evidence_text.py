@@ -51,6 +51,8 @@ def partition_wall(partition: Json, policy: Policy, route: Route) -> Json:
     verdict = partition["verdict"]
     if verdict == "proven":
         detail = f"per {policy.cache.scope}, proven by the gateway's probes"
+    elif verdict == "no cache":
+        detail = "the operator's bundled backend caches nothing of these requests; no probe tests that"
     elif verdict == "operator's word":
         detail = "on the operator's word that the account is yours alone"
     else:

@@ -35,6 +35,7 @@ class Reading(Struct, frozen=True, kw_only=True):
     version: str = ""
     disaggregated: bool = False  # whether prefill and decode run on separate workers
     truncates: bool = False  # whether it cuts a long prompt short instead of refusing it
+    uncached_embeddings: bool = False  # whether it says that it keeps nothing of an input
     model: str = ""  # a digest of what it reports of its model and its chat template
     started: float = 0  # when its process began, by its own clock
 

@@ -100,6 +100,7 @@ async def _read_cachewall(server: EngineServer) -> Reading:
         advertised_tokens=_min_positive_of(models, "max_model_len"),
         pool_tokens=pool_tokens,
         version=_version_text(stats.get("version")),
+        uncached_embeddings=stats.get("caches_embeddings") is False,
         model=_digest(_model_names(models)),
         started=_min_positive_of(models, "created") or 0,
     )

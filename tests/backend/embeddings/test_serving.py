@@ -135,3 +135,14 @@ def test_erasing_an_owner_ends_its_requests(http):
         eventually(lambda: stats(http)["inputs"] > inputs_before)
         assert http.post("/erase", json={"cache_owner": "leaving"}).json() == {"erased_pages": 0}
         assert "erased" in reply.result().json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("is_bundled", "level"), [(True, "apart"), (False, "held")])
+def test_the_gateway_trusts_only_a_replica_that_says_it_has_no_cache(http, upstream, write, cleanup, is_bundled, level):
+    models = {"embed": {"upstream": "pool", "name": "served", "dialects": ["embeddings"]}}
+    url = str(http.base_url.join("/v1")) if is_bundled else upstream.url
+    deployment = write(url, kind="cachewall", settings={"models": models}, without=["probes"])
+    (deployment.folder / "upstream.key").write_text(KEY)
+    gateway = cleanup.enter_context(deployment.running())
+    eventually(lambda: gateway.gateway.probe_results.capacities)
+    eventually(lambda: gateway.status(model="embed")["level"] == level)
