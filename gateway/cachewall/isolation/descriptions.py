@@ -86,6 +86,8 @@ def _partition_wall(policy: Policy, route: Route, status: RouteStatus, decision:
     cache_is_shared = f"the cache is shared by {route.kind.shared_by}"
     if decision.verdict == "operator's word":
         return Wall("dedicated", "on the operator's word that the account is this tenant's alone")
+    if decision.verdict == "no cache":
+        return Wall("not needed", "the bundled backend caches nothing of these requests; no probe tests that")
     if decision.verdict == "none":
         return Wall("none", f"{decision.reason}; {cache_is_shared}")
 
@@ -132,7 +134,8 @@ def _signals_wall(policy: Policy) -> Wall:
 def _timing_wall(policy: Policy, route: Route, isolation: Isolation) -> Wall:
     if policy.timing == "off":
         return Wall("off", "the tenant is trusted not to time its neighbours")
-    curve = isolation.deadlines.curve(route, "generation", counted=True)
+    work = "embeddings" if route.kind.dialects.keys() == {"embeddings"} else "generation"
+    curve = isolation.deadlines.curve(route, work, counted=True)
     basis_by_source = {
         "configuration": "the configured deadlines",
         "calibration": f"calibration up to {curve.points[-1].tokens:.0f} tokens, and by extrapolation beyond",

@@ -35,6 +35,7 @@ class Reading(Struct, frozen=True, kw_only=True):
     version: str = ""
     disaggregated: bool = False  # whether prefill and decode run on separate workers
     truncates: bool = False  # whether it cuts a long prompt short instead of refusing it
+    uncached_embeddings: bool = False  # whether it says that it keeps nothing of an input
     model: str = ""  # a digest of what it reports of its model and its chat template
     started: float = 0  # when its process began, by its own clock
 
@@ -163,8 +164,17 @@ class ProbeResults:
         self.deliveries = mirror.open("deliveries", Delivery)  # by incident or step
         self.asked_probes = mirror.open("asked-probes", AskedProbe)  # by replica
         self.incidents = Incidents(
-            mirror.open("incidents", Incident), mirror.open("incident-steps", Step), self.quarantines, writer
+            mirror.open("incidents", Incident),
+            mirror.open("incident-steps", Step),
+            self.quarantines,
+            lambda replica: bool(self.caps_on(replica)),
+            writer,
         )
+
+    def caps_on(self, replica: str) -> dict[str, int]:
+        """Return the caps that boundary probes have put on a replica's door, by the keys of their results."""
+        outcomes = {key: self.boundaries.get(key) for key in self.boundaries if key.partition("\t")[0] == replica}
+        return {key: outcome.cap_tokens for key, outcome in outcomes.items() if outcome and outcome.cap_tokens}
 
     @property
     def generation(self) -> int:
