@@ -24,12 +24,18 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], ModelConfig]] = {  # by `model
 }
 
 # These must be left out, null or false.
-_UNSUPPORTED = ("attention_bias", "mlp_bias", "rope_interleaved", "use_bidirectional_attention", "quantization_config")
+_UNSUPPORTED = ("attention_bias", "mlp_bias", "rope_interleaved", "use_bidirectional_attention")
+
+# Older quantized checkpoints describe themselves in a file of their own.
+_METHOD_BY_FILE = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "ModelOpt"}
 
 
 def load_config(folder: Path) -> ModelConfig:
     """Read the configuration in a model's folder."""
     config_json = read_json(folder, "config.json")
+    for name, method in _METHOD_BY_FILE.items():
+        if (folder / name).exists() and not config_json.get("quantization_config"):
+            raise _already_quantized(method)
     generation_json = read_json(folder, "generation_config.json", required=False)
     return parse_config(config_json, generation_json)
 
@@ -55,12 +61,22 @@ def _refuse_unsupported(raw: Mapping[str, Any]) -> None:
         if "linear_attention" in (raw.get("layer_types") or ()) or "linear_num_key_heads" in raw:
             has = " (hybrid linear attention)"
         raise StartupError(f"this model has model_type = {model_type!r}{has}; supported: {', '.join(FAMILIES)}")
+    if quantization := raw.get("quantization_config"):
+        names = [quantization.get(key) for key in ("quant_method", "quant_algo", "format")]
+        raise _already_quantized(", ".join(str(name) for name in names if name) or "an unnamed method")
     for key in _UNSUPPORTED:
         if raw.get(key):
             raise StartupError(f"this model has {key} = {raw[key]!r}, which is not supported")
     for architecture in raw.get("architectures") or ():
         if not architecture.endswith("ForCausalLM"):
             raise StartupError(f"this model is a {architecture}; only causal language models are supported")
+
+
+def _already_quantized(method: str) -> StartupError:
+    return StartupError(
+        f"this checkpoint is already quantized ({method}), which is not supported; "
+        "give the original model, with --quantization int8 or int4"
+    )
 
 
 def _check_activation(raw: Mapping[str, Any], config: ModelConfig) -> None:

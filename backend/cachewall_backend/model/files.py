@@ -11,6 +11,7 @@ from cachewall_backend.errors import StartupError
 SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
+    "*quant*_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

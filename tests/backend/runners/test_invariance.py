@@ -24,7 +24,7 @@ def samples_of(model, prompt, rng=None):
         run_until_idle(engine)
         for _ in range(rng.randrange(11)):
             submit(
-                engine, rng.choices(range(500), k=rng.randint(1, 40)), rng.randint(1, 30), "other", "other", logprobs=9
+                engine, rng.choices(range(250), k=rng.randint(1, 40)), rng.randint(1, 30), "other", "other", logprobs=9
             )
     request, outputs = submit(engine, prompt, OUTPUT_TOKENS, logprobs=5, temperature=1, seed=1)
     while len(outputs) < OUTPUT_TOKENS:
