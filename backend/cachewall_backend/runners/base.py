@@ -35,7 +35,7 @@ class Step(NamedTuple):
 class StepResult(NamedTuple):
     """The output of one forward pass."""
 
-    logits: Tensor  # after the last token of each span
+    logits: Tensor  # after the last token of each span. The next step may overwrite them.
     faults: Tensor | None = None  # by span, where the kernels check ownership: not 0 if its logits must not be used
 
 

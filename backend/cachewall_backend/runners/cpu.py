@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cachewall_backend.errors import InvariantError
 from cachewall_backend.kernels.cpu.layout import LANES, SPAN, STEP
 from cachewall_backend.kernels.cpu.rows import route
 from cachewall_backend.kernels.cpu.threads import run_operations
@@ -52,7 +53,7 @@ class CpuModel:
 class _Mixture(NamedTuple):
     """A layer's experts."""
 
-    routing: Operations  # which leaves the normalized rows in `inputs`, and their scores in `_scores`
+    routing: Operations  # which leaves the normalized rows in `inputs`, and their scores in `scores`
     experts: list[Operations]
 
 
@@ -70,44 +71,45 @@ class CpuRunner:
         config = model.config
         self.store = KVStore(config.kv, limits.pages, model.dtype, model.device)
         self._config = config
+        self._limits = limits
         self._weights = model.packed
         self._threads = min(torch.get_num_threads(), numba.get_num_threads())
-        self._buffers = Buffers(config, limits.step_tokens, self._threads)
+        self._buffers = Buffers(config, model.packed, limits, self._threads)
         self._step = np.zeros(1, STEP)
         self._ropes = {
             rope: np.array([rope.frequencies, rope.long_frequencies, rope.amplitudes], np.float32)
             for rope in self._buffers.rotations
         }
-        router_width = max(layer.router.out_width if layer.router else 0 for layer in model.packed.layers)
-        self._scores = np.zeros((limits.step_tokens, router_width), np.float32)
         self._builder = OperationBuilder(config, self._buffers)
         self._all_rows, self._last_rows = self._list_stages()
-        self._head = self._builder.logits(model.packed.norm, model.packed.head)
+        joined = _Stage(join(self._all_rows[-1].operations, self._last_rows[0].operations), self._last_rows[0].mixture)
+        self._decoding = [*self._all_rows[:-1], joined, *self._last_rows[1:]]
 
     def run(self, step: Step) -> StepResult:
         """Compute a step, or raise `OwnershipError` before touching a page."""
         access = StepAccess(self.store, step.spans)
+        row_count = sum(span.length for span in access.spans)
+        if not len(step.tokens) == row_count <= self._limits.step_tokens or len(step.spans) > self._limits.sequences:
+            raise InvariantError("a step does not fit its spans or the buffers")  # The kernels check no bounds.
         spans, tables = _describe(access)
         self._step[0] = (0, len(spans), spans.ctypes.data, tables.ctypes.data)
         self._set_rotations(access)
         embeddings = self._weights.embedding.rows(np.array(step.tokens)).ravel()
         np.multiply(embeddings, np.float32(self._config.embedding_scale), self._buffers.hidden[: len(embeddings)])
 
-        self._run_stages(self._all_rows, len(step.tokens))
+        if len(step.tokens) == len(spans):
+            self._run_stages(self._decoding, len(spans))
+        else:
+            self._run_stages(self._all_rows, len(step.tokens))
+            self._keep_last_rows(spans)
+            self._run_stages(self._last_rows, len(spans))
         for span in access.spans:
             self.store.record_write(span)
-        if len(step.tokens) > len(spans):
-            self._keep_last_rows(spans)
-        self._run_stages(self._last_rows, len(spans))
-
-        logits = np.empty((len(spans), self._weights.head.out_width), np.float32)
-        self._head["target"][1:] = logits.ctypes.data
-        self._run(self._head, len(spans))
-        return StepResult(torch.from_numpy(logits[:, : self._config.vocab_size]))
+        return StepResult(torch.from_numpy(self._buffers.logits[: len(spans), : self._config.vocab_size]))
 
     def scratch(self) -> list[Tensor]:
         """Return the buffers that keep something of the last steps."""
-        return [torch.from_numpy(buffer) for buffer in (*self._buffers.all, self._scores)]
+        return [torch.from_numpy(buffer) for buffer in self._buffers.all]
 
     def _list_stages(self) -> tuple[list[_Stage], list[_Stage]]:
         """Return the stages up to the last layer's keys and values, and the rest, which only last tokens need."""
@@ -128,13 +130,13 @@ class CpuRunner:
                 pending = []
             else:
                 pending.append(builder.mlp(layer))
-        return all_rows, [*stages, _Stage(join(*pending))]
+        return all_rows, [*stages, _Stage(join(*pending, builder.logits(self._weights.norm, self._weights.head)))]
 
     def _mixture(self, layer: PackedLayer) -> _Mixture | None:
         if layer.router is None:
             return None
         builder = self._builder
-        routing = join(builder.norm(layer.mlp_norm, layer.router), builder.matmul(layer.router, self._scores))
+        routing = join(builder.norm(layer.mlp_norm, layer.router), builder.matmul(layer.router, self._buffers.scores))
         return _Mixture(routing, [builder.expert(*pair) for pair in zip(layer.gate_up, layer.down, strict=True)])
 
     def _set_rotations(self, access: StepAccess) -> None:
@@ -169,7 +171,7 @@ class CpuRunner:
         normalized = inputs.copy()
         chosen = np.empty((row_count, experts.per_token), np.int64)
         shares = np.empty(chosen.shape, np.float32)
-        route(self._scores, experts.total, experts.normalizes, chosen, shares)
+        route(self._buffers.scores, experts.total, experts.normalizes, chosen, shares)
         for expert in np.unique(chosen):
             members, ranks = np.nonzero(chosen == expert)
             inputs[: len(members)] = normalized[members]

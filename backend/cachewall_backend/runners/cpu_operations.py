@@ -12,15 +12,17 @@ from cachewall_backend.kernels.cpu.native import Kernel, compiled_operation
 from cachewall_backend.kernels.cpu.packing import Arena, PackedMatrix
 from cachewall_backend.kernels.cpu.simd import HAS_AVX512
 from cachewall_backend.model.architecture import LayerConfig, ModelConfig
-from cachewall_backend.runners.cpu_weights import PackedLayer
+from cachewall_backend.runners.base import Limits
+from cachewall_backend.runners.cpu_weights import PackedLayer, PackedWeights
 
 Operations = Any  # an array of `OPERATION`. It holds addresses, so the buffers and the weights must outlive it.
 
 
 class Buffers:
-    """The flat arrays of floats that every step reuses."""
+    """The arrays of floats that every step reuses."""
 
-    def __init__(self, config: ModelConfig, step_tokens: int, threads: int) -> None:
+    def __init__(self, config: ModelConfig, weights: PackedWeights, limits: Limits, threads: int) -> None:
+        step_tokens = limits.step_tokens
         arena = Arena()
         self.all: list[Any] = []
 
@@ -36,6 +38,9 @@ class Buffers:
         self.rounded = allocate(step_tokens * in_width)  # the same, for a quantized weight
         self.projected = allocate((step_tokens + 1) * projected_width)  # Attention reads a little past the last row.
         self.outputs = allocate(step_tokens * config.hidden_size)  # that are not simply added to the residual stream
+        router_width = max(layer.router.out_width if layer.router else 0 for layer in weights.layers)
+        self.scores = allocate(step_tokens * router_width).reshape(step_tokens, router_width)  # of the experts
+        self.logits = allocate(limits.sequences * weights.head.out_width).reshape(limits.sequences, -1)
         self.attention = allocate(threads * scratch_floats(config.query_heads, config.kv.head_dim))
         self.rotations = {
             rope: allocate(step_tokens * config.kv.head_dim) for rope in {layer.rope for layer in config.layers}
@@ -90,10 +95,11 @@ class OperationBuilder:
         return join(self._round(gate_up), self._activate(gate_up, down), self.matmul(down, self._buffers.outputs))
 
     def logits(self, norm: Any, head: PackedMatrix) -> Operations:
-        """Compute the logits. The caller sets the target of all operations but the first."""
-        operations = [self.norm(norm, head), self.matmul(head, 0)]
-        if self._config.logit_cap:
-            operations.append(_operation(rows.cap_rows, out_width=head.out_width, cap=self._config.logit_cap))
+        """Compute the logits of the residual stream."""
+        logits, cap = self._buffers.logits, self._config.logit_cap
+        operations = [self.norm(norm, head), self.matmul(head, logits)]
+        if cap:
+            operations.append(_operation(rows.cap_rows, target=logits, out_width=head.out_width, cap=cap))
         return join(*operations)
 
     def norm(self, weight: Any, next_matrix: PackedMatrix) -> Operations:

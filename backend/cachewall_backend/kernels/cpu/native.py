@@ -85,6 +85,10 @@ def _emit_call_operation(builder: Any, function: Any, *arguments: Any) -> None:
     builder.call(builder.inttoptr(function, function_type.as_pointer()), arguments)
 
 
+def _emit_replace(builder: Any, at: Any, expected: Any, new: Any) -> Any:
+    return builder.extract_value(builder.cmpxchg(at, expected, new, "acq_rel", "acquire"), 1)
+
+
 def _emit_sleep(builder: Any, microseconds: Any) -> None:
     emit_call(builder, "usleep", ir.IntType(32), builder.trunc(microseconds, ir.IntType(32)))
 
@@ -95,7 +99,8 @@ _bytes_at = _pointer_maker(types.voidptr, ir.IntType(8))
 call_operation = define_intrinsic(types.void, 5, _emit_call_operation)
 sleep = define_intrinsic(types.void, 1, _emit_sleep)
 atomic_load = define_intrinsic(types.int64, 1, lambda builder, at: builder.load_atomic(at, "acquire", 8))
-atomic_increment = define_intrinsic(  # It returns the value before.
+atomic_replace = define_intrinsic(types.boolean, 3, _emit_replace)  # if the value is as expected; returns whether
+atomic_increment = define_intrinsic(
     types.int64, 1, lambda builder, at: builder.atomic_rmw("add", at, ir.IntType(64)(1), "acq_rel")
 )
 

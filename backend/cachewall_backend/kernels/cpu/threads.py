@@ -1,7 +1,7 @@
 """Running a list of operations on several threads, with one hand-over from Python for all of them.
 
-The parts of all operations are numbered in order. A thread takes the next number, waits until the operations before
-that part are done, and runs it. No part waits for a later one, so any number of threads finishes the list.
+The parts of all operations are numbered in order. A thread waits until the operations before the next part are done,
+and only then takes it. So a thread that is waiting holds nothing, and the others go on if the system pauses it.
 """
 
 import threading
@@ -14,6 +14,7 @@ from cachewall_backend.kernels.cpu.layout import OPERATION
 from cachewall_backend.kernels.cpu.native import (
     atomic_increment,
     atomic_load,
+    atomic_replace,
     call_operation,
     integers_at,
     kernel,
@@ -21,35 +22,36 @@ from cachewall_backend.kernels.cpu.native import (
 )
 
 _LOCK = threading.Lock()  # Numba's simplest thread pool aborts if two threads enter it.
-_CACHE_LINE_PAIR = 128  # bytes, that keep the two counters apart
-_SPINS = 400_000  # about 0.1 ms, after which a waiting thread leaves its core to whoever it is waiting for
+_SPINS = 50_000  # about 0.1 ms, after which a waiting thread leaves its core to whoever it is waiting for
 _SLEEP_US = 20
 _OPERATION_BYTES = OPERATION.itemsize
 
 
 def run_operations(operations: Any, step: Any, threads: int) -> None:
     """Run the operations in order, each split into a part for each thread."""
-    counters = np.zeros(2 * _CACHE_LINE_PAIR, np.uint8)
+    counters = np.zeros(32, np.int64)[16:]  # Nothing else is in their cache line.
     with _LOCK:
         _run_on_threads(operations.ctypes.data, len(operations), step.ctypes.data, threads, counters.ctypes.data)
 
 
 @kernel
 def _run_parts(operations_at: int, count: int, step_at: int, parts: int, counters_at: int) -> None:
-    taken = integers_at(counters_at)
-    done = integers_at(counters_at + _CACHE_LINE_PAIR)
+    taken, done = integers_at(counters_at), integers_at(counters_at + 8)
+    spins = 0
     while True:
-        index, part = divmod(atomic_increment(taken), parts)
+        number = atomic_load(taken)
+        index, part = divmod(number, parts)
         if index >= count:
             return
-        spins = 0
-        while atomic_load(done) < index * parts:
+        if atomic_load(done) < index * parts:
             spins += 1
             if spins > _SPINS:
                 sleep(_SLEEP_US)
-        operation_at = operations_at + index * _OPERATION_BYTES
-        call_operation(integers_at(operation_at)[0], operation_at, step_at, part, parts)
-        atomic_increment(done)
+        elif atomic_replace(taken, number, number + 1):
+            operation_at = operations_at + index * _OPERATION_BYTES
+            call_operation(integers_at(operation_at)[0], operation_at, step_at, part, parts)
+            atomic_increment(done)
+            spins = 0
 
 
 @kernel(parallel=True)
