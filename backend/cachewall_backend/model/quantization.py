@@ -53,7 +53,7 @@ def dense(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """Return a matrix as floats."""
     if isinstance(matrix, Tensor):
         return matrix.to(dtype)
-    groups = matrix.integers().unflatten(-1, (-1, GROUP))
+    groups = matrix.integers().view(*matrix.scales.shape, GROUP)
     return (groups * matrix.scales.float()[..., None]).flatten(-2).to(dtype)
 
 

@@ -4,6 +4,7 @@ It is batch-invariant: a token's logits are the same bit for bit, whatever else 
 """
 
 import platform
+from array import array
 from typing import Any, NamedTuple
 
 import numba
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.kernels.cpu.layout import LANES, SPAN, STEP
+from cachewall_backend.kernels.cpu.layout import LANES, SPAN
 from cachewall_backend.kernels.cpu.rows import route
-from cachewall_backend.kernels.cpu.threads import run_operations
+from cachewall_backend.kernels.cpu.threads import address_of, run_operations
 from cachewall_backend.memory.store import KVStore, StepAccess
 from cachewall_backend.model.architecture import Experts
 from cachewall_backend.model.weights import Weights
@@ -75,11 +76,7 @@ class CpuRunner:
         self._weights = model.packed
         self._threads = min(torch.get_num_threads(), numba.get_num_threads())
         self._buffers = Buffers(config, model.packed, limits, self._threads)
-        self._step = np.zeros(1, STEP)
-        self._ropes = {
-            rope: np.array([rope.frequencies, rope.long_frequencies, rope.amplitudes], np.float32)
-            for rope in self._buffers.rotations
-        }
+        self._step_fields: list[int] = []  # those of `STEP` after the number of rows
         self._builder = OperationBuilder(config, self._buffers)
         self._all_rows, self._last_rows = self._list_stages()
         joined = _Stage(join(self._all_rows[-1].operations, self._last_rows[0].operations), self._last_rows[0].mixture)
@@ -88,24 +85,20 @@ class CpuRunner:
     def run(self, step: Step) -> StepResult:
         """Compute a step, or raise `OwnershipError` before touching a page."""
         access = StepAccess(self.store, step.spans)
-        row_count = sum(span.length for span in access.spans)
-        if not len(step.tokens) == row_count <= self._limits.step_tokens or len(step.spans) > self._limits.sequences:
-            raise InvariantError("a step does not fit its spans or the buffers")  # The kernels check no bounds.
+        self._check_bounds(step)
         spans, tables = _describe(access)
-        self._step[0] = (0, len(spans), spans.ctypes.data, tables.ctypes.data)
-        self._set_rotations(access)
-        embeddings = self._weights.embedding.rows(np.array(step.tokens)).ravel()
-        np.multiply(embeddings, np.float32(self._config.embedding_scale), self._buffers.hidden[: len(embeddings)])
-
-        if len(step.tokens) == len(spans):
-            self._run_stages(self._decoding, len(spans))
+        tokens = array("q", step.tokens)
+        span_count = len(step.spans)
+        self._step_fields = [span_count, address_of(spans), address_of(tables), address_of(tokens)]
+        if len(step.tokens) == span_count:
+            self._run_stages(self._decoding, span_count)
         else:
             self._run_stages(self._all_rows, len(step.tokens))
-            self._keep_last_rows(spans)
-            self._run_stages(self._last_rows, len(spans))
+            self._keep_last_rows(np.frombuffer(spans, SPAN))
+            self._run_stages(self._last_rows, span_count)
         for span in access.spans:
             self.store.record_write(span)
-        return StepResult(torch.from_numpy(self._buffers.logits[: len(spans), : self._config.vocab_size]))
+        return StepResult(torch.from_numpy(self._buffers.logits[:span_count, : self._config.vocab_size]))
 
     def scratch(self) -> list[Tensor]:
         """Return the buffers that keep something of the last steps."""
@@ -116,7 +109,7 @@ class CpuRunner:
         builder = self._builder
         all_rows: list[_Stage] = []
         stages: list[_Stage] = []
-        pending: list[Operations] = []
+        pending = [builder.start(self._weights.embedding)]
         pools = self.store.data.numpy()
         for layer, settings, pool in zip(self._weights.layers, self._config.layers, pools, strict=True):
             pending.append(builder.write_kv(layer, settings, pool))
@@ -139,16 +132,13 @@ class CpuRunner:
         routing = join(builder.norm(layer.mlp_norm, layer.router), builder.matmul(layer.router, self._buffers.scores))
         return _Mixture(routing, [builder.expert(*pair) for pair in zip(layer.gate_up, layer.down, strict=True)])
 
-    def _set_rotations(self, access: StepAccess) -> None:
-        positions: list[int] = []
-        long_rows: list[int] = []
-        for span in access.spans:
-            positions += range(span.start, span.end)
-            long_rows += [int(span.is_long)] * span.length
-        for rope, table in self._ropes.items():
-            angles = (np.array(positions, np.float32)[:, None] * table[long_rows]).astype(np.float64)
-            rotations = np.concatenate([np.cos(angles) * table[2], np.sin(angles) * table[2]], 1)
-            self._buffers.rotations[rope][: rotations.size] = rotations.ravel()
+    def _check_bounds(self, step: Step) -> None:
+        """Raise if a step would reach beyond a buffer or the embeddings, since the kernels check no bounds."""
+        row_count = sum(span.length for span in step.spans)
+        if not len(step.tokens) == row_count <= self._limits.step_tokens or len(step.spans) > self._limits.sequences:
+            raise InvariantError("a step does not fit its spans or the buffers")
+        if not 0 <= min(step.tokens) <= max(step.tokens) < self._config.vocab_size:
+            raise InvariantError("a step has a token that the model does not")
 
     def _run_stages(self, stages: list[_Stage], row_count: int) -> None:
         for operations, mixture in stages:
@@ -157,8 +147,7 @@ class CpuRunner:
                 self._mix_experts(mixture, self._config.experts, row_count)
 
     def _run(self, operations: Operations, row_count: int) -> None:
-        self._step["rows"] = row_count
-        run_operations(operations, self._step, self._threads)
+        run_operations(operations, array("q", [row_count, *self._step_fields]), self._threads)
 
     def _mix_experts(self, mixture: _Mixture, experts: Experts, row_count: int) -> None:
         """Add each token's experts to the residual stream, always in the order of their numbers."""
@@ -191,13 +180,12 @@ class CpuRunner:
         spans["first_row"] = np.arange(len(spans))
 
 
-def _describe(access: StepAccess) -> tuple[Any, Any]:
-    """Return the records of the spans that `access` has checked, and their pages."""
-    spans = []
-    pages: list[int] = []
+def _describe(access: StepAccess) -> tuple["array[int]", "array[int]"]:
+    """Return the `SPAN` records of the spans that `access` has checked, and their pages."""
+    spans, pages = array("q"), array("q")
     row_count = 0
     for span in access.spans:
-        spans.append((span.start, span.end, row_count, len(pages)))
-        pages += [ref.page for ref in span.block_table]
+        spans.extend((span.start, span.end, row_count, len(pages), span.is_long))
+        pages.extend([ref.page for ref in span.block_table])
         row_count += span.length
-    return np.array(spans, SPAN), np.array(pages, np.int64)
+    return spans, pages

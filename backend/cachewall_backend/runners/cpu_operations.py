@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cachewall_backend.kernels.cpu import rows
+from cachewall_backend.kernels.cpu import inputs, rows
 from cachewall_backend.kernels.cpu.attention import attend, scratch_floats
 from cachewall_backend.kernels.cpu.layout import OPERATION
 from cachewall_backend.kernels.cpu.matmul import matmul_for
@@ -42,8 +42,10 @@ class Buffers:
         self.scores = allocate(step_tokens * router_width).reshape(step_tokens, router_width)  # of the experts
         self.logits = allocate(limits.sequences * weights.head.out_width).reshape(limits.sequences, -1)
         self.attention = allocate(threads * scratch_floats(config.query_heads, config.kv.head_dim))
-        self.rotations = {
-            rope: allocate(step_tokens * config.kv.head_dim) for rope in {layer.rope for layer in config.layers}
+        ropes = {layer.rope for layer in config.layers}
+        self.rotations = {rope: allocate(step_tokens * config.kv.head_dim) for rope in ropes}
+        self.rope_tables = {  # They hold nothing of a request, and are not among `all`.
+            rope: np.array([rope.frequencies, rope.long_frequencies, rope.amplitudes], np.float32) for rope in ropes
         }
 
 
@@ -53,6 +55,18 @@ class OperationBuilder:
     def __init__(self, config: ModelConfig, buffers: Buffers) -> None:
         self._config = config
         self._buffers = buffers
+
+    def start(self, embedding: PackedMatrix) -> Operations:
+        """Put the tokens' embeddings in the residual stream, and work out their rotations."""
+        config, buffers = self._config, self._buffers
+        fields = {"bits": embedding.bits, "out_width": config.hidden_size, "scale": config.embedding_scale}
+        operations = [_operation(inputs.embed, weight=embedding.data, target=buffers.hidden, **fields)]
+        for rope, target in buffers.rotations.items():
+            table = buffers.rope_tables[rope]
+            operations.append(
+                _operation(inputs.set_rotations, weight=table, target=target, head_dim=config.kv.head_dim)
+            )
+        return join(*operations)
 
     def write_kv(self, layer: PackedLayer, settings: LayerConfig, pool: Any) -> Operations:
         """Compute the queries, keys and values, and write the last two to the pages."""
@@ -65,7 +79,7 @@ class OperationBuilder:
             bias=layer.qkv_bias,
             rotations=buffers.rotations[settings.rope],
             eps=config.norm_eps,
-            query_scale=config.attention_scale,
+            scale=config.attention_scale,
         )
         return join(self.norm(layer.attention_norm, layer.qkv), self.matmul(layer.qkv, buffers.projected), writing)
 

@@ -69,9 +69,10 @@ def decode_heads(
             block_heads = min(HEADS_AT_ONCE, end_head - block, (kv_head + 1) * group_size - block)
             block_sums_at = sums_at + block * HEADS_AT_ONCE * LANES
             keys_at = page_at + kv_head * dim
+            values_at = keys_at + kv_heads * dim
             if block == first_head or block % group_size == 0:
                 for d in range(0, dim, LANES):
-                    _prefetch_column(pool, keys_at + d + to_next_page, slot_width)
+                    _prefetch_share(pool, keys_at + to_next_page, slot_width, d, dim)
                     transpose(pool, (keys_at + d, slot_width, d * LANES), scratch)
             queries = (qkv, queries_at + block * dim, dim, 1)
             _score_keys(queries, (scratch, 0, LANES, dim), (scratch, scores_at), broadcast(0))
@@ -100,10 +101,9 @@ def decode_heads(
                 scratch[weight_sums_at + block + place] = weight_sum
 
             for d in range(0, dim, LANES):
-                values_at = keys_at + kv_heads * dim + d
-                _prefetch_column(pool, values_at + to_next_page, slot_width)
+                _prefetch_share(pool, values_at + to_next_page, slot_width, d, dim)
                 sums = (scratch, block_sums_at + d * sums_per_vector)
-                values = (pool, values_at, slot_width, page_tokens)
+                values = (pool, values_at + d, slot_width, page_tokens)
                 _add_weighted_values((scratch, scores_at, LANES, 1), values, sums, broadcast(1))
 
             if page == page_count - 1:
@@ -116,7 +116,8 @@ def decode_heads(
 
 
 @inlined
-def _prefetch_column(pool: Pointer, start: int, slot_width: int) -> None:
-    """Ask for the same cache line of each slot of a page."""
-    for token in range(PAGE_TOKENS):
-        prefetch(pool, start + token * slot_width)
+def _prefetch_share(pool: Pointer, head_at: int, slot_width: int, d: int, dim: int) -> None:
+    """Ask for some slots of a page's head. The calls for each vector `d` of a head cover them all, in their order."""
+    for token in range(d * PAGE_TOKENS // dim, (d + LANES) * PAGE_TOKENS // dim):
+        for i in range(0, dim, LANES):
+            prefetch(pool, head_at + token * slot_width + i)

@@ -21,6 +21,8 @@ OPERATION = np.dtype(
         ("rounded", np.int64),  # where the target's rows also go as integers, for a quantized weight; or 0
         ("eps", np.float64),
         ("gelu", np.int64),
+        ("scale", np.float64),  # of embeddings, or of queries
+        ("bits", np.int64),  # of the embeddings
         # The others are for attention.
         ("pool", np.int64),  # one layer of the KV store. A slot has one token's keys and then its values.
         ("bias", np.int64),
@@ -31,7 +33,6 @@ OPERATION = np.dtype(
         ("head_dim", np.int64),
         ("window", np.int64),  # These two are 0 for none.
         ("cap", np.float64),
-        ("query_scale", np.float64),
     ]
 )
 
@@ -41,6 +42,7 @@ STEP = np.dtype(
         ("span_count", np.int64),
         ("spans", np.int64),
         ("tables", np.int64),  # the pages of all the spans' block tables, end to end
+        ("tokens", np.int64),
     ]
 )
 
@@ -50,5 +52,6 @@ SPAN = np.dtype(
         ("end", np.int64),
         ("first_row", np.int64),
         ("first_page", np.int64),  # where its block table starts in `tables`
+        ("is_long", np.int64),  # 1 if it is rotated by the frequencies of a long sequence
     ]
 )

@@ -8,8 +8,8 @@ from functools import cache
 
 from cachewall_backend.kernels.cpu.layout import GROUP_WORDS, LANES, OPERATION, STEP
 from cachewall_backend.kernels.cpu.native import Kernel, records_at
-from cachewall_backend.kernels.cpu.packing import GROUP
-from cachewall_backend.kernels.cpu.tiles import SCALES_BYTES, multiply_tile
+from cachewall_backend.kernels.cpu.packing import GROUP, SCALES_BYTES
+from cachewall_backend.kernels.cpu.tiles import multiply_tile
 
 _BLOCK_ROWS = 96  # of the input, which stay in the cache while the panels go by
 _ONE_ROW_PANELS = 2

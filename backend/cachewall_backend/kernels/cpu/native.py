@@ -9,6 +9,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
 Pointer = Any  # to floats or integers. Indexing one checks no bounds.
@@ -93,9 +94,10 @@ def _emit_sleep(builder: Any, microseconds: Any) -> None:
     emit_call(builder, "usleep", ir.IntType(32), builder.trunc(microseconds, ir.IntType(32)))
 
 
-floats_at = _pointer_maker(types.CPointer(types.float32), ir.FloatType())
-integers_at = _pointer_maker(types.CPointer(types.int64), ir.IntType(64))
-_bytes_at = _pointer_maker(types.voidptr, ir.IntType(8))
+floats_at = _pointer_maker(CPointer(types.float32), ir.FloatType())
+integers_at = _pointer_maker(CPointer(types.int64), ir.IntType(64))
+bytes_at = _pointer_maker(CPointer(types.int8), ir.IntType(8))
+_untyped_at = _pointer_maker(types.voidptr, ir.IntType(8))
 call_operation = define_intrinsic(types.void, 5, _emit_call_operation)
 sleep = define_intrinsic(types.void, 1, _emit_sleep)
 atomic_load = define_intrinsic(types.int64, 1, lambda builder, at: builder.load_atomic(at, "acquire", 8))
@@ -108,4 +110,4 @@ atomic_increment = define_intrinsic(
 @inlined
 def records_at(address: int, count: int, dtype: Any) -> Any:
     """Return the array of records at an address."""
-    return numba.carray(_bytes_at(address), count, dtype)
+    return numba.carray(_untyped_at(address), count, dtype)

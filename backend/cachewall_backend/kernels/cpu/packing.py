@@ -14,9 +14,9 @@ from torch import Tensor
 from cachewall_backend.kernels.cpu.layout import LANES
 
 GROUP = 32
+SCALES_BYTES = 2 * LANES  # at the start of a block
 _CACHE_LINE = 64
 _ARENA_BYTES = 64 * 2**20
-_INT8_BLOCK = np.dtype([("scales", np.float16, LANES), ("values", np.int8, (GROUP // 2, LANES, 2))])
 
 
 class Arena:
@@ -49,15 +49,6 @@ class PackedMatrix(NamedTuple):
     in_width: int
     out_width: int  # with the padding
 
-    def rows(self, numbers: Any) -> Any:
-        """Return some rows of a matrix of 16 or 8 bits, as floats."""
-        panels, lanes = np.divmod(numbers, LANES)
-        if self.bits == 16:
-            return self.data.view(np.float16).reshape(-1, self.in_width, LANES)[panels, :, lanes].astype(np.float32)
-        blocks = self.data.view(_INT8_BLOCK).reshape(-1, self.in_width // GROUP)
-        scales = blocks["scales"][panels, :, lanes].astype(np.float32)
-        return blocks["values"][panels, :, :, lanes] * scales[:, :, None, None]
-
 
 def pack_floats(weight: Tensor, arena: Arena) -> PackedMatrix:
     """Pack a matrix in fp16."""
@@ -79,4 +70,4 @@ def pack_integers(integers: Tensor, scales: Tensor, bits: int, arena: Arena) -> 
 def _panels(matrix: Tensor) -> Tensor:
     if len(matrix) % LANES:
         matrix = torch.cat([matrix, matrix.new_zeros(-len(matrix) % LANES, matrix.shape[1])])
-    return matrix.unflatten(0, (-1, LANES))
+    return matrix.reshape(-1, LANES, matrix.shape[1])

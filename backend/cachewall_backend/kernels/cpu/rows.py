@@ -173,7 +173,7 @@ def _rotate_row(operation: Record, row: int) -> None:
             for i in range(0, dim, LANES):
                 weights = load(norms, i if is_query else dim + i)
                 store(qkv, head_at + i, multiply(multiply(load(qkv, head_at + i), inverse_rms), weights))
-        scale = broadcast(operation.query_scale if is_query else 1.0)
+        scale = broadcast(operation.scale if is_query else 1.0)
         for i in range(0, half, LANES):
             low = multiply(load(qkv, head_at + i), scale)
             high = multiply(load(qkv, head_at + half + i), scale)

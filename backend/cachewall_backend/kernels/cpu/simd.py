@@ -160,6 +160,11 @@ def _emit_pointer(builder: Any, data: Any, index: Any, pointee_type: Any) -> Any
     return builder.bitcast(builder.gep(data, [index]), pointee_type.as_pointer())
 
 
+load_one_fp16 = define_intrinsic(
+    types.float32,
+    2,
+    lambda builder, data, at: builder.fpext(emit_load_as(builder, data, at, ir.HalfType()), ir.FloatType()),
+)
 load = define_intrinsic(_VECTOR, 2, emit_load)
 load_broadcast = define_intrinsic(_VECTOR, 2, emit_load_broadcast)
 store = define_intrinsic(types.void, 3, emit_store)

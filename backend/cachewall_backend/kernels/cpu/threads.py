@@ -5,9 +5,9 @@ and only then takes it. So a thread that is waiting holds nothing, and the other
 """
 
 import threading
+from array import array
 from typing import Any
 
-import numpy as np
 from numba import prange
 
 from cachewall_backend.kernels.cpu.layout import OPERATION
@@ -22,16 +22,22 @@ from cachewall_backend.kernels.cpu.native import (
 )
 
 _LOCK = threading.Lock()  # Numba's simplest thread pool aborts if two threads enter it.
+_COUNTERS = array("q", [0, 0])  # of the parts that are taken, and of those that are done
 _SPINS = 50_000  # about 0.1 ms, after which a waiting thread leaves its core to whoever it is waiting for
 _SLEEP_US = 20
 _OPERATION_BYTES = OPERATION.itemsize
 
 
-def run_operations(operations: Any, step: Any, threads: int) -> None:
-    """Run the operations in order, each split into a part for each thread."""
-    counters = np.zeros(32, np.int64)[16:]  # Nothing else is in their cache line.
+def run_operations(operations: Any, step: "array[int]", threads: int) -> None:
+    """Run the operations in order, each split into a part for each thread. `step` has the fields of a `STEP`."""
     with _LOCK:
-        _run_on_threads(operations.ctypes.data, len(operations), step.ctypes.data, threads, counters.ctypes.data)
+        _COUNTERS[0] = _COUNTERS[1] = 0
+        _run_on_threads(operations.ctypes.data, len(operations), address_of(step), threads, address_of(_COUNTERS))
+
+
+def address_of(integers: "array[int]") -> int:
+    """Return where an array's values are, for as long as it does not grow."""
+    return integers.buffer_info()[0]
 
 
 @kernel

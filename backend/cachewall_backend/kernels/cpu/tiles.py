@@ -9,10 +9,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
 from cachewall_backend.kernels.cpu.layout import GROUP_WORDS, LANES
-from cachewall_backend.kernels.cpu.packing import GROUP
+from cachewall_backend.kernels.cpu.packing import GROUP, SCALES_BYTES
 from cachewall_backend.kernels.cpu.simd import (
     constant_vector,
     emit_fma,
@@ -24,7 +25,6 @@ from cachewall_backend.kernels.cpu.simd import (
     emit_store,
 )
 
-SCALES_BYTES = 2 * LANES
 _CACHE_LINE = 64
 _PAIRS_AT_ONCE = 4
 
@@ -34,7 +34,7 @@ _SUMS = ir.VectorType(_INT32, LANES)
 _PAIRS_8, _PAIRS_16, _PAIRS_32 = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16, 32))
 
 
-@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+@intrinsic(prefer_literal=True)
 def multiply_tile(_: Any, bits: Any, rows: Any, panels: Any, addresses: Any, sizes: Any) -> Any:
     """Compute one tile. The first three arguments must be constants.
 
@@ -51,7 +51,7 @@ def multiply_tile(_: Any, bits: Any, rows: Any, panels: Any, addresses: Any, siz
         _Tile(builder, rows.literal_value, panels.literal_value, arguments).emit(bits.literal_value)
         return context.get_dummy_value()
 
-    return types.void(bits, rows, panels, types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 8)), generate
+    return types.void(bits, rows, panels, UniTuple(types.int64, 3), UniTuple(types.int64, 8)), generate
 
 
 class _Tile:
