@@ -101,11 +101,14 @@ def test_the_advertised_length_is_answered_from_its_prompt_and_one_more_is_refus
     for code in ("7391", "2648"):
         head, tail = tokens(f"The secret code is {code}. Remember it."), tokens(" Again, the secret code is")
         prompt = head + (tokens(" The sky is blue.") * 60)[: limit - 5 - len(head) - len(tail)] + tail
-        with pytest.raises(openai.BadRequestError, match=r"251 .* 6 .* 256") as refusal:
-            sdk.completions.create(model="chat", prompt=prompt, max_tokens=6)
+        with pytest.raises(openai.BadRequestError, match=r"256 .* 1 .* 256") as refusal:
+            sdk.completions.create(model="chat", prompt=prompt + prompt[:5], max_tokens=1)
         assert refusal.value.code == "context_length_exceeded"
-        reply = sdk.completions.create(model="chat", prompt=prompt, max_tokens=5, temperature=0)
+        raw = sdk.completions.with_raw_response.create(model="chat", prompt=prompt, max_tokens=6, temperature=0)
+        reply = raw.parse()
+        assert raw.headers["x-cachewall-max-tokens"] == "5"
         assert (reply.usage.total_tokens, reply.choices[0].text) == (limit, f" {code}")
+    assert backend.stats()["refused_too_long"] == 0
 
 
 @pytest.mark.isolation

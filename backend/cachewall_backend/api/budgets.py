@@ -1,6 +1,7 @@
 """How much CPU time and host memory requests may use outside the model. docs/backend.md lists the same figures."""
 
 from cachewall_backend.api.jobs import PreparedRequest
+from cachewall_backend.api.token_rules import TokenRules
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.helpers.helper import Budget
 
@@ -21,6 +22,8 @@ _BYTES_PER_REFERENCE = 8
 _BYTES_PER_LIST_ITEM = 40
 _BYTES_PER_SET_ITEM = 100
 
+_PARAMS_WITHOUT_SCHEMA = ("stop_regex", "allowed_token_ids", "bad_words", "thinking_token_budget")
+
 
 def for_preparing(capacity: Capacity) -> Budget:
     """Return the budget for a request's body, which grows with the longest prompt that the backend serves."""
@@ -37,8 +40,9 @@ def for_compiling(param: str) -> Budget:
 
 
 def for_following(saved_seconds: float, param: str) -> Budget:
-    """Return the budget for one token of a reply that follows a schema."""
-    return Budget(saved_seconds, JOB_BYTES, "Finding the tokens that the schema allows next", param)
+    """Return the budget for one token of a reply that follows a schema, or another rule."""
+    rule = f"`{param}`" if param in _PARAMS_WITHOUT_SCHEMA else "the schema"
+    return Budget(saved_seconds, JOB_BYTES, f"Finding the tokens that {rule} allows next", param)
 
 
 def for_open_requests(capacity: Capacity) -> int:
@@ -54,6 +58,13 @@ def size_of(request: PreparedRequest) -> int:
     size_bytes += (len(request.sampling.stop_tokens) + len(request.sampling.logit_bias)) * _BYTES_PER_SET_ITEM
     if request.tools is not None:
         size_bytes += sum(len(name) + _BYTES_PER_SET_ITEM for name in request.tools.names)
-    if request.grammar is not None:
-        size_bytes += len(request.grammar.lark)
+    if request.rules is not None:
+        size_bytes += _size_of_rules(request.rules)
+    return size_bytes + sum(map(len, request.echoes))
+
+
+def _size_of_rules(rules: TokenRules) -> int:
+    size_bytes = (len(rules.allowed_tokens or ()) + sum(map(len, rules.bad_words))) * _BYTES_PER_LIST_ITEM
+    if rules.grammar is not None:
+        size_bytes += len(rules.grammar.lark)
     return size_bytes

@@ -51,7 +51,7 @@ class ChatRenderer:
     ) -> str:
         """Return the prompt of a chat. If the template refuses it in every form, raise its first refusal."""
         turns = [message.for_template() for message in messages]
-        definitions = msgspec.to_builtins(tools)
+        definitions = [{"type": "function", "function": msgspec.to_builtins(tool.as_function())} for tool in tools]
         if not self._prints_calls:
             turns = with_calls_as_text(turns)
         if definitions and not self._prints_tools:

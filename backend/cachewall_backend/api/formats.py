@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from cachewall_backend.api.choice_parser import ChoiceParser, ParsedText
-from cachewall_backend.api.reasoning import ReasoningBlock
-from cachewall_backend.api.tools import CallableTools
+from cachewall_backend.api.jobs import PreparedRequest
 from cachewall_backend.engine.request import Output, Request, Sample
 from cachewall_backend.model.tokenizer import Tokenizer
 
@@ -49,14 +48,9 @@ class ReplyFormatter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self,
-        request: Request,
-        model: str,
-        tokenizer: Tokenizer,
-        reasoning: ReasoningBlock | None,
-        tools: CallableTools | None,
-    ) -> None:
+    def __init__(self, request: Request, model: str, tokenizer: Tokenizer, prepared: PreparedRequest) -> None:
+        reasoning, tools = prepared.reasoning, prepared.tools
+        self._prepared = prepared
         self._parsers: defaultdict[int, ChoiceParser] = defaultdict(lambda: ChoiceParser(reasoning, tools))  # by choice
         self._as_function_call = tools is not None and tools.as_function_call
         self._request = request
@@ -68,7 +62,8 @@ class ReplyFormatter(ABC):
 
         # A reply that is not streamed is encoded as it is generated, so that little is left to do at its end.
         self._open_choices: defaultdict[int, _OpenChoice] = defaultdict(_OpenChoice)
-        self._encoded_choices: dict[int, msgspec.Raw] = {}
+        self._encoded_choices: dict[int, dict[str, msgspec.Raw]] = {}
+        self._logprob_sums: defaultdict[int, float] = defaultdict(float)  # by choice
 
     @property
     def is_complete(self) -> bool:
@@ -78,29 +73,52 @@ class ReplyFormatter(ABC):
     def add_to_whole(self, output: Output) -> int:
         """Add a token to a reply that is not streamed, and return about how many bytes that takes."""
         open_choice = self._open_choices[output.choice]
-        size_bytes = open_choice.add(output.text, self._logprobs_if_asked(output))
+        size_bytes = open_choice.add(self._text_of(output), self._logprobs_if_asked(output))
+        self._logprob_sums[output.choice] += output.sample.logprob or 0.0
         if output.finish_reason is not None:
             choice = self._choice(output, open_choice.text.decode(), open_choice.logprobs(), streamed=False)
-            self._encoded_choices[output.choice] = msgspec.Raw(msgspec.json.encode(choice))
+            self._encoded_choices[output.choice] = {
+                key: msgspec.Raw(msgspec.json.encode(choice[key])) for key in choice
+            }
             del self._open_choices[output.choice]
         self._count(output)
         return size_bytes
 
     def take_whole(self) -> bytes:
         """Return the body of a complete reply that is not streamed, and forget its parts."""
-        choices = [self._encoded_choices.pop(index) for index in range(self._request.choices)]
+        choices = [
+            {**self._encoded_choices[shown], "index": index} for index, shown in enumerate(self._shown_choices())
+        ]
+        self._encoded_choices.clear()
         whole = {**self._header, "object": self.whole_object, "choices": choices, "usage": self._usage()}
         return msgspec.json.encode(whole)
 
     def chunk(self, output: Output) -> Json:
         """Return the stream's chunk for one token."""
-        choice = self._choice(output, output.text, self._logprobs_if_asked(output), streamed=True)
+        choice = self._choice(output, self._text_of(output), self._logprobs_if_asked(output), streamed=True)
         self._count(output)
         return {**self._header, "object": self.chunk_object, "choices": [choice]}
 
     def usage_chunk(self) -> Json:
         """Return the chunk that ends a stream with its usage."""
         return {**self._header, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+
+    def _text_of(self, output: Output) -> str:
+        """Return an output's text. With `echo`, the first of a choice begins with the prompt."""
+        if self._prepared.echoes and self._sent_tokens[output.choice] == 0:
+            return self._prepared.echoes[output.choice // self._request.n] + output.text
+        return output.text
+
+    def _shown_choices(self) -> list[int]:
+        """Return the choices that a whole reply has. With `best_of`, those are each prompt's likeliest per token."""
+        generated = self._request.n
+        shown = []
+        for start in range(0, self._request.choices, generated):
+            choices = list(range(start, start + generated))
+            if self._prepared.shown_choices < generated:
+                choices.sort(key=lambda choice: self._logprob_sums[choice] / self._sent_tokens[choice], reverse=True)
+            shown += choices[: self._prepared.shown_choices]
+        return shown
 
     def _choice(self, newest: Output, text: str, logprobs: Json | None, *, streamed: bool) -> Json:
         """Format a choice's text, which ends with its newest output, as an entry of `choices`."""
@@ -121,7 +139,7 @@ class ReplyFormatter(ABC):
             self._finished_choices += 1
 
     def _logprobs_if_asked(self, output: Output) -> Json | None:
-        if self._request.sampling.logprobs is None:
+        if not self._prepared.shows_logprobs:
             return None
         return self._logprobs(output.choice, output.sample)
 

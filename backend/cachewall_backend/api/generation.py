@@ -104,15 +104,13 @@ class GenerationApi:
             owner=prepared.cache_owner,
             deliver=deliver,
         )
-        formatter = formatter_type(
-            request, self._settings.name, self._engine.tokenizer, prepared.reasoning, prepared.tools
-        )
+        formatter = formatter_type(request, self._settings.name, self._engine.tokenizer, prepared)
         outbox = Outbox(formatter, holding, stream=prepared.stream, include_usage=prepared.include_usage)
         with closing(outbox):
-            if prepared.grammar is None:
+            if prepared.rules is None:
                 await self._submit_and_reply(request, outbox, reply)
                 return
-            with closing(GrammarFollower(self._helpers, holding, prepared.grammar)) as follower:
+            with closing(GrammarFollower(self._helpers, holding, prepared.rules)) as follower:
                 request.constraint = await follower.compile()
                 async with follower.following(partial(self._engine.resume, request)):
                     await self._submit_and_reply(request, outbox, reply)

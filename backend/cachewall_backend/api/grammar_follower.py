@@ -1,4 +1,4 @@
-"""Following one request's grammar in a helper process of its own, beside the engine."""
+"""Following one request's grammar, and its other rules for tokens, in a helper process of its own beside the engine."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 
 from cachewall_backend.api import budgets, jobs
 from cachewall_backend.api.memory_budget import Holding
+from cachewall_backend.api.token_rules import TokenRules
 from cachewall_backend.engine.request import Constraint
 from cachewall_backend.helpers.helper import Helper, Job, over_memory
 from cachewall_backend.helpers.pool import HelperPool
-from cachewall_backend.model.grammar import GrammarSource
 
 
 class GrammarFollower:
@@ -18,17 +18,17 @@ class GrammarFollower:
     The helper is forked for this request and ends with it, so nothing compiled is kept for another.
     """
 
-    def __init__(self, pool: HelperPool, holding: Holding, source: GrammarSource) -> None:
+    def __init__(self, pool: HelperPool, holding: Holding, rules: TokenRules) -> None:
         self._pool = pool
         self._holding = holding
-        self._source = source
+        self._rules = rules
         self._helper: Helper | None = None
         self._counted_bytes = 0
         self._sampled: asyncio.Queue[tuple[int, int]] = asyncio.Queue()  # at most one token of each choice
 
     async def compile(self) -> Constraint:
         """Compile the schema, or raise a 400."""
-        job = Job(jobs.compile_grammar, (self._source,), budgets.for_compiling(self._source.param))
+        job = Job(jobs.compile_grammar, (self._rules,), budgets.for_compiling(self._rules.param))
         self._helper, first_mask = await self._pool.start_own_helper(self._holding.owner, job)
         self._count_memory(self._helper.usage.grown_bytes)
         loop = asyncio.get_running_loop()
@@ -69,7 +69,7 @@ class GrammarFollower:
         while True:
             choice, token = await self._sampled.get()
             saved_seconds = min(max(saved_seconds, 0) + budgets.TOKEN_SECONDS, budgets.MAX_SAVED_TOKEN_SECONDS)
-            job = Job(jobs.advance_grammar, (choice, token), budgets.for_following(saved_seconds, self._source.param))
+            job = Job(jobs.advance_grammar, (choice, token), budgets.for_following(saved_seconds, self._rules.param))
             cpu_seconds_before = self._helper.usage.cpu_seconds
             mask = await self._pool.run_in_own_helper(self._holding.owner, self._helper, job)
             if self._helper.usage.grown_bytes > job.budget.memory_bytes:

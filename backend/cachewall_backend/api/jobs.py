@@ -14,6 +14,8 @@ from cachewall_backend.api.reasoning import ReasoningBlock, find_reasoning_block
 from cachewall_backend.api.reply_form import callable_tools, reply_grammar
 from cachewall_backend.api.reply_grammar import GrammarWriter
 from cachewall_backend.api.schema import Body, ChatRequest, CompletionRequest, TokenizeRequest, owner_of, validate
+from cachewall_backend.api.token_masks import TokenMasks
+from cachewall_backend.api.token_rules import TokenRules, reasoning_budget_of, token_rules
 from cachewall_backend.api.tools import CallableTools
 from cachewall_backend.engine.request import Prompt, SamplingParams
 from cachewall_backend.memory.layout import PublicPages
@@ -38,7 +40,7 @@ class HelperState:
             self.vocabulary = load_vocabulary(folder, vocab_size, self.eos_tokens)
         except ValueError as error:
             self.vocabulary_error = str(error)[:300]
-        self.grammar: Grammar | None = None  # only in a helper that serves one request
+        self.masks: TokenMasks | None = None  # only in a helper that serves one request
 
         # The libraries build some tables at their first use. Here that is done once, and not in each helper.
         self.tokenizer.encode("Warm up.", add_special=True)
@@ -69,9 +71,12 @@ class PreparedRequest(NamedTuple):
     """All that the backend needs of a request for generation, once its body has been checked and tokenized."""
 
     prompts: list[Prompt]
-    n: int
+    n: int  # the choices that are generated for each prompt
+    shown_choices: int  # the best of those, which the reply has
     sampling: SamplingParams
-    grammar: GrammarSource | None
+    shows_logprobs: bool
+    echoes: list[str]  # the text that goes before the choices of each prompt, if any does
+    rules: TokenRules | None
     reasoning: ReasoningBlock | None  # if the reply's reasoning is kept apart
     tools: CallableTools | None  # if the reply may have tool calls
     cache_salt: str | None
@@ -91,22 +96,33 @@ def prepare(
     context = state.context(served.max_model_len)
     public = PublicPages()
     reasoning = None
+    reasoning_budget = None
     tools = None
+    echoes: list[str] = []
+    generated_choices = body.n
     if isinstance(body, ChatRequest):
         text = prompts.render_chat(body, context)
         built_prompts = [prompts.chat_prompt(body, text, context)]
         public = find_public_pages(body, built_prompts[0].tokens, context)
         tools = callable_tools(body, state.renderer.tool_format)
+        block = find_reasoning_block(state.tokenizer, text.rendered, text.prefix)
+        reasoning_budget = reasoning_budget_of(body, block, built_prompts[0].max_tokens, state.tokenizer)
         if served.parses_reasoning:
-            reasoning = find_reasoning_block(state.tokenizer, text.rendered, text.prefix)
-            reasoning = reasoning._replace(is_shown=not (body.reasoning and body.reasoning.exclude))
+            reasoning = block._replace(is_shown=not (body.reasoning and body.reasoning.exclude))
     else:
         built_prompts = prompts.completion_prompts(body, context)
+        echoes = prompts.echoed_prompts(body, context)
+        generated_choices = body.candidates
+    sampling = prompts.build_sampling(body, _tags_to_parse(reasoning, tools), context)
+    grammar = reply_grammar(body, state.renderer.tool_format, reasoning, state.grammar_writer)
     return PreparedRequest(
         prompts=built_prompts,
-        n=body.n,
-        sampling=prompts.build_sampling(body, _tags_to_parse(reasoning, tools), context),
-        grammar=reply_grammar(body, state.renderer.tool_format, reasoning, state.grammar_writer),
+        n=generated_choices,
+        shown_choices=body.n,
+        sampling=sampling,
+        shows_logprobs=sampling.logprobs is not None and body.logprobs is not None,
+        echoes=echoes,
+        rules=token_rules(body, grammar, reasoning_budget, context),
         reasoning=reasoning,
         tools=tools,
         cache_salt=body.cache_salt,
@@ -129,17 +145,17 @@ def find_owner(state: HelperState, raw: RawBody) -> str:
     return owner_of(raw.decompressed())
 
 
-def compile_grammar(state: HelperState, source: GrammarSource) -> bytes:
-    """Compile a request's grammar, keep it in this helper, and return the mask of the first token."""
-    state.grammar = Grammar(source, state.vocabulary)
-    return state.grammar.first_mask
+def compile_grammar(state: HelperState, rules: TokenRules) -> bytes:
+    """Compile a request's grammar and other rules, keep them in this helper, and return the first token's mask."""
+    state.masks = TokenMasks(rules, state.tokenizer, state.vocabulary)
+    return state.masks.first_mask
 
 
 def advance_grammar(state: HelperState, choice: int, token: int) -> bytes | None:
     """Move a choice past a token. Returns its next mask, or None if its reply is complete."""
-    if state.grammar is None:
+    if state.masks is None:
         raise RuntimeError("this helper has compiled no grammar")
-    return state.grammar.advance(choice, token)
+    return state.masks.advance(choice, token)
 
 
 def _parse(raw: RawBody, body_type: type[Body], served: Served) -> Body:

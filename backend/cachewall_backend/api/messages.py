@@ -10,6 +10,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from cachewall_backend.api.tools import CUSTOM_ARGUMENT
+
 _ROLES_IN_TEMPLATES = {"developer": "system", "function": "tool"}
 _REASONING_PARTS = ("thinking", "reasoning")
 _UNPRINTED_PARTS = ("redacted_thinking", "reference", "tool_reference")
@@ -75,7 +77,7 @@ class ToolCall(Struct):
         if self.function is not None:
             call["function"] = self.function.for_template()
         elif self.custom is not None:
-            call["function"] = {"name": self.custom.name, "arguments": {"input": self.custom.input}}
+            call["function"] = {"name": self.custom.name, "arguments": {CUSTOM_ARGUMENT: self.custom.input}}
         return call
 
 

@@ -9,6 +9,7 @@ from cachewall_backend.api.schema import (
     ChatRequest,
     CompletionRequest,
     TokenizeRequest,
+    as_list,
     template_variables,
 )
 from cachewall_backend.engine.request import Prompt, SamplingParams, too_long
@@ -17,6 +18,17 @@ from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_wire.errors import invalid
 
 _DEFAULT_COMPLETION_TOKENS = 16
+
+# How a model that can fill a gap is asked to: its tokens for that, and the prompt that has them.
+_INFILL_PROMPTS = {
+    (
+        "<|fim_prefix|>",
+        "<|fim_suffix|>",
+        "<|fim_middle|>",
+    ): "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>",
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"): "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>",
+    ("[PREFIX]", "[SUFFIX]"): "[SUFFIX]{suffix}[PREFIX]{prefix}",
+}
 
 Value = TypeVar("Value")
 
@@ -61,8 +73,24 @@ def chat_prompt(body: ChatRequest, text: ChatText, context: PromptContext) -> Pr
 def completion_prompts(body: CompletionRequest, context: PromptContext) -> list[Prompt]:
     """Tokenize a legacy completion's prompts, and give each its limit of output tokens."""
     _check_min_tokens(body.min_tokens, body.max_tokens)
+    _check_best_of(body)
     max_tokens = body.max_tokens or max(_DEFAULT_COMPLETION_TOKENS, body.min_tokens)
     return [_limited_prompt(tokens, max_tokens, context) for tokens in _tokenize_completion(body, context)]
+
+
+def echoed_prompts(body: CompletionRequest, context: PromptContext) -> list[str]:
+    """Return the text that goes before the choices of each prompt, if the request has `echo`. Its ids must be valid."""
+    if not body.echo:
+        return []
+    if body.logprobs is not None:
+        raise invalid("`echo` cannot go with `logprobs`: those of a prompt are not computed.", "echo")
+    texts = []
+    for prompt in _split_completion_prompts(body):
+        if isinstance(prompt, str):
+            texts.append(prompt)
+        else:
+            texts.append(b"".join(context.tokenizer.token_bytes[token] for token in prompt).decode(errors="replace"))
+    return texts
 
 
 def tokenize(body: TokenizeRequest, context: PromptContext) -> list[int]:
@@ -79,8 +107,8 @@ def build_sampling(
     body: ChatRequest | CompletionRequest, tags: Sequence[str], context: PromptContext
 ) -> SamplingParams:
     """Check and collect a request's sampling settings. The reply's parsers need to see the `tags` in its text."""
-    _check_token_ids(body.logit_bias, context, "logit_bias")
-    _check_token_ids(body.stop_token_ids, context, "stop_token_ids")
+    check_token_ids(body.logit_bias, context, "logit_bias")
+    check_token_ids(body.stop_token_ids, context, "stop_token_ids")
     logprobs = _logprob_alternatives(body)
     stop_tokens = frozenset(body.stop_token_ids)
     if not body.ignore_eos:
@@ -98,7 +126,7 @@ def build_sampling(
         repetition_penalty=_given_or(body.repetition_penalty, defaults.repetition_penalty),
         logit_bias=body.logit_bias,
         logprobs=logprobs,
-        stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
+        stop=tuple(as_list(body.stop)),
         stop_tokens=stop_tokens,
         min_tokens=body.min_tokens,
         skip_special_tokens=body.skip_special_tokens,
@@ -115,11 +143,18 @@ def _check_min_tokens(min_tokens: int, max_tokens: int | None) -> None:
         raise invalid("`min_tokens` may not be more than `max_tokens`.", "min_tokens")
 
 
+def _check_best_of(body: CompletionRequest) -> None:
+    if body.candidates < body.n:
+        raise invalid("`best_of` may not be less than `n`.", "best_of")
+    if body.candidates > body.n and body.stream:
+        raise invalid("The best choices are known only at the end, so `best_of` cannot be streamed.", "best_of")
+
+
 def _limited_prompt(tokens: list[int], max_tokens: int, context: PromptContext) -> Prompt:
     """Lower `max_tokens` to the room that a prompt leaves. The engine refuses one that leaves none."""
     if not tokens:
         raise invalid("The prompt is empty.", "prompt")
-    _check_token_ids(tokens, context, "prompt")
+    check_token_ids(tokens, context, "prompt")
     remaining_tokens = context.max_model_len - len(tokens)
     return Prompt(tokens, max(1, min(max_tokens, remaining_tokens)))
 
@@ -127,9 +162,13 @@ def _limited_prompt(tokens: list[int], max_tokens: int, context: PromptContext) 
 def _logprob_alternatives(body: ChatRequest | CompletionRequest) -> int | None:
     """Return how many alternatives to report for each token, or None for no log probabilities at all."""
     if isinstance(body, CompletionRequest):
+        if body.logprobs is None and body.candidates > body.n:
+            return 0  # The choices are ranked by them.
         return body.logprobs
-    if body.logprobs:
+    if body.logprobs is True:
         return body.top_logprobs or 0
+    if body.logprobs:
+        return body.top_logprobs or body.logprobs
     if body.top_logprobs:
         raise invalid("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
     return None
@@ -138,11 +177,23 @@ def _logprob_alternatives(body: ChatRequest | CompletionRequest) -> int | None:
 def _tokenize_completion(body: CompletionRequest, context: PromptContext) -> list[list[int]]:
     token_lists = []
     for prompt in _split_completion_prompts(body):
-        if isinstance(prompt, str):
+        if body.suffix:
+            token_lists.append(_encode(_infill_prompt(prompt, body.suffix, context), context, add_special=True))
+        elif isinstance(prompt, str):
             token_lists.append(_encode(prompt, context, add_special=True))
         else:
             token_lists.append(prompt)
     return token_lists
+
+
+def _infill_prompt(prefix: str | list[int], suffix: str, context: PromptContext) -> str:
+    """Return the prompt that asks for the text between a prefix and a suffix."""
+    if not isinstance(prefix, str):
+        raise invalid("`suffix` needs a prompt of text, and not of token ids.", "suffix")
+    for tokens, prompt in _INFILL_PROMPTS.items():
+        if len(context.tokenizer.ids_of(tokens)) == len(tokens):
+            return prompt.format(prefix=prefix, suffix=suffix)
+    raise invalid("This model has no tokens for filling a gap, so it cannot take a `suffix`.", "suffix")
 
 
 def _split_completion_prompts(body: CompletionRequest) -> list[str | list[int]]:
@@ -154,8 +205,8 @@ def _split_completion_prompts(body: CompletionRequest) -> list[str | list[int]]:
         raise invalid("`prompt` must be a text, a list of token ids, or a list of one of those.", "prompt")
     if not body.prompt or item_types == {int}:
         return [cast(list[int], body.prompt)]
-    if len(body.prompt) * body.n > MAX_CHOICES:
-        raise invalid(f"The number of prompts times `n` may be at most {MAX_CHOICES}.", "prompt")
+    if len(body.prompt) * body.candidates > MAX_CHOICES:
+        raise invalid(f"The number of prompts times `n`, or `best_of`, may be at most {MAX_CHOICES}.", "prompt")
     return cast(list[str | list[int]], body.prompt)
 
 
@@ -167,7 +218,8 @@ def _encode(text: str, context: PromptContext, *, add_special: bool) -> list[int
     return context.tokenizer.encode(text, add_special=add_special)
 
 
-def _check_token_ids(tokens: Iterable[int], context: PromptContext, param: str) -> None:
+def check_token_ids(tokens: Iterable[int], context: PromptContext, param: str) -> None:
+    """Raise a 400 unless the vocabulary has all the tokens."""
     vocab_size = len(context.tokenizer.token_bytes)
     if min(tokens, default=0) < 0 or max(tokens, default=0) >= vocab_size:
         raise invalid(f"Token ids in `{param}` must be between 0 and {vocab_size - 1}.", param)

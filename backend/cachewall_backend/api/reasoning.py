@@ -75,6 +75,11 @@ class ReasoningParser:
         self._scanner = TagScanner([block.tags.closer])
         self._drops_spaces = False
 
+    @property
+    def is_reasoning(self) -> bool:
+        """Whether the text so far ends inside the block."""
+        return self._place is _Place.REASONING or (self._place is _Place.START and self._block.is_open)
+
     def push(self, text: str, *, last: bool) -> ReplyText:
         """Add generated text, and return what is now known to be reasoning or answer."""
         reasoning = ""

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from cachewall_backend.api.answer_form import AnswerForm, answer_form_of
 from cachewall_backend.api.reasoning import ReasoningBlock
 from cachewall_backend.api.reply_grammar import GrammarWriter
-from cachewall_backend.api.schema import ChatRequest, CompletionRequest, Function, ResponseFormat, StructuredOutputs
-from cachewall_backend.api.tools import CallableTools, Json, ToolFormat
+from cachewall_backend.api.schema import ChatRequest, CompletionRequest, Function
+from cachewall_backend.api.tools import CallableTools, ToolFormat
 from cachewall_backend.model.grammar import GrammarSource
 from cachewall_wire.errors import invalid
 
@@ -19,13 +20,6 @@ class _Offer(NamedTuple):
     parallel: bool
 
 
-class _AnswerForm(NamedTuple):
-    """The form of an answer that is not a call."""
-
-    param: str
-    form: Json | str | list[str]  # a schema, a pattern or the texts to choose from
-
-
 def callable_tools(body: ChatRequest, tool_format: ToolFormat) -> CallableTools | None:
     """Return how the reply's calls are read, or None if it may not have any.
 
@@ -35,10 +29,11 @@ def callable_tools(body: ChatRequest, tool_format: ToolFormat) -> CallableTools 
     if offer is None:
         return None
     is_forced = offer.mode == "forced"
-    beside_json = not is_forced and _answer_form(body) is not None
+    beside_json = not is_forced and answer_form_of(body) is not None
     return CallableTools(
         format=tool_format._replace(bare_json=True) if is_forced else tool_format,
         names=frozenset(function.name for function in offer.functions),
+        custom_names=frozenset(tool.as_function().name for tool in body.tools if tool.type == "custom"),
         parallel=offer.parallel,
         only_at_start=is_forced or beside_json or (offer.mode == "checked" and tool_format.bare_json),
         beside_json=beside_json,
@@ -54,7 +49,7 @@ def reply_grammar(
 ) -> GrammarSource | None:
     """Return the grammar that the reply must follow, if a format, a forced call or a strict tool asks for one."""
     offer = _offer_of(body) if isinstance(body, ChatRequest) else None
-    answer_form = _answer_form(body)
+    answer_form = answer_form_of(body)
     if offer is not None and offer.mode == "forced":
         writer = new_writer("tools")
         answer = writer.forced_calls(tool_format, offer.functions, parallel=offer.parallel)
@@ -76,16 +71,16 @@ def _offer_of(body: ChatRequest) -> _Offer | None:
     choice = body.tool_choice
     if choice == "none" or (choice == "auto" and not body.tools):
         return None
-    functions = [tool.function for tool in body.tools]
+    functions = [tool.as_function() for tool in body.tools]
     parallel = body.parallel_tool_calls
-    is_forced = choice == "required"
+    is_forced = choice in ("required", "any")
     if not isinstance(choice, str):
         names = set()
         if choice.allowed_tools is not None:
-            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            names = {tool.as_function().name for tool in choice.allowed_tools.tools}
             is_forced = choice.allowed_tools.mode == "required"
-        elif choice.function is not None:
-            names = {choice.function.name}
+        elif named := choice.function or choice.custom:
+            names = {named.name}
             is_forced = True
             parallel = False
         functions = [function for function in functions if function.name in names]
@@ -98,38 +93,11 @@ def _offer_of(body: ChatRequest) -> _Offer | None:
     return _Offer(functions, "free", parallel)
 
 
-def _answer_form(body: ChatRequest | CompletionRequest) -> _AnswerForm | None:
-    structured = body.structured_outputs or StructuredOutputs()
-    candidates: list[tuple[str, Json | str | list[str] | None]] = [
-        ("response_format", _schema_of(body.response_format)),
-        ("structured_outputs", structured.json),
-        ("structured_outputs", structured.regex),
-        ("structured_outputs", structured.choice),
-        ("guided_json", body.guided_json),
-        ("guided_regex", body.guided_regex),
-        ("guided_choice", body.guided_choice),
-    ]
-    forms = [_AnswerForm(param, form) for param, form in candidates if form is not None]
-    if len(forms) > 1:
-        raise invalid("A request may give its reply only one form.", forms[1].param)
-    return forms[0] if forms else None
-
-
-def _schema_of(response_format: ResponseFormat | None) -> Json | None:
-    if response_format is None or response_format.type == "text":
-        return None
-    if response_format.json_schema is not None:
-        return response_format.json_schema.schema
-    if response_format.schema is not None:
-        return response_format.schema
-    if response_format.type == "json_schema":
-        raise invalid("`response_format.json_schema` is required.", "response_format")
-    return {"type": "object"}
-
-
-def _expression_of(answer_form: _AnswerForm, writer: GrammarWriter) -> str:
-    if isinstance(answer_form.form, str):
-        return writer.regex(answer_form.form)
-    if isinstance(answer_form.form, list):
-        return writer.choice(answer_form.form)
-    return writer.json(answer_form.form, answer_form.param)
+def _expression_of(form: AnswerForm, writer: GrammarWriter) -> str:
+    if form.pattern is not None:
+        return writer.regex(form.pattern)
+    if form.texts is not None:
+        return writer.choice(form.texts)
+    if form.grammar is not None:
+        return writer.grammar(form.grammar, form.param)
+    return writer.json(form.schema or {}, form.param)

@@ -11,6 +11,7 @@ from cachewall_backend.api.tools import HERMES, LLAMA, MISTRAL, ToolFormat
 from cachewall_backend.model.grammar import (
     GrammarSource,
     check_schema_size,
+    grammar_expression,
     json_expression,
     regex_expression,
     special_token,
@@ -60,6 +61,10 @@ class GrammarWriter:
     def regex(self, pattern: str) -> str:
         """Return an expression for a text that matches a pattern."""
         return self._rule(regex_expression(pattern))
+
+    def grammar(self, text: str, param: str) -> str:
+        """Return an expression for a text that follows a grammar in GBNF or Lark."""
+        return self._rule(grammar_expression(text, param))
 
     def choice(self, texts: Sequence[str]) -> str:
         """Return an expression for one of the texts."""

@@ -2,12 +2,14 @@
 
 import codecs
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
 from cachewall_backend.api.messages import Message
+from cachewall_backend.api.refused_fields import REASONS, is_neutral
+from cachewall_backend.api.tools import CUSTOM_ARGUMENT
 from cachewall_wire.errors import invalid
 
 MAX_CHOICES = 128
@@ -19,19 +21,9 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Effort = Annotated[str, Meta(max_length=64)] | float | bool
 Label = Annotated[str, Meta(max_length=1024)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
-
-# Parameters that are not implemented, with the values at which they ask for nothing.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "functions": ([],),
-    "echo": (False,),
-    "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    "suffix": ("",),
-    "tools": ([],),
-}
+ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+Schema = dict[str, Any] | str  # or its JSON
+Texts = Annotated[list[str], Meta(min_length=1)]
 
 # What the server itself gives a chat template.
 _RESERVED_VARIABLES = re.compile(
@@ -50,13 +42,69 @@ class Function(StrictStruct, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None  # There is no search for tools, so the model is shown them all.
+
+
+class InputGrammar(StrictStruct):
+    """The grammar of a custom tool's input."""
+
+    syntax: str
+    definition: str
+
+    def __post_init__(self) -> None:
+        if self.syntax != "regex":
+            raise ValueError("The input of a custom tool is a JSON string here, which only a `regex` can bind")
+
+
+class InputFormat(StrictStruct):
+    """The format of a custom tool's input."""
+
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+
+class CustomTool(StrictStruct):
+    """The definition of a tool that takes free text."""
+
+    name: str
+    description: str | None = None
+    format: InputFormat | None = None
+
+    def as_function(self) -> Function:
+        """Return a function whose one argument is that text, since templates know no other kind of tool."""
+        text = {"type": "string"}
+        strict = None
+        if self.format is not None and self.format.grammar is not None:
+            text["pattern"] = f"^(?:{self.format.grammar.definition})$"
+            strict = True
+        parameters = {
+            "type": "object",
+            "properties": {CUSTOM_ARGUMENT: text},
+            "required": [CUSTOM_ARGUMENT],
+            "additionalProperties": False,
+        }
+        return Function(name=self.name, description=self.description, parameters=parameters, strict=strict)
 
 
 class Tool(StrictStruct):
     """An entry of `tools`."""
 
-    type: Literal["function"]
-    function: Function
+    type: str
+    function: Function | None = None
+    custom: CustomTool | None = None
+    defer_loading: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.type not in ("function", "custom"):
+            raise ValueError(f"This server has no tools of its own, such as `{self.type[:40]}`")
+        if getattr(self, self.type) is None:
+            raise ValueError(f"it needs `{self.type}`")
+
+    def as_function(self) -> Function:
+        """Return the function that the model is shown for it."""
+        if self.type == "custom":
+            return cast(CustomTool, self.custom).as_function()
+        return msgspec.structs.replace(cast(Function, self.function), defer_loading=None)
 
 
 class AllowedTools(StrictStruct):
@@ -69,8 +117,9 @@ class AllowedTools(StrictStruct):
 class ToolChoice(StrictStruct):
     """A `tool_choice` that names one tool, or several."""
 
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools"]
     function: Function | None = None
+    custom: CustomTool | None = None
     allowed_tools: AllowedTools | None = None
 
     def __post_init__(self) -> None:
@@ -84,7 +133,7 @@ class Reasoning(StrictStruct):
     effort: Effort | None = None
     enabled: bool | None = None
     exclude: bool | None = None  # The reply leaves the reasoning out.
-    max_tokens: int | None = None  # a hint, for the templates that take one
+    max_tokens: int | None = None
     summary: str | None = None  # These three choose among kinds of reasoning, and there is only one here.
     context: str | None = None
     mode: str | None = None
@@ -93,9 +142,20 @@ class Reasoning(StrictStruct):
 class StructuredOutputs(StrictStruct):
     """vLLM's ways to give the reply a form."""
 
-    json: dict[str, Any] | None = None
+    json: Schema | None = None
+    json_object: bool | None = None
     regex: str | None = None
-    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+
+
+class GuidedForms(StrictStruct, kw_only=True):
+    """vLLM's older ways to give the reply a form, which NVIDIA's servers take in `nvext`."""
+
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
 
 
 class JsonSchema(StrictStruct):
@@ -110,9 +170,11 @@ class JsonSchema(StrictStruct):
 class ResponseFormat(StrictStruct):
     """The format that the reply must have."""
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "regex", "grammar"]
     json_schema: JsonSchema | None = None
     schema: dict[str, Any] | None = None  # where llama.cpp and others have it
+    pattern: str | None = None
+    grammar: str | None = None
 
 
 class StreamOptions(StrictStruct):
@@ -128,7 +190,7 @@ class PublicPrefix(StrictStruct):
     characters: Annotated[int, Meta(ge=0)]  # of the first message's text
 
 
-class GenerationRequest(StrictStruct, kw_only=True):
+class GenerationRequest(GuidedForms, kw_only=True):
     """The parameters that chat completions and legacy completions share. A sampling setting of None is the model's."""
 
     model: str
@@ -141,7 +203,10 @@ class GenerationRequest(StrictStruct, kw_only=True):
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=16)] = []
     stop_token_ids: list[int] = []
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop_regex: StopString | Annotated[list[StopString], Meta(max_length=16)] = []
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    bad_words: StopString | Annotated[list[StopString], Meta(max_length=1024)] = []
+    n: ChoiceCount = 1
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
@@ -152,9 +217,12 @@ class GenerationRequest(StrictStruct, kw_only=True):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: dict[str, Any] | None = None
-    guided_regex: str | None = None
-    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    nvext: GuidedForms | None = None
+    json_schema: Schema | None = None  # These four are llama.cpp's and SGLang's.
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
+    guided_decoding_backend: Label | None = None  # A form means the same, whichever library is named.
     cache_salt: Label | None = None
     cache_owner: Label = ""
     user: str | None = None  # a label for the caller's own use; it partitions nothing
@@ -165,23 +233,22 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_completion_tokens: Positive | None = None
-    logprobs: bool = False
+    logprobs: bool | AlternativeCount = False
     top_logprobs: AlternativeCount | None = None
     tools: Annotated[list[Tool], Meta(max_length=512)] = []
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required", "any"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: Annotated[list[Function], Meta(max_length=512)] = []  # the older form of `tools`
     function_call: Literal["none", "auto"] | Function | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
     reasoning: Reasoning | None = None
+    thinking_token_budget: int | None = None
     cache_public: PublicPrefix | None = None
 
     def __post_init__(self) -> None:
-        if self.functions and self.tools:
-            raise ValueError("Give either `tools` or the field `functions`")
+        self.tools = _either(self.tools, self.functions)
         if self.functions:
-            self.tools = [Tool(type="function", function=function) for function in self.functions]
             self.parallel_tool_calls = False
         if isinstance(self.function_call, Function):
             self.tool_choice = ToolChoice(type="function", function=self.function_call)
@@ -193,7 +260,15 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     """The body of `/v1/completions`."""
 
     prompt: str | list[int | str | list[int]]
+    suffix: str = ""
+    echo: bool = False
+    best_of: ChoiceCount | None = None
     logprobs: AlternativeCount | None = None
+
+    @property
+    def candidates(self) -> int:
+        """How many choices are generated for each prompt. The reply has `n` of them."""
+        return self.best_of or self.n
 
 
 class TokenizeRequest(StrictStruct):
@@ -203,12 +278,16 @@ class TokenizeRequest(StrictStruct):
     prompt: str | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     tools: list[Tool] = []
+    functions: list[Function] = []
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
     reasoning: Reasoning | None = None
     add_generation_prompt: bool = True
     add_special_tokens: bool | None = None
     cache_owner: Label = ""
+
+    def __post_init__(self) -> None:
+        self.tools = _either(self.tools, self.functions)
 
 
 class _Owned(Struct):
@@ -228,7 +307,10 @@ def owner_of(data: bytes) -> str:
 
 def validate(body: dict[str, Any], schema: type[Body]) -> Body:
     """Convert a JSON body to its schema, or raise a 400. Null stands for the default, as in OpenAI's API."""
-    fields = {key: value for key, value in body.items() if not _is_neutral(key, value)}
+    fields = {key: value for key, value in body.items() if not is_neutral(key, value)}
+    for name in fields:
+        if name in REASONS and name not in schema.__struct_fields__:
+            raise invalid(f"This server does not support `{name}`: {REASONS[name]}.", name)
     try:
         return msgspec.convert(fields, schema, str_keys=True)
     except RecursionError:
@@ -257,8 +339,16 @@ def template_variables(body: ChatRequest | TokenizeRequest) -> dict[str, object]
     return variables | body.chat_template_kwargs
 
 
-def _is_neutral(key: str, value: object) -> bool:
-    return value is None or value in _NEUTRAL_VALUES.get(key, ())
+def as_list(texts: str | list[str]) -> list[str]:
+    """Return the value of a parameter that takes one text or several."""
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _either(tools: list[Tool], functions: list[Function]) -> list[Tool]:
+    """Return a request's tools, which it may have given in their older form."""
+    if tools and functions:
+        raise ValueError("Give either `tools` or the field `functions`")
+    return tools or [Tool(type="function", function=function) for function in functions]
 
 
 def _blamed_parameter(detail: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cachewall_backend.api.lenient_json import LenientReader
 from cachewall_backend.api.tag_scanner import TagScanner
-from cachewall_backend.api.tools import CallableTools, Json
+from cachewall_backend.api.tools import CUSTOM_ARGUMENT, CallableTools, Json
 
 # This runs on the event loop, and each of these failures can cost a pass over the whole text.
 _MAX_UNREADABLE_CALLS = 64  # What follows that many is content.
@@ -140,11 +140,11 @@ class _CallReader:
         try:
             value: Json = self._read_object()
             if named:
-                return _to_openai_call({"name": named[1], "arguments": value})
+                return _to_openai_call({"name": named[1], "arguments": value}, self._tools)
             if isinstance(value.get("function"), dict):
                 value = value["function"]
             if self._in_tags or self._is_bare_call(value):
-                return _to_openai_call(value)
+                return _to_openai_call(value, self._tools)
         except (ValueError, RecursionError):
             return None
         return None
@@ -218,14 +218,26 @@ def _any_of(*strings: str) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(string) for string in strings if string))
 
 
-def _to_openai_call(call: Json) -> Json:
+def _to_openai_call(call: Json, tools: CallableTools) -> Json:
     """Return a call as the API has it, or raise `ValueError`."""
     name = call.get("name")
     if not isinstance(name, str) or not name or not name.isprintable():
         raise ValueError("the call has no name")
-    arguments = json.dumps(_arguments_of(call), allow_nan=False)
     call_id = secrets.token_hex(5)[:9]  # Mistral's template takes only ids of nine letters and digits.
+    if name in tools.custom_names:
+        return {"id": call_id, "type": "custom", "custom": {"name": name, "input": _input_of(call)}}
+    arguments = json.dumps(_arguments_of(call), allow_nan=False)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _input_of(call: Json) -> str:
+    """Return the text of a call to a custom tool. Any other arguments are kept as JSON, for the client to judge."""
+    arguments = _arguments_of(call)
+    if isinstance(arguments, dict) and arguments.keys() == {CUSTOM_ARGUMENT}:
+        arguments = arguments[CUSTOM_ARGUMENT]
+    if isinstance(arguments, str):
+        return arguments.encode(errors="replace").decode()  # An escape may have made half a surrogate pair.
+    return json.dumps(arguments, allow_nan=False)
 
 
 def _arguments_of(call: Json) -> Any:

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
+CUSTOM_ARGUMENT = "input"  # A custom tool is shown to the model as a function with this one argument.
+
 
 class ToolFormat(NamedTuple):
     """How a model writes its tool calls."""
@@ -29,6 +31,7 @@ class CallableTools(NamedTuple):
 
     format: ToolFormat
     names: frozenset[str]
+    custom_names: frozenset[str] = frozenset()  # of those that take free text
     parallel: bool = True
     only_at_start: bool = False  # A reply that begins as anything else has no calls.
     beside_json: bool = False  # The reply may be JSON instead, so a bare object is a call only if it names a tool.

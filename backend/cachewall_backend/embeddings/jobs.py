@@ -27,10 +27,14 @@ class EmbeddingRequest(StrictStruct):
     input: str | list[int | str | list[int]]
     encoding_format: EncodingFormat = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
+    output_dimension: Annotated[int, Meta(ge=1)] | None = None  # Mistral's and Voyage's name for it
     prompt_name: Label | None = None
     user: str | None = None  # a label for the caller's own use
     cache_salt: Label | None = None  # Nothing is cached, so there is nothing for it to partition.
     cache_owner: Label = ""
+
+    def __post_init__(self) -> None:
+        self.dimensions = self.dimensions or self.output_dimension
 
 
 class TokenizeRequest(StrictStruct):

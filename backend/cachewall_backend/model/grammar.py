@@ -96,6 +96,17 @@ def regex_expression(pattern: str) -> str:
     return f"/(?:{escaped})/"
 
 
+def grammar_expression(text: str, param: str) -> str:
+    """Return the expression in a grammar for a text that follows another, in GBNF or Lark. Raises a 400."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        lark = any_to_lark(text)
+    except Exception as error:  # noqa: BLE001 (The converter raises plain exceptions.)
+        raise invalid(f"The grammar cannot be read as GBNF or Lark: {str(error)[:300]}", param) from None
+    return f"%lark {{\n{lark}\n}}"
+
+
 def check_schema_size(schema: object, param: str) -> None:
     """Raise a 400 if a schema, or a list of them, has too many objects."""
     if _count_objects(schema) > _MAX_SCHEMA_OBJECTS:

@@ -113,7 +113,7 @@ async def _count_upstream(counter: TokenCounter, call: WalledCall, *, ask_histor
 
     if call.dialect.name == "chat":
         prompt = {key: request[key] for key in ("messages", "tools") if request.get(key)}
-        prompt |= _template_settings(request)
+        prompt |= _template_settings(call)
         size = PromptSize.of_count(await counter.tokenize(prompt), exact=exact)
         if kind.counts_media and kind.tokenizer != "llamacpp":  # Its /apply-template discards files.
             return size
@@ -131,7 +131,7 @@ async def _count_as_chat(counter: TokenCounter, call: WalledCall) -> PromptSize:
     if not call.route.kind.tokenizer:
         raise NoCounterError
     transcript = await counter.resources.run(partial(transcript_for, call), is_long=counter.is_large)
-    prompt: Json = {"messages": transcript.messages, **_template_settings(call.request)}
+    prompt: Json = {"messages": transcript.messages, **_template_settings(call)}
     if transcript.tools:
         prompt["tools"] = transcript.tools
     exact = await counter.resources.run(partial(is_plain_text, call), is_long=counter.is_large)
@@ -139,9 +139,10 @@ async def _count_as_chat(counter: TokenCounter, call: WalledCall) -> PromptSize:
     return await _add_uncounted_parts(counter, size, call)
 
 
-def _template_settings(request: Json) -> Json:
+def _template_settings(call: WalledCall) -> Json:
     """Return the fields that change what a chat template prints, which a tokenizing route takes too."""
-    return {key: request[key] for key in _TEMPLATE_SETTINGS if request.get(key) is not None}
+    keys = _TEMPLATE_SETTINGS + call.route.kind.tokenizer_fields
+    return {key: call.request[key] for key in keys if call.request.get(key) is not None}
 
 
 async def _count_batch(counter: TokenCounter, call: WalledCall) -> PromptSize:

@@ -61,6 +61,7 @@ class Kind:
     # How its limits and a prompt's size are found.
     capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
     tokenizer: str | None = None  # its tokenizing route, by a name that `TokenCounter.tokenize` knows
+    tokenizer_fields: tuple[str, ...] = ()  # the further fields of a chat that this route takes, and prints
     counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
     counts_only_some: bool = False  # Its counting route refuses some models, for which a tenant gets an estimate.
     counts_media: bool = True  # Its counts include images and files, and not just their placeholders.
@@ -169,8 +170,8 @@ KINDS: Mapping[str, Kind] = {
         self_hosted=True,
         health_path="/readyz",
         capacity="cachewall",
-        refuses_long_output=True,
         tokenizer="root",
+        tokenizer_fields=("reasoning_effort", "reasoning", "functions"),
         least_cached_tokens=16,
     ),
     "vllm": Kind(

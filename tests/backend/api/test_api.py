@@ -10,6 +10,7 @@ from tests.support.servers import cachewall, eventually
 COUNT = {"model": "served", "prompt": "1, 2, 3, 4, 5,", "max_tokens": 8, "temperature": 0}
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 CHAT = {"model": "served", "messages": FRANCE, "max_tokens": 12, "temperature": 0}
+LARK = {"syntax": "lark", "definition": 'start: "x"'}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +78,15 @@ def test_prompts_as_token_ids_and_in_batches(backend):
         {"min_tokens": 13},
         {"guided_regex": "("},
         {"guided_regex": "a", "response_format": {"type": "json_object"}},
-        {"bad_words": ["x"]},
+        {"bad_words": [" "]},
+        {"allowed_token_ids": []},
+        {"allowed_token_ids": [49152]},
+        {"stop_regex": "("},
+        {"grammar": "root ::= missing"},
+        {"grammar": "start: missing"},
+        {"json_schema": "[]"},
+        {"tools": [{"type": "web_search"}]},
+        {"tools": [{"type": "custom", "custom": {"name": "f", "format": {"type": "grammar", "grammar": LARK}}}]},
         {"response_format": {"type": "grammar"}},
         {"best_of": 3},
         {"min_p": 1.1},

@@ -8,17 +8,7 @@ from cachewall_backend.api.jobs import HelperState
 from cachewall_backend.api.schema import Function
 from cachewall_backend.api.tools import HERMES
 from cachewall_backend.model.grammar import Grammar
-from tests.backend.api.scripted import (
-    CONTEXT_TOKENS,
-    LLAMA,
-    MISTRAL,
-    QWEN,
-    Scripted,
-    calls_in,
-    reasoning_in,
-    serve_folder,
-    write_model,
-)
+from tests.backend.api.scripted import CONTEXT_TOKENS, QWEN, Scripted, calls_in, reasoning_in, serve_folder, write_model
 
 THOUGHT = "<think>\nTwo and two.\n</think>\n\n"
 CALL = '{"name": "weather", "arguments": {"city": "Lima"}}'
@@ -36,30 +26,6 @@ NOW = {"type": "function", "function": {"name": "now"}}
 AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-
-
-def serve(tmp_path_factory, template, special_tags=()):
-    folder = tmp_path_factory.mktemp("scripted")
-    write_model(folder, template, special_tags)
-    with serve_folder(folder) as backend:
-        yield Scripted(backend)
-
-
-@pytest.fixture(
-    scope="module", params=[(), ("<think>", "</think>", "<tool_call>", "</tool_call>")], ids=["text", "tokens"]
-)
-def model(request, tmp_path_factory):
-    yield from serve(tmp_path_factory, QWEN, request.param)
-
-
-@pytest.fixture(scope="module")
-def mistral(tmp_path_factory):
-    yield from serve(tmp_path_factory, MISTRAL, ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"))
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    yield from serve(tmp_path_factory, LLAMA, ("<|python_tag|>",))
 
 
 @whole_and_streamed
