@@ -55,6 +55,30 @@ def check_the_other_dialects(address, key):
         assert client.responses.create(**asked | tools).usage.input_tokens > whole.usage.input_tokens
 
 
+def check_reasoning_calls_and_schemas(address, key):
+    """The model does not reason by itself, so the client opens the block for it, and a budget closes it."""
+    city = {"type": "object", "properties": {"city": {"const": "Lima"}}, "required": ["city"]}
+    city["additionalProperties"] = False
+    question = {
+        "model": "chat",
+        "messages": [{"role": "user", "content": "Lima?"}, {"role": "assistant", "content": "<think>", "prefix": True}],
+        "temperature": 0,
+        "extra_body": {"thinking_token_budget": 3, "min_tokens": 4},
+    }
+    with openai.OpenAI(base_url=f"http://{address}/v1", api_key=key, max_retries=0, timeout=120) as client:
+        as_city = {"type": "json_schema", "json_schema": {"name": "city", "schema": city}}
+        message = client.chat.completions.create(**question, response_format=as_city).choices[0].message
+        assert message.reasoning_content and json.loads(message.content) == {"city": "Lima"}
+
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
+        forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        with client.chat.completions.stream(**question, **forced) as stream:
+            message = stream.get_final_completion().choices[0].message
+        [call] = message.tool_calls
+        assert message.reasoning_content and not message.content
+        assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Lima"})
+
+
 def check_embeddings(address, key):
     with openai.OpenAI(base_url=f"http://{address}/v1", api_key=key, max_retries=0, timeout=120) as client:
         texts = ["What is the capital of France?", "Paris is the French capital.", "Cats purr."]
@@ -98,6 +122,7 @@ def test_the_printed_lines_work_as_pasted_and_ctrl_c_leaves_nothing(command_and_
         assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=120).strip()
         key = (tmp_path / "local/secrets/acme.key").read_text().strip()
         check_the_other_dialects(address, key)
+        check_reasoning_calls_and_schemas(address, key)
         check_embeddings(address, key)
         children = psutil.Process(up.pid).children(recursive=True)
         os.killpg(up.pid, signal.SIGINT)

@@ -48,12 +48,8 @@ class Function(StrictStruct, omit_defaults=True):
 class InputGrammar(StrictStruct):
     """The grammar of a custom tool's input."""
 
-    syntax: str
+    syntax: Literal["regex", "lark"]
     definition: str
-
-    def __post_init__(self) -> None:
-        if self.syntax != "regex":
-            raise ValueError("The input of a custom tool is a JSON string here, which only a `regex` can bind")
 
 
 class InputFormat(StrictStruct):
@@ -71,12 +67,18 @@ class CustomTool(StrictStruct):
     format: InputFormat | None = None
 
     def as_function(self) -> Function:
-        """Return a function whose one argument is that text, since templates know no other kind of tool."""
+        """Return a function whose one argument is that text, since templates know no other kind of tool.
+
+        The text is written as a JSON string. A pattern can bind that, but a Lark grammar can only be described.
+        """
         text = {"type": "string"}
         strict = None
-        if self.format is not None and self.format.grammar is not None:
-            text["pattern"] = f"^(?:{self.format.grammar.definition})$"
+        grammar = self.format.grammar if self.format else None
+        if grammar is not None and grammar.syntax == "regex":
+            text["pattern"] = f"^(?:{grammar.definition})$"
             strict = True
+        elif grammar is not None:
+            text["description"] = f"It must follow this Lark grammar:\n{grammar.definition}"
         parameters = {
             "type": "object",
             "properties": {CUSTOM_ARGUMENT: text},

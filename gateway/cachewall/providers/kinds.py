@@ -37,6 +37,7 @@ class Kind:
     renamed: Mapping[str, str] = field(default_factory=dict)  # request fields that it knows by another name
     forced: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # fields always set, by dialect
     streams_schemas: bool = True  # It streams a reply that has a `response_format`.
+    takes_no_effort: bool = False  # All its models take a reasoning effort of `none`.
     plain_reasoning: bool = False  # Its `encrypted_content` is plain text.
 
     # What its replies hold.
@@ -167,6 +168,7 @@ KINDS: Mapping[str, Kind] = {
             """annotations images executed_tools thinking_blocks reasoning_text reasoning_opaque
             provider_specific_fields phase"""
         ),
+        takes_no_effort=True,
         self_hosted=True,
         health_path="/readyz",
         capacity="cachewall",

@@ -10,7 +10,6 @@ from tests.support.servers import cachewall, eventually
 COUNT = {"model": "served", "prompt": "1, 2, 3, 4, 5,", "max_tokens": 8, "temperature": 0}
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 CHAT = {"model": "served", "messages": FRANCE, "max_tokens": 12, "temperature": 0}
-LARK = {"syntax": "lark", "definition": 'start: "x"'}
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +85,6 @@ def test_prompts_as_token_ids_and_in_batches(backend):
         {"grammar": "start: missing"},
         {"json_schema": "[]"},
         {"tools": [{"type": "web_search"}]},
-        {"tools": [{"type": "custom", "custom": {"name": "f", "format": {"type": "grammar", "grammar": LARK}}}]},
         {"response_format": {"type": "grammar"}},
         {"best_of": 3},
         {"min_p": 1.1},

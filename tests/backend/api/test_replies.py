@@ -7,8 +7,10 @@ import pytest
 from cachewall_backend.api.jobs import HelperState
 from cachewall_backend.api.schema import Function
 from cachewall_backend.api.tools import HERMES
+from cachewall_backend.engine.engine import Engine
 from cachewall_backend.model.grammar import Grammar
 from tests.backend.api.scripted import CONTEXT_TOKENS, QWEN, Scripted, calls_in, reasoning_in, serve_folder, write_model
+from tests.support.model import serve_engine
 
 THOUGHT = "<think>\nTwo and two.\n</think>\n\n"
 CALL = '{"name": "weather", "arguments": {"city": "Lima"}}'
@@ -43,7 +45,8 @@ def test_reasoning_is_apart_from_the_answer(model, stream):
 
 
 def test_the_parser_can_be_turned_off(model):
-    with serve_folder(model.backend.engine.tokenizer.folder, reasoning_parser="none") as backend:
+    loaded = model.backend.engine
+    with serve_engine(Engine(loaded.model, loaded.tokenizer, loaded.capacity), reasoning_parser="none") as backend:
         choice = Scripted(backend).chat(THOUGHT + "Four.", skip_special_tokens=False)
     assert (reasoning_in(choice), choice.message.content) == (None, THOUGHT + "Four.")
 

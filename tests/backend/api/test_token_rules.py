@@ -100,6 +100,8 @@ def test_a_custom_tool_gets_free_text(model):
     only_pwd = {"name": "shell", "format": {"type": "grammar", "grammar": {"syntax": "regex", "definition": "pwd"}}}
     named = {"type": "custom", "custom": {"name": "shell"}}
     assert input_of({"input": "ls"}, SHELL | {"custom": only_pwd}, tool_choice=named) == "pwd"
+    in_lark = {"name": "shell", "format": {"type": "grammar", "grammar": {"syntax": "lark", "definition": "start: L"}}}
+    assert input_of("ls", SHELL | {"custom": in_lark}) == "ls" and "start: L" in model.prompt
 
 
 def test_echo_puts_each_prompt_before_its_choices(llama):

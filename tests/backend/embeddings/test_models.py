@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from sentence_transformers import SentenceTransformer
 
 from cachewall_backend.embeddings import jobs
 from cachewall_backend.embeddings.loading import load_embedding_model
@@ -25,8 +24,14 @@ def vectors_of(source, **fields):
     return torch.stack([model.embed(*item, request.dimensions) for item in request.inputs])
 
 
+def library_model(source, **options):
+    from sentence_transformers import SentenceTransformer  # Late, since it takes seconds.
+
+    return SentenceTransformer(str(source), device="cpu", **options)
+
+
 def assert_equals_the_library(source, **fields):
-    expected = SentenceTransformer(str(source), device="cpu").encode(TEXTS, convert_to_tensor=True, **fields)
+    expected = library_model(source).encode(TEXTS, convert_to_tensor=True, **fields)
     torch.testing.assert_close(vectors_of(source, **fields), expected, rtol=0, atol=1e-4)
 
 
@@ -62,7 +67,7 @@ def test_dense_and_normalize(write_encoder, dense):
 
 def test_a_folder_that_the_present_library_saved(write_encoder, tmp_path):
     folder = write_encoder(pooling={"pooling_mode": "cls"}, dense={"bias": True})
-    SentenceTransformer(str(folder), device="cpu", truncate_dim=5).save(str(tmp_path / "new"), create_model_card=False)
+    library_model(folder, truncate_dim=5).save(str(tmp_path / "new"), create_model_card=False)
     assert_equals_the_library(tmp_path / "new")
 
 

@@ -178,7 +178,10 @@ def _read_effort(reading: Reading, thinking: object, effort: str | None) -> None
     """Take the effort as it is given, or else from the thinking's budget."""
     thinking = thinking if isinstance(thinking, dict) else {}
     budget = thinking.get("budget_tokens")
-    if thinking.get("type") == "disabled":  # Many models refuse an effort of `none`.
+    is_disabled = thinking.get("type") == "disabled"
+    if is_disabled and reading.target.kind.takes_no_effort:
+        reading.conversation.effort = "none"
+    elif is_disabled:  # Many models refuse an effort of `none`.
         reading.drop("thinking")
     elif effort:
         reading.conversation.effort = effort

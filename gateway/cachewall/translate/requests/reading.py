@@ -64,7 +64,7 @@ class Reading:
         """Check `fields` as the dialect declares them. Raises `ApiError`."""
         self.dialect = dialect
         self.names = _FIELD_NAMES[dialect.name]
-        self._target = target
+        self.target = target
         self._visitor = _CheckingVisitor()
         # What the operator has allowed is checked only in the upstream's dialect.
         allowed = [name for name in target.allow_fields if name in WHEN_ALLOWED or name not in dialect.request_fields]
@@ -95,7 +95,7 @@ class Reading:
     def refusal(self, param: str, what: str | None = None) -> UntranslatableError:
         """Return the error for a field, or for one type of thing in it, that has no counterpart."""
         subject = f"`{param}`" if what is None else f"`{what[:_MAX_NAME_CHARACTERS]}` in `{param}`"
-        message = f"{subject} has no counterpart in {self._target.dialect.title}, to which this model is translated."
+        message = f"{subject} has no counterpart in {self.target.dialect.title}, to which this model is translated."
         return UntranslatableError("invalid_request", message, param=param)
 
     def required(self, value: Json, key: str, param: str) -> Any:
@@ -106,7 +106,7 @@ class Reading:
 
     def add_reasoning(self, sealed: object, dotted_name: str) -> None:
         """Add reasoning that the gateway sealed for this upstream. Any other is dropped, as it would be refused."""
-        state = self._target.seal.open(sealed, self._target.dialect.name)
+        state = self.target.seal.open(sealed, self.target.dialect.name)
         if state is None:
             self.conversation.lost_reasoning = True
             self.drop(dotted_name)
