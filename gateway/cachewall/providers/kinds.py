@@ -37,6 +37,7 @@ class Kind:
     renamed: Mapping[str, str] = field(default_factory=dict)  # request fields that it knows by another name
     forced: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # fields always set, by dialect
     streams_schemas: bool = True  # It streams a reply that has a `response_format`.
+    takes_no_effort: bool = False  # All its models take a reasoning effort of `none`.
     plain_reasoning: bool = False  # Its `encrypted_content` is plain text.
 
     # What its replies hold.
@@ -61,6 +62,7 @@ class Kind:
     # How its limits and a prompt's size are found.
     capacity: str | None = None  # how its limits are read, by a name in `capacity.READERS`
     tokenizer: str | None = None  # its tokenizing route, by a name that `TokenCounter.tokenize` knows
+    tokenizer_fields: tuple[str, ...] = ()  # the further fields of a chat that this route takes, and prints
     counts: tuple[str, ...] = ()  # the dialects whose own counting route it has
     counts_only_some: bool = False  # Its counting route refuses some models, for which a tenant gets an estimate.
     counts_media: bool = True  # Its counts include images and files, and not just their placeholders.
@@ -166,11 +168,12 @@ KINDS: Mapping[str, Kind] = {
             """annotations images executed_tools thinking_blocks reasoning_text reasoning_opaque
             provider_specific_fields phase"""
         ),
+        takes_no_effort=True,
         self_hosted=True,
         health_path="/readyz",
         capacity="cachewall",
-        refuses_long_output=True,
         tokenizer="root",
+        tokenizer_fields=("reasoning_effort", "reasoning", "functions"),
         least_cached_tokens=16,
     ),
     "vllm": Kind(
