@@ -132,8 +132,11 @@ async def _running(engine: Engine, thread: ThreadPoolExecutor) -> AsyncIterator[
         await asyncio.wait_for(running, _STEP_WAIT_S)
     finally:
         engine.stop()
-        engine.wipe()
-        log.info("wiped the pool, the buffers and the weights")
+        leftovers = engine.wipe()
+        if leftovers:
+            log.error("the wipe left data in %s", ", ".join(leftovers))
+        else:
+            log.info("wiped the pool, the buffers and the weights, and read back only zeros")
 
 
 async def _wait_for_first(*futures: asyncio.Future[Any]) -> None:

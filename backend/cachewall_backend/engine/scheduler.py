@@ -9,7 +9,7 @@ from cachewall_backend.engine.request import Request
 from cachewall_backend.engine.sequence import Sequence
 from cachewall_backend.engine.transfer import Transfer, transfer_failed
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.memory.layout import PAGE_TOKENS, Span, pages_for
+from cachewall_backend.memory.layout import PAGE_TOKENS, BlockTable, Span, pages_for
 from cachewall_backend.memory.pool import PagePool
 from cachewall_backend.states import SequenceState, TransferState
 
@@ -21,6 +21,10 @@ class Work(NamedTuple):
 
     sequence: Sequence
     span: Span
+
+
+class _StillInFlightError(Exception):
+    """A sequence cannot be preempted until the step that computes it has been read."""
 
 
 class Scheduler:
@@ -52,29 +56,36 @@ class Scheduler:
     def plan(self) -> list[Work]:
         """Plan a step: a token for every decoding sequence, and at most one chunk of prompt tokens, taken in turns.
 
-        A sequence whose last sample is still with its grammar is left out.
+        A sequence whose last sample is still with its grammar is left out. The step before may be in flight: a
+        sequence then goes on as if its unread sample did not stop it. If one of that step must be preempted, the plan
+        is empty, so that the step is read first.
         """
-        self._restart_those_grown_long()
-        self._grow_block_tables()
-        while sequence := self._next_to_start():
-            self._start(sequence)
-        decoding = [sequence for sequence in self._running_in(SequenceState.DECODE) if sequence.pending_sample is None]
-        batch = [Work(sequence, self._next_span(sequence, 1)) for sequence in decoding]
+        try:
+            self._restart_those_grown_long()
+            self._grow_block_tables()
+            while sequence := self._next_to_start():
+                self._start(sequence)
+        except _StillInFlightError:
+            return []
+        decoding = [sequence for sequence in self.running if sequence.is_decoding and sequence.pending_sample is None]
+        batch = [self._work(sequence, sequence.launched_tokens + 1) for sequence in decoding]
         budget_tokens = self._chunk_tokens
         prefilling = self._running_in(SequenceState.PREFILL)
         for sequence in sorted(prefilling, key=lambda sequence: sequence.last_prefill_turn):
-            if not budget_tokens:
-                break
-            span = self._next_span(sequence, budget_tokens)
-            batch.append(Work(sequence, span))
-            budget_tokens -= span.length
+            tokens = min(budget_tokens, len(sequence.tokens) - sequence.launched_tokens)
+            if not tokens:
+                continue
+            batch.append(self._work(sequence, sequence.launched_tokens + tokens))
+            budget_tokens -= tokens
             sequence.last_prefill_turn = self._next_turn()
         return batch
 
     def advance(self, work: Work) -> None:
-        """Record that a span was computed, and offer the pages that it filled to the prefix cache."""
+        """Record that a span was computed and passed its checks, and offer the pages that it filled to the prefix cache."""
         sequence, span = work
         sequence.computed_tokens = span.end
+        if sequence.launched_tokens < span.end:
+            sequence.launched_tokens = span.end
         full_pages_before = span.start // PAGE_TOKENS
         full_pages = span.end // PAGE_TOKENS
         if full_pages > full_pages_before:
@@ -101,8 +112,9 @@ class Scheduler:
                 transfer.wanted = False
         keep_cached = sequence.request.partition.cacheable and state is not SequenceState.FAILED
         self.pool.release(sequence, keep_cached=keep_cached)
-        sequence.block_table = []
+        sequence.block_table = BlockTable()
         sequence.computed_tokens = 0
+        sequence.launched_tokens = 0
 
     def end_transfer(self, transfer: Transfer) -> Sequence | None:
         """Take back the pages of a transfer that has ended, and let its sequence go on.
@@ -138,38 +150,40 @@ class Scheduler:
         return self._turn
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return self.long_after_tokens is not None and len(sequence.tokens) > self.long_after_tokens
+        return self.long_after_tokens is not None and sequence.length > self.long_after_tokens
 
-    def _next_span(self, sequence: Sequence, max_tokens: int) -> Span:
-        span = sequence.next_span(max_tokens)
-        return span._replace(is_long=True) if sequence in self._started_long else span
+    def _work(self, sequence: Sequence, end: int) -> Work:
+        return Work(sequence, sequence.span(sequence.launched_tokens, end, is_long=sequence in self._started_long))
 
     def _prefix_digests(self, sequence: Sequence) -> list[bytes]:
         digests = sequence.prefix_digests()
         return list(map(_long_digest, digests)) if self._is_long(sequence) else digests
 
     def _restart_those_grown_long(self) -> None:
-        for sequence in self._running_in(SequenceState.DECODE):
-            if self._is_long(sequence) and sequence not in self._started_long:
+        if self.long_after_tokens is None:
+            return
+        for sequence in list(self.running):
+            if sequence.is_decoding and self._is_long(sequence) and sequence not in self._started_long:
                 self._preempt(sequence)
 
     def _grow_block_tables(self) -> None:
         """Give each sequence room for its next token. When pages run out, the owner with the most is preempted."""
         for sequence in list(self.running):
-            if len(sequence.block_table) >= pages_for(len(sequence.tokens)):
+            if len(sequence.block_table) * PAGE_TOKENS >= sequence.length or not sequence.is_decoding:
                 continue
             self._keep_within_share(sequence)
-            while sequence.state is SequenceState.DECODE and not self.pool.available:
+            while sequence.is_decoding and not self.pool.available:
                 victim = fairness.preemption_victim(self.running, fairness.pages_by_owner(self.running))
                 self._preempt(victim or sequence)
-            if sequence.state is SequenceState.DECODE:
+            if sequence.is_decoding:
                 is_over_share = self._is_over_half_the_pool(self._pages_held_by(sequence.owner) + 1)
-                sequence.block_table += self.pool.allocate(sequence, 1, sequence.owner, evict_own_first=is_over_share)
+                page = self.pool.allocate(sequence, 1, sequence.owner, evict_own_first=is_over_share)
+                sequence.block_table = sequence.block_table.extended(page)
 
     def _keep_within_share(self, sequence: Sequence) -> None:
         """Preempt an owner's newest sequences while it has its half of the pool, and would evict others' prefixes."""
         owner = sequence.owner
-        while sequence.state is SequenceState.DECODE and self.pool.available and not self.pool.available_to(owner):
+        while sequence.is_decoding and self.pool.available and not self.pool.available_to(owner):
             own = [each for each in self.running if each.owner == owner]
             held_pages = fairness.pages_by_owner(own)
             victim = fairness.preemption_victim(own, held_pages)
@@ -178,6 +192,8 @@ class Scheduler:
             self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
+        if sequence.is_in_flight:
+            raise _StillInFlightError
         self.remove(sequence, SequenceState.WAITING)
         self.waiting.insert(0, sequence)
         sequence.was_preempted = True
@@ -188,6 +204,8 @@ class Scheduler:
 
         One that does not fit may be overtaken while those that it found running still run. Then all wait for it.
         """
+        if not self.waiting:
+            return None
         for sequence in fairness.start_candidates(self.waiting, self.running):
             if (
                 self._is_busy(sequence.owner)
@@ -290,8 +308,9 @@ class Scheduler:
         missing_pages = pages_for(len(sequence.tokens)) - len(prefix)
         evict_own_first = self._is_over_half_the_pool(self._pages_held_by(owner) + missing_pages)
         blank = self.pool.allocate(sequence, missing_pages, owner, evict_own_first=evict_own_first)
-        sequence.block_table = prefix + blank
+        sequence.block_table = BlockTable(prefix + blank)
         sequence.computed_tokens = len(prefix) * PAGE_TOKENS
+        sequence.launched_tokens = sequence.computed_tokens
 
     def _begin_transfer(self, sequence: Sequence) -> None:
         sequence.transition_to(SequenceState.RECEIVING)
@@ -302,7 +321,7 @@ class Scheduler:
             tokens=list(sequence.tokens),
             partition=sequence.request.partition,
             owner=sequence.owner,
-            span=span._replace(block_table=tuple(span.block_table)),
+            span=span,
         )
         self.transfers[transfer] = sequence
         self.pool.begin_write(transfer.pages)

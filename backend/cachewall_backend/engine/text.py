@@ -10,6 +10,8 @@ class TextStream:
 
     def __init__(self, stop_strings: tuple[str, ...]) -> None:
         self._stop_strings = stop_strings
+        self._beginnings = [stop[:-1] for stop in stop_strings]
+        self._first_characters = frozenset(stop[:1] for stop in stop_strings)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
         self.stopped = False
@@ -17,12 +19,13 @@ class TextStream:
     def push(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
         """Add a token's bytes, and return the text that is now final. A tail that may begin a stop string waits."""
         text = self._pending + self._decoder.decode(data, last)
+        if self._first_characters.isdisjoint(text):  # as most text is
+            return text
         stop_index = find_first(text, self._stop_strings) if may_stop else None
         if stop_index is not None:
             self.stopped = True
             return text[:stop_index]
-        beginnings = [stop[:-1] for stop in self._stop_strings]
-        final_length = len(text) if last else length_before_partial_match(text, beginnings)
+        final_length = len(text) if last else length_before_partial_match(text, self._beginnings)
         self._pending = text[final_length:]
         return text[:final_length]
 

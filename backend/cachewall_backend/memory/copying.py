@@ -1,17 +1,22 @@
-"""Copying KV out of one worker's pages and into another's, under the same ownership check as a step."""
+"""Copying whole pages of KV out of one worker's pool and into another's, under the same ownership check as a step."""
 
-import torch
 from torch import Tensor
 
-from cachewall_backend.memory.layout import Span, slots_of
-from cachewall_backend.memory.store import OwnershipError, PageStore, upload
+from cachewall_backend.errors import InvariantError
+from cachewall_backend.memory.layout import PAGE_TOKENS, Span
+from cachewall_backend.memory.store import OwnershipError, PageStore
 
 
 def copy_out(store: PageStore, span: Span) -> Tensor:
-    """Return the span's KV, by layer and token. It is a copy, so the pages may be freed while it is being sent."""
+    """Return the span's KV by layer, page and slot, with zeros after its end.
+
+    It is a copy, so the pages may be freed while it is being sent.
+    """
     if not store.stamps_for(span).is_written(span):
         raise OwnershipError({0: "a page does not hold what was asked for"})
-    return store.data.flatten(1, 2).index_select(1, _slots(store, span))
+    values = store.data.index_select(1, _page_index(store, span))
+    _zero_after_end(values, span)
+    return values
 
 
 def copy_in(store: PageStore, span: Span, values: Tensor) -> None:
@@ -19,9 +24,18 @@ def copy_in(store: PageStore, span: Span, values: Tensor) -> None:
     reasons = store.stamps_for(span).violations([span])
     if reasons:
         raise OwnershipError(reasons)
-    store.data.flatten(1, 2).index_copy_(1, _slots(store, span), values)
+    _zero_after_end(values, span)  # Whatever was sent, a slot that the stamp calls unwritten stays blank.
+    store.data.index_copy_(1, _page_index(store, span), values)
     store.record_write(span)
 
 
-def _slots(store: PageStore, span: Span) -> Tensor:
-    return upload(slots_of(span), torch.int64, store.data.device)
+def _page_index(store: PageStore, span: Span) -> Tensor:
+    if span.start % PAGE_TOKENS:
+        raise InvariantError("a copy must begin where a page does")
+    return store.page_index([ref.page for ref in span.written_pages])
+
+
+def _zero_after_end(values: Tensor, span: Span) -> None:
+    last_page_tokens = span.end % PAGE_TOKENS
+    if last_page_tokens:
+        values[:, -1, last_page_tokens:].zero_()

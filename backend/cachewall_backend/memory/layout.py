@@ -1,9 +1,14 @@
 """The types that describe paged KV memory, shared by the page allocator and the KV store."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 PAGE_TOKENS = 16
+
+_PACKED_REF_BYTES = 16
 
 
 class KVShape(NamedTuple):
@@ -24,6 +29,21 @@ class PageRef(NamedTuple):
 
     page: int
     generation: int
+
+
+class BlockTable(tuple[PageRef, ...]):
+    """A sequence's pages. It never changes, so it is packed for the device once, and not in every step."""
+
+    @cached_property
+    def packed(self) -> bytes:
+        """Each entry's page and generation, as 64-bit integers."""
+        return _pack(self)
+
+    def extended(self, refs: Sequence[PageRef]) -> "BlockTable":
+        """Return a table that has these entries too, at its end."""
+        table = BlockTable(self + tuple(refs))
+        table.packed = self.packed + _pack(refs)
+        return table
 
 
 class PublicPages(NamedTuple):
@@ -64,6 +84,12 @@ class Span(NamedTuple):
         """The entries of the block table that the span reads, which include those that it writes to."""
         return self.block_table[: pages_for(self.end)]
 
+    def packed_read_pages(self) -> bytes:
+        """Return the page and generation of each of `read_pages`, as 64-bit integers."""
+        if isinstance(self.block_table, BlockTable):
+            return self.block_table.packed[: pages_for(self.end) * _PACKED_REF_BYTES]
+        return _pack(self.read_pages)
+
 
 def pages_for(tokens: int) -> int:
     """Return the number of pages that hold this many tokens."""
@@ -76,3 +102,7 @@ def slots_of(span: Span) -> list[int]:
         span.block_table[position // PAGE_TOKENS].page * PAGE_TOKENS + position % PAGE_TOKENS
         for position in range(span.start, span.end)
     ]
+
+
+def _pack(refs: Iterable[PageRef]) -> bytes:
+    return array("q", chain.from_iterable(refs)).tobytes()

@@ -29,9 +29,6 @@ class _Page:
     owners: tuple[str, ...] = ()  # all that have held it; its place in the cache is charged to the first
     cached_at: float = 0
 
-    def transition_to(self, state: PageState) -> None:
-        self.state = transition(PAGE_TRANSITIONS, self.state, state)
-
     def add_owner(self, owner: str) -> None:
         if owner not in self.owners and _PUBLIC not in self.owners:
             self.owners += (owner,)
@@ -63,6 +60,7 @@ class PagePool:
         self._cached_count = 0
         self._held: dict[Hashable, list[_Page]] = {}
         self._generation = 0
+        self._pages_by_state = Counter({PageState.FREE: pages})  # from the transitions alone, to check the rest against
 
     def counts(self) -> PageCounts:
         """Count the pages by use."""
@@ -94,7 +92,7 @@ class PagePool:
         for page in pages:
             if page.state is PageState.CACHED:
                 self._remove_from_cache(page)
-                page.transition_to(PageState.SHARED)
+                self._transition(page, PageState.SHARED)
             page.ref_count += 1
             page.add_owner(owner)
         return [PageRef(page.index, page.generation) for page in pages]
@@ -110,7 +108,7 @@ class PagePool:
         pages = [self._free.pop() for _ in range(count)]
         for page in pages:
             self._generation += 1
-            page.transition_to(PageState.PRIVATE)
+            self._transition(page, PageState.PRIVATE)
             page.generation = self._generation
             page.ref_count = 1
             page.owners = (owner,)
@@ -125,7 +123,7 @@ class PagePool:
             for owner in page.owners:
                 known_page.add_owner(owner)
             return
-        page.transition_to(PageState.SHARED)
+        self._transition(page, PageState.SHARED)
         page.digest = digest
         if is_public:
             page.owners = (_PUBLIC,)
@@ -139,9 +137,9 @@ class PagePool:
             if page.ref_count:
                 continue
             if page.state is PageState.INCOMING:
-                page.transition_to(PageState.ABANDONED)
+                self._transition(page, PageState.ABANDONED)
             elif keep_cached and page.digest is not None:
-                page.transition_to(PageState.CACHED)
+                self._transition(page, PageState.CACHED)
                 self._add_to_cache(page)
             else:
                 to_free.append(page)
@@ -150,7 +148,7 @@ class PagePool:
     def begin_write(self, refs: Iterable[PageRef]) -> None:
         """Mark pages as being written from outside the engine's steps. They cannot be freed before `end_write`."""
         for ref in refs:
-            self._pages[ref.page].transition_to(PageState.INCOMING)
+            self._transition(self._pages[ref.page], PageState.INCOMING)
 
     def end_write(self, refs: Iterable[PageRef]) -> None:
         """Mark the outside write as over, and free the pages that were released in the meantime."""
@@ -158,7 +156,7 @@ class PagePool:
         for ref in refs:
             page = self._pages[ref.page]
             if page.ref_count:
-                page.transition_to(PageState.PRIVATE)
+                self._transition(page, PageState.PRIVATE)
             else:
                 abandoned.append(page)
         self._zero_and_free(abandoned)
@@ -189,10 +187,15 @@ class PagePool:
 
     def check_idle(self) -> None:
         """Raise unless every page is free or cached, as it must be with no sequence running and no write in flight."""
-        states = Counter(page.state for page in self._pages)
         expected = Counter({PageState.FREE: len(self._free), PageState.CACHED: self._cached_count})
-        if self._held or states != expected or len(self._by_digest) != self._cached_count:
+        if self._held or self._pages_by_state != expected or len(self._by_digest) != self._cached_count:
             raise InvariantError(f"the pages do not add up: {self.counts()}")
+
+    def _transition(self, page: _Page, state: PageState) -> None:
+        previous_state = page.state
+        page.state = transition(PAGE_TRANSITIONS, previous_state, state)
+        self._pages_by_state[previous_state] -= 1
+        self._pages_by_state[state] += 1
 
     def _longest_prefix(self, digests: Sequence[bytes]) -> list[_Page]:
         pages = []
@@ -263,11 +266,11 @@ class PagePool:
         if not pages:
             return
         for page in pages:
-            page.transition_to(PageState.DIRTY)
+            self._transition(page, PageState.DIRTY)
             page.owners = ()
             self._unpublish(page)
         self._zero([page.index for page in pages])
         self.events["zeroed_pages"] += len(pages)
         for page in pages:
-            page.transition_to(PageState.FREE)
+            self._transition(page, PageState.FREE)
         self._free.extend(pages)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,18 +21,16 @@ class PageStore(Protocol):
         """Zero the pages in every layer, and clear their stamps."""
 
     def stamps_for(self, span: Span) -> Stamps:
-        """Return stamps that cover at least the span's block table."""
+        """Return stamps that cover at least the pages that the span reads."""
 
     def record_write(self, span: Span) -> None:
         """Stamp the pages of a span that has been written in every layer."""
 
+    def page_index(self, pages: Sequence[int]) -> Tensor:
+        """Return the pages' numbers as a tensor on the device."""
 
-def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Copy values to the device, without waiting for it."""
-    tensor = torch.as_tensor(values, dtype=dtype)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor
+    def tensors(self) -> Sequence[Tensor]:
+        """Return every tensor that it holds, on the device or pinned, so that it can be wiped."""
 
 
 class OwnershipError(Exception):
@@ -57,7 +55,7 @@ class KVStore:
 
     def zero(self, pages: Sequence[int]) -> None:
         """Zero the pages in every layer, and clear their stamps."""
-        self.data.index_fill_(1, torch.tensor(pages, device=self.device), 0)
+        self.data.index_fill_(1, self.page_index(pages), 0)
         self.stamps.record_zeroing(pages)
 
     def stamps_for(self, span: Span) -> Stamps:
@@ -67,6 +65,14 @@ class KVStore:
     def record_write(self, span: Span) -> None:
         """Stamp the pages of a span that has been written in every layer."""
         self.stamps.record_write(span)
+
+    def page_index(self, pages: Sequence[int]) -> Tensor:
+        """Return the pages' numbers as a tensor on the device."""
+        return torch.tensor(pages, device=self.device)
+
+    def tensors(self) -> list[Tensor]:
+        """Return the pages, which are all that it holds in tensors."""
+        return [self.data]
 
 
 class StepAccess:

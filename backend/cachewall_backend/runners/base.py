@@ -25,11 +25,30 @@ class Limits(NamedTuple):
         return self.sequences + self.chunk_tokens
 
 
+class CarriedTokens(NamedTuple):
+    """Tokens that a step takes from the samples of the step before, which the host has not read yet."""
+
+    samples: Tensor  # on the device
+    sample_indices: list[int]
+    rows: list[int]  # the place of each among the step's tokens
+
+
 class Step(NamedTuple):
     """The input of one forward pass."""
 
     spans: Sequence[Span]  # those of a single token first
-    tokens: Sequence[int]  # of all the spans, end to end
+    tokens: Sequence[int]  # of all the spans, end to end, with 0 in place of a carried one
+    carried: CarriedTokens | None = None
+
+    def read_tokens(self) -> Sequence[int]:
+        """Return the tokens with the carried ones in their places. That waits for the device."""
+        if self.carried is None:
+            return self.tokens
+        tokens = list(self.tokens)
+        samples = self.carried.samples.tolist()
+        for row, index in zip(self.carried.rows, self.carried.sample_indices, strict=True):
+            tokens[row] = samples[index]
+        return tokens
 
 
 class StepResult(NamedTuple):

@@ -161,7 +161,7 @@ class CpuRunner:
     def _embed(self, step: Step) -> None:
         """Look the tokens up in the packed embedding matrix, as the start of the residual stream."""
         hidden_size = self._model.config.hidden_size
-        tokens = np.array(step.tokens)
+        tokens = np.array(step.read_tokens())
         panels = self._model.embedding.view(np.float16).reshape(-1, hidden_size, LANES)
         self._hidden[: len(tokens) * hidden_size] = panels[tokens // LANES, :, tokens % LANES].ravel()
         self._hidden[: len(tokens) * hidden_size] *= np.float32(self._model.config.embedding_scale)

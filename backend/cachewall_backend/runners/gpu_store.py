@@ -3,20 +3,24 @@
 `kernels.gpu.pages` describes the records.
 """
 
-from array import array
 from collections.abc import Sequence
-from itertools import chain
+from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cachewall_backend.kernels.gpu.pages import REF_FIELDS, SPAN_FIELDS, STAMP_FIELDS, TILE_FIELDS, zero_pages
-from cachewall_backend.memory.layout import PAGE_TOKENS, KVShape, Span, pages_for
+from cachewall_backend.memory.layout import PAGE_TOKENS, BlockTable, KVShape, Span, pages_for
 from cachewall_backend.memory.stamps import Stamp, Stamps, stamps_after
-from cachewall_backend.memory.store import upload
-from cachewall_backend.runners.base import Limits, Step
+from cachewall_backend.memory.staging import Uploader
+from cachewall_backend.runners.base import CarriedTokens, Limits, Step
 
 _ZEROING_BLOCK = 1024
+_STORE_UPLOAD_BYTES = 2**19
+_REF_BYTES = REF_FIELDS.value * torch.int64.itemsize
+_PADDING = Span(b"", BlockTable(), start=0, end=0)
 
 
 class GpuKVStore:
@@ -26,19 +30,20 @@ class GpuKVStore:
         self.page_count = pages
         self.data = torch.zeros(shape.layers, pages, PAGE_TOKENS, shape.width, dtype=dtype, device=device)
         self.stamps = torch.zeros(pages, STAMP_FIELDS.value, dtype=torch.int64, device=device)
+        self._uploader = Uploader(_STORE_UPLOAD_BYTES, device)
 
     def zero(self, pages: Sequence[int]) -> None:
         """Zero the pages in every layer, and clear their stamps."""
         layers = len(self.data)
         page_values = self.data[0, 0].numel()
         zero_pages[len(pages), layers](
-            self.data, self._upload(pages), self.stamps, self.page_count, page_values, _ZEROING_BLOCK
+            self.data, self.page_index(pages), self.stamps, self.page_count, page_values, _ZEROING_BLOCK
         )
 
     def stamps_for(self, span: Span) -> Stamps:
-        """Copy the stamps of the span's block table to the host. This waits for the device."""
-        pages = [ref.page for ref in span.block_table if 0 <= ref.page < self.page_count]
-        records = self.stamps.index_select(0, self._upload(pages)).tolist()
+        """Copy the stamps of the pages that the span reads to the host. This waits for the device."""
+        pages = [ref.page for ref in span.read_pages if 0 <= ref.page < self.page_count]
+        records = self.stamps.index_select(0, self.page_index(pages)).tolist()
         known = {_partition_tag(partition): partition for partition in (span.partition, span.public.partition)}
         stamps = {}
         for page, (tag, generation, written_slots) in zip(pages, records, strict=True):
@@ -49,10 +54,15 @@ class GpuKVStore:
         """Stamp the pages of a span that has been written in every layer."""
         stamps = stamps_after(span)
         records = [(_partition_tag(partition or b""), *rest) for partition, *rest in stamps.values()]
-        self.stamps.index_copy_(0, self._upload(list(stamps)), self._upload(records))
+        self.stamps.index_copy_(0, self.page_index(list(stamps)), self._uploader.upload_integers(records))
 
-    def _upload(self, integers: object) -> Tensor:
-        return upload(integers, torch.int64, self.data.device)
+    def page_index(self, pages: Sequence[int]) -> Tensor:
+        """Return the pages' numbers as a tensor on the device."""
+        return self._uploader.upload_integers(pages)
+
+    def tensors(self) -> list[Tensor]:
+        """Return the pages, their stamps, and the pinned memory through which stamps are written."""
+        return [self.data, self.stamps, self._uploader.memory]
 
 
 class StepBuffer:
@@ -63,6 +73,8 @@ class StepBuffer:
             "spans": SPAN_FIELDS.value * limits.sequences,
             "last_rows": limits.sequences,  # by span
             "tokens": limits.step_tokens,  # by row
+            "carried_rows": limits.sequences,
+            "carried_samples": limits.sequences,
             "row_spans": limits.step_tokens,  # the span of each row
             "tiles": TILE_FIELDS.value * limits.step_tokens,
             "tables": REF_FIELDS.value * limits.sequences * pages_for(limits.sequence_tokens),
@@ -72,9 +84,11 @@ class StepBuffer:
         for name, size in section_sizes.items():
             self._offsets[name] = total_size
             total_size += size + size % 2  # Offsets are even, since Triton compiles anew for each alignment.
-        self._staging = torch.zeros(total_size, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._packed = np.zeros(total_size, np.int64)
+        self._uploader = Uploader(self._packed.nbytes, device)
         self._on_device = torch.zeros(total_size, dtype=torch.int64, device=device)
-        self.buffers = (self._staging, self._on_device)
+        self._on_device_bytes = self._on_device.view(torch.uint8)
+        self.buffers = (torch.from_numpy(self._packed), self._uploader.memory, self._on_device)
 
         def section(name: str) -> Tensor:
             start = self._offsets[name]
@@ -86,44 +100,66 @@ class StepBuffer:
         self.row_spans = section("row_spans")
         self.tiles = section("tiles")
         self.tables = section("tables")
+        self._carried_rows = section("carried_rows")
+        self._carried_samples = section("carried_samples")
 
     def load(self, step: Step, tile_tokens: int, padded_spans: int) -> int:
-        """Copy a step to the device, and return its number of attention tiles.
+        """Queue the copy of a step to the device, and return its number of attention tiles.
 
         A span that pads is empty, and has a row and a tile that do nothing.
         """
-        sections: dict[str, list[int]] = {name: [] for name in self._offsets}
-        tables = array("q")
-        row_count = 0
-        for index in range(max(padded_spans, len(step.spans))):
-            first_page = len(tables) // REF_FIELDS.value
-            if index < len(step.spans):
-                span = step.spans[index]
-                sections["spans"] += [span.start, span.end, row_count, first_page, _partition_tag(span.partition)]
-                sections["spans"] += [_partition_tag(span.public.partition), span.public.pages, int(span.is_long)]
-                tables.extend(chain.from_iterable(span.read_pages))
-                span_rows = max(1, span.length)
-            else:
-                sections["spans"] += [0, 0, row_count, first_page, 0, 0, 0, 0]
-                span_rows = 1
-            sections["row_spans"] += [index] * span_rows
-            for offset in range(0, span_rows, tile_tokens):
-                sections["tiles"] += [index, offset]
-            row_count += span_rows
-            sections["last_rows"].append(row_count - 1)
-        sections["tokens"] = list(step.tokens) + [0] * (row_count - len(step.tokens))
+        records: list[int] = []
+        row_spans: list[int] = []
+        last_rows = []
+        tiles: list[int] = []
+        tables = []
+        page_count = 0
+        spans = [*step.spans, *[_PADDING] * (padded_spans - len(step.spans))]
+        for index, span in enumerate(spans):
+            partition, _, start, end, public, is_long = span
+            records += (start, end, len(row_spans), page_count)
+            records += (_partition_tag(partition), _partition_tag(public.partition), public.pages, is_long)
+            table = span.packed_read_pages()
+            tables.append(table)
+            page_count += len(table) // _REF_BYTES
+            row_spans.append(index)
+            tiles += (index, 0)
+            if end - start > 1:
+                row_spans += [index] * (end - start - 1)
+                for offset in range(tile_tokens, end - start, tile_tokens):
+                    tiles += (index, offset)
+            last_rows.append(len(row_spans) - 1)
 
+        self._pack("spans", records)
+        self._pack("last_rows", last_rows)
+        self._pack("tokens", [*step.tokens, *[0] * (len(row_spans) - len(step.tokens))])
+        self._pack("row_spans", row_spans)
+        self._pack("tiles", tiles)
+        if step.carried is not None:
+            self._pack("carried_rows", step.carried.rows)
+            self._pack("carried_samples", step.carried.sample_indices)
         # The block tables come last, so that only the part of them that is in use is copied.
-        packed = array("q", bytes(tables.itemsize * self._offsets["tables"])) + tables
-        for name, values in sections.items():
-            start = self._offsets[name]
-            packed[start : start + len(values)] = array("q", values)
-        # The step before has been waited for, so the staging buffer is free.
-        self._staging[: len(packed)] = torch.frombuffer(packed, dtype=torch.int64)
-        self._on_device[: len(packed)].copy_(self._staging[: len(packed)], non_blocking=True)
-        return len(sections["tiles"]) // int(TILE_FIELDS.value)
+        used_size = self._pack("tables", np.frombuffer(b"".join(tables), np.int64))
+        self._uploader.copy(self._packed[:used_size], self._on_device_bytes)
+        if step.carried is not None:
+            self._fill_in(step.carried)
+        return len(tiles) // int(TILE_FIELDS.value)
+
+    def _pack(self, section: str, values: list[int] | NDArray[np.int64]) -> int:
+        """Write the start of a section on the host, and return the offset after the last value."""
+        start = self._offsets[section]
+        end = start + len(values)
+        self._packed[start:end] = values
+        return end
+
+    def _fill_in(self, carried: CarriedTokens) -> None:
+        """Put the carried tokens in their rows, on the device."""
+        count = len(carried.rows)
+        tokens = carried.samples.index_select(0, self._carried_samples[:count])
+        self.tokens.index_copy_(0, self._carried_rows[:count], tokens)
 
 
+@lru_cache(maxsize=1024)
 def _partition_tag(partition: bytes) -> int:
     """Return the 64 bits of a partition that stand for it on the device."""
     return int.from_bytes(partition[:8].ljust(8, b"\xff"), signed=True)

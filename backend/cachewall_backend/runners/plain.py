@@ -70,7 +70,7 @@ class PlainRunner:
         for span in step.spans:
             step_positions += range(span.start, span.end)
             long_rows += [int(span.is_long)] * span.length
-        tokens, positions, is_long = torch.tensor([step.tokens, step_positions, long_rows], device=model.device)
+        tokens, positions, is_long = torch.tensor([step.read_tokens(), step_positions, long_rows], device=model.device)
         rotations = {}
         for rope, table in model.ropes.items():
             angles = positions[:, None, None].float() * table[is_long, None]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachewall_backend.engine.request import Prompt, Request, SamplingParams
-from cachewall_backend.engine.sampler import sample
+from cachewall_backend.engine.sampler import Sampler
 from cachewall_backend.engine.sequence import Sequence
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.model.sampling_defaults import SamplingDefaults, load_sampling_defaults
@@ -19,7 +19,7 @@ from cachewall_backend.runners.base import StepResult
 def samples_of(logits, settings):
     partition = partition_for("salt", share_unsalted=False)
     sequences = [Sequence(Request([Prompt([1], 1)], 1, one, partition, "", print), 0) for one in settings]
-    return sample(StepResult(logits), list(range(len(settings))), sequences).samples
+    return Sampler(len(settings), logits.device).start(StepResult(logits), list(range(len(settings))), sequences).read().samples
 
 
 _SETTINGS = st.builds(
