@@ -68,26 +68,27 @@ class Scheduler:
         except _StillInFlightError:
             return []
         decoding = [sequence for sequence in self.running if sequence.is_decoding and sequence.pending_sample is None]
-        batch = [self._work(sequence, sequence.launched_tokens + 1) for sequence in decoding]
+        batch = [self._work(sequence, 1) for sequence in decoding]
         budget_tokens = self._chunk_tokens
         prefilling = self._running_in(SequenceState.PREFILL)
         for sequence in sorted(prefilling, key=lambda sequence: sequence.last_prefill_turn):
             tokens = min(budget_tokens, len(sequence.tokens) - sequence.launched_tokens)
             if not tokens:
                 continue
-            batch.append(self._work(sequence, sequence.launched_tokens + tokens))
+            batch.append(self._work(sequence, tokens))
             budget_tokens -= tokens
             sequence.last_prefill_turn = self._next_turn()
         return batch
 
     def advance(self, work: Work) -> None:
-        """Record that a span was computed and passed its checks, and offer the pages that it filled to the prefix cache."""
+        """Record that a span was computed and found sound, and offer the pages that it filled to the prefix cache."""
         sequence, span = work
-        sequence.computed_tokens = span.end
-        if sequence.launched_tokens < span.end:
-            sequence.launched_tokens = span.end
+        end = span.end
+        sequence.computed_tokens = end
+        if sequence.launched_tokens < end:
+            sequence.launched_tokens = end
         full_pages_before = span.start // PAGE_TOKENS
-        full_pages = span.end // PAGE_TOKENS
+        full_pages = end // PAGE_TOKENS
         if full_pages > full_pages_before:
             digests = sequence.chain.digests(sequence.tokens, full_pages)
             for table_index in range(full_pages_before, full_pages):
@@ -96,7 +97,7 @@ class Scheduler:
                 if sequence in self._started_long:
                     digest = _long_digest(digest)
                 self.pool.publish(sequence, table_index, digest, is_public=is_public)
-        if sequence.state is SequenceState.PREFILL and span.end == len(sequence.tokens):
+        if sequence.state is SequenceState.PREFILL and end == len(sequence.tokens):
             sequence.transition_to(SequenceState.DECODE)
 
     def remove(self, sequence: Sequence, state: SequenceState) -> None:
@@ -152,8 +153,12 @@ class Scheduler:
     def _is_long(self, sequence: Sequence) -> bool:
         return self.long_after_tokens is not None and sequence.length > self.long_after_tokens
 
-    def _work(self, sequence: Sequence, end: int) -> Work:
-        return Work(sequence, sequence.span(sequence.launched_tokens, end, is_long=sequence in self._started_long))
+    def _work(self, sequence: Sequence, tokens: int) -> Work:
+        start = sequence.launched_tokens
+        is_long = sequence in self._started_long
+        return Work(
+            sequence, Span(sequence.root, sequence.block_table, start, start + tokens, sequence.public, is_long)
+        )
 
     def _prefix_digests(self, sequence: Sequence) -> list[bytes]:
         digests = sequence.prefix_digests()
@@ -168,15 +173,17 @@ class Scheduler:
 
     def _grow_block_tables(self) -> None:
         """Give each sequence room for its next token. When pages run out, the owner with the most is preempted."""
-        for sequence in list(self.running):
-            if len(sequence.block_table) * PAGE_TOKENS >= sequence.length or not sequence.is_decoding:
+        full = [sequence for sequence in self.running if sequence.launched_tokens % PAGE_TOKENS == 0]
+        for sequence in full:
+            if not sequence.is_decoding or len(sequence.block_table) >= pages_for(sequence.length):
                 continue
             self._keep_within_share(sequence)
             while sequence.is_decoding and not self.pool.available:
                 victim = fairness.preemption_victim(self.running, fairness.pages_by_owner(self.running))
                 self._preempt(victim or sequence)
             if sequence.is_decoding:
-                is_over_share = self._is_over_half_the_pool(self._pages_held_by(sequence.owner) + 1)
+                must_evict = not self.pool.counts().free
+                is_over_share = must_evict and self._is_over_half_the_pool(self._pages_held_by(sequence.owner) + 1)
                 page = self.pool.allocate(sequence, 1, sequence.owner, evict_own_first=is_over_share)
                 sequence.block_table = sequence.block_table.extended(page)
 
@@ -202,7 +209,8 @@ class Scheduler:
     def _next_to_start(self) -> Sequence | None:
         """Pick the next waiting sequence that may start, and make room for it.
 
-        One that does not fit may be overtaken while those that it found running still run. Then all wait for it.
+        One that does not fit may be overtaken while those that it found running still run. Then all wait for it,
+        as they do at once if it has preempted another.
         """
         if not self.waiting:
             return None
@@ -213,9 +221,12 @@ class Scheduler:
                 or self._would_flush_cache(sequence)
             ):
                 continue
+            preemptions_before = self.counts["preemptions"]
             if self._make_room(sequence):
                 return sequence
-            if sequence.blocked_turn is None:
+            if self.counts["preemptions"] > preemptions_before:
+                sequence.blocked_turn = 0  # Whoever took the room that it has made would only be preempted in turn.
+            elif sequence.blocked_turn is None:
                 sequence.blocked_turn = self._turn
             if not self.running or self.running[0].start_turn > sequence.blocked_turn:
                 break

@@ -113,3 +113,15 @@ def test_the_choices_of_one_request_do_not_grow_over_anothers_prefix(tiny_engine
     again, _ = submit(engine, range(65), 1, "q", quiet)
     run_until_idle(engine)
     assert (len(outputs), again.cached_tokens) == (800, 64 * protected)
+
+
+def test_room_that_is_made_for_a_prompt_but_is_too_little_is_kept_for_it(tiny_engine):
+    engine = tiny_engine(kv_tokens=128)
+    _, large = submit(engine, range(70), 5, None, "busy")
+    _, small = submit(engine, [1], 5, None, "busy")
+    engine.step()
+    _, newcomer = submit(engine, range(60), 1, None, "new")
+    _, queued = submit(engine, [2], 5, None, "busy")
+    run_until_idle(engine)
+    assert engine.scheduler.counts["preemptions"] == 1
+    assert [len(outputs) for outputs in (large, small, newcomer, queued)] == [5, 5, 1, 5]
