@@ -2,7 +2,7 @@
 
 It is the CPU time of the engine's thread in `Engine.step`: scheduling, the check for two writers, packing the step for
 the device, every call that the sampler makes to torch, detokenizing with two stop strings, and handing each output to
-a list. The logits are of 32 tokens and on the CPU, so that the sampler's arithmetic, which is the device's, is small.
+a list. The logits are of 8 tokens and on the CPU, so that the sampler's arithmetic, which is the device's, is small.
 """
 
 import argparse
@@ -21,11 +21,11 @@ from cachewall_backend.runners.base import Limits, Step, StepResult
 from cachewall_backend.runners.gpu_store import StepBuffer
 from tests.support.random_model import engine_of, shape_of, submit
 
-VOCAB_SIZE = 32
+VOCAB_SIZE = 8
 OWNERS = 8
 CHUNK_TOKENS = 2048
 TILE_TOKENS = 16
-STEPS_IN_A_ROUND = 64  # Every sequence fills four pages in it.
+STEPS_IN_A_ROUND = 16  # Every sequence fills one page in it.
 SAMPLINGS = {
     "greedy": {},
     "top-p": {"temperature": 0.7, "top_p": 0.9},
@@ -116,7 +116,7 @@ CASES = {
 def main() -> None:
     """Print the median of the rounds for each case, with the fastest round beside it."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=40)
     rounds = parser.parse_args().rounds
     torch.set_num_threads(1)  # so that no work leaves the thread that is timed
     print(f"{describe()}; ms a step: the median round (the fastest)")

@@ -81,6 +81,13 @@ def _kv(span):
     )
 
 
+def _next_piece(transfer):
+    pieces = transfer.pieces_left(PAGE_TOKENS)
+    if not pieces:
+        raise InvariantError("no piece was asked for")
+    return pieces[0]
+
+
 def _checksum(values):
     return hashlib.sha256(values).digest()[:4]
 
@@ -231,14 +238,14 @@ class World:
             self._pull(transfer)
 
     def _on_piece(self, transfer, manifest, values):
-        transfer.begin_write(piece := transfer.next_piece(PAGE_TOKENS), manifest, _checksum(values))
+        transfer.begin_write(piece := _next_piece(transfer), manifest, _checksum(values))
         self.landing[transfer.id] = piece, values
 
     def _pull(self, transfer):
         if transfer.is_complete:
             self.awaiting[transfer.id] = False
         elif self.awaiting[transfer.id]:
-            piece = transfer.next_piece(PAGE_TOKENS)
+            piece = _next_piece(transfer)
             self._send("pull", transfer.id, piece.start, piece.end)
 
     def _send(self, *message):

@@ -148,9 +148,23 @@ def check_the_engine_fails_only_the_request_with_a_foreign_page(model):
     assert int(engine.store.data.any(dim=(0, 2, 3)).sum()) == engine.scheduler.pool.counts().cached == 1
 
 
+def check_overlapped_steps_give_the_same_outputs(model):
+    def outputs_of(overlaps):
+        engine = engine_of(model, 64, 32, 2, 0, 16)
+        engine.overlaps = overlaps
+        _, short = submit(engine, [9, 8], 2, "a", logprobs=1)
+        _, long = submit(engine, range(15), 3, "b", temperature=1, seed=1, repetition_penalty=1.5, logprobs=1)
+        run_until_idle(engine)
+        return short, long
+
+    short, long = outputs_of(overlaps=True)
+    assert (len(short), len(long)) == (2, 3) and (short, long) == outputs_of(overlaps=False)
+
+
 CHECKS = [
     check_against_the_plain_path,
     check_each_wrong_page_is_refused_alone_and_left_as_it_was,
     check_a_public_page_is_read_only_as_its_own_prefix_and_never_written,
     check_the_engine_fails_only_the_request_with_a_foreign_page,
+    check_overlapped_steps_give_the_same_outputs,
 ]

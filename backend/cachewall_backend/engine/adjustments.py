@@ -21,12 +21,20 @@ class PenalizedRows(NamedTuple):
     """The rows of a step that have one kind of penalty, and their slots in its counts."""
 
     counts: TokenCounts
-    rows: Tensor
+    rows: Tensor | None  # None for all of them
     slots: Tensor
 
-    def count(self, tokens: Tensor) -> None:
+    def select(self, table: Tensor) -> Tensor:
+        """Return these rows of a table that has all of the step's."""
+        return table if self.rows is None else table.index_select(0, self.rows)
+
+    def replace(self, table: Tensor, values: Tensor) -> Tensor:
+        """Return a table with these rows replaced. The given one stays as it is."""
+        return values if self.rows is None else table.index_copy(0, self.rows, values)
+
+    def count_tokens(self, tokens: Tensor) -> None:
         """Add the step's tokens, of which there is one for each of its rows, to the counts."""
-        self.counts.add(self.slots, tokens.index_select(0, self.rows))
+        self.counts.add(self.slots, self.select(tokens))
 
 
 class Adjusted(NamedTuple):
@@ -72,15 +80,19 @@ class LogitAdjuster:
                 early_stops.append(_Addition(indices, np.full(len(indices), _LAST_RESORT_BIAS)))
             if sequence.mask is not None:
                 masks[row] = sequence.mask
-        if not (repeating or counting or biases or early_stops or masks):
-            return Adjusted(logits, [])
 
-        scores = logits.clone(memory_format=torch.contiguous_format)
+        scores = logits
         penalized = []
         if repeating:
-            penalized.append(self._penalize_repetition(scores, repeating))
+            rows = self._penalized_rows(self.all_counts, repeating, logits)
+            scores = rows.replace(scores, self._penalize_repetition(rows.select(scores), rows.slots, repeating))
+            penalized.append(rows)
         if counting:
-            penalized.append(self._penalize_counts(scores, counting))
+            rows = self._penalized_rows(self.generated_counts, counting, logits)
+            scores = rows.replace(scores, self._penalize_counts(rows.select(scores), rows.slots, counting))
+            penalized.append(rows)
+        if biases or early_stops or masks:
+            scores = scores.clone(memory_format=torch.contiguous_format)
         for additions in (biases, early_stops):  # apart, so that no score gets two in an unknown order
             if additions:
                 self._add(scores, additions)
@@ -88,29 +100,25 @@ class LogitAdjuster:
             self._apply_masks(scores, masks)
         return Adjusted(scores, penalized)
 
-    def _penalize_repetition(self, scores: Tensor, sequences: dict[int, Sequence]) -> PenalizedRows:
-        penalized = self._penalized_rows(self.all_counts, sequences, scores.shape[1])
+    def _penalized_rows(self, counts: TokenCounts, sequences: dict[int, Sequence], logits: Tensor) -> PenalizedRows:
+        row_count, vocab_size = logits.shape
+        slots = self._uploader.upload_integers(counts.slots_for(list(sequences.values()), vocab_size))
+        if len(sequences) == row_count:
+            return PenalizedRows(counts, None, slots)
+        return PenalizedRows(counts, self._uploader.upload_integers(list(sequences)), slots)
+
+    def _penalize_repetition(self, scores: Tensor, slots: Tensor, sequences: dict[int, Sequence]) -> Tensor:
         settings = [sequence.request.sampling.repetition_penalty for sequence in sequences.values()]
         factors = self._uploader.upload(np.array(settings, np.float32)[:, None])
-        is_repeated = self.all_counts.table.index_select(0, penalized.slots).bool()
-        before = scores.index_select(0, penalized.rows)
-        after = torch.where(before > 0, before / factors, before * factors)
-        scores.index_copy_(0, penalized.rows, torch.where(is_repeated, after, before))
-        return penalized
+        is_repeated = self.all_counts.table.index_select(0, slots).bool()
+        return torch.where(is_repeated, torch.where(scores > 0, scores / factors, scores * factors), scores)
 
-    def _penalize_counts(self, scores: Tensor, sequences: dict[int, Sequence]) -> PenalizedRows:
-        penalized = self._penalized_rows(self.generated_counts, sequences, scores.shape[1])
+    def _penalize_counts(self, scores: Tensor, slots: Tensor, sequences: dict[int, Sequence]) -> Tensor:
         samplings = [sequence.request.sampling for sequence in sequences.values()]
         settings = [(sampling.presence_penalty, sampling.frequency_penalty) for sampling in samplings]
-        presence, frequency = self._uploader.upload(np.array(settings, np.float32).T[:, :, None])
-        counts = self.generated_counts.table.index_select(0, penalized.slots)
-        scores.index_add_(0, penalized.rows, counts.sign() * presence + counts * frequency, alpha=-1)
-        return penalized
-
-    def _penalized_rows(self, counts: TokenCounts, sequences: dict[int, Sequence], vocab_size: int) -> PenalizedRows:
-        slots = counts.slots_for(list(sequences.values()), vocab_size)
-        on_device = self._uploader.upload_integers([list(sequences), slots])
-        return PenalizedRows(counts, rows=on_device[0], slots=on_device[1])
+        presence, frequency = self._uploader.upload(np.array(settings, np.float32).T[:, :, None]).unbind()
+        counts = self.generated_counts.table.index_select(0, slots)
+        return scores - (counts.sign() * presence + counts * frequency)
 
     def _add(self, scores: Tensor, additions: list[_Addition]) -> None:
         indices = np.concatenate([addition.indices for addition in additions])

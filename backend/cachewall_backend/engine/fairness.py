@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from operator import attrgetter
 
 from cachewall_backend.engine.request import Request
 from cachewall_backend.engine.sequence import Sequence
@@ -21,7 +22,7 @@ def pages_by_owner(running: Iterable[Sequence]) -> Counter[str]:
 
 def start_candidates(waiting: Iterable[Sequence], running: Iterable[Sequence]) -> list[Sequence]:
     """Return each owner's longest-waiting sequence, the owner with the fewest running first."""
-    running_by_owner = Counter(sequence.owner for sequence in running)
+    running_by_owner = _running_by_owner(running)
     oldest_by_owner: dict[str, Sequence] = {}
     for sequence in waiting:
         oldest_by_owner.setdefault(sequence.owner, sequence)
@@ -39,7 +40,9 @@ def victim_for_slot(running: list[Sequence], owner: str) -> Sequence | None:
 
     Its owner must be left with no fewer than `owner`, so that the two never trade places back and forth.
     """
-    running_by_owner = Counter(sequence.owner for sequence in running)
+    running_by_owner = _running_by_owner(running)
+    if max(running_by_owner.values(), default=0) - 1 < running_by_owner[owner] + 1:
+        return None
     victim = preemption_victim(running, running_by_owner)
     if victim is None or running_by_owner[victim.owner] - 1 < running_by_owner[owner] + 1:
         return None
@@ -79,3 +82,7 @@ def requests_to_displace(
         sequences_by_owner[victim.owner] -= len(queued[victim])
         places -= len(queued[victim])
     return displaced
+
+
+def _running_by_owner(running: Iterable[Sequence]) -> Counter[str]:
+    return Counter(map(attrgetter("owner"), running))

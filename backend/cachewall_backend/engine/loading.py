@@ -6,6 +6,7 @@ import torch
 
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
+from cachewall_backend.engine.transfer import MAX_PIECES_HELD, PIECE_BYTES
 from cachewall_backend.errors import StartupError
 from cachewall_backend.memory.layout import PAGE_TOKENS, PageRef, Span, pages_for
 from cachewall_backend.model.config import load_config
@@ -18,7 +19,7 @@ from cachewall_backend.settings import Settings
 
 _CPU_POOL_BYTES = 2**30
 _GPU_HEADROOM = 0.06  # of the whole device, for fragmentation and for what the driver takes later
-_SAMPLER_BYTES_PER_LOGIT = 48  # copies in fp32 and fp64, and a sort's indices
+_SAMPLER_BYTES_PER_LOGIT = 56  # copies in fp32 and fp64, a sort's indices, and the penalties' counts
 _DEFAULT_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 
 
@@ -41,7 +42,7 @@ def load_engine(settings: Settings) -> Engine:
     try:
         weights = Weights(config, open_checkpoint(folder))
         model = load_model(weights, _choose_dtype(settings.dtype, device), device)
-        kv_tokens = settings.kv_tokens or default_kv_tokens(model, capacity)
+        kv_tokens = settings.kv_tokens or default_kv_tokens(model, capacity, is_split=settings.role != "both")
         max_model_len = advertised_length(settings.max_model_len, config.max_positions, kv_tokens)
         capacity = replace(capacity, kv_tokens=kv_tokens, max_model_len=max_model_len)
         model_fingerprint = ""
@@ -71,12 +72,14 @@ def advertised_length(requested: int | None, model_tokens: int, pool_tokens: int
     return requested
 
 
-def default_kv_tokens(model: Model, capacity: Capacity) -> int:
+def default_kv_tokens(model: Model, capacity: Capacity, *, is_split: bool = False) -> int:
     """Return the size of the pool when `--kv-tokens` is not given."""
     page_bytes = PAGE_TOKENS * model.config.kv.layers * model.config.kv.width * model.dtype.itemsize
     pool_bytes = _CPU_POOL_BYTES
     if model.device.type == "cuda":
         pool_bytes = _spare_gpu_bytes(model, capacity, page_bytes)
+        if is_split:
+            pool_bytes -= MAX_PIECES_HELD * max(PIECE_BYTES, page_bytes)
     if pool_bytes < page_bytes:
         raise StartupError("the weights leave no memory for a KV pool; lower --max-running or --chunk-tokens")
     return pool_bytes // page_bytes * PAGE_TOKENS

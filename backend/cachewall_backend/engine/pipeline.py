@@ -149,7 +149,9 @@ class StepPipeline:
 
     def _fail_violations(self, batch: list[Work], reasons: Mapping[int, str]) -> None:
         """Fail the requests of those rows. A sequence that failed in the step before is not counted again."""
-        new_reasons = {row: why for row, why in reasons.items() if batch[row].sequence.state is not SequenceState.FAILED}
+        new_reasons = {
+            row: why for row, why in reasons.items() if batch[row].sequence.state is not SequenceState.FAILED
+        }
         for row, reason in new_reasons.items():
             self._counts["ownership_violations"] += 1
             log.error("refused to read KV pages: %s", reason)

@@ -101,7 +101,7 @@ class Sampler:
         scores, penalized = self._adjuster.adjust(logits, sequences)
         tokens = choose_tokens(scores, sequences, self._uploader).view(-1)
         for rows in penalized:
-            rows.count(tokens)
+            rows.count_tokens(tokens)
         return tokens
 
 

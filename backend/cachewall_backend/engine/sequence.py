@@ -17,6 +17,7 @@ class Sequence:
         self.request = request
         self.choice = choice
         self.owner = request.owner
+        self.root = request.partition.root
         self.public = request.partition.public
         self.prompt = request.prompts[choice // request.n]
         self.state = SequenceState.NEW
@@ -79,7 +80,7 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether a step can compute its newest token, and sample the next."""
         if self.unread_samples:
-            return self.sampled_tokens < self.prompt.max_tokens
+            return self.sampled_tokens < self.prompt.max_tokens and not self.request.keep_pages
         return self.state is SequenceState.DECODE
 
     @property
@@ -98,6 +99,6 @@ class Sequence:
         """
         return self.chain.digests(self.tokens, (len(self.tokens) - 1) // PAGE_TOKENS)
 
-    def span(self, start: int, end: int, *, is_long: bool = False) -> Span:
+    def span(self, start: int, end: int) -> Span:
         """Return the span of these positions."""
-        return Span(self.request.partition.root, self.block_table, start, end, self.public, is_long)
+        return Span(self.root, self.block_table, start, end, self.public)

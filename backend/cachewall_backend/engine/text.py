@@ -12,13 +12,16 @@ class TextStream:
         self._stop_strings = stop_strings
         self._beginnings = [stop[:-1] for stop in stop_strings]
         self._first_characters = frozenset(stop[:1] for stop in stop_strings)
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._partial_character = b""
         self._pending = ""
         self.stopped = False
 
     def push(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
         """Add a token's bytes, and return the text that is now final. A tail that may begin a stop string waits."""
-        text = self._pending + self._decoder.decode(data, last)
+        data = self._partial_character + data
+        decoded, decoded_bytes = codecs.utf_8_decode(data, "replace", last)
+        self._partial_character = data[decoded_bytes:]
+        text = self._pending + decoded
         if self._first_characters.isdisjoint(text):  # as most text is
             return text
         stop_index = find_first(text, self._stop_strings) if may_stop else None

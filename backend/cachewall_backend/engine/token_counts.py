@@ -1,4 +1,4 @@
-"""How often each sequence has each token, kept on the device so that a penalty costs the host nothing for each token."""
+"""How often each sequence has each token, kept on the device so that a penalty's cost does not grow with them."""
 
 import torch
 from torch import Tensor

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cachewall_backend.errors import InvariantError
 from cachewall_backend.memory.layout import PageRef, PublicPages, Span
 from cachewall_backend.memory.prefix import Partition
 from cachewall_backend.states import TRANSFER_TRANSITIONS, TransferState, transition
 from cachewall_wire.errors import ApiError
+
+PIECE_BYTES = 64 * 2**20  # at most, unless one page is larger
+MAX_PIECES_HELD = 8  # by one worker, outside its pool
 
 
 class Manifest(NamedTuple):
@@ -53,13 +57,15 @@ class Transfer:
         self._transition_to(TransferState.PULLING)
         self.cached_tokens = cached_tokens
 
-    def next_piece(self, max_tokens: int) -> Span:
-        """Return the span to pull next."""
-        start = self.span.start + self.received_tokens
-        return self.span._replace(start=start, end=min(self.span.end, start + max_tokens))
+    def pieces_left(self, max_tokens: int) -> list[Span]:
+        """Return the spans that are still to be written, in their order."""
+        starts = range(self.span.start + self.received_tokens, self.span.end, max_tokens)
+        return [self.span._replace(start=start, end=min(self.span.end, start + max_tokens)) for start in starts]
 
     def begin_write(self, piece: Span, manifest: Manifest, received_checksum: bytes) -> None:
         """Allow a piece to be written, or raise if its manifest differs from what was asked for and received."""
+        if piece.start != self.span.start + self.received_tokens:
+            raise InvariantError("a piece was to be written out of turn")
         expected = Manifest(
             transfer=self.id,
             partition=piece.partition,

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 
 import psutil
 import torch
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from torch import Tensor
 
 from cachewall_backend.engine.transfer import transfer_failed
@@ -34,19 +33,6 @@ _PREFILL_RANK = 0
 _DECODE_RANK = 1
 _WORLD_SIZE = 2
 _MESSAGE_TAG = 0
-
-
-def checksum_of(values: Tensor, key: bytes) -> bytes:
-    """Return the GMAC of a tensor's bytes, which is many times quicker than SHA-256.
-
-    The nonce is fixed, so each key must be used for one piece only.
-    """
-    on_host = values.cpu()
-    data = on_host.view(torch.uint8).flatten().numpy().data
-    checksum = AESGCM(key).encrypt(bytes(12), b"", data)
-    if on_host is not values:
-        on_host.zero_()
-    return checksum
 
 
 def select_interface(host: str) -> str:

@@ -5,12 +5,11 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from cachewall_backend.engine.engine import Engine
-from cachewall_backend.engine.transfer import Manifest
+from cachewall_backend.engine.transfer import PIECE_BYTES, Manifest
 from cachewall_backend.memory.layout import PAGE_TOKENS, PublicPages
 from cachewall_wire.errors import ApiError
 
-PROTOCOL = 2
-PIECE_BYTES = 16 * 1024 * 1024
+PROTOCOL = 3
 PING_EVERY_S = 1.0
 
 Name = Annotated[str, Meta(max_length=1024)]
@@ -56,7 +55,7 @@ class PrefillReply(Struct):
 
 
 class PullRequest(Struct):
-    """The decode worker asks for the KV of positions `start` to `end` of a computed prompt."""
+    """The decode worker asks for the pages that hold positions `start` to `end` of a computed prompt."""
 
     pair: Name
     transfer: Name
@@ -91,10 +90,10 @@ def kv_layout(engine: Engine) -> dict[str, str]:
 
 
 def piece_tokens(engine: Engine) -> int:
-    """Return the most tokens whose KV goes in one piece."""
+    """Return the most tokens whose KV goes in one piece. They fill whole pages."""
     kv = engine.model.config.kv
-    token_bytes = kv.layers * kv.width * engine.model.dtype.itemsize
-    return max(1, PIECE_BYTES // token_bytes)
+    page_bytes = kv.layers * PAGE_TOKENS * kv.width * engine.model.dtype.itemsize
+    return max(1, PIECE_BYTES // page_bytes) * PAGE_TOKENS
 
 
 def ownership_violation() -> ApiError:

@@ -10,8 +10,8 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import aiohttp
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.transfer import Transfer, transfer_failed
-from cachewall_backend.kv_transfer.channel import checksum_of
+from cachewall_backend.kv_transfer.checksum import checksum_of
 from cachewall_backend.kv_transfer.messages import (
     PING_EVERY_S,
     EraseRequest,
@@ -30,9 +30,10 @@ from cachewall_backend.kv_transfer.messages import (
     ownership_violation,
     piece_tokens,
 )
+from cachewall_backend.kv_transfer.piece_budget import PieceBudget
 from cachewall_backend.kv_transfer.prefill_client import Pair, PrefillClient, RefusedError
 from cachewall_backend.memory.copying import copy_in
-from cachewall_backend.memory.layout import Span
+from cachewall_backend.memory.layout import PAGE_TOKENS, Span
 from cachewall_backend.memory.store import OwnershipError
 from cachewall_backend.states import TransferState
 from cachewall_wire.errors import ApiError
@@ -64,10 +65,10 @@ class _Attempt(NamedTuple):
 
 @dataclass
 class _Job:
-    """A transfer, and the pull of its latest piece, which may outlive the attempt that began it."""
+    """A transfer, and the pulls of its pieces, which may outlive the attempt that began them."""
 
     transfer: Transfer
-    latest_pull: asyncio.Task[None] | None = None
+    pulls: list[asyncio.Task[None]] = field(default_factory=list)
 
 
 class KVReceiver:
@@ -85,6 +86,7 @@ class KVReceiver:
         self._clients = [PrefillClient(url, self._session) for url in urls]
         self._tasks: dict[Transfer, asyncio.Task[None]] = {}
         self._attempts: dict[Transfer, _Attempt] = {}
+        self._budget = PieceBudget()
 
         loop = asyncio.get_running_loop()
         engine.scheduler.transfer_id_prefix = secrets.token_hex(8)
@@ -153,8 +155,7 @@ class KVReceiver:
         except ApiError as error:
             self._engine.fail_transfer(transfer, _error_for_tenant(error))
         finally:
-            if job.latest_pull is not None:
-                await asyncio.gather(job.latest_pull, return_exceptions=True)
+            await asyncio.gather(*job.pulls, return_exceptions=True)
             transfer.end()
             self._engine.end_transfer(transfer)
             del self._tasks[transfer]
@@ -195,53 +196,85 @@ class KVReceiver:
                 self._attempts[transfer] = _Attempt(pair, timeout)
                 async with client.open_call("/handoff/order", request, PrefillReply, timeout_s=None) as reply:
                     transfer.begin_pulling(reply.cached_tokens)
-                    while not transfer.is_complete:
-                        job.latest_pull = asyncio.create_task(self._pull_piece(source, transfer))
-                        # It is shielded, since a piece cut off in the channel would cost the whole pair.
-                        await asyncio.shield(job.latest_pull)
+                    await self._pull_pieces(source, job)
         except TimeoutError:
             raise transfer_failed("the prefill worker is gone, or took too long") from None
         finally:
             del self._attempts[transfer]
             client.open_transfers -= 1
 
-    async def _pull_piece(self, source: _Source, transfer: Transfer) -> None:
-        """Receive the next piece into a buffer of its own, and then write it to the pages."""
-        client, pair = source
-        piece = transfer.next_piece(piece_tokens(self._engine))
+    async def _pull_pieces(self, source: _Source, job: _Job) -> None:
+        """Pull the pieces two at a time, so that one travels while the one before is checked and written.
+
+        The pulls are shielded, since a piece cut off in the channel would cost the whole pair.
+        """
+        previous = None
+        for piece in job.transfer.pieces_left(piece_tokens(self._engine)):
+            pull = asyncio.create_task(self._pull_piece(source, job.transfer, piece, previous))
+            job.pulls.append(pull)
+            if previous is not None:
+                await asyncio.shield(previous)
+            previous = pull
+        if previous is not None:
+            await asyncio.shield(previous)
+
+    async def _pull_piece(
+        self, source: _Source, transfer: Transfer, piece: Span, previous: asyncio.Task[None] | None
+    ) -> None:
+        """Receive a piece into a buffer of its own, and write it to the pages if the previous one has been written.
+
+        The buffer is zeroed whatever happens.
+        """
         kv = self._engine.model.config.kv
-        async with pair.channel_lock:
-            if not transfer.wanted or pair.channel.closed:
-                raise transfer_failed("the prefill worker is gone")
-            buffer = self._engine.store.data.new_zeros(kv.layers, piece.length, kv.width)
-            request = PullRequest(pair=pair.id, transfer=transfer.id, start=piece.start, end=piece.end)
+        shape = (kv.layers, len(piece.written_pages), PAGE_TOKENS, kv.width)
+        with ExitStack() as held:
+            async with source.pair.channel_lock:
+                await self._budget.acquire()  # under the lock, so that no piece gets a place before the previous one
+                held.callback(self._budget.release)
+                if not transfer.wanted or source.pair.channel.closed:
+                    raise transfer_failed("the prefill worker is gone")
+                buffer = await asyncio.to_thread(self._engine.store.data.new_zeros, shape)
+                try:
+                    reply = await _receive_piece(source, transfer, piece, buffer)
+                except BaseException:
+                    buffer.zero_()
+                    raise
             try:
-                reply = await client.call("/handoff/pull", request, PullReply)
-                if reply.manifest.end - reply.manifest.start != piece.length:
-                    raise transfer_failed("a piece has the wrong length")
-                await pair.channel.receive(buffer)
-            except ApiError as error:
-                if not isinstance(error, RefusedError):  # Nobody knows what is left in the channel.
-                    pair.channel.close()
-                raise
-        await asyncio.to_thread(self._write_piece, transfer, piece, reply, buffer)
+                if previous is not None:
+                    await previous
+                await asyncio.to_thread(self._write_piece, transfer, piece, reply, buffer)
+            finally:
+                await asyncio.to_thread(buffer.zero_)
 
     def _write_piece(self, transfer: Transfer, piece: Span, reply: PullReply, buffer: Tensor) -> None:
-        """Check a piece against its manifest, and copy it to the pages. The buffer is zeroed whatever happens."""
+        """Check a piece against its manifest, and copy it to the pages."""
         written_tokens = 0
+        transfer.begin_write(piece, reply.manifest, checksum_of(buffer, reply.checksum_key))
         try:
-            transfer.begin_write(piece, reply.manifest, checksum_of(buffer, reply.checksum_key))
-            try:
-                with suppress(OwnershipError):
-                    copy_in(self._engine.store, piece, buffer)
-                    written_tokens = piece.length
-            finally:
-                transfer.end_write(written_tokens)
+            with suppress(OwnershipError):
+                copy_in(self._engine.store, piece, buffer)
+                written_tokens = piece.length
         finally:
-            buffer.zero_()
+            transfer.end_write(written_tokens)
         if not written_tokens:
             self._engine.counts["ownership_violations"] += 1
             raise ownership_violation()
+
+
+async def _receive_piece(source: _Source, transfer: Transfer, piece: Span, buffer: Tensor) -> PullReply:
+    """Ask for a piece, and fill the buffer with it. The caller holds the channel's lock."""
+    client, pair = source
+    request = PullRequest(pair=pair.id, transfer=transfer.id, start=piece.start, end=piece.end)
+    try:
+        reply = await client.call("/handoff/pull", request, PullReply)
+        if reply.manifest.end - reply.manifest.start != piece.length:
+            raise transfer_failed("a piece has the wrong length")
+        await pair.channel.receive(buffer)
+    except ApiError as error:
+        if not isinstance(error, RefusedError):  # Nobody knows what is left in the channel.
+            pair.channel.close()
+        raise
+    return reply
 
 
 def _error_for_tenant(error: ApiError) -> ApiError:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,7 +13,8 @@ from torch import Tensor
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Output, Prompt, Request, SamplingParams
 from cachewall_backend.engine.transfer import Manifest, transfer_failed
-from cachewall_backend.kv_transfer.channel import Channel, checksum_of
+from cachewall_backend.kv_transfer.channel import Channel
+from cachewall_backend.kv_transfer.checksum import checksum_of
 from cachewall_backend.kv_transfer.messages import (
     JoinReply,
     JoinRequest,
@@ -25,7 +26,9 @@ from cachewall_backend.kv_transfer.messages import (
     ownership_violation,
     piece_tokens,
 )
+from cachewall_backend.kv_transfer.piece_budget import PieceBudget
 from cachewall_backend.memory.copying import copy_out
+from cachewall_backend.memory.layout import PAGE_TOKENS
 from cachewall_backend.memory.prefix import Partition
 from cachewall_backend.memory.store import OwnershipError
 from cachewall_wire.errors import ApiError, invalid
@@ -46,9 +49,8 @@ class _Pair:
     timeouts: set[asyncio.Timeout] = field(default_factory=set)  # one for each request, which can end it
     pieces_in_flight: int = 0
 
-    def on_piece_sent(self, sending: "asyncio.Future[None]") -> None:
+    def on_piece_gone(self) -> None:
         self.pieces_in_flight -= 1
-        sending.exception()  # This marks a failure as seen. It has already closed the channel.
 
 
 class KVSender:
@@ -58,6 +60,7 @@ class KVSender:
         self._engine = engine
         self._address = address
         self._pairs: dict[str, _Pair] = {}
+        self._budget = PieceBudget()
         self._draining = False
 
     async def run(self) -> None:
@@ -145,26 +148,33 @@ class KVSender:
         pair = self._get_pair(message.pair)
         if message.end - message.start > piece_tokens(self._engine) or pair.pieces_in_flight >= _MAX_PIECES_IN_FLIGHT:
             raise invalid("Too much was asked for at once.")
+        if message.start % PAGE_TOKENS:
+            raise invalid("A piece must begin where a page does.")
         request = pair.requests.get(message.transfer)
         if request is None:
             raise transfer_failed("the prefill worker does not hold it")
 
-        copying = self._engine.call_between_steps(partial(self._copy_piece, request, message.start, message.end))
-        values = await asyncio.wrap_future(copying)
         checksum_key = secrets.token_bytes(16)
-        try:
-            checksum = await asyncio.to_thread(checksum_of, values, checksum_key)
-            pair.channel.send(values).add_done_callback(pair.on_piece_sent)
-        except BaseException:
-            values.zero_()
-            raise
-        pair.pieces_in_flight += 1
+        with ExitStack() as held:
+            pair.pieces_in_flight += 1
+            held.callback(pair.on_piece_gone)
+            await self._budget.acquire()
+            held.callback(self._budget.release)
+            copying = self._engine.call_between_steps(partial(self._copy_piece, request, message.start, message.end))
+            values = await asyncio.wrap_future(copying)
+            try:
+                checksum = await asyncio.to_thread(checksum_of, values, checksum_key)
+                sending = pair.channel.send(values)
+            except BaseException:
+                values.zero_()
+                raise
+            sending.add_done_callback(partial(_release_after_sending, held.pop_all()))
         manifest = Manifest(
             transfer=message.transfer,
             partition=request.partition.root,
             owner=request.owner,
             start=message.start,
-            end=message.start + values.shape[1],
+            end=message.end,
             checksum=checksum,
             public=request.partition.public,
         )
@@ -191,3 +201,8 @@ class KVSender:
         if pair is None or pair.channel.closed:
             raise ApiError("not_found", "There is no such pair. Join again.")
         return pair
+
+
+def _release_after_sending(held: ExitStack, sending: "asyncio.Future[None]") -> None:
+    held.close()
+    sending.exception()  # This marks a failure as seen. It has already closed the channel.

@@ -41,7 +41,7 @@ class BlockTable(tuple[PageRef, ...]):
 
     def extended(self, refs: Sequence[PageRef]) -> "BlockTable":
         """Return a table that has these entries too, at its end."""
-        table = BlockTable(self + tuple(refs))
+        table = BlockTable([*self, *refs])
         table.packed = self.packed + _pack(refs)
         return table
 

@@ -49,9 +49,12 @@ class Uploader:
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         """Return a new tensor on the device with these values, in the same shape and type."""
-        target = torch.empty_like(torch.from_numpy(values), device=self.device, memory_format=torch.contiguous_format)
-        self.copy(values, target.view(-1).view(torch.uint8))
-        return target
+        if values.nbytes > self._half_bytes:
+            target = torch.empty(values.shape, dtype=torch.from_numpy(values).dtype, device=self.device)
+            self.copy(values, target.view(-1).view(torch.uint8))
+            return target
+        with self._lock:
+            return self._stage(values).to(self.device, non_blocking=True, copy=True)
 
     def upload_integers(self, integers: object) -> Tensor:
         """Return a new tensor of 64-bit integers on the device."""
@@ -63,12 +66,11 @@ class Uploader:
         with self._lock:
             for start in range(0, len(source), self._half_bytes):
                 part = source[start : start + self._half_bytes]
-                place = self._reserve(len(part))
-                self._bytes[place] = part
-                target_bytes[start : start + len(part)].copy_(self.memory[place], non_blocking=True)
+                target_bytes[start : start + len(part)].copy_(self._stage(part), non_blocking=True)
 
-    def _reserve(self, size_bytes: int) -> slice:
-        """Return a place in the memory that no queued copy reads."""
+    def _stage(self, values: NDArray[Any]) -> Tensor:
+        """Put values in a part of the memory that no queued copy reads, and return that part."""
+        size_bytes = values.nbytes
         if self._used_bytes + size_bytes > self._half_bytes:
             self._fences[self._half].place()
             self._half = 1 - self._half
@@ -76,7 +78,9 @@ class Uploader:
             self._used_bytes = 0
         start = self._half * self._half_bytes + self._used_bytes
         self._used_bytes += _aligned(size_bytes)
-        return slice(start, start + size_bytes)
+        staged = np.ndarray(values.shape, values.dtype, self._bytes, offset=start)
+        staged[...] = values
+        return torch.from_numpy(staged)
 
 
 class Downloader:

@@ -117,11 +117,12 @@ def write_violations(spans: Sequence[Span], known: Mapping[int, str] = {}) -> di
     reasons = dict(known)
     writer_by_page: dict[int, int] = {}
     for index, span in enumerate(spans):
-        if not 0 <= span.start < span.end <= len(span.block_table) * PAGE_TOKENS:
+        _, block_table, start, end, _, _ = span
+        if not 0 <= start < end <= len(block_table) * PAGE_TOKENS:
             reasons[index] = "the block table does not cover the sequence"
         if index in reasons:
             continue
-        for page, _ in span.written_pages:
+        for page, _ in block_table[start // PAGE_TOKENS : (end - 1) // PAGE_TOKENS + 1]:
             if page in writer_by_page:
                 reasons[writer_by_page[page]] = "a page has two writers"
                 reasons[index] = "a page has two writers"

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from cachewall_backend.kernels.gpu.pages import REF_FIELDS, SPAN_FIELDS, STAMP_FIELDS, TILE_FIELDS, zero_pages
 from cachewall_backend.memory.layout import PAGE_TOKENS, BlockTable, KVShape, Span, pages_for
-from cachewall_backend.memory.stamps import Stamp, Stamps, stamps_after
 from cachewall_backend.memory.staging import Uploader
+from cachewall_backend.memory.stamps import Stamp, Stamps, stamps_after
 from cachewall_backend.runners.base import CarriedTokens, Limits, Step
 
 _ZEROING_BLOCK = 1024

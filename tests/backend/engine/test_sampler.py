@@ -19,7 +19,12 @@ from cachewall_backend.runners.base import StepResult
 def samples_of(logits, settings):
     partition = partition_for("salt", share_unsalted=False)
     sequences = [Sequence(Request([Prompt([1], 1)], 1, one, partition, "", print), 0) for one in settings]
-    return Sampler(len(settings), logits.device).start(StepResult(logits), list(range(len(settings))), sequences).read().samples
+    return (
+        Sampler(len(settings), logits.device)
+        .start(StepResult(logits), list(range(len(settings))), sequences)
+        .read()
+        .samples
+    )
 
 
 _SETTINGS = st.builds(

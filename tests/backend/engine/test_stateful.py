@@ -48,8 +48,9 @@ class Traffic(RuleBasedStateMachine):
         else:
             self.requests.append([stem[:length], *sent, False])
 
-    @rule(steps=st.integers(1, 6))
-    def step(self, steps):
+    @rule(steps=st.integers(1, 6), overlaps=st.booleans())
+    def step(self, steps, overlaps):
+        self.engine.overlaps = overlaps
         for _ in range(steps):
             self.engine.step()
 
@@ -69,18 +70,18 @@ class Traffic(RuleBasedStateMachine):
         self.now += seconds
 
     @precondition(lambda self: self._open())
-    @rule(at=st.integers(0, 100), tokens=st.sampled_from([0, 10, 128, 128]))
+    @rule(at=st.integers(0, 100), tokens=st.sampled_from([0, 16, 128, 128]))
     def carry(self, at, tokens):
         """A piece lands, whether or not it is still wanted; or the transfer breaks off."""
         transfer = self._open()[at % len(self._open())]
         if transfer.state is TransferState.REQUESTED:
             transfer.begin_pulling(0)
         if tokens:
-            piece = transfer.next_piece(tokens)
+            piece = transfer.pieces_left(tokens)[0]
             transfer.begin_write(
                 piece, Manifest(transfer.id, piece.partition, transfer.owner, piece.start, piece.end, b""), b""
             )
-            copy_in(self.engine.store, piece, self._prefilled(transfer.tokens)[:, piece.start : piece.end])
+            copy_in(self.engine.store, piece, self._prefilled(transfer.tokens, piece))
             transfer.end_write(piece.end - piece.start)
         if transfer.is_complete or not tokens:
             transfer.end()
@@ -109,11 +110,11 @@ class Traffic(RuleBasedStateMachine):
     def _open(self):
         return [one for one in self.engine.scheduler.transfers if one.state is not TransferState.ENDED]
 
-    def _prefilled(self, tokens):
+    def _prefilled(self, tokens, piece):
         other = Engine(self.loaded.model, self.loaded.tokenizer, Capacity(128, 128, 1, 0, 128))
         (request := submit(other, tokens, 1)[0]).keep_pages = True
         other.step()
-        return copy_out(other.store, other.scheduler.span_to_send(request, 0, len(tokens)))
+        return copy_out(other.store, other.scheduler.span_to_send(request, piece.start, piece.end))
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from cachewall_backend.kv_transfer import messages, receiver, sender
+from cachewall_backend.kv_transfer import messages, piece_budget, receiver, sender
 from cachewall_backend.kv_transfer.channel import Channel
 from tests.support.model import serve_engine
 from tests.support.servers import eventually
@@ -22,7 +22,7 @@ PROMPT = list(range(100, 170))
 
 @pytest.fixture
 def split(tiny_engine, cleanup, monkeypatch):
-    monkeypatch.setattr(messages, "PIECE_BYTES", 24 * 1024)  # 24 tokens, so that pieces end inside pages
+    monkeypatch.setattr(messages, "PIECE_BYTES", 24 * 1024)  # a page and a half, so that a prompt has several pieces
 
     def start(*prefill_tokens, **settings):
         engines = [tiny_engine(role="prefill", kv_tokens=tokens) for tokens in prefill_tokens or [256]]
@@ -106,6 +106,39 @@ def test_a_timeout_fails_the_request_and_frees_nothing_until_the_write_has_ended
     go_on.set()
     eventually(decode.is_idle)
     assert not decode.engine.store.data.any()
+
+
+@pytest.mark.parametrize(("places", "arrived_early"), [(8, 2), (1, 1)])
+def test_a_piece_travels_while_the_last_is_written_if_there_is_a_place_for_it(
+    split, tiny, monkeypatch, places, arrived_early
+):
+    monkeypatch.setattr(piece_budget, "MAX_PIECES_HELD", places)
+    decode, prefill = split()
+    decode.engine.overlaps = prefill.engine.overlaps = True
+    receive, copy_in = Channel.receive, receiver.copy_in
+    events = []
+
+    def recorded_receive(channel, buffer):
+        events.append("receive")
+        return receive(channel, buffer)
+
+    def late_copy_in(*arguments):
+        eventually(lambda: len(events) >= arrived_early)
+        copy_in(*arguments)
+        events.append("written")
+
+    monkeypatch.setattr(Channel, "receive", recorded_receive)
+    monkeypatch.setattr(receiver, "copy_in", late_copy_in)
+    assert complete(decode, PROMPT, 4).json()["choices"][0]["text"] == text_of_reference(tiny, PROMPT, 4)
+    assert (events.index("written"), events.count("written")) == (arrived_early, 5)
+
+
+def test_a_worker_of_the_last_protocol_is_refused(tiny_engine, cleanup):
+    prefill = cleanup.enter_context(serve_engine(tiny_engine(role="prefill"), role="prefill"))
+    refused = prefill.http.post(
+        "/handoff/join", json={"layout": messages.kv_layout(prefill.engine) | {"protocol": "2"}}
+    )
+    assert "differ in their protocol: 3 here, 2 there" in refused.json()["error"]["message"]
 
 
 def test_1000_random_cancellations_give_no_wrong_token_and_lose_no_page(split, tiny):

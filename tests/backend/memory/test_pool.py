@@ -38,6 +38,21 @@ def test_a_page_in_use_is_never_evicted_and_a_leak_is_noticed():
         pool.check_idle()
 
 
+@pytest.mark.parametrize("fault", ["lost from the free list", "left dirty", "left in the index"])
+def test_the_idle_check_finds_a_page_that_no_holder_names(fault):
+    pool = PagePool(3, list)
+    cache(pool, b"1")
+    pool.check_idle()
+    if fault == "lost from the free list":
+        pool._free.pop()
+    elif fault == "left dirty":
+        pool._transition(pool._by_digest[b"1"], PageState.DIRTY)
+    else:
+        pool._by_digest[b"2"] = pool._free[0]
+    with pytest.raises(InvariantError, match="do not add up"):
+        pool.check_idle()
+
+
 def test_a_digest_depends_on_the_salt_and_on_every_earlier_token():
     def last_digest(salt, first_token=0, share=False):
         chain = PrefixChain(partition_for(salt, share_unsalted=share))
