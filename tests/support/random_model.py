@@ -163,8 +163,8 @@ def check_overlapped_steps_give_the_same_outputs(model):
 
 CHECKS = [
     check_against_the_plain_path,
+    check_overlapped_steps_give_the_same_outputs,
     check_each_wrong_page_is_refused_alone_and_left_as_it_was,
     check_a_public_page_is_read_only_as_its_own_prefix_and_never_written,
     check_the_engine_fails_only_the_request_with_a_foreign_page,
-    check_overlapped_steps_give_the_same_outputs,
 ]
