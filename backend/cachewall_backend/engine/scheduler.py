@@ -214,9 +214,10 @@ class Scheduler:
         """
         if not self.waiting:
             return None
+        starting = self._running_in(SequenceState.PREFILL) + self._running_in(SequenceState.RECEIVING)
         for sequence in fairness.start_candidates(self.waiting, self.running):
             if (
-                self._is_busy(sequence.owner)
+                self._is_busy(sequence.owner, starting)
                 or self._awaits_public_pages(sequence)
                 or self._would_flush_cache(sequence)
             ):
@@ -232,8 +233,8 @@ class Scheduler:
                 break
         return None
 
-    def _is_busy(self, owner: str) -> bool:
-        """Return whether the owner has too much under way to start another sequence.
+    def _is_busy(self, owner: str, starting: list[Sequence]) -> bool:
+        """Return whether the owner has too much under way, among those that are `starting`, to start another.
 
         That is a chunk's worth to prefill, after which its next prompt may find a cached prefix; or a third of the
         pages or slots in transfers, which cannot be preempted.
@@ -241,7 +242,7 @@ class Scheduler:
         prefill_tokens = 0
         transfers = 0
         transfer_pages = 0
-        for sequence in self.running:
+        for sequence in starting:
             if sequence.owner != owner:
                 continue
             if sequence.state is SequenceState.PREFILL:

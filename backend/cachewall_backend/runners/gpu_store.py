@@ -8,7 +8,6 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cachewall_backend.kernels.gpu.pages import REF_FIELDS, SPAN_FIELDS, STAMP_FIELDS, TILE_FIELDS, zero_pages
@@ -84,9 +83,9 @@ class StepBuffer:
         for name, size in section_sizes.items():
             self._offsets[name] = total_size
             total_size += size + size % 2  # Offsets are even, since Triton compiles anew for each alignment.
-        self._packed = np.zeros(total_size, np.int64)
-        self._uploader = Uploader(self._packed.nbytes, device)
+        self._packed = np.zeros(self._offsets["tables"], np.int64)  # all the other sections
         self._on_device = torch.zeros(total_size, dtype=torch.int64, device=device)
+        self._uploader = Uploader(self._on_device.nbytes, device)
         self._on_device_bytes = self._on_device.view(torch.uint8)
         self.buffers = (torch.from_numpy(self._packed), self._uploader.memory, self._on_device)
 
@@ -139,18 +138,15 @@ class StepBuffer:
             self._pack("carried_rows", step.carried.rows)
             self._pack("carried_samples", step.carried.sample_indices)
         # The block tables come last, so that only the part of them that is in use is copied.
-        used_size = self._pack("tables", np.frombuffer(b"".join(tables), np.int64))
-        self._uploader.copy(self._packed[:used_size], self._on_device_bytes)
+        packed = b"".join([self._packed.data, *tables])
+        self._uploader.copy(np.frombuffer(packed, np.uint8), self._on_device_bytes)
         if step.carried is not None:
             self._fill_in(step.carried)
         return len(tiles) // int(TILE_FIELDS.value)
 
-    def _pack(self, section: str, values: list[int] | NDArray[np.int64]) -> int:
-        """Write the start of a section on the host, and return the offset after the last value."""
+    def _pack(self, section: str, values: list[int]) -> None:
         start = self._offsets[section]
-        end = start + len(values)
-        self._packed[start:end] = values
-        return end
+        self._packed[start : start + len(values)] = values
 
     def _fill_in(self, carried: CarriedTokens) -> None:
         """Put the carried tokens in their rows, on the device."""
