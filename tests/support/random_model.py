@@ -11,7 +11,7 @@ import torch
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Prompt, Request, SamplingParams
-from cachewall_backend.memory.layout import PageRef, PublicPages, Span
+from cachewall_backend.memory.layout import BlockTable, PageRef, PublicPages, Span
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.model.config import parse_config
 from cachewall_backend.model.quantization import bits_for, quantize
@@ -142,14 +142,28 @@ def check_the_engine_fails_only_the_request_with_a_foreign_page(model):
     while not thief:
         engine.step()
     first, second = engine.scheduler.running
-    second.block_table[0] = first.block_table[0]
+    second.block_table = BlockTable([first.block_table[0], *second.block_table[1:]])
     run_until_idle(engine)
-    assert (len(victim), len(thief), thief[-1].code) == (4, 2, "kv_ownership_violation")
+    assert (len(victim), len(thief), thief[-1].code) == (4, 2 + engine.overlaps, "kv_ownership_violation")
     assert int(engine.store.data.any(dim=(0, 2, 3)).sum()) == engine.scheduler.pool.counts().cached == 1
+
+
+def check_overlapped_steps_give_the_same_outputs(model):
+    def outputs_of(overlaps):
+        engine = engine_of(model, 64, 32, 2, 0, 16)
+        engine.overlaps = overlaps
+        _, short = submit(engine, [9, 8], 2, "a", logprobs=1)
+        _, long = submit(engine, range(15), 3, "b", temperature=1, seed=1, repetition_penalty=1.5, logprobs=1)
+        run_until_idle(engine)
+        return short, long
+
+    short, long = outputs_of(overlaps=True)
+    assert (len(short), len(long)) == (2, 3) and (short, long) == outputs_of(overlaps=False)
 
 
 CHECKS = [
     check_against_the_plain_path,
+    check_overlapped_steps_give_the_same_outputs,
     check_each_wrong_page_is_refused_alone_and_left_as_it_was,
     check_a_public_page_is_read_only_as_its_own_prefix_and_never_written,
     check_the_engine_fails_only_the_request_with_a_foreign_page,

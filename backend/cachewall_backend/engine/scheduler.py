@@ -9,7 +9,7 @@ from cachewall_backend.engine.request import Request
 from cachewall_backend.engine.sequence import Sequence
 from cachewall_backend.engine.transfer import Transfer, transfer_failed
 from cachewall_backend.errors import InvariantError
-from cachewall_backend.memory.layout import PAGE_TOKENS, Span, pages_for
+from cachewall_backend.memory.layout import PAGE_TOKENS, BlockTable, Span, pages_for
 from cachewall_backend.memory.pool import PagePool
 from cachewall_backend.states import SequenceState, TransferState
 
@@ -21,6 +21,10 @@ class Work(NamedTuple):
 
     sequence: Sequence
     span: Span
+
+
+class _StillInFlightError(Exception):
+    """A sequence cannot be preempted until the step that computes it has been read."""
 
 
 class Scheduler:
@@ -52,31 +56,39 @@ class Scheduler:
     def plan(self) -> list[Work]:
         """Plan a step: a token for every decoding sequence, and at most one chunk of prompt tokens, taken in turns.
 
-        A sequence whose last sample is still with its grammar is left out.
+        A sequence whose last sample is still with its grammar is left out. The step before may be in flight: a
+        sequence then goes on as if its unread sample did not stop it. If one of that step must be preempted, the plan
+        is empty, so that the step is read first.
         """
-        self._restart_those_grown_long()
-        self._grow_block_tables()
-        while sequence := self._next_to_start():
-            self._start(sequence)
-        decoding = [sequence for sequence in self._running_in(SequenceState.DECODE) if sequence.pending_sample is None]
-        batch = [Work(sequence, self._next_span(sequence, 1)) for sequence in decoding]
+        try:
+            self._restart_those_grown_long()
+            self._grow_block_tables()
+            while sequence := self._next_to_start():
+                self._start(sequence)
+        except _StillInFlightError:
+            return []
+        decoding = [sequence for sequence in self.running if sequence.is_decoding and sequence.pending_sample is None]
+        batch = [self._work(sequence, 1) for sequence in decoding]
         budget_tokens = self._chunk_tokens
         prefilling = self._running_in(SequenceState.PREFILL)
         for sequence in sorted(prefilling, key=lambda sequence: sequence.last_prefill_turn):
-            if not budget_tokens:
-                break
-            span = self._next_span(sequence, budget_tokens)
-            batch.append(Work(sequence, span))
-            budget_tokens -= span.length
+            tokens = min(budget_tokens, len(sequence.tokens) - sequence.launched_tokens)
+            if not tokens:
+                continue
+            batch.append(self._work(sequence, tokens))
+            budget_tokens -= tokens
             sequence.last_prefill_turn = self._next_turn()
         return batch
 
     def advance(self, work: Work) -> None:
-        """Record that a span was computed, and offer the pages that it filled to the prefix cache."""
+        """Record that a span was computed and found sound, and offer the pages that it filled to the prefix cache."""
         sequence, span = work
-        sequence.computed_tokens = span.end
+        end = span.end
+        sequence.computed_tokens = end
+        if sequence.launched_tokens < end:
+            sequence.launched_tokens = end
         full_pages_before = span.start // PAGE_TOKENS
-        full_pages = span.end // PAGE_TOKENS
+        full_pages = end // PAGE_TOKENS
         if full_pages > full_pages_before:
             digests = sequence.chain.digests(sequence.tokens, full_pages)
             for table_index in range(full_pages_before, full_pages):
@@ -85,7 +97,7 @@ class Scheduler:
                 if sequence in self._started_long:
                     digest = _long_digest(digest)
                 self.pool.publish(sequence, table_index, digest, is_public=is_public)
-        if sequence.state is SequenceState.PREFILL and span.end == len(sequence.tokens):
+        if sequence.state is SequenceState.PREFILL and end == len(sequence.tokens):
             sequence.transition_to(SequenceState.DECODE)
 
     def remove(self, sequence: Sequence, state: SequenceState) -> None:
@@ -101,8 +113,9 @@ class Scheduler:
                 transfer.wanted = False
         keep_cached = sequence.request.partition.cacheable and state is not SequenceState.FAILED
         self.pool.release(sequence, keep_cached=keep_cached)
-        sequence.block_table = []
+        sequence.block_table = BlockTable()
         sequence.computed_tokens = 0
+        sequence.launched_tokens = 0
 
     def end_transfer(self, transfer: Transfer) -> Sequence | None:
         """Take back the pages of a transfer that has ended, and let its sequence go on.
@@ -138,38 +151,46 @@ class Scheduler:
         return self._turn
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return self.long_after_tokens is not None and len(sequence.tokens) > self.long_after_tokens
+        return self.long_after_tokens is not None and sequence.length > self.long_after_tokens
 
-    def _next_span(self, sequence: Sequence, max_tokens: int) -> Span:
-        span = sequence.next_span(max_tokens)
-        return span._replace(is_long=True) if sequence in self._started_long else span
+    def _work(self, sequence: Sequence, tokens: int) -> Work:
+        start = sequence.launched_tokens
+        is_long = sequence in self._started_long
+        return Work(
+            sequence, Span(sequence.root, sequence.block_table, start, start + tokens, sequence.public, is_long)
+        )
 
     def _prefix_digests(self, sequence: Sequence) -> list[bytes]:
         digests = sequence.prefix_digests()
         return list(map(_long_digest, digests)) if self._is_long(sequence) else digests
 
     def _restart_those_grown_long(self) -> None:
-        for sequence in self._running_in(SequenceState.DECODE):
-            if self._is_long(sequence) and sequence not in self._started_long:
+        if self.long_after_tokens is None:
+            return
+        for sequence in list(self.running):
+            if sequence.is_decoding and self._is_long(sequence) and sequence not in self._started_long:
                 self._preempt(sequence)
 
     def _grow_block_tables(self) -> None:
         """Give each sequence room for its next token. When pages run out, the owner with the most is preempted."""
-        for sequence in list(self.running):
-            if len(sequence.block_table) >= pages_for(len(sequence.tokens)):
+        full = [sequence for sequence in self.running if sequence.launched_tokens % PAGE_TOKENS == 0]
+        for sequence in full:
+            if not sequence.is_decoding or len(sequence.block_table) >= pages_for(sequence.length):
                 continue
             self._keep_within_share(sequence)
-            while sequence.state is SequenceState.DECODE and not self.pool.available:
+            while sequence.is_decoding and not self.pool.available:
                 victim = fairness.preemption_victim(self.running, fairness.pages_by_owner(self.running))
                 self._preempt(victim or sequence)
-            if sequence.state is SequenceState.DECODE:
-                is_over_share = self._is_over_half_the_pool(self._pages_held_by(sequence.owner) + 1)
-                sequence.block_table += self.pool.allocate(sequence, 1, sequence.owner, evict_own_first=is_over_share)
+            if sequence.is_decoding:
+                must_evict = not self.pool.counts().free
+                is_over_share = must_evict and self._is_over_half_the_pool(self._pages_held_by(sequence.owner) + 1)
+                page = self.pool.allocate(sequence, 1, sequence.owner, evict_own_first=is_over_share)
+                sequence.block_table = sequence.block_table.extended(page)
 
     def _keep_within_share(self, sequence: Sequence) -> None:
         """Preempt an owner's newest sequences while it has its half of the pool, and would evict others' prefixes."""
         owner = sequence.owner
-        while sequence.state is SequenceState.DECODE and self.pool.available and not self.pool.available_to(owner):
+        while sequence.is_decoding and self.pool.available and not self.pool.available_to(owner):
             own = [each for each in self.running if each.owner == owner]
             held_pages = fairness.pages_by_owner(own)
             victim = fairness.preemption_victim(own, held_pages)
@@ -178,6 +199,8 @@ class Scheduler:
             self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
+        if sequence.is_in_flight:
+            raise _StillInFlightError
         self.remove(sequence, SequenceState.WAITING)
         self.waiting.insert(0, sequence)
         sequence.was_preempted = True
@@ -186,25 +209,32 @@ class Scheduler:
     def _next_to_start(self) -> Sequence | None:
         """Pick the next waiting sequence that may start, and make room for it.
 
-        One that does not fit may be overtaken while those that it found running still run. Then all wait for it.
+        One that does not fit may be overtaken while those that it found running still run. Then all wait for it,
+        as they do at once if it has preempted another.
         """
+        if not self.waiting:
+            return None
+        starting = self._running_in(SequenceState.PREFILL) + self._running_in(SequenceState.RECEIVING)
         for sequence in fairness.start_candidates(self.waiting, self.running):
             if (
-                self._is_busy(sequence.owner)
+                self._is_busy(sequence.owner, starting)
                 or self._awaits_public_pages(sequence)
                 or self._would_flush_cache(sequence)
             ):
                 continue
+            preemptions_before = self.counts["preemptions"]
             if self._make_room(sequence):
                 return sequence
-            if sequence.blocked_turn is None:
+            if self.counts["preemptions"] > preemptions_before:
+                sequence.blocked_turn = 0  # Whoever took the room that it has made would only be preempted in turn.
+            elif sequence.blocked_turn is None:
                 sequence.blocked_turn = self._turn
             if not self.running or self.running[0].start_turn > sequence.blocked_turn:
                 break
         return None
 
-    def _is_busy(self, owner: str) -> bool:
-        """Return whether the owner has too much under way to start another sequence.
+    def _is_busy(self, owner: str, starting: list[Sequence]) -> bool:
+        """Return whether the owner has too much under way, among those that are `starting`, to start another.
 
         That is a chunk's worth to prefill, after which its next prompt may find a cached prefix; or a third of the
         pages or slots in transfers, which cannot be preempted.
@@ -212,7 +242,7 @@ class Scheduler:
         prefill_tokens = 0
         transfers = 0
         transfer_pages = 0
-        for sequence in self.running:
+        for sequence in starting:
             if sequence.owner != owner:
                 continue
             if sequence.state is SequenceState.PREFILL:
@@ -290,8 +320,9 @@ class Scheduler:
         missing_pages = pages_for(len(sequence.tokens)) - len(prefix)
         evict_own_first = self._is_over_half_the_pool(self._pages_held_by(owner) + missing_pages)
         blank = self.pool.allocate(sequence, missing_pages, owner, evict_own_first=evict_own_first)
-        sequence.block_table = prefix + blank
+        sequence.block_table = BlockTable(prefix + blank)
         sequence.computed_tokens = len(prefix) * PAGE_TOKENS
+        sequence.launched_tokens = sequence.computed_tokens
 
     def _begin_transfer(self, sequence: Sequence) -> None:
         sequence.transition_to(SequenceState.RECEIVING)
@@ -302,7 +333,7 @@ class Scheduler:
             tokens=list(sequence.tokens),
             partition=sequence.request.partition,
             owner=sequence.owner,
-            span=span._replace(block_table=tuple(span.block_table)),
+            span=span,
         )
         self.transfers[transfer] = sequence
         self.pool.begin_write(transfer.pages)

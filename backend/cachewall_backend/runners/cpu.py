@@ -5,6 +5,7 @@ It is batch-invariant: a token's logits are the same bit for bit, whatever else 
 
 import platform
 from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -85,9 +86,9 @@ class CpuRunner:
     def run(self, step: Step) -> StepResult:
         """Compute a step, or raise `OwnershipError` before touching a page."""
         access = StepAccess(self.store, step.spans)
-        self._check_bounds(step)
+        tokens = array("q", step.read_tokens())
+        self._check_bounds(access, tokens)
         spans, tables = _describe(access)
-        tokens = array("q", step.tokens)
         span_count = len(step.spans)
         self._step_fields = [span_count, address_of(spans), address_of(tables), address_of(tokens)]
         if len(step.tokens) == span_count:
@@ -132,12 +133,12 @@ class CpuRunner:
         routing = join(builder.norm(layer.mlp_norm, layer.router), builder.matmul(layer.router, self._buffers.scores))
         return _Mixture(routing, [builder.expert(*pair) for pair in zip(layer.gate_up, layer.down, strict=True)])
 
-    def _check_bounds(self, step: Step) -> None:
+    def _check_bounds(self, access: StepAccess, tokens: Sequence[int]) -> None:
         """Raise if a step would reach beyond a buffer or the embeddings, since the kernels check no bounds."""
-        row_count = sum(span.length for span in step.spans)
-        if not len(step.tokens) == row_count <= self._limits.step_tokens or len(step.spans) > self._limits.sequences:
+        row_count = sum(span.length for span in access.spans)
+        if not len(tokens) == row_count <= self._limits.step_tokens or len(access.spans) > self._limits.sequences:
             raise InvariantError("a step does not fit its spans or the buffers")
-        if not 0 <= min(step.tokens) <= max(step.tokens) < self._config.vocab_size:
+        if not 0 <= min(tokens) <= max(tokens) < self._config.vocab_size:
             raise InvariantError("a step has a token that the model does not")
 
     def _run_stages(self, stages: list[_Stage], row_count: int) -> None:
