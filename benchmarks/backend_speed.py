@@ -92,7 +92,9 @@ def run_case(case: Case, engines: dict, llama_cpp: LlamaCpp | None, rounds: int,
                 seconds[f"llama.cpp {FORMAT_BESIDE[name]}"].append(llama_cpp.seconds(FORMAT_BESIDE[name], *sizes))
         same_texts += sum(ours == theirs for ours, theirs in zip(texts["cachewall"], texts[reference], strict=True))
 
-    print(f"{case.name} (unquantized, {same_texts} of {rounds * case.streams} texts were those of {reference})")
+    print(case.name)
+    if reference not in FORMAT_BESIDE:
+        print(f"  Unquantized, {same_texts} of our {rounds * case.streams} texts were those of {reference}")
     for name in seconds:
         print(f"  {name}: {figure_of(case, seconds[name])}{ratios_of(name, seconds)}", flush=True)
     return seconds

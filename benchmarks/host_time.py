@@ -63,7 +63,7 @@ class NullModel:
     def run(self, step: Step) -> StepResult:
         span_count = len(step.spans)
         if not self._like_gpu:
-            StepAccess(self.store, step.spans).end_write()
+            StepAccess(self.store, step.spans).record_written()
             return StepResult(self._logits[:span_count])
         reasons = write_violations(step.spans)
         if reasons:

@@ -113,21 +113,17 @@ class StepAccess:
 
     def write(self, layer: int, kv: Tensor) -> None:
         """Write one layer's keys and values, which have a row for each token of the step."""
-        self.begin_write(layer)
-        self.store.layers_by_slot[layer].index_copy_(0, self._slots, kv)
-        self.end_write()
-
-    def begin_write(self, layer: int) -> None:
-        """Check that this layer is next. A kernel that writes and reads the pages in place calls this itself."""
         if layer != self._layers_written:
             raise InvariantError(f"layer {layer} was written out of turn")
-
-    def end_write(self) -> None:
-        """Count a layer as written, and stamp the pages after the last one."""
+        self.store.layers_by_slot[layer].index_copy_(0, self._slots, kv)
         self._layers_written += 1
         if self._layers_written == self.store.shape.layers:
-            for span in self.spans:
-                self.store.record_write(span)
+            self.record_written()
+
+    def record_written(self) -> None:
+        """Stamp the pages, once every layer is written. A kernel that writes them in place calls this itself."""
+        for span in self.spans:
+            self.store.record_write(span)
 
     def read(self, layer: int, page_index: Tensor, out: Tensor) -> None:
         """Copy one layer of the pages in `page_index` to `out`."""

@@ -97,8 +97,7 @@ class CpuRunner:
             self._run_stages(self._all_rows, len(step.tokens))
             self._keep_last_rows(np.frombuffer(spans, SPAN))
             self._run_stages(self._last_rows, span_count)
-        for span in access.spans:
-            self.store.record_write(span)
+        access.record_written()
         return StepResult(torch.from_numpy(self._buffers.logits[:span_count, : self._config.vocab_size]))
 
     def scratch(self) -> list[Tensor]:
