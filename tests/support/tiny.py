@@ -75,6 +75,13 @@ def reference_tokens(reference, prompt, count):
     return tokens[len(prompt) :]
 
 
+def reference_choices(reference, prompt, tokens):
+    """The greedy choice in place of each of the tokens, in one pass. They are equal only if the tokens are greedy."""
+    with torch.inference_mode():
+        logits = reference(torch.tensor([[*prompt, *tokens]])).logits[0]
+    return logits[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
 def tokens_of(outputs):
     return [output.sample.token for output in outputs]
 

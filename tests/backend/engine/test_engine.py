@@ -9,7 +9,7 @@ import torch
 from cachewall_backend.errors import StartupError
 from cachewall_wire.errors import ApiError
 from tests.support.random_model import run_until_idle, submit
-from tests.support.tiny import reference_tokens, tokens_of
+from tests.support.tiny import reference_choices, tokens_of
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def test_random_traffic_in_a_tight_pool_gives_the_reference_tokens_and_loses_no_
             engine.cancel(rng.choice(requests)[2])
     run_until_idle(engine)
     for prompt, _, _, outputs in requests:
-        assert tokens_of(outputs) == reference_tokens(tiny[1], prompt, len(outputs))
+        assert tokens_of(outputs) == reference_choices(tiny[1], prompt, tokens_of(outputs))
     assert sum(len(outputs) == count for _, count, _, outputs in requests) >= 25
     assert engine.scheduler.counts["preemptions"] and any(request.cached_tokens for _, _, request, _ in requests)
     counts = engine.scheduler.pool.counts()
