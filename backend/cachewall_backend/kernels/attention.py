@@ -122,7 +122,7 @@ class _SpanGroup:
             )
         if self._is_chunk:
             out = out.transpose(1, 2)
-        return out.reshape(self._token_count, -1)
+        return torch.reshape(out, (self._token_count, -1))
 
     def _mask(self, window: int) -> Tensor:
         """Return the additive mask that hides from each token all after it, padding too, and all before its window."""
