@@ -61,6 +61,10 @@ def main(
     reasoning_parser: Annotated[
         Literal["auto", "none"], typer.Option(help="With none, a model's thinking stays in its content.")
     ] = Settings.reasoning_parser,
+    allow_plain_fallback: Annotated[
+        bool,
+        typer.Option("--allow-plain-fallback", help="On a GPU, use plain PyTorch if the kernels fail their check."),
+    ] = Settings.allow_plain_fallback,
     max_running: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most sequences in one step.")
     ] = Settings.max_running,
@@ -119,6 +123,7 @@ def main(
         device=device,
         dtype=dtype,
         reasoning_parser=reasoning_parser,
+        allow_plain_fallback=allow_plain_fallback,
         drain_seconds=drain_seconds,
         max_running=max_running,
         max_queue=max_queue,

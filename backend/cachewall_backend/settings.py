@@ -21,6 +21,7 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16"] = "auto"
     reasoning_parser: Literal["auto", "none"] = "auto"
+    allow_plain_fallback: bool = False
     drain_seconds: int = 30
     max_running: int = 64
     max_queue: int = 256

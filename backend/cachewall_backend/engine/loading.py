@@ -40,7 +40,8 @@ def load_engine(settings: Settings) -> Engine:
     )
     try:
         weights = Weights(config, open_checkpoint(folder))
-        model = load_model(weights, _choose_dtype(settings.dtype, device), device)
+        dtype = _choose_dtype(settings.dtype, device)
+        model = load_model(weights, dtype, device, allow_plain_fallback=settings.allow_plain_fallback)
         kv_tokens = settings.kv_tokens or default_kv_tokens(model, capacity)
         max_model_len = advertised_length(settings.max_model_len, config.max_positions, kv_tokens)
         capacity = replace(capacity, kv_tokens=kv_tokens, max_model_len=max_model_len)

@@ -5,25 +5,23 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 from triton import cdiv, next_power_of_2
 
 from cachewall_backend.kernels.attention import capped
 from cachewall_backend.kernels.gpu import attention, pages, rows
 from cachewall_backend.kernels.gpu.matmul import expert_matmul, matmul, tiles_by_expert
+from cachewall_backend.kernels.gpu.weights import embed
 from cachewall_backend.memory.stamps import write_violations
 from cachewall_backend.memory.store import OwnershipError
 from cachewall_backend.model.architecture import Experts
+from cachewall_backend.model.quantization import Matrix
 from cachewall_backend.model.weights import Layer
 from cachewall_backend.runners.base import Limits, Step, StepResult
 from cachewall_backend.runners.gpu_store import GpuKVStore, StepBuffer
 from cachewall_backend.runners.plain import PlainModel
 
-_TILE_VALUES = 8192  # in a tile of queries or of keys, at most
-_MAX_TILE_ROWS = 64
-_MAX_HEAD_DIM = 256
-_ROW_BLOCK = 1024
-_NO_WINDOW = 2**30
+_BLOCK_PAGES = 512  # that one program checks or stamps at once
+_ROTATED_VALUES = 4096  # by one program
 
 
 class StepSize(NamedTuple):
@@ -46,11 +44,12 @@ class GpuModel:
 
     kernels = "triton"
 
-    def __init__(self, plain: PlainModel) -> None:
+    def __init__(self, plain: PlainModel, *, graphs: bool = True) -> None:
         config = plain.config
-        group_size = config.query_heads // config.kv.heads
-        if config.kv.head_dim % 32 or config.kv.head_dim > _MAX_HEAD_DIM or group_size > _tile_rows(config.kv.head_dim):
-            raise ValueError(f"there is no kernel for heads of {config.kv.head_dim} in these groups")
+        if not attention.has_kernel(config):
+            group_size = config.query_heads // config.kv.heads
+            raise ValueError(f"there is no kernel for heads of {config.kv.head_dim} in groups of {group_size}")
+        self._has_graphs = graphs
         self.plain = plain
         self.config = config
         self.dtype = plain.dtype
@@ -58,7 +57,7 @@ class GpuModel:
 
     def runner(self, limits: Limits) -> "GpuRunner":
         """Allocate a KV store and capture the CUDA graphs for steps of these sizes."""
-        return GpuRunner(self.plain, limits)
+        return GpuRunner(self.plain, limits, graphs=self._has_graphs)
 
     def weights(self) -> list[Tensor]:
         """Return every weight, without a copy, so that it can be wiped."""
@@ -68,18 +67,19 @@ class GpuModel:
 class GpuRunner:
     """Runs steps through the Triton kernels. A step that only decodes is padded to the size of a CUDA graph."""
 
-    def __init__(self, model: PlainModel, limits: Limits) -> None:
+    def __init__(self, model: PlainModel, limits: Limits, *, graphs: bool = True) -> None:
         config = model.config
         device = model.device
         self.store = GpuKVStore(config.kv, limits.pages, model.dtype, device)
         self.inputs = StepBuffer(limits, device)
         self._model = model
-        self._group_size = config.query_heads // config.kv.heads
+        self._max_tokens = limits.sequence_tokens
+        self._partials = attention.allocate_partials(config, limits.sequences, limits.sequence_tokens, device)
         self._faults = torch.zeros(limits.sequences, dtype=torch.int32, device=device)
         batch_sizes = (1, 2, 4, *range(8, limits.sequences + 8, 8))
         self._batch_sizes = sorted({min(size, limits.sequences) for size in batch_sizes})
         self._graphs: dict[int, _Graph] = {}  # by batch size
-        if device.type == "cuda":
+        if graphs and device.type == "cuda":
             self._capture_graphs()
 
     def run(self, step: Step) -> StepResult:
@@ -101,120 +101,97 @@ class GpuRunner:
 
     def scratch(self) -> list[Tensor]:
         """Return the buffers that keep something of the last steps."""
-        return [*self.inputs.buffers, *(graph.logits for graph in self._graphs.values())]
+        return [*self.inputs.buffers, self._partials, *(graph.logits for graph in self._graphs.values())]
 
     def load(self, step: Step, padded_spans: int) -> StepSize:
         """Copy a step's description to the device, with empty spans added to make at least `padded_spans`."""
-        tile_tokens = _tile_rows(self._model.config.kv.head_dim) // self._group_size
+        tile_tokens = attention.tile_tokens(self._model.config)
         tiles = self.inputs.load(step, tile_tokens, padded_spans)
         padding = max(0, padded_spans - len(step.spans))
         return StepSize(spans=len(step.spans) + padding, rows=len(step.tokens) + padding, tiles=tiles)
 
-    def attend(self, qkv: Tensor, pool: Tensor, size: StepSize, window: int = 0) -> Tensor:
-        """Return one layer's attention for the loaded step."""
-        config = self._model.config
-        head_dim = config.kv.head_dim
-        out = qkv.new_zeros(size.rows, config.query_width)
-        attention.attend[size.tiles, config.kv.heads](
-            qkv=qkv,
-            pool=pool,
-            out=out,
-            spans=self.inputs.spans,
-            tiles=self.inputs.tiles,
-            tables=self.inputs.tables,
-            stamps=self.store.stamps,
-            faults=self._faults,
-            pool_pages=self.store.page_count,
-            window=window or _NO_WINDOW,
-            scale=config.attention_scale,
-            HEADS=config.query_heads,
-            KV_HEADS=config.kv.heads,
-            DIM=head_dim,
-            PADDED_DIM=next_power_of_2(head_dim),
-            QUERIES=_tile_rows(head_dim),
-            KEYS=_tile_rows(head_dim),
-            CAP=float(config.attention_cap),
-            num_warps=4,
-            num_stages=2,
+    def check_pages(self, size: StepSize) -> None:
+        """Check the loaded step's pages against their stamps. The other kernels skip a span that this refuses."""
+        inputs = self.inputs
+        store = self.store
+        pages.check_pages[(size.spans,)](
+            inputs.spans, inputs.tables, store.stamps, self._faults, store.page_count, self._max_tokens, _BLOCK_PAGES
         )
-        return out
+
+    def attend(self, qkv: Tensor, pool: Tensor, size: StepSize, window: int = 0) -> Tensor:
+        """Return one layer's attention for the loaded and checked step."""
+        inputs = self.inputs
+        records = attention.StepRecords(inputs.spans, inputs.tiles, inputs.tables, self._faults, size.spans, size.tiles)
+        return attention.attend(self._model.config, qkv, pool, records, self._partials, window)
+
+    def stamp_pages(self, size: StepSize) -> None:
+        """Stamp the pages that the loaded step has written in every layer."""
+        inputs = self.inputs
+        pages.stamp_written[(size.spans,)](inputs.spans, inputs.tables, self.store.stamps, self._faults, _BLOCK_PAGES)
 
     def _forward(self, size: StepSize) -> Tensor:
         """Run the loaded step, and return the logits after each span's last token."""
         model = self._model
         config = model.config
         inputs = self.inputs
-        self._faults.zero_()
-        hidden = embedding(inputs.tokens[: size.rows], model.embedding) * config.embedding_scale
+        self.check_pages(size)
+        hidden = embed(inputs.tokens[: size.rows], model.embedding, config.embedding_scale, model.dtype)
         for layer, settings, pool in zip(model.layers, config.layers, self.store.data, strict=True):
             qkv = matmul(self._rms_norm(hidden, layer.attention_norm), layer.qkv)
-            self._rotate_and_write(qkv, pool, layer, model.ropes[settings.rope])
-            self._add(hidden, matmul(self.attend(qkv, pool, size, settings.window), layer.out), layer.output_norms[0])
+            self.rotate_and_write(qkv, pool, layer, model.ropes[settings.rope])
+            self._add_product(hidden, self.attend(qkv, pool, size, settings.window), layer.out, layer.output_norms[0])
             normalized = self._rms_norm(hidden, layer.mlp_norm)
             if config.experts and settings.has_experts:
                 self._add_experts(hidden, normalized, layer, config.experts)
             else:
-                activated = self._activate(matmul(normalized, layer.gate_up[0]))
-                self._add(hidden, matmul(activated, layer.down[0]), layer.output_norms[1])
-        pages.stamp_written[(size.rows,)](
-            inputs.spans, inputs.row_spans, inputs.tables, self.store.stamps, self._faults
-        )
+                activated = rows.activated(matmul(normalized, layer.gate_up[0]), config.gelu)
+                self._add_product(hidden, activated, layer.down[0], layer.output_norms[1])
+        self.stamp_pages(size)
         if size.rows != size.spans:
             hidden = hidden.index_select(0, inputs.last_rows[: size.spans])
         return capped(matmul(self._rms_norm(hidden, model.norm), model.head), config.logit_cap)
 
-    def _rotate_and_write(self, qkv: Tensor, pool: Tensor, layer: Layer, rope: Tensor) -> None:
+    def rotate_and_write(self, qkv: Tensor, pool: Tensor, layer: Layer, rope: Tensor) -> None:
+        """Finish the loaded and checked step's queries in place, and write its keys and values to one layer."""
         config = self._model.config
-        pages.rotate_and_write[(len(qkv),)](
+        padded_dim = next_power_of_2(config.kv.head_dim)
+        block_heads = _ROTATED_VALUES // padded_dim
+        pages.rotate_and_write[(cdiv(qkv.numel(), block_heads * config.kv.head_dim),)](
             qkv=qkv,
             pool=pool,
             spans=self.inputs.spans,
             row_spans=self.inputs.row_spans,
             tables=self.inputs.tables,
-            stamps=self.store.stamps,
             faults=self._faults,
             rope=rope,
             bias=layer.qkv_bias,
             qk_norm=layer.qk_norm,
-            pool_pages=self.store.page_count,
+            row_count=len(qkv),
             eps=config.norm_eps,
             HEADS=config.query_heads,
             KV_HEADS=config.kv.heads,
             DIM=config.kv.head_dim,
-            PADDED_DIM=next_power_of_2(config.kv.head_dim),
-            PADDED_HEADS=next_power_of_2(qkv.shape[1] // config.kv.head_dim),
+            PADDED_DIM=padded_dim,
+            BLOCK_HEADS=block_heads,
             QK_NORM=config.qk_norm,
             num_warps=8,
+            enable_fp_fusion=False,  # or a head's rounding could depend on its place in the block
         )
 
     def _rms_norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        out = torch.empty_like(hidden)
-        width = len(weight)
-        eps = self._model.config.norm_eps
-        rows.rms_norm[(len(hidden),)](hidden, weight, out, eps, width, next_power_of_2(width), num_warps=8)
-        return out
+        return rows.normalized(hidden, weight, self._model.config.norm_eps)
 
-    def _add(self, hidden: Tensor, output: Tensor, norm: Tensor) -> None:
-        hidden += self._rms_norm(output, norm) if self._model.config.output_norms else output
-
-    def _activate(self, gate_up: Tensor) -> Tensor:
-        width = gate_up.shape[1] // 2
-        out = gate_up.new_empty(len(gate_up), width)
-        rows.activate[len(gate_up), cdiv(width, _ROW_BLOCK)](gate_up, out, width, _ROW_BLOCK, self._model.config.gelu)
-        return out
+    def _add_product(self, hidden: Tensor, inputs: Tensor, weight: Matrix, norm: Tensor) -> None:
+        if self._model.config.output_norms:
+            hidden += self._rms_norm(matmul(inputs, weight), norm)
+        else:
+            matmul(inputs, weight, add_to=hidden)
 
     def _add_experts(self, hidden: Tensor, normalized: Tensor, layer: Layer, experts: Experts) -> None:
-        row_count, width = hidden.shape
-        chosen = hidden.new_zeros(row_count, experts.per_token, dtype=torch.int64)
-        shares = hidden.new_zeros(row_count, experts.per_token, dtype=torch.float32)
-        scores = matmul(normalized, layer.router)
-        block = next_power_of_2(experts.total)
-        rows.route[(row_count,)](scores, chosen, shares, experts.total, block, experts.per_token, experts.normalizes)
+        chosen, shares = rows.choose_experts(matmul(normalized, layer.router), experts)
         tiles = tiles_by_expert(chosen, experts.total)
-        outputs = expert_matmul(self._activate(expert_matmul(normalized, layer.gate_up, tiles)), layer.down, tiles)
-        rows.add_experts[row_count, cdiv(width, _ROW_BLOCK)](
-            hidden, outputs, shares, width, _ROW_BLOCK, experts.per_token
-        )
+        activated = rows.activated(expert_matmul(normalized, layer.gate_up, tiles), self._model.config.gelu)
+        rows.add_by_shares(hidden, expert_matmul(activated, layer.down, tiles), shares)
 
     @torch.inference_mode()
     def _capture_graphs(self) -> None:
@@ -231,8 +208,3 @@ class GpuRunner:
             with torch.cuda.graph(graph, pool=memory_pool):
                 logits = self._forward(size)
             self._graphs[batch_size] = _Graph(graph, logits)
-
-
-def _tile_rows(head_dim: int) -> int:
-    """Return how many queries, and how many keys, a tile of attention has."""
-    return min(_MAX_TILE_ROWS, _TILE_VALUES // int(next_power_of_2(head_dim)))

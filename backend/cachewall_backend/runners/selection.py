@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from cachewall_backend.errors import StartupError
 from cachewall_backend.memory.layout import PageRef, Span
 from cachewall_backend.model.weights import Weights
 from cachewall_backend.runners.base import Limits, Model, Step
@@ -13,10 +14,12 @@ from cachewall_backend.runners.selfcheck import find_mismatch
 log = logging.getLogger(__name__)
 
 
-def load_model(weights: Weights, dtype: torch.dtype, device: torch.device) -> Model:
-    """Load the weights for the Triton or CPU kernels if they suit, and for plain PyTorch if not."""
+def load_model(
+    weights: Weights, dtype: torch.dtype, device: torch.device, *, allow_plain_fallback: bool = False
+) -> Model:
+    """Load the weights for the Triton or CPU kernels if they suit, and for plain PyTorch if not and if that is allowed."""
     if device.type == "cuda":
-        return triton_or_plain(PlainModel(weights, dtype, device))
+        return triton_or_plain(PlainModel(weights, dtype, device), allow_plain_fallback=allow_plain_fallback)
     if dtype == torch.float32:
         from cachewall_backend.runners.cpu import CpuModel, UnsupportedModelError
 
@@ -30,18 +33,27 @@ def load_model(weights: Weights, dtype: torch.dtype, device: torch.device) -> Mo
     return PlainModel(weights, dtype, device)
 
 
-def triton_or_plain(plain: PlainModel) -> Model:
-    """Return the model on the Triton kernels if they agree with plain PyTorch, and `plain` itself if not."""
+def triton_or_plain(plain: PlainModel, *, allow_plain_fallback: bool = False) -> Model:
+    """Return the model on the Triton kernels if they pass their checks. If not, raise or return `plain` itself."""
     try:
         from cachewall_backend.runners.gpu import GpuModel
+        from cachewall_backend.runners.kernel_check import find_wrong_kernel
 
         model = GpuModel(plain)
-        problem = find_mismatch(model, plain)
+        # A CUDA graph replays the very kernels that run without it, so the logits must be equal.
+        problem = find_wrong_kernel(plain) or find_mismatch(model, GpuModel(plain, graphs=False), tolerance=0)
         if problem is None:
             return model
+    except torch.OutOfMemoryError:  # which is no fault of the kernels
+        raise
     except Exception as error:  # noqa: BLE001 (Triton, its compiler and the driver each raise their own)
         problem = f"{type(error).__name__}: {error}"
-    log.warning("the Triton kernels failed their check, so plain PyTorch is used, which is slower: %s", problem)
+    if not allow_plain_fallback:
+        raise StartupError(
+            f"the Triton kernels cannot serve this model: {problem}. "
+            "With --allow-plain-fallback it runs in plain PyTorch, which is much slower and not batch-invariant"
+        )
+    log.warning("the Triton kernels cannot serve this model, so plain PyTorch is used, which is slower: %s", problem)
     return plain
 
 

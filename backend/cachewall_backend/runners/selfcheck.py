@@ -1,4 +1,4 @@
-"""Checking a model's kernels against the plain PyTorch path, on the device and the weights that they will serve."""
+"""Checking whole steps of a model against a reference, and that it refuses a foreign page and zeroes its own."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,6 @@ from cachewall_backend.memory.layout import PageRef, Span, pages_for
 from cachewall_backend.memory.store import OwnershipError
 from cachewall_backend.runners.base import Limits, Model, Runner, Step
 
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.12}  # of the logits, relative
 _LIMITS = Limits(pages=48, sequences=4, chunk_tokens=256, sequence_tokens=256)
 
 # For each step, the new length of each sequence that takes part. They cover ragged chunks, chunks over a prefix beside
@@ -16,8 +15,11 @@ _STEPS = ({0: 15, 1: 16, 2: 70}, {0: 16, 1: 17, 2: 150, 3: 2}, {0: 17, 2: 151, 3
 
 
 @torch.inference_mode()
-def find_mismatch(model: Model, reference: Model) -> str | None:
-    """Return what is wrong with the model's logits, ownership check or zeroing, or None if nothing is."""
+def find_mismatch(model: Model, reference: Model, tolerance: float = 1e-3) -> str | None:
+    """Return what is wrong with the model's logits, ownership check or zeroing, or None if nothing is.
+
+    `tolerance` bounds the relative error of each row of logits. The default suits arithmetic in fp32.
+    """
     runner = model.runner(_LIMITS)
     reference_runner = reference.runner(_LIMITS)
     tables = [_scattered_table(sequence) for sequence in range(_LIMITS.sequences)]
@@ -31,10 +33,11 @@ def find_mismatch(model: Model, reference: Model) -> str | None:
         step = _step(spans, model)
         result = runner.run(step)
         error = _relative_error(result.logits, reference_runner.run(step).logits)
-        is_close = error <= _TOLERANCE[model.dtype]  # and so not NaN
-        has_faults = result.faults is not None and result.faults.any()
-        if not is_close or has_faults:
-            return f"in step {number} of the check, the logits differ by {error:.1%}"
+        is_close = error <= tolerance  # and so not NaN
+        if result.faults is not None and result.faults.any():
+            return f"in step {number} of the check, a sequence's own page was refused"
+        if not is_close:
+            return f"in step {number} of the check, the logits differ by {error:.2%}"
 
     table_with_foreign_page = [tables[2][0], *tables[0][1:]]
     trespassing = Span(_partition(0), table_with_foreign_page, lengths[0], lengths[0] + 1)

@@ -1,1 +1,1 @@
-"""Triton kernels. They read and write the pages in place, and check each page's stamp as they do."""
+"""Triton kernels, and the functions that launch them. They read the weights and the KV pages in place."""

@@ -1,6 +1,7 @@
 """Kernels that check, write, stamp and zero KV pages, and the layout of the records that all GPU kernels read.
 
-Each record is a few 64-bit integers in a flat tensor.
+Each record is a few 64-bit integers in a flat tensor. A step begins with `check_pages`, which gives each span its
+verdict in `faults`. Every other kernel reads that verdict first, and touches no page of a refused span.
 """
 
 import triton
@@ -46,17 +47,11 @@ def partition_at(span: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def checked_page(
-    span: tl.tensor, tables: tl.tensor, stamps: tl.tensor, position: tl.tensor, mask: tl.tensor, pool_pages: int
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the page that holds `position`, and whether its stamp lets the span use it.
-
-    `span` points to the span's record. The rule is that of `Stamps`.
-    """
-    start = tl.load(span + SPAN_START)
-    first_page = tl.load(span + SPAN_FIRST_PAGE)
-    partition = partition_at(span, position)
-    ref = tables + (first_page + position // PAGE) * REF_FIELDS
+def is_allowed(
+    span: tl.tensor, tables: tl.tensor, stamps: tl.tensor, table_index: tl.tensor, mask: tl.tensor, pool_pages: int
+) -> tl.tensor:
+    """Return whether the stamps let a span use these entries of its block table. The rule is that of `Stamps`."""
+    ref = tables + (tl.load(span + SPAN_FIRST_PAGE) + table_index) * REF_FIELDS
     page = tl.load(ref + REF_PAGE, mask, 0)
     generation = tl.load(ref + REF_GENERATION, mask, 0)
     in_pool = mask & (page >= 0) & (page < pool_pages)
@@ -65,56 +60,92 @@ def checked_page(
     stamp_partition = tl.load(stamp + STAMP_PARTITION, in_pool, 0)
     stamp_generation = tl.load(stamp + STAMP_GENERATION, in_pool, 0)
     written_slots = tl.load(stamp + STAMP_WRITTEN_SLOTS, in_pool, 0)
-    expected_slots = tl.minimum(start - position // PAGE * PAGE, PAGE)  # from earlier steps
-    is_own = (stamp_partition == partition) & (stamp_generation == generation)
+    expected_slots = tl.minimum(tl.load(span + SPAN_START) - table_index * PAGE, PAGE)  # from earlier steps
+    is_own = (stamp_partition == partition_at(span, table_index * PAGE)) & (stamp_generation == generation)
     is_continued = (expected_slots > 0) & is_own & (written_slots == expected_slots)
     is_blank = (expected_slots <= 0) & (written_slots == 0) & (generation > stamp_generation)
-    return page, in_pool & (is_continued | is_blank)
+    return in_pool & (is_continued | is_blank)
 
 
-@triton.jit(do_not_specialize=["pool_pages"])
+@triton.jit(do_not_specialize=["pool_pages", "max_tokens"])
+def check_pages(
+    spans: tl.tensor,
+    tables: tl.tensor,
+    stamps: tl.tensor,
+    faults: tl.tensor,
+    pool_pages: int,
+    max_tokens: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Check every page that one span reads or writes. Its entry in `faults` becomes 1 if any is refused, else 0.
+
+    A span that ends beyond `max_tokens` is refused too, since its splits would overrun into another span's.
+    """
+    span_index = tl.program_id(0)
+    span = spans + span_index * SPAN_FIELDS
+    end = tl.load(span + SPAN_END)
+    page_count = ((end + PAGE - 1) // PAGE).to(tl.int32)
+    refused = tl.zeros([BLOCK], tl.int32)
+    for block_start in range(0, page_count, BLOCK):
+        table_index = block_start + tl.arange(0, BLOCK)
+        is_used = table_index < page_count
+        allowed = is_allowed(span, tables, stamps, table_index, is_used, pool_pages)
+        refused |= (is_used & (allowed == 0)).to(tl.int32)
+    tl.store(faults + span_index, tl.max(refused, 0) | (end > max_tokens).to(tl.int32))
+
+
+@triton.jit
+def slot_of(table: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Return the slot of a position, counted from the start of a layer. `table` points to a checked block table."""
+    return tl.load(table + position // PAGE * REF_FIELDS + REF_PAGE, mask, 0) * PAGE + position % PAGE
+
+
+@triton.jit(do_not_specialize=["row_count"])
 def rotate_and_write(
     qkv: tl.tensor,
     pool: tl.tensor,
     spans: tl.tensor,
     row_spans: tl.tensor,
     tables: tl.tensor,
-    stamps: tl.tensor,
     faults: tl.tensor,
     rope: tl.tensor,
     bias: tl.tensor,
     qk_norm: tl.tensor,
-    pool_pages: int,
+    row_count: int,
     eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     QK_NORM: tl.constexpr,
 ) -> None:
-    """Apply the bias, the head norms and RoPE to one token. Its queries stay, and its keys and values go to its slot.
+    """Apply the bias, the head norms and RoPE to some heads. Queries stay, and keys and values go to their slots.
 
     `rope` has three rows: the frequencies, those of a long sequence, and the amplitudes.
     """
-    row = tl.program_id(0).to(tl.int64)
-    span_index = tl.load(row_spans + row)
+    # A row has the query heads, the key heads and then the value heads. They are numbered through all the rows.
+    ROW_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    number = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    row = number // ROW_HEADS
+    head = number % ROW_HEADS
+    is_row = row < row_count
+    span_index = tl.load(row_spans + row, is_row, 0)
     span = spans + span_index * SPAN_FIELDS
     position = tl.load(span + SPAN_START) + row - tl.load(span + SPAN_FIRST_ROW)
-    is_token = position < tl.load(span + SPAN_END)  # and not a row that pads a graph
-    page, allowed = checked_page(span, tables, stamps, position, is_token, pool_pages)
-    tl.store(faults + span_index, 1, is_token & (allowed == 0))
+    is_token = is_row & (position < tl.load(span + SPAN_END))  # and not a row that pads a graph
+    allowed = is_token & (tl.load(faults + span_index) == 0)
+    slot = slot_of(tables + tl.load(span + SPAN_FIRST_PAGE) * REF_FIELDS, position, allowed)
 
-    # A row has the query heads, the key heads and then the value heads. RoPE pairs the two halves of each.
-    head = tl.arange(0, PADDED_HEADS)[:, None]
+    # RoPE pairs the two halves of each head.
     pair = tl.arange(0, PADDED_DIM // 2)[None, :]
     is_pair = pair < DIM // 2
-    is_head = (head < HEADS + 2 * KV_HEADS) & is_pair
+    is_head = is_row & is_pair
     is_rotated = head < HEADS + KV_HEADS
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + pair
-    low = tl.load(source, is_head, 0).to(tl.float32) + tl.load(bias + head * DIM + pair, is_head, 0).to(tl.float32)
-    high = tl.load(source + DIM // 2, is_head, 0).to(tl.float32)
-    high += tl.load(bias + head * DIM + DIM // 2 + pair, is_head, 0).to(tl.float32)
+    source = qkv + number.to(tl.int64) * DIM + pair
+    low = tl.load(source, is_head, 0).to(tl.float32) + tl.load(bias + head * DIM + pair, is_head, 0.0).to(tl.float32)
+    high = tl.load(source + DIM // 2, is_head, 0.0).to(tl.float32)
+    high += tl.load(bias + head * DIM + DIM // 2 + pair, is_head, 0.0).to(tl.float32)
     if QK_NORM:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         weight = qk_norm + tl.where(head < HEADS, 0, DIM) + pair
@@ -127,32 +158,31 @@ def rotate_and_write(
     new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
     new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
 
-    tl.store(source, new_low, (head < HEADS) & is_pair)
-    tl.store(source + DIM // 2, new_high, (head < HEADS) & is_pair)
-    target = pool + ((page * PAGE + position % PAGE) * 2 * KV_HEADS + head - HEADS) * DIM + pair
-    # This is `allowed & (head >= HEADS)`, but the interpreter cannot broadcast a scalar into a mask.
-    write_mask = is_head & (tl.where(allowed, head, 0) >= HEADS)
+    tl.store(source, new_low, is_head & (head < HEADS))
+    tl.store(source + DIM // 2, new_high, is_head & (head < HEADS))
+    target = pool + (slot * 2 * KV_HEADS + head - HEADS) * DIM + pair
+    write_mask = is_head & allowed & (head >= HEADS)
     tl.store(target, new_low, write_mask)
     tl.store(target + DIM // 2, new_high, write_mask)
 
 
 @triton.jit
 def stamp_written(
-    spans: tl.tensor, row_spans: tl.tensor, tables: tl.tensor, stamps: tl.tensor, faults: tl.tensor
+    spans: tl.tensor, tables: tl.tensor, stamps: tl.tensor, faults: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Stamp the pages that a step wrote, after its last layer. A span's last token in each page does it."""
-    row = tl.program_id(0)
-    span_index = tl.load(row_spans + row)
+    """Stamp the pages that one span wrote, after the step's last layer."""
+    span_index = tl.program_id(0)
     span = spans + span_index * SPAN_FIELDS
-    position = tl.load(span + SPAN_START) + row - tl.load(span + SPAN_FIRST_ROW)
-    end = tl.load(span + SPAN_END)
-    is_last_in_page = (position == end - 1) | (position % PAGE == PAGE - 1)
-    if (position < end) & is_last_in_page & (tl.load(faults + span_index) == 0):
-        ref = tables + (tl.load(span + SPAN_FIRST_PAGE) + position // PAGE) * REF_FIELDS
-        stamp = stamps + tl.load(ref + REF_PAGE) * STAMP_FIELDS
-        tl.store(stamp + STAMP_PARTITION, partition_at(span, position))
-        tl.store(stamp + STAMP_GENERATION, tl.load(ref + REF_GENERATION))
-        tl.store(stamp + STAMP_WRITTEN_SLOTS, position % PAGE + 1)
+    end = tl.load(span + SPAN_END).to(tl.int32)
+    if tl.load(faults + span_index) == 0:
+        for block_start in range(tl.load(span + SPAN_START).to(tl.int32) // PAGE * PAGE, end, BLOCK * PAGE):
+            page_start = block_start + tl.arange(0, BLOCK) * PAGE
+            is_written = page_start < end
+            ref = tables + (tl.load(span + SPAN_FIRST_PAGE) + page_start // PAGE) * REF_FIELDS
+            stamp = stamps + tl.load(ref + REF_PAGE, is_written, 0) * STAMP_FIELDS
+            tl.store(stamp + STAMP_PARTITION, partition_at(span, page_start), is_written)
+            tl.store(stamp + STAMP_GENERATION, tl.load(ref + REF_GENERATION, is_written, 0), is_written)
+            tl.store(stamp + STAMP_WRITTEN_SLOTS, tl.minimum(end - page_start, PAGE), is_written)
 
 
 @triton.jit(do_not_specialize=["pool_pages"])
