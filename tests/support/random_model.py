@@ -3,6 +3,7 @@
 import tempfile
 import zlib
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import tokenizers
@@ -11,7 +12,7 @@ import torch
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.request import Prompt, Request, SamplingParams
-from cachewall_backend.memory.layout import PageRef, PublicPages, Span
+from cachewall_backend.memory.layout import PageRef, PublicPages, Span, pages_for
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.model.config import parse_config
 from cachewall_backend.model.quantization import bits_for, quantize
@@ -43,6 +44,13 @@ SMALL = {
     "a bias, and no groups": shape_of(64, 96, 1, 2, 2, 32, 250, model_type="qwen2"),
     "head norms": shape_of(64, 96, 1, 7, 1, 64, 250, model_type="qwen3"),
 }
+# Each has what the small ones lack. The first has three blocks of inputs, the last of them partial.
+SPECIAL = {
+    "split inputs": shape_of(64, 288, 1, 2, 1, 32, 40),
+    "experts": shape_of(64, 64, 1, 2, 1, 32, 40, model_type="qwen3_moe", **EXPERTS),
+    "a window and caps": shape_of(64, 32, 1, 2, 1, 96, 40, model_type="gemma2", sliding_window=40),
+}
+STEP_TOLERANCE = {torch.float16: 0.005, torch.bfloat16: 0.04}  # for the logits of a model of one or two layers
 
 
 def random_tensor(name, size, device="cpu"):
@@ -84,14 +92,42 @@ def run_until_idle(engine):
     raise AssertionError("the engine never went idle")
 
 
-def gpu_model(shape, dtype, device):
+def gpu_model(shape, dtype, device, bits=None):
     from cachewall_backend.runners.gpu import GpuModel
 
-    return GpuModel(PlainModel(random_weights(shape, device), dtype, torch.device(device)))
+    return GpuModel(PlainModel(random_weights(shape, device, bits), dtype, torch.device(device)))
 
 
 def check_against_the_plain_path(model):
-    assert find_mismatch(model, model.plain) is None
+    problem = find_mismatch(model, model.plain, STEP_TOLERANCE[model.dtype])
+    assert problem is None, problem
+
+
+def check_each_kernel(model):
+    from cachewall_backend.runners.kernel_check import find_wrong_kernel
+
+    problem = find_wrong_kernel(model.plain)
+    assert problem is None, problem
+
+
+@torch.inference_mode()
+def check_a_sequence_has_the_same_bits_however_it_is_computed(model, length=262, neighbours=2):
+    """Compute a prompt whole. Then do it in chunks and token by token, in other pages and among other sequences."""
+    tokens = [position * 37 % model.config.vocab_size for position in range(length)]
+    pages = pages_for(length)
+    runner = model.runner(Limits(2 * pages + neighbours, neighbours + 1, length, length))
+    whole, in_parts = ([PageRef(page, 1) for page in range(first, 2 * pages, 2)] for first in (0, 1))
+    expected = runner.run(Step([Span(b"a", whole, 0, length)], tokens)).logits.clone()
+
+    ends = [length // 4, length - 8, length - 3, length - 2, length - 1, length]
+    for turn, (start, end) in enumerate(pairwise([0, *ends])):
+        others = [Span(b"b", [PageRef(2 * pages + each, 1)], turn // 2, turn // 2 + 1) for each in range(neighbours)]
+        if turn % 2 == 0:
+            others = []
+        result = runner.run(Step([*others, Span(b"a", in_parts, start, end)], [1] * len(others) + tokens[start:end]))
+        assert not result.faults.any()
+    assert torch.equal(runner.store.data[:, 0 : 2 * pages : 2], runner.store.data[:, 1 : 2 * pages : 2])
+    assert torch.equal(result.logits[-1], expected[0])
 
 
 @torch.inference_mode()
@@ -112,9 +148,9 @@ def check_each_wrong_page_is_refused_alone_and_left_as_it_was(model):
         data, stamps, length = runner.store.data.clone(), runner.store.stamps.clone(), 1 + turn % 2 * 2
         spans = [Span(other, [bystander], 1 + turn, 2 + turn), Span(own, table, start, start + length)]
         assert runner.run(Step(spans, [5] * (1 + length))).faults.tolist() == [0, 1], (table, start)
-        assert torch.equal(runner.store.data[:, [0, 2, 4]], data[:, [0, 2, 4]]) and torch.equal(
-            runner.store.stamps[:3], stamps[:3]
-        )
+        untouched = [page for page in range(8) if page != bystander.page]
+        assert torch.equal(runner.store.data[:, untouched], data[:, untouched])
+        assert torch.equal(runner.store.stamps[untouched], stamps[untouched])
     assert not runner.run(Step([Span(own, [full, partial], 20, 21)], [5])).faults.any()
 
 
@@ -132,6 +168,26 @@ def check_a_public_page_is_read_only_as_its_own_prefix_and_never_written(model):
     assert is_refused(b"b" * 32, [shared, blank[2]], 16, PublicPages(b"q" * 32, 1))
     assert is_refused(b"b" * 32, [shared, private, blank[3]], 32, public._replace(pages=2))
     assert is_refused(b"a" * 32, [shared], 15, public)
+
+
+@torch.inference_mode()
+def check_no_page_of_a_refused_span_is_read(model):
+    """Its pages hold NaN, which would reach the logits even with a weight of 0. The wrong one is far into the table."""
+    pages = 600
+    runner = model.runner(Limits(pages + 1, 2, 64, pages * 16))
+    table = [PageRef(page, 1) for page in range(pages + 1)]
+    start = pages * 16 - 3
+    runner.store.data.fill_(torch.nan)
+    runner.store.record_write(Span(b"a", table, 0, start))
+    runner.store.record_write(Span(b"b", table, (pages - 2) * 16, (pages - 1) * 16))
+    for length in (1, 3):
+        result = runner.run(Step([Span(b"a", table, start, start + length)], [5] * length))
+        assert result.faults.all() and result.logits.isfinite().all()
+
+    runner.store.record_write(Span(b"a", table, 0, pages * 16))
+    too_long = Span(b"a", table, pages * 16, pages * 16 + 1)
+    assert runner.run(Step([too_long], [5])).faults.all()
+    assert runner.store.data.isnan().all()
 
 
 def check_the_engine_fails_only_the_request_with_a_foreign_page(model):
@@ -152,5 +208,6 @@ CHECKS = [
     check_against_the_plain_path,
     check_each_wrong_page_is_refused_alone_and_left_as_it_was,
     check_a_public_page_is_read_only_as_its_own_prefix_and_never_written,
+    check_no_page_of_a_refused_span_is_read,
     check_the_engine_fails_only_the_request_with_a_foreign_page,
 ]

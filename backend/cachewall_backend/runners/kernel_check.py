@@ -101,7 +101,7 @@ class _Check:
         yield self._activation(config.intermediate_size)
 
     def products(self, weight: Matrix) -> Iterator[Comparison]:
-        """Multiply by one matrix with each size of tile, with and without adding to a residual stream."""
+        """Multiply by one matrix with each size of tile, and add to a residual stream if the result is as wide."""
         out_width, in_width = weight.shape
         row_counts = (_ROWS, matmul.MEDIUM_TILE.rows + 1, matmul.MAX_MEDIUM_ROWS + 1)
         inputs = self._random(max(row_counts), in_width)
@@ -110,8 +110,9 @@ class _Check:
         for count in row_counts:
             name = f"the product of {count} rows and a matrix of {out_width} by {in_width}"
             yield Comparison(name, matmul.matmul(inputs[:count], weight), expected[:count])
-            added = matmul.matmul(inputs[:count], weight, add_to=residual[:count].clone())
-            yield Comparison(f"adding {name}", added, expected[:count] + residual[:count])
+            if out_width == self._config.hidden_size:
+                added = matmul.matmul(inputs[:count], weight, add_to=residual[:count].clone())
+                yield Comparison(f"adding {name}", added, expected[:count] + residual[:count])
 
     def expert_kernels(self, layer: Layer, experts: Experts) -> Iterator[Comparison]:
         yield self._activation(experts.intermediate_size)
