@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 def load_model(
     weights: Weights, dtype: torch.dtype, device: torch.device, *, allow_plain_fallback: bool = False
 ) -> Model:
-    """Load the weights for the Triton or CPU kernels if they suit, and for plain PyTorch if not and if that is allowed."""
+    """Load the weights for the Triton or CPU kernels if they suit, and for plain PyTorch if not.
+
+    On a GPU that needs `allow_plain_fallback`. Without it, this raises `StartupError`.
+    """
     if device.type == "cuda":
         return triton_or_plain(PlainModel(weights, dtype, device), allow_plain_fallback=allow_plain_fallback)
     if dtype == torch.float32:

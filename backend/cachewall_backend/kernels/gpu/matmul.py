@@ -195,7 +195,7 @@ def dense_tile(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    """Compute one tile of `matmul`: one split into `partials` if the grid has a program for each, else all into `out`."""
+    """Compute one tile of `matmul`: one split into `partials` if each has a program, else all into `out`."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     is_row = row < row_count
