@@ -44,7 +44,7 @@ class Case(NamedTuple):
 CASES = [
     Case(90, "8B", torch.bfloat16, None, prefills=True),
     Case(90, "8B", torch.bfloat16, 8, prefills=True),
-    Case(90, "8B", torch.bfloat16, 4),
+    Case(90, "8B", torch.bfloat16, 4, prefills=True),
     Case(90, "1B", torch.float16, None),
     Case(90, "1B", torch.float16, 8),
     Case(90, "1B", torch.float16, 4),

@@ -21,7 +21,7 @@ from cachewall_backend.runners.gpu_store import GpuKVStore, StepBuffer
 from cachewall_backend.runners.plain import PlainModel
 
 _BLOCK_PAGES = 512  # that one program checks or stamps at once
-_ROTATED_VALUES = 4096  # by one program
+_ROTATED_VALUES = 2048  # by one program
 
 
 class StepSize(NamedTuple):
@@ -175,6 +175,7 @@ class GpuRunner:
             BLOCK_HEADS=block_heads,
             QK_NORM=config.qk_norm,
             num_warps=8,
+            maxnreg=128,  # Left to itself, the ptxas of Triton 3.6 takes too few registers and spills.
             enable_fp_fusion=False,  # or a head's rounding could depend on its place in the block
         )
 
