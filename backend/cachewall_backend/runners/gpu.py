@@ -13,7 +13,7 @@ from cachewall_backend.kernels.gpu.matmul import expert_matmul, matmul, tiles_by
 from cachewall_backend.kernels.gpu.weights import embed
 from cachewall_backend.memory.stamps import write_violations
 from cachewall_backend.memory.store import OwnershipError
-from cachewall_backend.model.architecture import Experts
+from cachewall_backend.model.architecture import Experts, ModelConfig
 from cachewall_backend.model.quantization import Matrix
 from cachewall_backend.model.weights import Layer
 from cachewall_backend.runners.base import Limits, Step, StepResult
@@ -46,7 +46,7 @@ class GpuModel:
 
     def __init__(self, plain: PlainModel, *, graphs: bool = True) -> None:
         config = plain.config
-        if not attention.has_kernel(config):
+        if not attention.has_kernel(_heads_of(config)):
             group_size = config.query_heads // config.kv.heads
             raise ValueError(f"there is no kernel for heads of {config.kv.head_dim} in groups of {group_size}")
         self._has_graphs = graphs
@@ -74,7 +74,8 @@ class GpuRunner:
         self.inputs = StepBuffer(limits, device)
         self._model = model
         self._max_tokens = limits.sequence_tokens
-        self._partials = attention.allocate_partials(config, limits.sequences, limits.sequence_tokens, device)
+        self._heads = _heads_of(config)
+        self._partials = attention.allocate_partials(self._heads, limits.sequences, limits.sequence_tokens, device)
         self._faults = torch.zeros(limits.sequences, dtype=torch.int32, device=device)
         batch_sizes = (1, 2, 4, *range(8, limits.sequences + 8, 8))
         self._batch_sizes = sorted({min(size, limits.sequences) for size in batch_sizes})
@@ -105,7 +106,7 @@ class GpuRunner:
 
     def load(self, step: Step, padded_spans: int) -> StepSize:
         """Copy a step's description to the device, with empty spans added to make at least `padded_spans`."""
-        tile_tokens = attention.tile_tokens(self._model.config)
+        tile_tokens = attention.tile_tokens(self._heads)
         tiles = self.inputs.load(step, tile_tokens, padded_spans)
         padding = max(0, padded_spans - len(step.spans))
         return StepSize(spans=len(step.spans) + padding, rows=len(step.tokens) + padding, tiles=tiles)
@@ -122,7 +123,7 @@ class GpuRunner:
         """Return one layer's attention for the loaded and checked step."""
         inputs = self.inputs
         records = attention.StepRecords(inputs.spans, inputs.tiles, inputs.tables, self._faults, size.spans, size.tiles)
-        return attention.attend(self._model.config, qkv, pool, records, self._partials, window)
+        return attention.attend(self._heads, qkv, pool, records, self._partials, window)
 
     def stamp_pages(self, size: StepSize) -> None:
         """Stamp the pages that the loaded step has written in every layer."""
@@ -189,7 +190,7 @@ class GpuRunner:
             matmul(inputs, weight, add_to=hidden)
 
     def _add_experts(self, hidden: Tensor, normalized: Tensor, layer: Layer, experts: Experts) -> None:
-        chosen, shares = rows.choose_experts(matmul(normalized, layer.router), experts)
+        chosen, shares = rows.choose_experts(matmul(normalized, layer.router), experts.per_token, experts.normalizes)
         tiles = tiles_by_expert(chosen, experts.total)
         activated = rows.activated(expert_matmul(normalized, layer.gate_up, tiles), self._model.config.gelu)
         rows.add_by_shares(hidden, expert_matmul(activated, layer.down, tiles), shares)
@@ -209,3 +210,8 @@ class GpuRunner:
             with torch.cuda.graph(graph, pool=memory_pool):
                 logits = self._forward(size)
             self._graphs[batch_size] = _Graph(graph, logits)
+
+
+def _heads_of(config: ModelConfig) -> attention.Heads:
+    _, kv_heads, head_dim = config.kv
+    return attention.Heads(config.query_heads, kv_heads, head_dim, config.attention_scale, config.attention_cap)

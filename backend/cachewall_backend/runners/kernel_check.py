@@ -120,7 +120,7 @@ class _Check:
             # A token's scores are all different, since a tie may go either way.
             ranks = torch.rand(count, experts.total, generator=self._generator).argsort(1).to(self._model.device)
             scores = ((ranks - experts.total // 2) / 16).to(self._model.dtype)
-            chosen, shares = rows.choose_experts(scores, experts)
+            chosen, shares = rows.choose_experts(scores, experts.per_token, experts.normalizes)
             best_shares, best = scores.double().softmax(1).topk(experts.per_token)
             if experts.normalizes:
                 best_shares /= best_shares.sum(1, keepdim=True)

@@ -28,7 +28,6 @@ from cachewall_backend.kernels.gpu.pages import (
     TILE_SPAN,
 )
 from cachewall_backend.kernels.gpu.softmax import attend_keys, empty_state, merge, result_of
-from cachewall_backend.model.architecture import ModelConfig
 
 SPLIT_TOKENS = 256  # This changes the order of the sums, and the next two do not.
 DECODE_PROGRAMS = 1024  # among which the splits of a step are shared out
@@ -46,6 +45,16 @@ _MAX_HEAD_DIM = 256
 _NO_WINDOW = 2**30
 
 
+class Heads(NamedTuple):
+    """A model's attention heads, and how they score a key."""
+
+    queries: int
+    keys: int
+    dim: int
+    scale: float
+    cap: float  # 0 for none
+
+
 class StepRecords(NamedTuple):
     """The records of a step on the device, as `pages` describes them."""
 
@@ -57,44 +66,43 @@ class StepRecords(NamedTuple):
     tile_count: int
 
 
-def has_kernel(config: ModelConfig) -> bool:
-    """Return whether the kernels take this model's heads."""
-    head_dim = config.kv.head_dim
-    return head_dim % 32 == 0 and head_dim <= _MAX_HEAD_DIM and tile_tokens(config) > 0
+def has_kernel(heads: Heads) -> bool:
+    """Return whether the kernels take these heads."""
+    return heads.dim % 32 == 0 and heads.dim <= _MAX_HEAD_DIM and tile_tokens(heads) > 0
 
 
-def tile_tokens(config: ModelConfig) -> int:
+def tile_tokens(heads: Heads) -> int:
     """Return how many tokens a tile of queries has."""
-    return _tile_rows(config, _QUERY_VALUES) // (config.query_heads // config.kv.heads)
+    return _tile_rows(heads, _QUERY_VALUES) // (heads.queries // heads.keys)
 
 
-def allocate_partials(config: ModelConfig, sequences: int, sequence_tokens: int, device: torch.device) -> Tensor:
+def allocate_partials(heads: Heads, sequences: int, sequence_tokens: int, device: torch.device) -> Tensor:
     """Allocate room for the state of each query head after each split of each decoding sequence."""
     splits = cdiv(sequence_tokens, SPLIT_TOKENS)
-    state_size = config.kv.head_dim + STATE_FIELDS.value
-    return torch.zeros(sequences, splits, config.query_heads, state_size, dtype=torch.float32, device=device)
+    state_size = heads.dim + STATE_FIELDS.value
+    return torch.zeros(sequences, splits, heads.queries, state_size, dtype=torch.float32, device=device)
 
 
-def attend(config: ModelConfig, qkv: Tensor, pool: Tensor, step: StepRecords, partials: Tensor, window: int) -> Tensor:
+def attend(heads: Heads, qkv: Tensor, pool: Tensor, step: StepRecords, partials: Tensor, window: int) -> Tensor:
     """Return one layer's attention. The grids do not depend on any span's length, so a CUDA graph can hold them."""
     spans, tiles, tables, faults, span_count, tile_count = step
     max_spans, max_splits = partials.shape[:2]
-    kv_heads = config.kv.heads
+    kv_heads = heads.keys
     window = window or _NO_WINDOW
-    scale = float(config.attention_scale)
-    out = qkv.new_empty(len(qkv), config.query_width)
+    scale = float(heads.scale)
+    out = qkv.new_empty(len(qkv), heads.queries * heads.dim)
     common = {
-        "HEADS": config.query_heads,
-        "DIM": config.kv.head_dim,
-        "PADDED_DIM": next_power_of_2(config.kv.head_dim),
+        "HEADS": heads.queries,
+        "DIM": heads.dim,
+        "PADDED_DIM": next_power_of_2(heads.dim),
         "SPLIT": SPLIT_TOKENS,
         "enable_fp_fusion": False,  # or the compiler could fuse other products and sums in each kernel
     }
     tiled = common | {
         "KV_HEADS": kv_heads,
-        "QUERIES": _tile_rows(config, _QUERY_VALUES),
-        "KEYS": _tile_rows(config, _KEY_VALUES),
-        "CAP": float(config.attention_cap),
+        "QUERIES": _tile_rows(heads, _QUERY_VALUES),
+        "KEYS": _tile_rows(heads, _KEY_VALUES),
+        "CAP": float(heads.cap),
         "num_warps": 4,
         "num_stages": STAGES,
     }
@@ -103,15 +111,15 @@ def attend(config: ModelConfig, qkv: Tensor, pool: Tensor, step: StepRecords, pa
     attend_splits[kv_heads, programs](
         qkv, pool, partials, spans, tables, faults, span_count, max_splits, window, scale, padded_spans, **tiled
     )
-    merge_splits[span_count, cdiv(config.query_heads, 4)](partials, out, spans, faults, max_splits, window, 4, **common)
+    merge_splits[span_count, cdiv(heads.queries, 4)](partials, out, spans, faults, max_splits, window, 4, **common)
     if len(qkv) > span_count:
         attend_tile[tile_count, kv_heads](qkv, pool, out, spans, tiles, tables, faults, window, scale, **tiled)
     return out
 
 
-def _tile_rows(config: ModelConfig, values: int) -> int:
+def _tile_rows(heads: Heads, values: int) -> int:
     """Return how many queries, or keys, fit in this many values."""
-    return min(_MAX_TILE_ROWS, values // int(next_power_of_2(config.kv.head_dim)))
+    return min(_MAX_TILE_ROWS, values // int(next_power_of_2(heads.dim)))
 
 
 @triton.jit(do_not_specialize=["span_count", "max_splits", "window"])

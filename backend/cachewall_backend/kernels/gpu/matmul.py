@@ -15,8 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cachewall_backend.kernels.gpu.weights import FLOAT_BITS, load_weights, stored
-from cachewall_backend.model.quantization import Matrix
+from cachewall_backend.kernels.gpu.weights import FLOAT_BITS, Matrix, load_weights, stored
 
 
 class Tile(NamedTuple):

@@ -8,8 +8,6 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from cachewall_backend.model.architecture import Experts
-
 GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 _BLOCK = 1024
@@ -36,12 +34,12 @@ def activated(gate_up: Tensor, gelu: bool) -> Tensor:
     return out
 
 
-def choose_experts(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+def choose_experts(scores: Tensor, per_token: int, normalizes: bool) -> tuple[Tensor, Tensor]:
     """Return each token's experts, from the best on, and their shares."""
-    chosen = scores.new_zeros(len(scores), experts.per_token, dtype=torch.int64)
-    shares = scores.new_zeros(len(scores), experts.per_token, dtype=torch.float32)
-    block = next_power_of_2(experts.total)
-    route[(len(scores),)](scores, chosen, shares, experts.total, block, experts.per_token, experts.normalizes)
+    chosen = scores.new_zeros(len(scores), per_token, dtype=torch.int64)
+    shares = scores.new_zeros(len(scores), per_token, dtype=torch.float32)
+    total = scores.shape[1]
+    route[(len(scores),)](scores, chosen, shares, total, next_power_of_2(total), per_token, normalizes)
     return chosen, shares
 
 

@@ -1,17 +1,15 @@
 """Reading a matrix of weights in place, whether it holds floats or quantized integers, and the embedding lookup."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cachewall_backend.model import quantization
-from cachewall_backend.model.quantization import Matrix
-
-GROUP = tl.constexpr(quantization.GROUP)
-INT4_OFFSET = tl.constexpr(quantization.INT4_OFFSET)
+# The format is that of `model.quantization`.
+GROUP = tl.constexpr(32)
+INT4_OFFSET = tl.constexpr(8)
 FLOAT_BITS = tl.constexpr(16)
 
 # Adding a small integer to the bits of this float adds it to the float. That is much faster than a GPU's conversion.
@@ -20,6 +18,29 @@ BIAS_BITS = tl.constexpr(0x4B400000)
 
 _EMBEDDED_TOKENS = 16  # by one program
 _EMBEDDED_VALUES = 128
+
+
+class Quantized(Protocol):
+    """A matrix of integers, or a stack of them, with a scale for each group of inputs."""
+
+    @property
+    def values(self) -> Tensor:
+        """The integers: int8, or two of 4 bits in each uint8, the first in the low bits."""
+
+    @property
+    def scales(self) -> Tensor:
+        """The scales, in fp16."""
+
+    @property
+    def bits(self) -> int:
+        """The size of an integer."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the matrix that it stands for."""
+
+
+Matrix = Tensor | Quantized
 
 
 class Stored(NamedTuple):
