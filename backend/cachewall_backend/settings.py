@@ -22,6 +22,7 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float16"] = "auto"
     quantization: Literal["none", "int8", "int4"] = "none"
     reasoning_parser: Literal["auto", "none"] = "auto"
+    allow_plain_fallback: bool = False
     drain_seconds: int = 30
     max_running: int = 64
     max_queue: int = 256

@@ -26,7 +26,7 @@ def test_the_commands_for_usage_and_for_a_canary(deploy, cleanup):
 
     canary = run_example(examples("docs/incidents.md", "sh")[0], cwd=gateway.deployment.folder)
     assert "acme" in canary
-    assert "proven" in canary
+    assert "Released pool/vllm-0:8000." in canary
 
 
 def test_the_audit(cleanup, tmp_path):

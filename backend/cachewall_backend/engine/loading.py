@@ -36,7 +36,7 @@ def load_engine(settings: Settings) -> Engine:
     tokenizer = Tokenizer(folder, config.vocab_size)
     capacity = Capacity(
         kv_tokens=0,  # This and the length are known once the model is loaded.
-        max_model_len=config.max_positions,
+        max_model_len=min(settings.max_model_len or config.max_positions, config.max_positions),
         max_running=settings.max_running,
         max_queue=settings.max_queue,
         chunk_tokens=settings.chunk_tokens or _DEFAULT_CHUNK_TOKENS[device.type],
@@ -44,7 +44,8 @@ def load_engine(settings: Settings) -> Engine:
     )
     try:
         weights = _open_weights(folder, config, settings.quantization)
-        model = load_model(weights, _choose_dtype(settings.dtype, device), device)
+        dtype = _choose_dtype(settings.dtype, device)
+        model = load_model(weights, dtype, device, allow_plain_fallback=settings.allow_plain_fallback)
         kv_tokens = settings.kv_tokens or default_kv_tokens(model, capacity, is_split=settings.role != "both")
         max_model_len = advertised_length(settings.max_model_len, config.max_positions, kv_tokens)
         capacity = replace(capacity, kv_tokens=kv_tokens, max_model_len=max_model_len)
