@@ -65,7 +65,7 @@ def test_a_death_touches_only_its_pairs_and_a_restarted_worker_rejoins(tiny, tmp
     )
 
     eventually(lambda: decode.stats()["prefill_workers"] == 1, timeout=120)
-    doomed.start("--kv-tokens", 300)
+    doomed.start("--kv-tokens", 300, "--max-model-len", 300)
     eventually(lambda: decode.stats()["prefill_workers"] == 2, timeout=120)
     assert decode.http.get("/v1/models").json()["data"][0]["max_model_len"] == 300
     with traffic(decode, expected) as results:
@@ -85,7 +85,7 @@ def test_a_death_touches_only_its_pairs_and_a_restarted_worker_rejoins(tiny, tmp
     assert set(results) == {True}
     for worker, number in ((decode, signal.SIGTERM), (steady, signal.SIGINT)):
         worker.process.send_signal(number)
-        assert worker.process.wait(30) == 0 and "wiped the pool" in worker.log.read_text()
+        assert worker.process.wait(30) == 0 and "read back only zeros" in worker.log.read_text()
 
 
 def test_a_long_chain_of_references_does_not_end_the_process(tmp_path, cleanup):
