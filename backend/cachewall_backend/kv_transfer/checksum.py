@@ -8,6 +8,7 @@ from torch import Tensor
 
 _PART_BYTES = 4 * 2**20
 _NONCE = bytes(12)
+_HIGH_PRIORITY = -1  # torch reuses its streams, and one of ordinary priority may be a channel's, waiting for a peer.
 
 
 def checksum_of(values: Tensor, key: bytes) -> bytes:
@@ -26,7 +27,7 @@ def _through_pinned_memory(parts: tuple[Tensor, ...]) -> Iterator[Tensor]:
     The copies have a stream of their own, so they wait for the steps only once, and no step waits for them.
     """
     device = parts[0].device
-    stream = torch.cuda.Stream(device)
+    stream = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
     stream.wait_stream(torch.cuda.default_stream(device))
     buffer = torch.empty(_PART_BYTES, dtype=torch.uint8, pin_memory=True)
     try:
