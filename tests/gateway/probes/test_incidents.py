@@ -131,7 +131,10 @@ def test_scheduled_probes_find_a_leak_that_no_tenant_has_met(deploy, engine, sta
 
 def test_the_webhook_is_signed_and_retried(deploy, upstream, cleanup):
     async def flaky(request, body):
-        return web.Response(status=500 if len(hook.seen) < 3 else 204)
+        return web.Response(status=500 if len(posts_of_the_incident()) < 3 else 204)
+
+    def posts_of_the_incident():
+        return [post for post in hook.seen if post.body["type"] == "incident"]
 
     hook = cleanup.enter_context(StandIn(flaky))
     gateway = deploy(
@@ -139,14 +142,15 @@ def test_the_webhook_is_signed_and_retried(deploy, upstream, cleanup):
     )
     assert "did you mean" in gateway.deployment.command("quarantine", f"pool/127.0.0.2:{upstream.port}", status=2)
     gateway.deployment.command("quarantine", "pool", "--reason", "a drill")
-    eventually(lambda: [one for one in gateway.gateway.probe_results.deliveries.values() if one.next_at is None])
-    *_, last = hook.seen
+    deliveries = gateway.gateway.probe_results.deliveries
+    eventually(lambda: [one.next_at for one in deliveries.values()] == [None, None])  # It was also acknowledged.
+    *failed, last = posts_of_the_incident()
     signed = f"{last.headers['webhook-id']}.{last.headers['webhook-timestamp']}.".encode() + last.raw
     assert (
         last.headers["webhook-signature"]
         == "v1," + base64.b64encode(hmac.digest(ADMIN_TOKEN.encode(), signed, "sha256")).decode()
     )
-    assert (len(hook.seen), last.body["data"]["detail"], gateway.chat().status_code) == (3, "a drill", 503)
+    assert (len(failed), last.body["data"]["detail"], gateway.chat().status_code) == (2, "a drill", 503)
 
 
 @pytest.mark.isolation

@@ -30,6 +30,7 @@ def test_a_count_that_leaves_out_the_hit_is_not_passed_on(deploy, engine, kind, 
         if sent_before:
             gateway.post(PATHS[dialect], "a", json=plain(dialect, words(sent_before, first_word)))
         answered = gateway.post(PATHS[dialect], "b", json=plain(dialect, words(500, first_word)))
+        assert answered.status_code == 200, answered.text
         seen.append((answered.status_code, answered.json()["usage"], engine.hits[-1]))
     assert {status for status, _, _ in seen} == {200} and seen[0][1] == seen[1][1] == seen[2][1]
     assert seen[0][2] < 20 < seen[1][2] < seen[2][2]  # The control: the upstream's own counts did differ.

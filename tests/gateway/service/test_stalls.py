@@ -68,7 +68,7 @@ def test_upkeep_goes_on_while_every_other_thread_is_stuck(deploy, upstream, monk
     assert gateway.chat().status_code == 200
     spool_is_stuck = threading.Event()
     monkeypatch.setattr(ledger, "list_spools", lambda _: (spool_is_stuck.set(), gate.wait(), [])[-1])
-    monkeypatch.setattr("cachewall.admin.app.render_console", lambda *_: (gate.wait(), "")[-1])
+    monkeypatch.setattr("cachewall.admin.app.render", lambda *_: (gate.wait(), "")[-1])
     cleanup.enter_context(ThreadPoolExecutor(1)).submit(gateway.admin, "/")
 
     async def fill_the_default_pool():
