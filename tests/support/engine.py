@@ -44,6 +44,7 @@ class Engine(StandIn):
     def __init__(self, advertised=4096, pool=None, *, shows_pool=True, version="0.35.0", port=0, **server_info):
         super().__init__(self._generate, port=port, probe_handler=lambda *args: self.handler(*args))
         self.pool = pool or advertised
+        self.overflows = self.pool < advertised  # A prompt beyond the pool gets text of the request before.
         self.ignores_salt_on = ()  # the ends of paths
         self.reports_cache = True
         self.mixes = False  # It answers with the request before.
@@ -89,7 +90,7 @@ class Engine(StandIn):
             self.lengths.append(len(tokens))
             self.hits.append(cached)
         text = " ".join(re.sub(r"\(.*\)", "", prompt.rpartition("Repeat:")[2], flags=re.DOTALL).split()[:12])
-        length, too_long = len(tokens), len(tokens) > self.pool
+        length, too_long = len(tokens), len(tokens) > self.pool and (self.overflows or self.truncates)
         if too_long and self.truncates:
             length, text = self.pool // 2, "I cannot tell."
         elif too_long or self.mixes:
