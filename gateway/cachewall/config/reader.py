@@ -25,7 +25,8 @@ from cachewall.config.document import Document, KeyPath, describe_lookalike
 from cachewall.config.network import HeaderValue, NamedFile, ProxyUrl, parse_proxy
 from cachewall.config.nodes import Node, as_list
 from cachewall.config.problems import ConfigError, Problem, quoted, suggest
-from cachewall.config.values import Secret, StateLocation, parse_boolean, parse_redis_url
+from cachewall.config.redis_url import parse_redis_url
+from cachewall.config.values import Secret, StateLocation, parse_boolean
 
 Schema = TypeVar("Schema")
 

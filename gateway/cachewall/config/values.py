@@ -20,7 +20,6 @@ _DOT_AS_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # such as 1.000
 _ROUND_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d00")  # such as 2.500
 _NAME = re.compile(r"\w[\w.@+-]{0,127}")
 _KEY_HASH = re.compile(r"sha256:[0-9a-f]{64}")
-_REDIS_DATABASE = re.compile(r"(/\d*)?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -182,17 +181,6 @@ def parse_address(text: str) -> Address:
     return Address(host or "127.0.0.1", int(port))
 
 
-def parse_redis_url(text: str) -> RedisUrl:
-    """Check a Redis URL, and put its scheme in lower case. The error does not repeat it."""
-    parts = split_url(text, schemes=("redis", "rediss"))
-    if parts is None or not _REDIS_DATABASE.fullmatch(parts.path) or parts.fragment:
-        raise ValueError(
-            "expected a folder, or redis://[USER:PASSWORD@]HOST[:PORT][/DB] with the password percent-encoded"
-        )
-    after_scheme = text[len(parts.scheme) :]
-    return RedisUrl(parts.scheme + after_scheme)
-
-
 def url(text: str) -> str:
     """Check an HTTP base URL, to which paths can be added. The error does not repeat it."""
     parts = split_url(text, schemes=("http", "https"))
@@ -244,4 +232,4 @@ KeyHash = Annotated[str, parse_key_hash]
 ListenAddress = Annotated[Address, parse_address]
 Url = Annotated[str, url]
 UrlWithQuery = Annotated[str, parse_url_with_query]
-StateLocation = Path | RedisUrl  # the folder of an SQLite store, or a Redis server
+StateLocation = Path | RedisUrl  # the folder of an SQLite store, or the URL of Redis

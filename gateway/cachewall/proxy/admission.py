@@ -11,7 +11,7 @@ from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.plan import Plan
 from cachewall.proxy.request import ValidatedRequest
 from cachewall.proxy.spend_labels import key_label, read_tags, user_label
-from cachewall.state.quota import QuotaUsage, Refusal, Reservation, check_tokens, rate_headers
+from cachewall.state.quota import Charge, QuotaUsage, Refusal, Reservation, check_tokens, rate_headers
 from cachewall.state.records import NO_PROMPT_SENT, Attribution, day_of
 from cachewall.state.state import State
 from cachewall.tenants.authenticator import Caller
@@ -24,14 +24,18 @@ class Admission:
 
     A request that has entered counts as one, whatever is wrong with it. It gets into the ledger only once
     `reserve_tokens` has let it through. Unless it `may_spend`, it is admitted even when a budget is spent.
+    One that `checks_budgets` always asks the store what has been spent.
     """
 
-    def __init__(self, state: State, client: Downstream, caller: Caller, *, may_spend: bool = True) -> None:
+    def __init__(
+        self, state: State, client: Downstream, caller: Caller, *, may_spend: bool = True, checks_budgets: bool = False
+    ) -> None:
         policy = caller.policy
         limits = policy.limits
         if not may_spend:
             limits = replace(limits, tokens_per_day=None, tokens_per_month=None, cost_per_day=None, cost_per_month=None)
         self._caller = caller
+        self._checks_budgets = checks_budgets
         self._user: str | None = None
         self._tags: tuple[str, ...] = ()
         self._state = state
@@ -43,7 +47,7 @@ class Admission:
     async def __aenter__(self) -> "Admission":
         if not self._state.ready:
             raise not_ready()
-        usage, refusal = await self._state.limiter.admit(self._reservation)
+        usage, refusal = await self._state.limiter.admit(self._reservation, needs_fresh_usage=self._checks_budgets)
         self._usage_before = usage
         request_debt = usage.request_debt if refusal else usage.request_debt + 1
         self._answer(self._reservation, request_debt, usage.token_debt, refusal)
@@ -85,7 +89,7 @@ class Admission:
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._with_tokens is None:
-            await self._state.limiter.settle(self._reservation, tokens=0, model="", writer_total=0)
+            await self._state.limiter.settle(self._reservation, Charge())
             return
         status: int | None = 200
         if error:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from cachewall.config.policy import Limits
 from cachewall.state.local_quota import LocalQuota
 from cachewall.state.quota import Reservation, cost_budgets
 from cachewall.state.records import month_of
@@ -61,17 +62,17 @@ class BudgetEvents:
         self._noticed: set[tuple[object, ...]] = set()
         self._unwritten: dict[str, bytes] = {}
 
-    def note_spending(self, reservation: Reservation, quota: LocalQuota) -> None:
+    def note_spending(self, tenant: str, limits: Limits, quota: LocalQuota) -> None:
         """Look at a tenant's budgets after a charge."""
-        for budget in _budgets(reservation, quota):
-            self._reach(reservation.tenant, budget, percent=100 * budget.spent_nanos // budget.nanos)
+        for budget in _budgets(limits, quota):
+            self._reach(tenant, budget, percent=100 * budget.spent_nanos // budget.nanos)
 
     def note_refusal(self, reservation: Reservation, quota: LocalQuota) -> None:
         """Count a budget as spent if over half is gone and the rest is too little for a request.
 
         Below the first threshold that may be only one large prompt, so the events are sent again when it is reached.
         """
-        for budget in _budgets(reservation, quota):
+        for budget in _budgets(reservation.limits, quota):
             has_room = budget.spent_nanos + reservation.prompt_nanos <= budget.nanos
             if not has_room and 2 * budget.spent_nanos > budget.nanos:
                 is_early = 100 * budget.spent_nanos < _THRESHOLDS[0] * budget.nanos
@@ -108,8 +109,8 @@ class BudgetEvents:
                 self._unwritten[event.id] = msgspec.json.encode(QueuedEvent(event))
 
 
-def _budgets(reservation: Reservation, quota: LocalQuota) -> Iterator[_Budget]:
-    per_day, per_month = cost_budgets(reservation.limits)
+def _budgets(limits: Limits, quota: LocalQuota) -> Iterator[_Budget]:
+    per_day, per_month = cost_budgets(limits)
     if per_day:
         yield _Budget("cost_per_day", quota.day, per_day, quota.nanos_today)
     if per_month:

@@ -52,7 +52,9 @@ class Records(Generic[Record]):
     async def add(self, record: Record) -> bool:
         """Store a record unless its tenant has one with that key. Returns whether it did."""
         async with self._turn(record.identity) as collection:
-            return await self._store.swap_document(collection, record.key, b"", msgspec.json.encode(record))
+            is_added = await self._store.swap_document(collection, record.key, b"", msgspec.json.encode(record))
+        await self._store.wait_for_replicas()  # The provider has it already, so a late replica is no reason to fail.
+        return is_added
 
     async def update(self, record: Record, change: Callable[[Record], Record | None]) -> Record | None:
         """Apply a change to a record as the store has it now, and return the result. None is a record that is gone."""

@@ -31,6 +31,7 @@ from cachewall.state.store import Store
 from cachewall_wire.job_thread import JobThread
 
 _MAX_WAITING_RECORDS = 100_000
+_MAX_SENT_RECORDS = 10_000  # that are kept, to be sent again if the store loses them
 _ROWS_PER_BATCH = 1000
 _KEEP_TOTALS_S = 7 * 86400  # how far back totals can be sent again
 _KEEP_TALLIES_S = 2 * 86400  # the same for tallies, of which there are more
@@ -52,6 +53,7 @@ class Ledger:
         self._tallies: RunningTotals[TallyKey, Tally] = RunningTotals()
         self._label_limit = LabelLimit()
         self._unsent_records: deque[RequestRecord] = deque()
+        self._sent_records: deque[RequestRecord] = deque(maxlen=_MAX_SENT_RECORDS)
         self._added_count = 0
         self._spooled_count = 0  # what `_added_count` was when the spool file was written; 0 if there is none
 
@@ -120,17 +122,24 @@ class Ledger:
             claimed = await self._spool_thread.run(partial(claim_spool, path, self._writer))
             if claimed is not None:
                 await self._write_in_parts(claimed.batch)
+                if not await self._store.wait_for_replicas():
+                    return
                 await self._spool_thread.run(partial(remove_spool, claimed.path))
 
-    def resend_all_totals(self) -> None:
-        """Have the next flush write every total again, for a store that may have lost some."""
-        self._totals.resend_all()
-        self._tallies.resend_all()
+    def resend_all(self) -> None:
+        """Have the next flush write every total and the latest records again, for a store that may have lost some."""
+        while self._sent_records and len(self._unsent_records) < _MAX_WAITING_RECORDS:
+            self._unsent_records.appendleft(self._sent_records.pop())
+        self._resend_totals()
 
     def forget_old_days(self) -> None:
         """Drop the totals of days long past from memory, unless the store still lacks them."""
         self._totals.forget_before(day_of(time.time() - _KEEP_TOTALS_S))
         self._tallies.forget_before(day_of(time.time() - _KEEP_TALLIES_S))
+
+    def _resend_totals(self) -> None:
+        self._totals.resend_all()
+        self._tallies.resend_all()
 
     async def _write_in_parts(self, spooled: Batch) -> None:
         row_count = max(len(spooled.totals), len(spooled.records), len(spooled.tallies))
@@ -148,16 +157,17 @@ class Ledger:
             stored_sequence = await self._store.write_ledger(batch, self.keep)
         except BaseException:
             # The reply that tells of lost writes may be the one that did not arrive.
-            self.resend_all_totals()
+            self._resend_totals()
             raise
 
         self._totals.note_sent(totals)
         self._tallies.note_sent(tallies)
         for _ in records:
-            self._unsent_records.popleft()
+            self._sent_records.append(self._unsent_records.popleft())
 
-        store_lost_writes = stored_sequence < self._sequence
+        # A higher sequence is from a write whose reply did not arrive, which may have hidden a loss.
+        may_have_lost_writes = stored_sequence != self._sequence
         self._sequence += 1
-        if store_lost_writes:
-            self.resend_all_totals()
+        if may_have_lost_writes:
+            self.resend_all()
             self.record_added.set()

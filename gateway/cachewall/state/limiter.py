@@ -1,52 +1,19 @@
-"""Enforces tenants' limits: in Redis while it can be reached, and in this process otherwise."""
+"""Enforces tenants' limits: with the other processes while Redis can be reached, and in this process otherwise."""
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from cachewall.state.budget_events import BudgetEvents
 from cachewall.state.local_quota import LocalQuota
-from cachewall.state.quota import Cost, QuotaUsage, Refusal, Reservation, check_limits, check_tokens
+from cachewall.state.quota import Charge, QuotaUsage, Refusal, Reservation, check_limits, check_tokens
+from cachewall.state.quota_messages import SharedLimits
 from cachewall.state.records import Counts, UsageKey, month_of
-from cachewall.state.store import StoreDownError
+from cachewall.state.shared_limiter import SharedLimiter
 
-_MAX_UNFREED_SLOTS = 10_000  # Beyond this, a slot is left to expire.
 _TENANTS_REFRESHED_PER_S = 500
-
-
-class SharedLimits(Protocol):
-    """A store in which several processes enforce limits together. Any call may raise `StoreDownError`."""
-
-    async def admit(self, reservation: Reservation, replacing: Reservation | None = None) -> QuotaUsage:
-        """Take the reservation if it is within the limits. Returns what the tenant had used before.
-
-        One that is `replacing` another has been counted as a request already, so only its tokens are checked.
-        """
-
-    async def settle(
-        self,
-        reservation: Reservation,
-        tokens: int,
-        writer: str,
-        model: str,
-        writer_total: int,
-        cost: Cost | None = None,
-    ) -> tuple[int, int]:
-        """Free the reservation's slot, and charge what the request really used.
-
-        With a `cost`, it returns the nanos that the tenant has now spent in the day and in the month.
-        """
-
-    async def tokens_spent(self, period: str) -> dict[str, int]:
-        """Return each tenant's quota tokens in a day (`2026-12-25`) or a month (`2026-12`)."""
-
-    async def nanos_spent(self, period: str) -> dict[str, int]:
-        """Return what each tenant's budget in money has been charged in a day or a month."""
-
-    async def update_slots(self, *, renew: list[Reservation], free: list[Reservation]) -> None:
-        """Extend or create the slots of running requests, and remove those of ended ones."""
 
 
 class Admission(NamedTuple):
@@ -59,15 +26,11 @@ class Admission(NamedTuple):
 class Limiter:
     """Admits or refuses requests. It always counts locally too, so that it can go on when Redis fails."""
 
-    def __init__(self, shared: SharedLimits | None, writer: str) -> None:
-        self._shared = shared
-        self._writer = writer
+    def __init__(self, store: SharedLimits | None, writer: str) -> None:
         self.budget_events = BudgetEvents()
         self._budgets_due_at = -math.inf
         self._quotas: dict[str, LocalQuota] = defaultdict(LocalQuota)  # by tenant
-        self._running: set[Reservation] = set()
-        # These have ended, and may still have a slot in the store.
-        self._unfreed: deque[Reservation] = deque(maxlen=_MAX_UNFREED_SLOTS)
+        self.shared = SharedLimiter(store, writer, self._quotas, self.budget_events) if store else None
 
     def load_usage(self, usage: Mapping[UsageKey, Counts]) -> None:
         """Count the tokens that were spent before this process started."""
@@ -79,96 +42,79 @@ class Limiter:
         for (day, tenant), nanos in sorted(nanos_by_day_and_tenant.items()):
             self._quotas[tenant].spend(day, 0, nanos)
 
-    async def admit(self, reservation: Reservation) -> Admission:
-        """Take the reservation, or say which limit refuses it. The caller must settle one that is not refused."""
-        usage = await self._usage_before(reservation)
-        refusal = check_limits(reservation, usage, time.time())
-        if refusal is None:
+    async def admit(self, reservation: Reservation, *, needs_fresh_usage: bool = False) -> Admission:
+        """Take the reservation, or say which limit refuses it. The caller must settle one that is not refused.
+
+        Far from the limits, the usage may lack other processes' latest requests, unless it `needs_fresh_usage`.
+        """
+        admission = await self._decide(reservation, None, may_use_allowance=not needs_fresh_usage)
+        if admission.refusal is None:
             self._quotas[reservation.tenant].reserve(reservation)
-            self._running.add(reservation)
         else:
             self.budget_events.note_refusal(reservation, self._quotas[reservation.tenant])
-        return Admission(usage, refusal)
+        return admission
 
     async def admit_tokens(self, admitted: Reservation, reservation: Reservation) -> Admission:
         """Replace a reservation that had no tokens with one that has. If that is refused, the first still stands."""
-        usage = await self._usage_before(reservation, replacing=admitted)
-        refusal = check_tokens(reservation, usage, time.time())
-        if refusal is None:
+        admission = await self._decide(reservation, admitted, may_use_allowance=True)
+        if admission.refusal is None:
             self._quotas[reservation.tenant].reserve_tokens(reservation)
-            self._running.remove(admitted)
-            self._running.add(reservation)
         else:
             self.budget_events.note_refusal(reservation, self._quotas[reservation.tenant])
-        return Admission(usage, refusal)
+        return admission
 
-    async def settle(
-        self, reservation: Reservation, tokens: int, model: str, writer_total: int, cost: Cost | None = None
-    ) -> None:
-        """Free a reservation, and charge the tokens and the money that its request really used.
-
-        `writer_total` is the ledger's running sum, which makes this and the ledger's own write count once.
-        """
-        self._running.remove(reservation)
+    async def settle(self, reservation: Reservation, charge: Charge) -> None:
+        """Free a reservation, and charge the tokens and the money that its request really used."""
         quota = self._quotas[reservation.tenant]
-        quota.settle(reservation, tokens, time.monotonic(), cost.nanos if cost else 0)
-        if not reservation.limits.counts_cost:  # No budget waits for the charge, so it is left to the ledger's write.
-            cost = None
-        if self._shared:
-            try:
-                spent = await self._shared.settle(reservation, tokens, self._writer, model, writer_total, cost)
-                quota.raise_cost(reservation.day, *spent)
-            except StoreDownError:
-                self._unfreed.append(reservation)
-        if cost:
-            self.budget_events.note_spending(reservation, quota)
+        quota.settle(reservation, charge.tokens, time.monotonic(), charge.nanos)
+        if self.shared:
+            await self.shared.settle(reservation, charge)
+        if charge.cost and reservation.limits.counts_cost:
+            self.budget_events.note_spending(reservation.tenant, reservation.limits, quota)
 
     async def refresh_budgets(self, day: str) -> None:
         """Learn what other processes have spent, in case the shared store goes away.
 
         The more tenants there are, the less often this acts, so that it takes a fixed share of the time.
         """
-        if not self._shared or time.monotonic() < self._budgets_due_at:
+        if not self.shared or time.monotonic() < self._budgets_due_at:
             return
-        spent_today = await self._shared.tokens_spent(day)
-        spent_this_month = await self._shared.tokens_spent(month_of(day))
+        store = self.shared.store
+        spent_today = await store.tokens_spent(day)
+        spent_this_month = await store.tokens_spent(month_of(day))
         for tenant, tokens_this_month in spent_this_month.items():
             self._quotas[tenant].raise_spending(day, spent_today.get(tenant, 0), tokens_this_month)
-        nanos_today = await self._shared.nanos_spent(day)
-        for tenant, nanos_this_month in (await self._shared.nanos_spent(month_of(day))).items():
+        nanos_today = await store.nanos_spent(day)
+        for tenant, nanos_this_month in (await store.nanos_spent(month_of(day))).items():
             self._quotas[tenant].raise_cost(day, nanos_today.get(tenant, 0), nanos_this_month)
         self._budgets_due_at = time.monotonic() + len(spent_this_month) // _TENANTS_REFRESHED_PER_S
 
-    async def renew_slots(self) -> None:
-        """Keep the slots of running requests from expiring in the shared store.
+    async def _decide(
+        self, reservation: Reservation, replacing: Reservation | None, *, may_use_allowance: bool
+    ) -> Admission:
+        """Decide by the allowance, or else by the store, or else by this process's own count."""
+        local = self._decide_locally(reservation, replacing)
+        if not self.shared:
+            return local
+        if may_use_allowance and local.refusal is None and self.shared.take(reservation, replacing):
+            return local
+        shared_usage = await self.shared.ask(reservation, replacing)
+        if shared_usage is not None:
+            admission = _judge(reservation, replacing, shared_usage)
+            if admission.refusal is None:
+                self.shared.add_reported(reservation, replacing)
+            return admission
+        local = self._decide_locally(reservation, replacing)  # Others may have been admitted during the wait.
+        if local.refusal is None:
+            self.shared.add_unreported(reservation, replacing)
+        return local
 
-        This also enters those that were taken during an outage, and frees those that ended in one.
-        """
-        if not self._shared:
-            return
-        running = list(self._running)
-        unfreed = list(self._unfreed)
-        if not running and not unfreed:
-            return
-        self._unfreed.clear()
-        await self._shared.update_slots(renew=running, free=unfreed)
-        ended_meanwhile = [reservation for reservation in running if reservation not in self._running]
-        if ended_meanwhile:
-            await self._shared.update_slots(renew=[], free=ended_meanwhile)
+    def _decide_locally(self, reservation: Reservation, replacing: Reservation | None) -> Admission:
+        usage = self._quotas[reservation.tenant].usage_before(reservation, time.monotonic())
+        return _judge(reservation, replacing, usage)
 
-    async def _usage_before(self, reservation: Reservation, replacing: Reservation | None = None) -> QuotaUsage:
-        """Return what the tenant has used. A shared store also takes the reservation, if it fits."""
-        shared_usage = None
-        if self._shared:
-            try:
-                shared_usage = await self._shared.admit(reservation, replacing)
-            except StoreDownError:
-                if replacing:
-                    self._unfreed.append(replacing)
 
-        quota = self._quotas[reservation.tenant]
-        usage = quota.usage_before(reservation, time.monotonic())
-        if shared_usage is None:
-            return usage
-        quota.adopt(reservation.day, shared_usage)
-        return shared_usage
+def _judge(reservation: Reservation, replacing: Reservation | None, usage: QuotaUsage) -> Admission:
+    """Check a reservation. One that replaces another has been counted as a request already."""
+    check = check_tokens if replacing else check_limits
+    return Admission(usage, check(reservation, usage, time.time()))

@@ -9,7 +9,7 @@ from cachewall.state.records import month_of
 
 @dataclass(slots=True)
 class LocalQuota:
-    """The counters behind one tenant's limits. `redis_scripts` keeps the same ones for all processes together."""
+    """The counters behind one tenant's limits. Redis keeps the same ones for all processes together."""
 
     request_debt: float = 0
     token_debt: float = 0
@@ -25,8 +25,7 @@ class LocalQuota:
 
     def usage_before(self, reservation: Reservation, now: float) -> QuotaUsage:
         """Bring the counters up to the reservation's time and day, and return them."""
-        self._drain(reservation.limits, now)
-        self._advance_to(reservation.day)
+        self.advance(reservation.limits, reservation.day, now)
         return QuotaUsage(
             request_debt=self.request_debt,
             token_debt=self.token_debt,
@@ -38,6 +37,11 @@ class LocalQuota:
             nanos_today=self.nanos_today,
             nanos_this_month=self.nanos_this_month,
         )
+
+    def advance(self, limits: Limits, day: str, now: float) -> None:
+        """Bring the counters up to a day and a time."""
+        self._drain(limits, now)
+        self._advance_to(day)
 
     def adopt(self, day: str, shared: QuotaUsage) -> None:
         """Take over what all processes have used, in case the shared store now goes away."""

@@ -69,6 +69,20 @@ class Cost(NamedTuple):
     tally_nanos: int  # this process's running sum there, which makes the charge and the ledger's write count once
 
 
+class Charge(NamedTuple):
+    """What a request really used."""
+
+    tokens: int = 0
+    model: str = ""
+    token_total: int = 0  # the ledger's running sum for the model, which makes the charge and its write count once
+    cost: Cost | None = None
+
+    @property
+    def nanos(self) -> int:
+        """What the budgets in money are charged."""
+        return self.cost.nanos if self.cost else 0
+
+
 class QuotaUsage(NamedTuple):
     """What a tenant had used before a reservation. Redis returns these fields in this order."""
 

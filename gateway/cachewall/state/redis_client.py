@@ -1,6 +1,8 @@
 """A Redis client with timeouts and a circuit breaker."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -12,17 +14,23 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, RedisError
 
+from cachewall.config.redis_url import split_redis_url
+from cachewall.state.redis_discovery import Discovery, Primary
+from cachewall.state.redis_errors import describe_error
+from cachewall.state.redis_scripts import PREFIX
 from cachewall.state.store import StoreDownError, StoreFormatError
 from cachewall_wire.own_troubles import log_own_trouble, own_trouble
 
 _DEFAULT_TIMEOUT_S = 5.0
 _DISCONNECT_TIMEOUT_S = 1.0
+_CHECK_INTERVAL_S = 1.0
+_CHECK_WAIT_S = 1.0
 _REQUEST_CONNECTIONS = 32
 _BACKGROUND_CONNECTIONS = 4
 
 
 class RedisClient:
-    """Sends commands to Redis, and turns every failure into `StoreDownError`.
+    """Sends commands to the primary, and turns every failure into `StoreDownError`.
 
     After one failure every call fails at once, until the owner clears `failure`. So an outage delays few requests.
 
@@ -31,9 +39,17 @@ class RedisClient:
     """
 
     def __init__(self, url: str) -> None:
-        self._for_requests = _open_pool(url, _REQUEST_CONNECTIONS)
-        self._for_background = _open_pool(url, _BACKGROUND_CONNECTIONS)
+        self._location = split_redis_url(url)
+        self.prefix = PREFIX  # of every key
+        if self._location.topology == "cluster":
+            self.prefix = f"{PREFIX}{{{self._location.database}}}:"
         self.failure: str | None = "it has not been reached yet"
+        self._discovery = Discovery(self._location, self.prefix)
+        self._primary = Primary(self._location.addresses[0], has_replica=False)
+        self._open_pools()
+        self._was_reached = False
+        self._check: asyncio.Task[None] | None = None  # of which server is the primary
+        self._checked_at = -math.inf
 
     async def call(self, *command: object, timeout_seconds: float | None = None, reconnecting: bool = False) -> Any:
         """Send one command and return its reply. With `reconnecting`, it is sent even after a failure."""
@@ -52,22 +68,80 @@ class RedisClient:
 
     async def run_script(self, script: str, *arguments: object, timeout_seconds: float | None = None) -> Any:
         """Run a Lua script by its digest, and send its text only if Redis does not have it."""
+        with_prefix = (1, self.prefix, *arguments)
         try:
-            return await self.call("EVALSHA", _script_digest(script), 0, *arguments, timeout_seconds=timeout_seconds)
+            return await self.call("EVALSHA", _script_digest(script), *with_prefix, timeout_seconds=timeout_seconds)
         except NoScriptError:
-            return await self.call("EVAL", script, 0, *arguments, timeout_seconds=timeout_seconds)
+            return await self.call("EVAL", script, *with_prefix, timeout_seconds=timeout_seconds)
 
-    async def drop_idle_connections(self) -> None:
-        """Close the pooled connections that are not in use, which an outage may have left dead."""
-        for redis in (self._for_requests, self._for_background):
-            with suppress(TimeoutError):  # The end of a TLS session waits for the other side.
+    def raise_if_error(self, reply: object) -> None:
+        """Raise `StoreDownError` if one of the replies of `call_together` is an error."""
+        if isinstance(reply, Exception):
+            raise StoreDownError(describe_error(reply, self._location, was_reached=True))
+
+    async def reconnect(self) -> None:
+        """Find the primary, and close the connections that an outage may have left dead. Raises `StoreDownError`."""
+        try:
+            primary = await self._discovery.find_primary()
+        except StoreDownError as error:
+            self.failure = error.reason
+            raise
+        old_pools = (self._for_requests, self._for_background)
+        has_moved = primary.address != self._primary.address
+        self._primary = primary
+        self._checked_at = time.monotonic()
+        if has_moved:
+            self._open_pools()
+        for redis in old_pools:
+            with suppress(RedisError, OSError):  # The end of a TLS session waits for the other side.
                 async with asyncio.timeout(_DISCONNECT_TIMEOUT_S):
-                    await redis.connection_pool.disconnect(inuse_connections=False)
+                    await redis.connection_pool.disconnect(inuse_connections=has_moved)
+
+    def watch_primary(self) -> None:
+        """Ask the sentinels now and then, in the background, since a primary that they have replaced may not know it.
+
+        A cluster's node says so itself.
+        """
+        if self._location.topology == "sentinel":
+            self._start_check_if_due()
+
+    async def count_replicas(self) -> int:
+        """Return how many replicas must have a write before it counts as safe from a failover."""
+        if self._location.replicas is not None:
+            return self._location.replicas
+        if self._location.topology != "single" and not self.failure:
+            self._start_check_if_due()
+            if self._check:
+                await asyncio.wait([self._check], timeout=_CHECK_WAIT_S)
+        return 1 if self._primary.has_replica else 0
 
     async def aclose(self) -> None:
         """Close all connections."""
+        if self._check:
+            self._check.cancel()
+            await asyncio.wait([self._check])
         await self._for_requests.aclose()
         await self._for_background.aclose()
+        await self._discovery.aclose()
+
+    def _open_pools(self) -> None:
+        url = self._location.server_url(self._primary.address)
+        self._for_requests = _open_pool(url, _REQUEST_CONNECTIONS)
+        self._for_background = _open_pool(url, _BACKGROUND_CONNECTIONS)
+
+    def _start_check_if_due(self) -> None:
+        is_running = self._check is not None and not self._check.done()
+        if not is_running and time.monotonic() - self._checked_at >= _CHECK_INTERVAL_S:
+            self._check = asyncio.create_task(self._check_primary())
+
+    async def _check_primary(self) -> None:
+        with suppress(StoreDownError):  # A primary that answers is of use even if nobody vouches for it.
+            primary = await self._discovery.find_primary()
+            if primary.address == self._primary.address:
+                self._primary = primary
+            else:
+                self.failure = "another server has become the primary"
+        self._checked_at = time.monotonic()
 
     async def _send(self, send: Callable[[Any], Any], timeout_seconds: float | None, reconnecting: bool) -> Any:
         if self.failure and not reconnecting:
@@ -79,7 +153,7 @@ class RedisClient:
         try:
             # redis-py closes a connection whose command is cancelled, so no reply reaches the next caller.
             async with asyncio.timeout(timeout_seconds):
-                return await send(redis)
+                reply = await send(redis)
         except NoScriptError:
             raise
         except (RedisError, OSError) as error:
@@ -87,8 +161,10 @@ class RedisClient:
             if trouble is not None:  # Redis is well, and the connections that are open go on working.
                 log_own_trouble(trouble, "no new connection to the state store can be opened")
                 raise StoreDownError(str(error), own_trouble=trouble) from None
-            self.failure = str(error) or "it did not answer in time"
+            self.failure = describe_error(error, self._location, was_reached=self._was_reached)
             raise StoreDownError(self.failure) from None
+        self._was_reached = True
+        return reply
 
 
 def _open_pool(url: str, max_connections: int) -> Redis:

@@ -10,121 +10,121 @@
 | `cost:DAY`, `cost:MONTH` | Hash of tenant to the nanos that its budgets in money were charged |
 | `requests` | Sorted set of records by the time that they ended |
 | `rate:TENANT`, `slots:TENANT` | Hash of the two debts and their time; sorted set of `ID:NANOS:TOKENS` by expiry |
+| `allowances:TENANT` | Hash of writer to its allowance, and of `recalled` to when a request last waited for them |
+| `mark:ID`, `barrier` | The last sync in which a process saw documents change; a write for replicas to confirm |
 | `documents:COLLECTION`, `lease` | Hash of key to JSON; the holder |
 | `changes`, `added:KEY` | List of the changes to managed tenants; a sign that a document has been added once |
 | `prefixes` | Sorted set of `ENTRY` by its earliest time, and of `ENTRY+` by its second |
 
-In a script's arguments, a limit of 0 means that there is none.
+In a cluster the start is `cachewall:{NUMBER}:`, which puts all keys in one hash slot. A script gets that start as its
+one declared key. No such key exists, so a cluster runs no script while the slot is split between two nodes.
 """
+
+import msgspec
+
+from cachewall.state.records import TallyKey, UsageKey
 
 PREFIX = "cachewall:"
 
-_PRELUDE = f"local PREFIX = '{PREFIX}'\n"
-
 _HELPERS = """
+local PREFIX = KEYS[1]
 local LEDGER_TTL_S = 35 * 86400
-local RATE_TTL_S = 86400
-local SLOTS_TTL_S = 3600
+local ARGUMENTS_PER_CALL = 1000
 
 -- Format a number as plain digits, never with an exponent.
 local function integer(number)
     return string.format('%.0f', number)
 end
 
-local function clock()
-    local time = redis.call('TIME')
-    return time[1] + time[2] / 1e6
-end
-
 local function month_of(day)
     return string.sub(day, 1, 7)
 end
 
--- Raise what a writer has added under `field` to `total`. Returns the increase, or nil if there is none.
-local function raise_total(writer, day, field, total)
+-- Run a command on a list's items from `first` on. Lua can pass only so many at once.
+local function call_in_parts(command, key, items, first)
+    for start = first, #items, ARGUMENTS_PER_CALL do
+        redis.call(command, key, unpack(items, start, math.min(#items, start + ARGUMENTS_PER_CALL - 1)))
+    end
+end
+
+local expiring = {}
+
+-- Let a key of the ledger's expire. Once in a script is enough.
+local function expire_with_ledger(key)
+    if not expiring[key] then redis.call('EXPIRE', key, LEDGER_TTL_S) end
+    expiring[key] = true
+end
+
+-- Raise what a writer has added under each field to its total. Returns the increases, by position.
+local function raise_totals(writer, day, fields, totals)
     local key = PREFIX .. 'writer:' .. writer .. ':' .. day
-    local previous = redis.call('HGET', key, field) or 0
-    local increase = tonumber(total) - tonumber(previous)
-    if increase <= 0 then return nil end
-    redis.call('HSET', key, field, total)
-    redis.call('EXPIRE', key, LEDGER_TTL_S)
-    return integer(increase)
+    local increases, raised = {}, {}
+    for i, previous in ipairs(redis.call('HMGET', key, unpack(fields))) do
+        local increase = tonumber(totals[i]) - tonumber(previous or 0)
+        if increase > 0 then
+            increases[i] = integer(increase)
+            table.insert(raised, fields[i])
+            table.insert(raised, totals[i])
+        end
+    end
+    if #raised > 0 then
+        redis.call('HSET', key, unpack(raised))
+        expire_with_ledger(key)
+    end
+    return increases
+end
+
+local function add_to_budget(budget, day, tenant, increase)
+    for _, period in ipairs({day, month_of(day)}) do
+        redis.call('HINCRBY', PREFIX .. budget .. ':' .. period, tenant, increase)
+        expire_with_ledger(PREFIX .. budget .. ':' .. period)
+    end
 end
 
 -- Charge the day's and the month's budgets with the part of a writer's total that they do not have yet.
 local function charge(budget, writer, day, tenant, field, total)
-    local increase = raise_total(writer, day, field, total)
-    if not increase then return end
-    for _, period in ipairs({day, month_of(day)}) do
-        redis.call('HINCRBY', PREFIX .. budget .. ':' .. period, tenant, increase)
-        redis.call('EXPIRE', PREFIX .. budget .. ':' .. period, LEDGER_TTL_S)
-    end
-end
-
-local function spend(writer, day, tenant, model, total)
-    charge('spent', writer, day, tenant, tenant .. ' ' .. model .. ' spent', total)
-end
-
--- Return what a tenant's budgets in `spent` tokens, or in `cost`, have been charged in a day and in its month.
-local function read_budget(budget, day, tenant)
-    local today = redis.call('HGET', PREFIX .. budget .. ':' .. day, tenant)
-    local this_month = redis.call('HGET', PREFIX .. budget .. ':' .. month_of(day), tenant)
-    return tonumber(today or 0), tonumber(this_month or 0)
-end
-
-local function drained(debt, limit_per_minute, minutes)
-    if limit_per_minute == 0 then return 0 end
-    return math.max(0, debt - minutes * limit_per_minute)
-end
-
--- Return a tenant's request debt and token debt, drained up to now.
-local function read_debts(tenant, now, requests_per_minute, tokens_per_minute)
-    local stored = redis.call('HMGET', PREFIX .. 'rate:' .. tenant, 'requests', 'tokens', 'at')
-    local request_debt = stored[1] or 0
-    local token_debt = stored[2] or 0
-    local drained_at = stored[3] or now
-    local minutes = math.max(0, now - drained_at) / 60
-    return drained(request_debt, requests_per_minute, minutes), drained(token_debt, tokens_per_minute, minutes)
-end
-
-local function write_debts(tenant, now, request_debt, token_debt)
-    local key = PREFIX .. 'rate:' .. tenant
-    redis.call('HSET', key, 'requests', request_debt, 'tokens', math.max(0, token_debt), 'at', now)
-    redis.call('EXPIRE', key, RATE_TTL_S)
-end
-
-local function put_slot(tenant, slot, expiry)
-    local key = PREFIX .. 'slots:' .. tenant
-    redis.call('ZADD', key, expiry, slot)
-    redis.call('EXPIRE', key, SLOTS_TTL_S)
+    local increase = raise_totals(writer, day, {field}, {total})[1]
+    if increase then add_to_budget(budget, day, tenant, increase) end
 end
 """
 
 
-def _script(body: str) -> str:
-    return _PRELUDE + _HELPERS + body
+def script(body: str) -> str:
+    """Put the shared functions before a script's own text."""
+    return _HELPERS + body
+
+
+def spent_field(key: UsageKey) -> str:
+    """Return the field that has a writer's quota tokens, as far as the budgets have been charged with them."""
+    return f"{key.tenant} {key.model} spent"
+
+
+def tally_field(writer: str, key: TallyKey) -> str:
+    """Return the field that has one of a writer's tallies."""
+    return msgspec.json.encode((writer, key)).decode()
 
 
 # Stores a batch, and returns the sequence that its writer had stored before.
 # After the seven named arguments, each record comes as two: the time that it ended, and its JSON.
-WRITE_LEDGER = _script("""
+WRITE_LEDGER = script("""
 local writer, sequence, totals_json, oldest_kept, max_records, tallies_json, tally_ttl_s = unpack(ARGV, 1, 7)
 
 local writer_key = PREFIX .. 'writer:' .. writer
 local stored_sequence = tonumber(redis.call('GET', writer_key) or 0)
 redis.call('SET', writer_key, math.max(stored_sequence, tonumber(sequence)), 'EX', LEDGER_TTL_S)
 
+local last_day
 for _, row in ipairs(cjson.decode(totals_json)) do
-    local day, tenant, model, counts = unpack(row)
-    redis.call('SADD', PREFIX .. 'days', day)
-    for column, total in pairs(counts) do
-        local field = tenant .. ' ' .. model .. ' ' .. column
-        local increase = raise_total(writer, day, field, total)
-        if increase then
-            redis.call('HINCRBY', PREFIX .. 'usage:' .. day, field, increase)
+    local day, tenant, fields, totals = unpack(row)  -- The first field is for the budgets, and the others are columns.
+    if day ~= last_day then redis.call('SADD', PREFIX .. 'days', day) end
+    last_day = day
+    for i, increase in pairs(raise_totals(writer, day, fields, totals)) do
+        if i == 1 then
+            add_to_budget('spent', day, tenant, increase)
+        else
+            redis.call('HINCRBY', PREFIX .. 'usage:' .. day, fields[i], increase)
         end
     end
-    spend(writer, day, tenant, model, counts.quota_tokens or 0)
 end
 
 for _, row in ipairs(cjson.decode(tallies_json)) do
@@ -143,110 +143,14 @@ for _, row in ipairs(cjson.decode(tallies_json)) do
 end
 
 local requests_key = PREFIX .. 'requests'
-for i = 8, #ARGV, 2 do
-    redis.call('ZADD', requests_key, ARGV[i], ARGV[i + 1])
-end
+call_in_parts('ZADD', requests_key, ARGV, 8)
 redis.call('ZREMRANGEBYSCORE', requests_key, '-inf', '(' .. oldest_kept)
 redis.call('ZREMRANGEBYRANK', requests_key, 0, integer(-1 - max_records))
 return stored_sequence
 """)
 
-# Takes a reservation if it fits, and returns the `QuotaUsage` from before it as JSON.
-# It must make the same tests as `quota.check_limits`, which then says why a request was refused.
-# With a `replaced_slot`, the request is running already, and only its tokens are tested and added.
-ADMIT = _script("""
-local tenant, slot, day, numbers_json, replaced_slot = unpack(ARGV)
-local is_new = replaced_slot == ''
-local prompt_tokens, tokens, slot_seconds,
-    requests_per_minute, tokens_per_minute, concurrency, tokens_per_day, tokens_per_month,
-    prompt_nanos, nanos_per_day, nanos_per_month =
-    unpack(cjson.decode(numbers_json))
-
-local now = clock()
-local request_debt, token_debt = read_debts(tenant, now, requests_per_minute, tokens_per_minute)
-
-local slots_key = PREFIX .. 'slots:' .. tenant
-redis.call('ZREMRANGEBYSCORE', slots_key, '-inf', now)
-local running = redis.call('ZCARD', slots_key)
-
-local reserved_tokens = 0
-local tokens_today = 0
-local tokens_this_month = 0
-if tokens_per_day > 0 or tokens_per_month > 0 then
-    for _, running_slot in ipairs(redis.call('ZRANGE', slots_key, 0, -1)) do
-        reserved_tokens = reserved_tokens + string.match(running_slot, '%d+$')
-    end
-    tokens_today, tokens_this_month = read_budget('spent', day, tenant)
-end
-
-local reserved_nanos = 0
-local nanos_today = 0
-local nanos_this_month = 0
-if nanos_per_day > 0 or nanos_per_month > 0 then
-    for _, running_slot in ipairs(redis.call('ZRANGE', slots_key, 0, -1)) do
-        reserved_nanos = reserved_nanos + (string.match(running_slot, ':(%d+):%d+$') or 0)
-    end
-    nanos_today, nanos_this_month = read_budget('cost', day, tenant)
-end
-
-local function fits(used, limit)
-    return limit == 0 or used <= limit
-end
-
-local request_fits = fits(request_debt + 1, requests_per_minute) and fits(running + 1, concurrency)
-local admitted = (request_fits or not is_new)
-    and fits(token_debt + tokens, tokens_per_minute)
-    and fits(tokens_today + reserved_tokens + prompt_tokens, tokens_per_day)
-    and fits(tokens_this_month + reserved_tokens + prompt_tokens, tokens_per_month)
-    and fits(nanos_today + reserved_nanos + prompt_nanos, nanos_per_day)
-    and fits(nanos_this_month + reserved_nanos + prompt_nanos, nanos_per_month)
-if admitted then
-    if requests_per_minute > 0 or tokens_per_minute > 0 then
-        write_debts(tenant, now, request_debt + (is_new and 1 or 0), token_debt + tokens)
-    end
-    if not is_new then redis.call('ZREM', slots_key, replaced_slot) end
-    put_slot(tenant, slot, now + slot_seconds)
-end
-return string.format('[%.17g,%.17g,%.0f,%.0f,%.0f,%.0f,%.0f,%.0f,%.0f]',
-    request_debt, token_debt, running, reserved_tokens, tokens_today, tokens_this_month,
-    reserved_nanos, nanos_today, nanos_this_month)
-""")
-
-# Frees a slot, corrects the token debt by what the request used beyond its reservation, and charges the budgets.
-# With a tally, it returns the nanos that the tenant has spent in the day and in the month.
-SETTLE = _script("""
-local tenant, slot, day, writer, model, writer_total, numbers_json, tally_field, tally_nanos = unpack(ARGV)
-local extra_tokens, requests_per_minute, tokens_per_minute = unpack(cjson.decode(numbers_json))
-
-local had_slot = redis.call('ZREM', PREFIX .. 'slots:' .. tenant, slot) == 1
-if had_slot and tokens_per_minute > 0 then
-    local now = clock()
-    local request_debt, token_debt = read_debts(tenant, now, requests_per_minute, tokens_per_minute)
-    write_debts(tenant, now, request_debt, token_debt + extra_tokens)
-end
-spend(writer, day, tenant, model, writer_total)
-if not tally_field then return {0, 0} end
-charge('cost', writer, day, tenant, tally_field, tally_nanos)
-return {read_budget('cost', day, tenant)}
-""")
-
-# Renews some slots and frees others. Each list is JSON, with a tenant and a slot in each entry.
-UPDATE_SLOTS = _script("""
-local slot_seconds, renew_json, free_json = unpack(ARGV)
-
-local expiry = clock() + slot_seconds
-for _, entry in ipairs(cjson.decode(renew_json)) do
-    local tenant, slot = unpack(entry)
-    put_slot(tenant, slot, expiry)
-end
-for _, entry in ipairs(cjson.decode(free_json)) do
-    local tenant, slot = unpack(entry)
-    redis.call('ZREM', PREFIX .. 'slots:' .. tenant, slot)
-end
-""")
-
 # Takes, extends or gives up the lease. Returns 0 if another process holds it, and otherwise 1.
-HOLD_LEASE = _script("""
+HOLD_LEASE = script("""
 local holder, milliseconds = unpack(ARGV)
 
 local key = PREFIX .. 'lease'
@@ -261,7 +165,7 @@ return 1
 """)
 
 # Changes a collection. After the two named arguments come the keys to delete, and then pairs of a key and its JSON.
-WRITE_DOCUMENTS = _script("""
+WRITE_DOCUMENTS = script("""
 local collection, delete_count = unpack(ARGV, 1, 2)
 
 local key = PREFIX .. 'documents:' .. collection
@@ -276,7 +180,7 @@ redis.call('HINCRBY', PREFIX .. 'meta', 'changes:' .. collection, 1)
 """)
 
 # Replaces one document if it is as expected. Returns 1 if so, and otherwise 0. An empty text stands for none.
-SWAP_DOCUMENT = _script("""
+SWAP_DOCUMENT = script("""
 local collection, field, expected, value = unpack(ARGV)
 
 local key = PREFIX .. 'documents:' .. collection
@@ -290,7 +194,7 @@ return 1
 """)
 
 # Adds documents whose keys are new. After the collection come pairs of a key and its JSON.
-ADD_DOCUMENTS_ONCE = _script("""
+ADD_DOCUMENTS_ONCE = script("""
 for i = 2, #ARGV, 2 do
     if redis.call('SET', PREFIX .. 'added:' .. ARGV[i], 1, 'NX', 'EX', LEDGER_TTL_S) then
         redis.call('HSET', PREFIX .. 'documents:' .. ARGV[1], ARGV[i], ARGV[i + 1])
@@ -300,7 +204,7 @@ end
 
 # Replaces managed tenants and logs that, if every record is as expected. Returns 1 if so, and otherwise 0.
 # Each tenant comes as four arguments: its name, the expected record, the new one, and the entry for the log.
-WRITE_TENANTS = _script("""
+WRITE_TENANTS = script("""
 local key = PREFIX .. 'documents:tenants'
 for i = 1, #ARGV, 4 do
     if (redis.call('HGET', key, ARGV[i]) or '') ~= ARGV[i + 1] then return 0 end
@@ -313,7 +217,7 @@ return 1
 """)
 
 # Adds to the history of prefixes. The argument has an entry and a time for each, all separated by spaces.
-WRITE_PREFIXES = _script("""
+WRITE_PREFIXES = script("""
 local key = PREFIX .. 'prefixes'
 for entry, at in string.gmatch(ARGV[1], '(%S+) (%S+)') do
     if redis.call('ZADD', key, 'NX', at, entry) == 0 then
@@ -332,7 +236,7 @@ end
 """)
 
 # Returns a row for each of the entries that the history has: the entry, and its one or two times.
-READ_PREFIXES = _script("""
+READ_PREFIXES = script("""
 local key = PREFIX .. 'prefixes'
 local rows = {}
 for entry in string.gmatch(ARGV[1], '%S+') do
@@ -345,7 +249,7 @@ return rows
 """)
 
 # Drops old entries, and then the oldest of too many. Returns the latest time among the latter, or 0.
-TRIM_PREFIXES = _script("""
+TRIM_PREFIXES = script("""
 local oldest_kept, max_entries = unpack(ARGV)
 
 local key = PREFIX .. 'prefixes'

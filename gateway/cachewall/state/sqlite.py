@@ -248,6 +248,10 @@ class SqliteStore:
 
         return await self._run_on_thread(write_durably)
 
+    async def wait_for_replicas(self) -> bool:
+        """Return true, since a file has no replicas."""
+        return True
+
     async def keeps_every_write(self) -> bool:
         """Return true, since those writes are on disk before they return."""
         return True

@@ -14,11 +14,12 @@ from cachewall.state.evidence_log import ProofLog
 from cachewall.state.exposure import ExposureLog
 from cachewall.state.file_index import FileIndex
 from cachewall.state.ledger import Ledger
-from cachewall.state.limiter import Limiter, SharedLimits
+from cachewall.state.limiter import Limiter
 from cachewall.state.mirror import Mirror
 from cachewall.state.prefix_history import PrefixHistory
 from cachewall.state.probe_results import ProbeResults
-from cachewall.state.quota import SLOT_SECONDS, Reservation
+from cachewall.state.quota import SLOT_SECONDS, Charge, Reservation
+from cachewall.state.quota_messages import SharedLimits
 from cachewall.state.records import Attribution, RequestRecord, Retention, day_of, month_of
 from cachewall.state.sqlite import SqliteStore
 from cachewall.state.store import Store, StoreDownError, StoreError
@@ -87,7 +88,8 @@ class State:
         """Enter a finished request in the ledger, and free its reservation."""
         total = self.ledger.add(reservation.day, record)
         cost = self.ledger.tally(reservation.day, record, attribution)
-        await self.limiter.settle(reservation, record.counts.quota_tokens, record.model, total.quota_tokens, cost)
+        charge = Charge(record.counts.quota_tokens, record.model, total.quota_tokens, cost)
+        await self.limiter.settle(reservation, charge)
 
     async def sync_tenants(self) -> None:
         """Put the managed tenants in force as the store has them now. Raises `StoreError`."""
@@ -101,6 +103,8 @@ class State:
 
         Raises if an SQLite store cannot be opened, or if either store has another format. Redis may come up later.
         """
+        if not isinstance(self.store, SqliteStore):
+            self.mirror.keep_marks(self.store, self.writer)
         async with aclosing(self.store):
             try:
                 await self._sync()
@@ -136,6 +140,8 @@ class State:
                 loop.cancel()
                 await asyncio.wait([loop])
                 await self._connect_and_sync_mirror()
+                if self.mirror.has_written and not await self.store.wait_for_replicas():
+                    raise StoreDownError("the change has not reached Redis's replicas in time")
 
     async def read_once(self) -> None:
         """Read the probe results, for a command that changes nothing. Raises if the store cannot be used."""
@@ -173,6 +179,8 @@ class State:
     async def _sync(self) -> None:
         """Do whichever work with the store is due. After a failure, all of it is."""
         await self.store.connect()
+        if self.limiter.shared:
+            self.limiter.shared.restore_after_outage()
         if time.monotonic() - self._file_checked_at >= _SYNC_INTERVAL_S or self.failure:
             await self._restore_lost_file()
         now = time.monotonic()
@@ -223,15 +231,15 @@ class State:
         if not isinstance(self.store, SqliteStore) or not await self.store.restore_if_lost():
             return
         log.error("the state file was removed or replaced, and has been written again")
-        self.ledger.resend_all_totals()
+        self.ledger.resend_all()
         self.tenants.read_all_again()
         self._mirror_synced_at = -math.inf
         self._maintained_at = -math.inf
         await self._lock_folder(self.store)
 
     async def _maintain(self, now: float) -> None:
-        await self.limiter.renew_slots()
-        self._sync_job.note_progress()
+        if self.limiter.shared:
+            self.limiter.shared.renew_slots()
         await self.limiter.refresh_budgets(day_of(time.time()))
         self._sync_job.note_progress()
         self.ledger.forget_old_days()
@@ -267,19 +275,29 @@ class State:
         self.failure = error.reason
 
     async def _final_sync(self) -> None:
-        """Write what is left and give up the lease. If the store is down, leave the usage in a spool file."""
+        """Write what is left and give up the lease. Usage that the store may not keep is left in a spool file."""
+        try:
+            await self._write_what_is_left()
+            is_kept = await self.store.wait_for_replicas()
+        except StoreError:
+            is_kept = False
+        if not is_kept:
+            self.ledger.resend_all()
+            await self._spool()
+
+    async def _write_what_is_left(self) -> None:
         try:
             await self.store.connect()
-            await self._restore_lost_file()
+        finally:
+            if self.limiter.shared:
+                await self.limiter.shared.finish()
+        await self._restore_lost_file()
+        await self.ledger.flush()
+        await self.mirror.sync()
+        await self._write_side_records()
+        if self.ledger.waiting:  # The flush may have found that the store had lost writes.
             await self.ledger.flush()
-            await self.mirror.sync()
-            await self._write_side_records()
-            if self.ledger.waiting:  # The flush may have found that the store had lost writes.
-                await self.ledger.flush()
-            await self.limiter.renew_slots()
-            await self.store.hold_lease(self.writer, 0)
-        except StoreError:
-            await self._spool()
+        await self.store.hold_lease(self.writer, 0)
 
     async def _spool_loop(self, stopping: asyncio.Event) -> None:
         """Spool usage whenever a flush is overdue. The sync loop cannot, as it may be waiting for a frozen store."""

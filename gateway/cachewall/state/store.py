@@ -104,6 +104,9 @@ class Store(Protocol):
     async def write_tenants(self, writes: Sequence[TenantWrite]) -> bool:
         """Make all of the writes durably, or none if any record is not as expected. Returns whether they were made."""
 
+    async def wait_for_replicas(self) -> bool:
+        """Wait a moment until all writes so far would outlast a failover, and return whether they would."""
+
     async def keeps_every_write(self) -> bool | None:
         """Return whether those writes outlast a crash of the store, or None if it does not say."""
 

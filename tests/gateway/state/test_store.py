@@ -1,15 +1,18 @@
 """The contract that both stores keep."""
 
 import asyncio
+import re
 import sqlite3
 import time
 from contextlib import aclosing
+from itertools import permutations
 
 import pytest
 import trustme
 from msgspec import Struct
 
 from cachewall.config.load import load_settings
+from cachewall.config.problems import ConfigError
 from cachewall.state.ledger import Ledger
 from cachewall.state.mirror import Mirror
 from cachewall.state.probe_results import Restart
@@ -17,6 +20,7 @@ from cachewall.state.records import Batch, Counts, RequestRecord, Retention, Usa
 from cachewall.state.redis import RedisStore
 from cachewall.state.sqlite_file import FILE_NAME
 from cachewall.state.state import open_store
+from cachewall.state.store import StoreFormatError
 from tests.support.redis import RedisServer
 from tests.support.servers import eventually
 
@@ -165,6 +169,63 @@ def test_documents_return_to_a_redis_that_lost_them(write, redis, run):
     run(mirror.sync())
     assert run(store.read_documents("notes")) == {"a": b'{"text":"kept"}'}
     run(store.aclose())
+
+
+@pytest.fixture
+def marking_mirrors(redis, run, cleanup):
+    """Three processes' mirrors, which have all read the note `a` as `first`."""
+    mirrors = []
+    for writer in "xyz":
+        store = RedisStore(redis.url)
+        cleanup.callback(lambda store=store: run(store.aclose()))
+        run(store.connect())
+        mirrors.append(Mirror(store))
+        mirrors[-1].keep_marks(store, writer)
+        mirrors[-1].open("notes", Note)
+    mirrors[0].open("notes", Note).put("a", Note("first"))
+    for mirror in mirrors:
+        run(mirror.sync())
+    return mirrors
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_lost_changes_return_in_their_latest_version_whoever_syncs_first(marking_mirrors, redis, run, order):
+    latest, behind, unaware = (mirror.open("notes", Note) for mirror in marking_mirrors)
+    snapshot = {key: redis.call("DUMP", key) for key in redis.call("KEYS", "*")}
+    latest.put("a", Note("second"))
+    latest.put("b", Note("lost"))
+    for mirror in marking_mirrors[:2]:
+        run(mirror.sync())
+    latest.put("a", Note("third"))
+    run(marking_mirrors[0].sync())
+    for key, dump in snapshot.items():
+        redis.call("RESTORE", key, 0, dump, "REPLACE")
+
+    unaware.put("c", Note("new"))  # This makes up for a lost revision.
+    for position in order * 2:
+        run(marking_mirrors[position].sync())
+    expected = {"a": Note("third"), "b": Note("lost"), "c": Note("new")}
+    assert dict(latest) == dict(behind) == dict(unaware) == expected
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis+sentinel://127.0.0.1:26379", "/PRIMARY_NAME"),
+        ("redis+sentinel://:hidden/x@127.0.0.1/main", "percent-encoded"),
+        ("redis+cluster://127.0.0.1,127.0.0.2:port", "redis+cluster://"),
+        ("redis+cluster://127.0.0.1?db=1", "no `db`"),
+        ("redis://:hidden@127.0.0.1,127.0.0.2", "several hosts need"),
+        ("redis://127.0.0.1?sentinel_password=hidden", "need the scheme redis+sentinel"),
+        ("redis://127.0.0.1?replicas=all", "`replicas`"),
+        ("sentinel://127.0.0.1/main", "redis[s]+sentinel"),
+        ("redis+cluster://127.0.0.1?timeout_s=1", "timeout_s"),
+    ],
+)
+def test_a_wrong_url_is_refused_with_its_cause(write, url, cause):
+    with pytest.raises((ConfigError, StoreFormatError), match=re.escape(cause)) as refusal:
+        open_store(load_settings(write("http://127.0.0.1:1", settings={"state": url}).path))
+    assert "hidden" not in str(refusal.value)
 
 
 def test_a_newer_format_is_left_alone(write, state, request):

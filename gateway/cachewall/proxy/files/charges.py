@@ -59,7 +59,8 @@ async def enter_in_ledger(state: State, record: BatchRecord, charge: Charge, rep
 
 def count_in_local_limits(state: State, record: BatchRecord, charge: Charge) -> None:
     """Charge the budgets that a gateway without Redis keeps in memory. Redis charges its own with the ledger."""
-    if state.is_shared:
+    if state.limiter.shared:
+        state.limiter.shared.end_allowance(record.content.tenant)
         return
     day = day_of(charge.at)
     for model, each in charge.models.items():

@@ -49,7 +49,7 @@ async def serve_file_request(handlers: Handlers, follower: BatchFollower, gatewa
     caller = await authenticate(gateway, client)
     handler = handlers[client.method]
     may_spend = handler in (create_openai_batch, create_anthropic_batch)
-    async with Admission(gateway.state, client, caller, may_spend=may_spend) as admission:
+    async with Admission(gateway.state, client, caller, may_spend=may_spend, checks_budgets=True) as admission:
         try:
             answer = await handler(FileRequest(gateway, follower, client, caller, admission))
         except StoreError as error:
