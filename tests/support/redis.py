@@ -10,7 +10,7 @@ from tests.support.servers import eventually, free_port, process, program
 
 
 class RedisServer:
-    def __init__(self, folder, *options, port_option="--port"):
+    def __init__(self, folder, *options, port_option="--port", config=None):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._folder = folder
@@ -28,6 +28,9 @@ class RedisServer:
             "",
             *options,
         ]
+        if config is not None:  # A sentinel needs a file, which it rewrites.
+            (folder / "redis.conf").write_text(config)
+            self._options.insert(0, folder / "redis.conf")
         self._running = ExitStack()
 
     def __enter__(self):
