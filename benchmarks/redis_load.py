@@ -39,7 +39,9 @@ class Counters(NamedTuple):
 
 TRAFFIC = [
     Traffic("2 busy tenants", tenants=2, connections=32, limits={}),
-    Traffic("the same, with budgets", tenants=2, connections=32, limits={"tokens_per_day": 10**13, "cost_per_day": 10**6}),
+    Traffic(
+        "the same, with budgets", tenants=2, connections=32, limits={"tokens_per_day": 10**13, "cost_per_day": 10**6}
+    ),
     Traffic("5,000 tenants in turn", tenants=5000, connections=32, limits={}),
     Traffic("limits too low for an allowance", tenants=2, connections=24, limits={"concurrency": 30}),
 ]

@@ -109,7 +109,7 @@ networkPolicy:            # lets only the gateway reach the bundled backend and 
 
 redis:                    # choose at most one of the three
   enabled: false          # a single Redis with an append-only file
-  url: ""                 # an existing one, with no password in the URL
+  url: ""                 # an existing one, with no password in the URL; also redis+sentinel:// or redis+cluster://
   existingUrlSecret:      # or its URL from a Secret
     name: ""
     key: url

@@ -215,6 +215,7 @@ def test_the_example_for_the_clouds_signs_in_with_the_pods_identity_and_serves_t
         ("image.repository=", "no image is published"),
         ("backend.enabled=false", "no model to serve"),
         ("redis.enabled=true,redis.url=redis://r", "choose one"),
+        ("redis.url=redis+sentinel://s/main?sentinel_password=p", "holds a password"),
         ("config.models.x.upstream=nowhere", "nowhere"),
         ("tenants.acme.models={chat,nothing}", "nothing"),
         ("audit.enabled=true", "audit.keysSecret"),

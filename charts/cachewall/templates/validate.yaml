@@ -13,7 +13,7 @@
 {{- if gt (len (compact (list $redis.enabled $redis.url $redis.existingUrlSecret.name))) 1 }}
   {{- fail "choose one of redis.enabled, redis.url and redis.existingUrlSecret" }}
 {{- end }}
-{{- if contains "@" $redis.url }}
+{{- if or (contains "@" $redis.url) (contains "password=" $redis.url) }}
   {{- fail "redis.url holds a password: put the URL in a Secret, and name it in redis.existingUrlSecret" }}
 {{- end }}
 {{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) }}

@@ -1,6 +1,7 @@
 """Sentinel and Redis Cluster on real servers, through failovers that lose the latest writes."""
 
 import asyncio
+import signal
 import threading
 import time
 from collections import Counter
@@ -11,11 +12,13 @@ from functools import partial
 import pytest
 
 from cachewall.config.load import load_settings
+from cachewall.state import redis as redis_store
+from cachewall.state import redis_client, redis_discovery
 from cachewall.state.probe_results import Quarantine
 from cachewall.state.records import Batch, Counts, Retention, UsageKey
 from cachewall.state.redis import RedisStore
 from cachewall.state.state import State
-from cachewall.state.store import StoreDownError
+from cachewall.state.store import StoreDownError, TenantWrite
 from tests.support.managed import WITH_API, api, call, command, sign_up
 from tests.support.redis_failover import FAILOVER_TIMEOUT_S, GATEWAY_USER, SLOT, ClusterRedis, SentinelRedis
 from tests.support.servers import eventually
@@ -29,6 +32,16 @@ TENANTS = {
     "rate": {"limits": {"tokens_per_minute": 1000}},
     "budget": {"limits": {"tokens_per_month": 1000}},
 }
+
+
+@pytest.fixture(autouse=True)
+def patient_timeouts(monkeypatch):
+    """A busy machine must not pass for an outage."""
+    monkeypatch.setattr(redis_discovery, "_TIMEOUT_S", 60)
+    monkeypatch.setattr(redis_discovery, "_SEARCH_S", 120)
+    monkeypatch.setattr(redis_client, "_DEFAULT_TIMEOUT_S", 60)
+    monkeypatch.setattr(redis_store, "_REQUEST_PATH_TIMEOUT_S", 60)
+    monkeypatch.setattr(redis_store, "_DURABLE_WRITE_TIMEOUT_S", 60)
 
 
 @contextmanager
@@ -88,13 +101,14 @@ def test_a_failover_in_mid_traffic_opens_no_wall_and_loses_no_usage(
     upstream.handler = partial(answer, usage=USAGE)
     suspect = cleanup.enter_context(StandIn())
     urls = [{"url": upstream.url, "name": "sound"}, {"url": suspect.url, "name": "suspect"}]
-    deployment = write(urls, tenants=TENANTS, settings=WITH_API | {"state": redis.url})
+    url = f"{redis.url}&replicas=0"  # so that even a revocation is acknowledged and then lost
+    deployment = write(urls, tenants=TENANTS, settings=WITH_API | {"state": url})
     first, second = gateways = [cleanup.enter_context(deployment.running()) for _ in range(2)]
     eventually(lambda: all(map(is_connected, gateways)))
     key = sign_up(first, "acme")
 
     redis.stop_replication()
-    assert api(first, "DELETE", "/tenants/acme/keys/first").status_code in (204, 503)  # 503 if the replica is missed
+    assert api(first, "DELETE", "/tenants/acme/keys/first").status_code == 204
     assert api(first, "POST", "/replicas/pool%2Fsuspect/quarantine", {}).status_code == 200
     assert [first.chat(tenant).status_code for tenant in ("rate", "budget", "rate", "budget")] == [200, 200, 429, 429]
     eventually(lambda: second.gateway.probe_results.quarantines)
@@ -131,7 +145,8 @@ def test_a_failover_in_mid_traffic_opens_no_wall_and_loses_no_usage(
     assert not suspect.seen
 
 
-def test_what_no_running_gateway_would_remember_waits_for_a_replica(write, upstream, redis):
+def test_what_no_running_gateway_would_remember_waits_for_a_replica(write, upstream, redis, monkeypatch):
+    monkeypatch.setattr(redis_store, "_REPLICA_WAIT_MS", 10)
     deployment = write(upstream.url, settings={"state": f"{redis.url}?replicas=1"})
     with deployment.running() as gateway:
         assert gateway.chat().status_code == 200
@@ -159,6 +174,20 @@ def failure_of(url):
     assert "ss-word" not in failure.value.reason
     assert "of-the-servers" not in failure.value.reason
     return failure.value.reason
+
+
+def test_a_change_to_tenants_waits_for_the_replica_that_a_sentinel_knows(cleanup, tmp_path, monkeypatch):
+    redis = cleanup.enter_context(SentinelRedis(tmp_path))
+
+    def add(tenant):
+        return stored(redis.url, lambda store: store.write_tenants([TenantWrite(tenant, b"", b"{}", b"{}")]))
+
+    monkeypatch.setattr(redis_store, "_REPLICA_WAIT_MS", 50_000)
+    assert add("acme")
+    assert "documents:tenants" in redis.replica_keys()
+    monkeypatch.setattr(redis_store, "_REPLICA_WAIT_MS", 10)
+    redis.replica.process.send_signal(signal.SIGSTOP)
+    assert add("late") is None
 
 
 def test_check_names_the_wrong_part_of_a_sentinels_url(write, upstream, cleanup, tmp_path):
@@ -190,6 +219,7 @@ def test_deployments_share_a_cluster_and_write_nothing_while_their_slot_is_split
         await store.write_ledger(batch, Retention(60, 10))
         return True
 
+    assert stored(redis.url, lambda store: store._client.count_replicas()) == 1
     assert stored(redis.url, write_usage)
     assert stored(redis.url.replace("?", "/7?"), RedisStore.usage_days) == []
 
