@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 import trustme
-from redis import Redis
+from redis import Redis, ResponseError
 from redis.backoff import ConstantBackoff
 from redis.crc import key_slot
 from redis.retry import Retry
@@ -74,8 +74,8 @@ class _Replicated(ExitStack):
         """The names of the replica's keys, as one text."""
         return str(self.replica.keys_in(self.database))
 
-    def wait_for_promotion(self):
-        eventually(lambda: self.replica.call("INFO", "replication")["role"] == "master", FAILOVER_TIMEOUT_S)
+    def _is_promoted(self):
+        return self.replica.call("INFO", "replication")["role"] == "master"
 
     def _start(self, name, *options, config=None):
         folder = self._folder / name
@@ -100,7 +100,6 @@ class SentinelRedis(_Replicated):
             sentinel monitor main 127.0.0.1 {self.primary.port} 1
             sentinel auth-pass main {_OWN_PASSWORD}
             sentinel down-after-milliseconds main 600000
-            sentinel failover-timeout main 10000
         """
         self.sentinel = self._start("sentinel", "--sentinel", config=config)
         eventually(lambda: any(b"ok" in _values(each) for each in self.sentinel.call("SENTINEL", "REPLICAS", "main")))
@@ -110,14 +109,24 @@ class SentinelRedis(_Replicated):
 
     def kill_primary(self):
         self.primary.kill()
-        # A sentinel promotes no replica that was cut off for over ten times this long.
-        self.sentinel.call("SENTINEL", "SET", "main", "down-after-milliseconds", 4000)
-        self.wait_for_promotion()
+        self.sentinel.call("SENTINEL", "SET", "main", "down-after-milliseconds", 3000)
+        try:
+            eventually(self._is_promoted)
+        except AssertionError:  # On a slow machine, the replica has by now been cut off for too long to be chosen.
+            self.sentinel.call("SENTINEL", "SET", "main", "down-after-milliseconds", 600000)
+            self.replace_primary()
 
     def replace_primary(self):
-        """Promote the replica, while the primary still takes writes."""
-        self.sentinel.call("SENTINEL", "FAILOVER", "main")
-        self.wait_for_promotion()
+        """Have the replica promoted, even if the primary still takes writes."""
+        eventually(lambda: self._is_promoted() or self._starts_failover(), FAILOVER_TIMEOUT_S)
+        eventually(self._is_promoted, FAILOVER_TIMEOUT_S)
+
+    def _starts_failover(self):
+        try:
+            self.sentinel.call("SENTINEL", "FAILOVER", "main")
+        except ResponseError:  # One is under way, or the sentinel has not heard from the replica lately.
+            return False
+        return True
 
 
 class ClusterRedis(_Replicated):
@@ -149,7 +158,7 @@ class ClusterRedis(_Replicated):
     def kill_primary(self):
         self.primary.kill()
         self._set_node_timeout(1000)
-        self.wait_for_promotion()
+        eventually(self._is_promoted, FAILOVER_TIMEOUT_S)
         self._set_node_timeout(15000)
 
     def _set_node_timeout(self, milliseconds):

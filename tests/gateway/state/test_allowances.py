@@ -173,6 +173,7 @@ def test_a_dead_worker_withholds_at_most_an_eighth_until_its_allowance_expires(w
     async def story(doomed, survivor):
         await doomed.serve(tokens=130_000)  # After so large a request, it asks for the largest allowance.
         doomed.die()
+        survivor.limits = replace(survivor.limits, concurrency=10)  # too low for an allowance of its own
         monkeypatch.setattr(allowance, "OVERDUE_S", 0)
         assert await survivor.serve(tokens=745_001) == "tokens_per_day"
         assert await survivor.serve(tokens=745_000) == "served"
