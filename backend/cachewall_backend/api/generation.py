@@ -7,6 +7,7 @@ from functools import partial
 from starlette.requests import Request as HttpRequest
 
 from cachewall_backend.api import budgets, jobs
+from cachewall_backend.api.bodies import held_size, owner_in_header, receive_held_body
 from cachewall_backend.api.formats import ChatFormatter, CompletionFormatter, ReplyFormatter
 from cachewall_backend.api.grammar_follower import GrammarFollower
 from cachewall_backend.api.jobs import PreparedRequest, Served
@@ -20,16 +21,13 @@ from cachewall_backend.helpers.helper import Job
 from cachewall_backend.helpers.pool import HelperPool
 from cachewall_backend.memory.prefix import partition_for
 from cachewall_backend.settings import Settings
-from cachewall_wire.body import MAX_BODY_BYTES, RawBody, receive_body
+from cachewall_wire.body import RawBody
 from cachewall_wire.disconnect import UntilClientLeaves
 from cachewall_wire.errors import ApiError
 from cachewall_wire.reply import Reply
 
 _MAX_SEARCH_BYTES = 2**20  # of a body whose owner is looked for on the event loop
 
-OWNER_HEADER = "x-cachewall-owner"
-
-_MAX_OWNER_CHARACTERS = 256
 _FORMATTERS: dict[type, type[ReplyFormatter]] = {ChatRequest: ChatFormatter, CompletionRequest: CompletionFormatter}
 
 
@@ -45,20 +43,20 @@ class GenerationApi:
     async def generate(self, body_type: type[ChatRequest | CompletionRequest], http: HttpRequest, reply: Reply) -> None:
         """Serve a chat completion or a legacy completion."""
         with self.memory.hold() as holding:
-            body = await _receive_body(http, holding)
+            body = await receive_held_body(http, holding)
             with UntilClientLeaves(http.receive):
                 await self._find_owner(http, body, holding)
                 job = Job(jobs.prepare, (body, body_type, self._served()), budgets.for_preparing(self._engine.capacity))
                 prepared = await self._helpers.run(holding.owner, job)
                 self._engine.check_lengths(prepared.prompts)
-                holding.add(budgets.size_of(prepared) - _size_of(body))
+                holding.add(budgets.size_of(prepared) - held_size(body))
                 del body, job
                 await self._run(prepared, _FORMATTERS[body_type], holding, reply)
 
     async def tokenize(self, http: HttpRequest, reply: Reply) -> None:
         """Serve `/tokenize`."""
         with self.memory.hold() as holding:
-            body = await _receive_body(http, holding)
+            body = await receive_held_body(http, holding)
             with UntilClientLeaves(http.receive):
                 await self._find_owner(http, body, holding)
                 job = Job(jobs.tokenize, (body, self._served()), budgets.for_preparing(self._engine.capacity))
@@ -75,13 +73,13 @@ class GenerationApi:
 
         Raises a 503 if that owner has too many requests waiting for a helper.
         """
-        if not _owner_in_header(http):
+        if not owner_in_header(http):
             holding.assign_to(await self._owner_in_body(body))
         if self._helpers.waiting(holding.owner) >= self._engine.capacity.max_sequences:
             raise queue_full()
 
     async def _owner_in_body(self, body: RawBody) -> str:
-        if _size_of(body) <= _MAX_SEARCH_BYTES:
+        if held_size(body) <= _MAX_SEARCH_BYTES:
             return owner_of(body.decompressed())
         job = Job(jobs.find_owner, (body,), budgets.for_preparing(self._engine.capacity))
         return await self._helpers.run(UNKNOWN_OWNER, job)
@@ -121,21 +119,3 @@ class GenerationApi:
             await outbox.send(reply)
         finally:
             self._engine.cancel(request)
-
-
-async def _receive_body(http: HttpRequest, holding: Holding) -> RawBody:
-    if owner := _owner_in_header(http):
-        holding.assign_to(owner)
-    holding.add(budgets.REQUEST_BYTES)
-    body = await receive_body(http.scope, http.receive, MAX_BODY_BYTES, holding.add)
-    holding.add(_size_of(body) - len(body.data))
-    return body
-
-
-def _owner_in_header(http: HttpRequest) -> str:
-    return http.headers.get(OWNER_HEADER, "")[:_MAX_OWNER_CHARACTERS]
-
-
-def _size_of(body: RawBody) -> int:
-    """Count a compressed body at its full size, so that the memory budget also bounds the work that is waiting."""
-    return max(len(body.data), body.size_bytes)

@@ -10,8 +10,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Message
 
 from cachewall_backend.api import budgets
+from cachewall_backend.api.bodies import held_size, owner_in_header, receive_held_body
 from cachewall_backend.api.control import Handler
-from cachewall_backend.api.generation import OWNER_HEADER
 from cachewall_backend.api.memory_budget import Holding, MemoryBudget
 from cachewall_backend.embeddings import jobs, metrics
 from cachewall_backend.embeddings.jobs import Address, PreparedRequest
@@ -19,14 +19,13 @@ from cachewall_backend.embeddings.worker import Worker
 from cachewall_backend.engine.capacity import queue_full
 from cachewall_backend.helpers.helper import Budget, Job, OverBudgetError
 from cachewall_backend.helpers.pool import HelperPool
-from cachewall_wire.body import MAX_BODY_BYTES, RawBody, receive_body
+from cachewall_wire.body import RawBody, receive_body
 from cachewall_wire.disconnect import UntilClientLeaves
 from cachewall_wire.errors import ApiError, invalid
 from cachewall_wire.reply import Reply
 
 _OPEN_REQUESTS_BYTES = 256 * 2**20
 _MAX_SEARCH_BYTES = 2**20  # of a body whose model and owner are looked for on the event loop
-_MAX_OWNER_CHARACTERS = 256
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_INPUT = 200
 _PREPARING = Budget(2 * budgets.JOB_SECONDS, budgets.JOB_BYTES, "Parsing the request and tokenizing it", "input")
@@ -54,21 +53,21 @@ class EmbeddingApi:
     async def embed(self, http: HttpRequest, reply: Reply) -> None:
         """Serve `/v1/embeddings`."""
         with self._memory.hold() as holding:
-            body = await _receive_body(http, holding)
+            body = await receive_held_body(http, holding)
             with UntilClientLeaves(http.receive):
-                if not _owner_in_header(http):
+                if not owner_in_header(http):
                     await self._read_address(http, body, holding)
                 with self._admitted(holding):
                     request = await self._helpers.run(holding.owner, Job(jobs.prepare, (body,), _PREPARING))
                     prepared_bytes = request.total_tokens * _BYTES_PER_TOKEN + len(request.inputs) * _BYTES_PER_INPUT
-                    holding.add(prepared_bytes - _size_of(body))
+                    holding.add(prepared_bytes - held_size(body))
                     del body
                     await reply.whole(await self._compute(request, holding), "application/json")
 
     async def tokenize(self, http: HttpRequest, reply: Reply, otherwise: Handler | None) -> None:
         """Serve `/tokenize`, or pass a request that does not name this model on."""
         with self._memory.hold() as holding:
-            body = await _receive_body(http, holding)
+            body = await receive_held_body(http, holding)
             with UntilClientLeaves(http.receive):
                 address = await self._read_address(http, body, holding)
                 if otherwise is None or address.model == self.name:
@@ -103,11 +102,11 @@ class EmbeddingApi:
 
     async def _read_address(self, http: HttpRequest, body: RawBody, holding: Holding) -> Address:
         """Find a body's model and owner, and assign the request to that owner unless a header has named one."""
-        if _size_of(body) <= _MAX_SEARCH_BYTES:
+        if held_size(body) <= _MAX_SEARCH_BYTES:
             address = jobs.address_of(body)
         else:
             address = await self._helpers.run(holding.owner, Job(jobs.find_address, (body,), _PREPARING))
-        if not _owner_in_header(http):
+        if not owner_in_header(http):
             holding.assign_to(address.cache_owner or "")
         return address
 
@@ -148,24 +147,6 @@ class EmbeddingApi:
         usage = {"prompt_tokens": request.total_tokens, "total_tokens": request.total_tokens}
         body.write(b'],"model":%b,"usage":%b}' % (msgspec.json.encode(self.name), msgspec.json.encode(usage)))
         return body.getvalue()
-
-
-async def _receive_body(http: HttpRequest, holding: Holding) -> RawBody:
-    if owner := _owner_in_header(http):
-        holding.assign_to(owner)
-    holding.add(budgets.REQUEST_BYTES)
-    body = await receive_body(http.scope, http.receive, MAX_BODY_BYTES, holding.add)
-    holding.add(_size_of(body) - len(body.data))
-    return body
-
-
-def _owner_in_header(http: HttpRequest) -> str:
-    return http.headers.get(OWNER_HEADER, "")[:_MAX_OWNER_CHARACTERS]
-
-
-def _size_of(body: RawBody) -> int:
-    """Count a compressed body at its full size."""
-    return max(len(body.data), body.size_bytes)
 
 
 def _unread(http: HttpRequest, body: RawBody) -> HttpRequest:
