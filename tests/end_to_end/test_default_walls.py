@@ -24,8 +24,8 @@ def check(found):
 
 
 @pytest.mark.timeout(900)
-def test_llama_server(deploy, llama, log_line):
-    gateway = deploy(llama, kind="llamacpp", quick_hold=False)
+def test_llama_server(deploy, shallow_llama, log_line):
+    gateway = deploy(shallow_llama, kind="llamacpp", quick_hold=False)
     gateway.wait_for_proofs(timeout=650)
     unheld = check(try_layouts(gateway, log_line, TOKENS))
     assert {"chat, a late system message", "responses, a system message", "messages, a system text"} <= unheld

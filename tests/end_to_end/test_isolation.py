@@ -165,12 +165,16 @@ class TestAWrongBlockTable:
         backend = start_backend()
         gateway = deploy(backend.url, kind="cachewall", upstream={"retries": 0})
         gateway.wait_for_proofs(timeout=240)
-        stop_the_probes(monkeypatch)  # One could take the page that A is expected to get, or B's wrong table.
+        stop_the_probes(monkeypatch)  # One could take B's wrong table.
         empty_the_cache(backend)
-        free = backend.engine.scheduler.pool._free
-        pages = {"A's first": free[-1].index, "blank": free[0].index}
-        for tenant, code in (("a", 7391), ("b", 2648)):
-            assert self.ask(gateway, tenant, code).choices[0].text == f" {code}"
+        scheduler, first_pages = backend.engine.scheduler, []
+        advance = scheduler.advance
+        monkeypatch.setattr(
+            scheduler, "advance", lambda work: (first_pages.append(work.span.block_table[0].page), advance(work))
+        )
+        assert self.ask(gateway, "a", 7391).choices[0].text == " 7391"
+        pages = {"A's first": first_pages[-1], "blank": scheduler.pool._free[0].index}
+        assert self.ask(gateway, "b", 2648).choices[0].text == " 2648"
 
         def misdirect(which):
             page = pages[which]

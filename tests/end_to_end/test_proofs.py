@@ -22,8 +22,8 @@ def test_the_bundled_backend_is_proven(write, start_backend):
 
 
 @pytest.mark.timeout(900)
-def test_llama_server_declared_as_vllm_has_a_broken_salt_and_a_proven_marker(write, llama):
-    results = write(llama, kind="vllm", quick_hold=False, upstream={"probe_tokens_per_day": 30_000}).command(
+def test_llama_server_declared_as_vllm_has_a_broken_salt_and_a_proven_marker(write, shallow_llama):
+    results = write(shallow_llama, kind="vllm", quick_hold=False, upstream={"probe_tokens_per_day": 30_000}).command(
         "probe", "--json", status=1
     )
     assert verdicts(results, "chat") == {("salt", "broken"), ("marker", "proven")}

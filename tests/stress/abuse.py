@@ -89,6 +89,9 @@ class Target:
         """Run all abuses at once, and meanwhile revoke a key and quarantine a replica."""
         for name in EXCHANGES:
             costly_request(name, self._scale)
+        # The quarantine ends the requests that are open on its replica, and only a retry takes them to the other.
+        self.gateway.deployment.settings["upstreams"]["pool"]["retries"] = 1
+        self.gateway.deployment.write_settings()
 
         async def all_at_once():
             running = {name: asyncio.create_task(abuse()) for name, abuse in self.abuses.items()}

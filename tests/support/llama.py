@@ -11,7 +11,8 @@ from tests.support.model import MODEL
 from tests.support.servers import eventually, free_port, process, program, status_of
 
 
-def write_gguf(target, model=MODEL):
+def write_gguf(target, model=MODEL, layers=None):
+    """With `layers`, only the first so many are written."""
     import gguf
     from huggingface_hub import snapshot_download
     from safetensors.torch import load_file
@@ -20,12 +21,13 @@ def write_gguf(target, model=MODEL):
     config, tokenizer, chat = (
         json.loads((folder / f"{name}.json").read_text()) for name in ("config", "tokenizer", "tokenizer_config")
     )
+    layers = layers or config["num_hidden_layers"]
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(layers)
     writer.add_head_count(heads["q_proj"])
     writer.add_head_count_kv(heads["k_proj"])
     writer.add_rope_freq_base(config["rope_theta"])
@@ -46,8 +48,10 @@ def write_gguf(target, model=MODEL):
     writer.add_add_bos_token(False)
     writer.add_chat_template(chat["chat_template"])
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, weight in load_file(folder / "model.safetensors").items():
+        if ".layers." in name and int(name.split(".")[2]) >= layers:
+            continue
         if count := heads.get(name.split(".")[-2]):  # GGUF keeps each rotary pair side by side.
             weight = weight.view(count, 2, -1, weight.shape[1]).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(names.get_name(name, [".weight"]), weight.float().numpy())
@@ -58,9 +62,9 @@ def write_gguf(target, model=MODEL):
 
 
 @contextmanager
-def llama_server(folder, *options):
+def llama_server(folder, *options, layers=None):
     server = program("llama-server", "micromamba install -c conda-forge 'llama.cpp=*=cpu*', or brew install llama.cpp")
-    write_gguf(folder / "model.gguf")
+    write_gguf(folder / "model.gguf", layers=layers)
     url = f"http://127.0.0.1:{(port := free_port())}"
     command = [
         server,
@@ -83,6 +87,16 @@ def llama_server(folder, *options):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """It shares one cache among all callers, and ignores salts."""
-    options = "--ctx-size", 2048, "--parallel", 1, "--threads", os.environ.get("OMP_NUM_THREADS", 2)
-    with llama_server(tmp_path_factory.mktemp("llama"), *options) as url:
+    with llama_server(tmp_path_factory.mktemp("llama"), *_one_slot()) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def shallow_llama(tmp_path_factory):
+    """The same with four of the model's layers: quick enough for whole proofs, which read counts and not words."""
+    with llama_server(tmp_path_factory.mktemp("llama"), *_one_slot(), layers=4) as url:
+        yield url
+
+
+def _one_slot():
+    return "--ctx-size", 2048, "--parallel", 1, "--threads", os.environ.get("OMP_NUM_THREADS", 2)
