@@ -33,6 +33,8 @@ _LITELLM_DOWNLOADS = (
     "BLOG_POSTS",
     "POLICY_TEMPLATES",
 )
+_STREAM_OPENING = "default_type text/event-stream; echo_read_request_body;"
+_PYTHON_PEERS = {"litellm": "litellm[proxy]==1.108.22", "vllm-router": "vllm-router==0.1.17"}
 _PORTKEY_PACKAGE = {
     "dependencies": {"@portkey-ai/gateway": "1.15.2"},
     "overrides": {"hono": "4.9.7", "@hono/node-server": "1.13.5"},  # Portkey cannot stream with later versions.
@@ -64,12 +66,37 @@ class RunningServer(NamedTuple):
         return processes
 
 
+class Recorded(NamedTuple):
+    """A real client's request, and the stream that answered it."""
+
+    path: str
+    headers: dict[str, str]
+    body: dict
+    reply: str
+
+
+def read_recorded(file: Path) -> Recorded:
+    """Return the first exchange that a trial of an agent recorded, without its credential and its framing."""
+    first = json.loads(file.read_text())[0]
+    left_out = ("x-api-key", "authorization", "host", "content-length", "connection", "accept-encoding")
+    headers = {name: value for name, value in first["headers"].items() if name not in left_out}
+    return Recorded(first["path"], headers, first["body"], first["reply"])
+
+
+def location_for(recorded: Recorded) -> str:
+    """Return the directives with which the upstream sends a recorded stream under `/recorded`."""
+    quoted = recorded.reply.replace("\\", "\\\\").replace("'", "\\'")
+    events = "".join(f"echo '{event}\\n'; echo_flush;" for event in quoted.strip().split("\n\n"))
+    return f"location /recorded/ {{ {_STREAM_OPENING} {events} }}"
+
+
 def install_peers() -> None:
-    """Install LiteLLM and Portkey into `PEERS_FOLDER`, unless they are there."""
-    venv = PEERS_FOLDER / "litellm"
-    if not (venv / "bin/litellm").exists():
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        subprocess.run([venv / "bin/pip", "install", "-q", "litellm[proxy]==1.108.22"], check=True)
+    """Install LiteLLM, vLLM's router and Portkey into `PEERS_FOLDER`, unless they are there."""
+    for name, requirement in _PYTHON_PEERS.items():
+        venv = PEERS_FOLDER / name
+        if not (venv / "bin" / name).exists():
+            subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+            subprocess.run([venv / "bin/pip", "install", "-q", requirement], check=True)
     if not (PEERS_FOLDER / "node_modules/@portkey-ai/gateway").exists():
         (PEERS_FOLDER / "package.json").write_text(json.dumps(_PORTKEY_PACKAGE))
         npm = program("npm", "install Node.js")
@@ -88,12 +115,11 @@ def start_upstream(stack: ExitStack, folder: Path, directives: str = "") -> str:
     finish = json.dumps(chunk(finish="stop", **common))
     usage = json.dumps(chunk(**common) | {"choices": [], "usage": USAGE})
     ending = _echo_event(finish) + _echo_event(usage) + _echo_event("[DONE]")
-    opening = "default_type text/event-stream; echo_read_request_body;"
     whole = json.dumps(completion("The lazy dog sleeps. " * 10, object="chat.completion"))
     locations = f"""
         location /whole/ {{ default_type application/json; echo_read_request_body; echo '{whole}'; }}
-        location /stream/ {{ {opening} {"".join(word_events)} {ending} }}
-        location /slow/ {{ {opening} {"echo_sleep 1;".join(word_events[:60])} {ending} }}
+        location /stream/ {{ {_STREAM_OPENING} {"".join(word_events)} {ending} }}
+        location /slow/ {{ {_STREAM_OPENING} {"echo_sleep 1;".join(word_events[:60])} {ending} }}
         location ~ /(tokenize|models|metrics|version)$ {{ return 404; }}
         location ~ /health$ {{ return 200; }}"""
     return _start_nginx(stack, folder, "upstream", directives + locations).url
@@ -169,6 +195,15 @@ def start_cachewall(
 
     running = _start(stack, folder, [*CACHEWALL, "serve", "-c", deployment.path], port, "/readyz")
     return running._replace(headers={"authorization": f"Bearer {key_of('t%d')}"}, pids=running.pids + redis_pids)
+
+
+def start_router(stack: ExitStack, folder: Path, upstream_url: str) -> RunningServer:
+    """Start vLLM's router, which is written in Rust. It uses every core, and checks no credential."""
+    port = free_port()
+    command = [PEERS_FOLDER / "vllm-router/bin/vllm-router", "--host", "127.0.0.1", "--port", port]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "error"]
+    command += ["--policy", "round_robin", "--worker-urls", upstream_url.removesuffix("/v1")]
+    return _start(stack, folder, command, port, "/health")
 
 
 def start_portkey(stack: ExitStack, folder: Path, upstream_url: str) -> RunningServer:

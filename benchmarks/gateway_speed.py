@@ -1,4 +1,4 @@
-"""Compare the gateway's speed with that of Portkey, LiteLLM and a plain nginx proxy.
+"""Compare the gateway's speed with that of Portkey, LiteLLM, vLLM's router and a plain nginx proxy.
 
 `wrk` sends the load, and nginx is the upstream. The gateways take turns within each round, and a figure is the median
 over the rounds. The contenders "from Messages" and "from Responses" are cachewall translating those dialects to chat.
@@ -7,11 +7,8 @@ over the rounds. The contenders "from Messages" and "from Responses" are cachewa
 import argparse
 import json
 import os
-import random
-import re
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -24,8 +21,8 @@ import httpx
 
 from benchmarks import gateway_peers as peers
 from benchmarks.machine import allow_many_connections, describe
+from benchmarks.wrk import Request, send_load
 from tests.support.requests import PATHS
-from tests.support.servers import program
 
 CHAT_PATH = "/v1/chat/completions"
 SENTENCE = 'The keeper counted the ships that passed, and wrote "all is well" in the log.\n'
@@ -40,6 +37,14 @@ class Case(NamedTuple):
     stream: bool
     connections: int
     compared_by: Literal["rate", "cpu"]
+    recorded: peers.Recorded | None = None  # sent in place of a made-up conversation
+
+    @property
+    def location(self) -> str:
+        """The upstream's path for this case's replies."""
+        if self.recorded:
+            return "recorded"
+        return "stream" if self.stream else "whole"
 
 
 class Contender(NamedTuple):
@@ -55,6 +60,8 @@ class Measurement(NamedTuple):
 
     requests_per_second: float
     cpu_ms: float  # for each request
+    median_ms: float
+    p99_ms: float
 
 
 CASES = [
@@ -69,9 +76,12 @@ CONTENDERS = {
     "from Messages": Contender(partial(peers.start_cachewall, chat_only=True), dialect="messages"),
     "from Responses": Contender(partial(peers.start_cachewall, chat_only=True), dialect="responses"),
     "nginx": Contender(peers.start_plain_proxy),
+    "vllm-router": Contender(peers.start_router),
     "Portkey": Contender(peers.start_portkey),
     "LiteLLM": Contender(peers.start_litellm),
 }
+INSTALLED_PEERS = {"vllm-router", "Portkey", "LiteLLM"}
+TAKE_RECORDED = {"cachewall", "with Redis", "nginx", "vllm-router"}  # The others are set up for chat only.
 
 
 def chat_body(kilobytes: float, **fields: object) -> str:
@@ -97,53 +107,53 @@ def body_in(dialect: str, case: Case) -> str:
     return json.dumps(body | {"instructions": system["content"], "input": turns})
 
 
-def check_reply(url: str, headers: dict[str, str], body: str, case: Case) -> None:
+def request_for(gateway: peers.RunningServer, contender: Contender, case: Case) -> Request:
+    """Return a case's request, with the gateway's credentials."""
+    headers = {"content-type": "application/json", **gateway.headers}
+    if case.recorded:
+        body = json.dumps(case.recorded.body | {"model": "chat"})
+        return Request(case.recorded.path, case.recorded.headers | headers, body)
+    return Request(PATHS[contender.dialect], headers, body_in(contender.dialect, case))
+
+
+def check_reply(url: str, request: Request, case: Case) -> None:
     """Check that a gateway relays the upstream's whole text, since a quick error must not count as speed."""
-    first_tenants_headers = {name: value.replace("%d", "0") for name, value in headers.items()}
-    reply = httpx.post(url, content=body, headers=first_tenants_headers, timeout=60)
+    first_tenants_headers = {name: value.replace("%d", "0") for name, value in request.headers.items()}
+    reply = httpx.post(url + request.path, content=request.body, headers=first_tenants_headers, timeout=60)
+    if case.recorded:
+        assert "event: message_stop" in reply.text, reply.text[:500]
+        return
     sentences = peers.STREAM_CHUNKS // 5 if case.stream else 10
     deltas, _, _ = reply.text.partition("response.output_text.done")  # From there on, Responses repeats the text.
     assert deltas.count("lazy") == sentences, reply.text[:500]
 
 
-def wrk_script(path: str, headers: dict[str, str], body: str, tenants: int) -> str:
-    """Return a Lua script with which `wrk` sends the body as each tenant in turn, starting with any."""
-    header_table = ", ".join(f'["{name}"] = string.format("{value}", i)' for name, value in headers.items())
-    return f"""
-        local requests, sent = {{}}, {random.randrange(tenants)}
-        function init()
-            for i = 0, {tenants - 1} do
-                requests[i] = wrk.format("POST", "{path}", {{{header_table}}}, [==[{body}]==])
-            end
-        end
-        function request()
-            sent = sent + 1
-            return requests[sent % {tenants}]
-        end"""
-
-
-def measure(gateway: peers.RunningServer, contender: Contender, case: Case, folder: Path, seconds: int) -> Measurement:
-    """Load one gateway with `wrk` for that many seconds."""
-    path, body = PATHS[contender.dialect], body_in(contender.dialect, case)
-    headers = {"content-type": "application/json", **gateway.headers}
-    check_reply(gateway.url + path, headers, body, case)
+def measure(
+    gateway: peers.RunningServer, contender: Contender, case: Case, seconds: int, rate: float = 0
+) -> Measurement:
+    """Load one gateway for that many seconds: fully, or at about a `rate`."""
+    request = request_for(gateway, contender, case)
+    check_reply(gateway.url, request, case)
     tenants = contender.tenants
     if case.kilobytes > 1:
         tenants = min(tenants, MAX_LARGE_REQUESTS)
-    script = folder / "load.lua"
-    script.write_text(wrk_script(path, headers, body, tenants))
-
-    wrk = program("wrk", "apt install wrk")
-    command = [wrk, "-t1", f"-c{case.connections}", f"-d{seconds}s", "--timeout=30s", "-s", script, gateway.url]
     cpu_before_s = gateway.cpu_seconds()
-    output = subprocess.check_output(command, text=True)
-    cpu_s = gateway.cpu_seconds() - cpu_before_s
+    result = send_load(gateway.url, request, tenants=tenants, connections=case.connections, seconds=seconds, rate=rate)
+    cpu_ms = 1000 * (gateway.cpu_seconds() - cpu_before_s) / result.requests
+    return Measurement(result.requests / result.seconds, cpu_ms, result.median_ms, result.p99_ms)
 
-    assert "Non-2xx" not in output, output
-    assert "Socket errors" not in output, output
-    requests = int(re.search(r"(\d+) requests in", output)[1])
-    requests_per_second = float(re.search(r"Requests/sec: *([\d.]+)", output)[1])
-    return Measurement(requests_per_second, cpu_ms=1000 * cpu_s / requests)
+
+def at_half_load(
+    gateway: peers.RunningServer, contender: Contender, case: Case, upstream_url: str, full_rate: float, seconds: int
+) -> str:
+    """Return the latency that a gateway adds at half of its own rate, over that of the upstream alone at that rate."""
+    through = measure(gateway, contender, case, seconds, full_rate / 2)
+    request = Request(f"/{case.location}{CHAT_PATH}", {}, body_in("chat", case))
+    direct = send_load(
+        upstream_url, request, tenants=1, connections=case.connections, seconds=2, rate=through.requests_per_second
+    )
+    added = f"{through.median_ms - direct.median_ms:.2f} ms, and {through.p99_ms - direct.p99_ms:.2f} at p99"
+    return f"at {through.requests_per_second:.0f} a second it adds {added}"
 
 
 def advantage(case: Case, rival: Contender, ours: Measurement, theirs: Measurement) -> float:
@@ -155,32 +165,33 @@ def advantage(case: Case, rival: Contender, ours: Measurement, theirs: Measureme
 
 def run_case(case: Case, names: list[str], upstream_url: str, root: Path, rounds: int, seconds: int) -> None:
     """Run one case on each gateway, and print a table."""
-    location = "stream" if case.stream else "whole"
     measurements = {name: [] for name in names}
     with ExitStack() as stack:
         gateways = {}
         for name in names:
             folder = Path(tempfile.mkdtemp(dir=root))
-            gateways[name] = CONTENDERS[name].start(stack, folder, f"{upstream_url}/{location}/v1")
+            gateways[name] = CONTENDERS[name].start(stack, folder, f"{upstream_url}/{case.location}/v1")
         idle_megabytes = {name: gateway.megabytes() for name, gateway in gateways.items()}
 
         order = list(names)
         for round_number in range(1 + rounds):
             order.reverse()  # so that no gateway always follows the same other
             for name in order:
-                measurement = measure(gateways[name], CONTENDERS[name], case, root, seconds)
+                measurement = measure(gateways[name], CONTENDERS[name], case, seconds)
                 if round_number > 0:  # The first round only warms up.
                     measurements[name].append(measurement)
 
-    print(f"\n{case.name}, {case.connections} connections")
-    for name in names:
-        rate = statistics.median(measurement.requests_per_second for measurement in measurements[name])
-        cpu_ms = statistics.median(measurement.cpu_ms for measurement in measurements[name])
-        pairs = zip(measurements["cachewall"], measurements[name], strict=True)
-        ratio = statistics.median(advantage(case, CONTENDERS[name], ours, theirs) for ours, theirs in pairs)
-        speed = f"{rate:8.0f} a second {cpu_ms:8.2f} ms of CPU"
-        start = f"ready in {gateways[name].ready_seconds:5.2f} s with {idle_megabytes[name]:4.0f} MB"
-        print(f"  {name:19} {speed}   {start}   cachewall {ratio:6.2f}x", flush=True)
+        print(f"\n{case.name}, {case.connections} connections")
+        for name, gateway in gateways.items():
+            rate = statistics.median(measurement.requests_per_second for measurement in measurements[name])
+            cpu_ms = statistics.median(measurement.cpu_ms for measurement in measurements[name])
+            pairs = zip(measurements["cachewall"], measurements[name], strict=True)
+            ratio = statistics.median(advantage(case, CONTENDERS[name], ours, theirs) for ours, theirs in pairs)
+            speed = f"{rate:8.0f} a second {cpu_ms:8.2f} ms of CPU"
+            start = f"ready in {gateway.ready_seconds:5.2f} s with {idle_megabytes[name]:4.0f} MB"
+            print(f"  {name:19} {speed}   {start}   cachewall {ratio:6.2f}x", flush=True)
+            if case.compared_by == "rate":
+                print(" " * 24 + at_half_load(gateway, CONTENDERS[name], case, upstream_url, rate, 2 * seconds))
 
 
 def has_only_loopback() -> bool:
@@ -207,9 +218,12 @@ def main() -> None:
         "--only", nargs="*", choices=CONTENDERS, default=list(CONTENDERS), help="compare cachewall with only these"
     )
     parser.add_argument("--case", default="", metavar="TEXT", help="run only the cases whose names contain this")
+    parser.add_argument(
+        "--recorded", type=Path, metavar="FILE", help="an exchanges.json from `make agents`, as one more case"
+    )
     options = parser.parse_args()
     names = list(dict.fromkeys(["cachewall", *options.only]))
-    if ("Portkey" in names or "LiteLLM" in names) and not has_only_loopback():
+    if INSTALLED_PEERS.intersection(names) and not has_only_loopback():
         peers.install_peers()
         restart_with_only_loopback()
 
@@ -217,10 +231,17 @@ def main() -> None:
     print(describe())
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        upstream_url = peers.start_upstream(stack, root)
+        recorded = peers.read_recorded(options.recorded) if options.recorded else None
+        upstream_url = peers.start_upstream(stack, root, peers.location_for(recorded) if recorded else "")
         for case in CASES:
             if options.case in case.name:
                 run_case(case, names, upstream_url, root, options.rounds, options.seconds)
+        if recorded:
+            kilobytes = len(json.dumps(recorded.body)) // 1000
+            name = f"Claude Code, {kilobytes} KB"
+            case = Case(name, kilobytes, stream=True, connections=4, compared_by="cpu", recorded=recorded)
+            names = [name for name in names if name in TAKE_RECORDED]
+            run_case(case, names, upstream_url, root, options.rounds, options.seconds)
 
 
 if __name__ == "__main__":

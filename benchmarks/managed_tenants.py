@@ -35,7 +35,7 @@ def compare_requests(root: Path, upstream_url: str, tenants: int, rounds: int, *
         )
 
         def cpu_ms(gateway: peers.RunningServer, calling: int) -> float:
-            return measure(gateway, Contender(peers.start_cachewall, calling), CASES[0], root, seconds=3).cpu_ms
+            return measure(gateway, Contender(peers.start_cachewall, calling), CASES[0], seconds=3).cpu_ms
 
         for calling in (tenants, 2):  # The second shows whether the first has left anything behind.
             pairs = [(cpu_ms(few, 2), cpu_ms(many, calling)) for _ in range(1 + rounds)][1:]  # The first warms up.

@@ -75,13 +75,13 @@ def run_traffic(traffic: Traffic, upstream_url: str, root: Path, seconds: int) -
         redis = stack.enter_context(Redis("127.0.0.1", port))
         shared = shared._replace(pids=[gateway_pid])
         for gateway in (shared, embedded):
-            measure(gateway, contender, case, root, seconds)  # to warm up
+            measure(gateway, contender, case, seconds)  # to warm up
 
         before = read_counters(redis)
-        embedded_ms = measure(embedded, contender, case, root, seconds).cpu_ms
+        embedded_ms = measure(embedded, contender, case, seconds).cpu_ms
         idle = counters_since(redis, before, seconds)
         before, records_before = read_counters(redis), redis.zcard("cachewall:requests")
-        shared_ms = measure(shared, contender, case, root, seconds).cpu_ms
+        shared_ms = measure(shared, contender, case, seconds).cpu_ms
         time.sleep(0.5)  # for the last reports
         requests = redis.zcard("cachewall:requests") - records_before
         each = counters_since(redis, before, requests)

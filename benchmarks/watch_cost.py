@@ -73,7 +73,7 @@ def main() -> None:
             for case in CASES[:2]:
                 with ExitStack() as running:
                     gateway = CONTENDERS[name].start(running, Path(tempfile.mkdtemp(dir=root)), url)
-                    whole_ms = measure(gateway, CONTENDERS[name], case, root, SECONDS).cpu_ms
+                    whole_ms = measure(gateway, CONTENDERS[name], case, SECONDS).cpu_ms
                 part_ms = watch_ms(case, url, Path(tempfile.mkdtemp(dir=root)), redis=name == "with Redis")
                 print(f"{name:11}{case.name:12}{part_ms:7.3f} ms of {whole_ms:.2f}: {part_ms / whole_ms:.1%}")
 
