@@ -27,6 +27,7 @@ _REQUEST_BYTES = 4096  # what a parsed request takes
 _HEADER_BYTES = 128  # and each of its headers
 _SHORTEST_SLICE_BYTES = 512
 _LONGEST_SLICE_BYTES = 16 * 1024
+_BODY_SLICE_BYTES = 64 * 1024
 _SMALL_CHUNK_BYTES = 256  # After a body's piece of less than this, only the shortest slice is parsed.
 _TURN_BYTES = 512 * 1024  # After parsing this much of one request, a connection waits for the others.
 _BODY_PIECE_BYTES = 2048  # A piece of a body takes as long to parse as this many bytes.
@@ -255,6 +256,8 @@ class Connection(HttpToolsProtocol):
 
 def _end_of_slice(data: bytes, start: int) -> int:
     """Return how far to parse in one call: to the end of a head, so that few requests are parsed past a limit."""
+    if data.find(b"\r", start, start + _BODY_SLICE_BYTES) < 0:  # No line ends there, as in most of a large body.
+        return start + _BODY_SLICE_BYTES
     limit = start + _LONGEST_SLICE_BYTES
     head_end = data.find(b"\r\n\r\n", start + _SHORTEST_SLICE_BYTES, limit)
     if head_end < 0:

@@ -64,8 +64,11 @@ class Admission:
         limits = self._reservation.limits
         prices = request.snapshot.settings.models[call.route.model].prices if limits.counts_cost else None
         units = self._client.units = call.dialect.units(call.request)
-        reservation = replace(
-            self._reservation,
+        reservation = Reservation(
+            self._reservation.id,
+            self._reservation.tenant,
+            limits,
+            self._reservation.day,
             prompt_tokens=call.estimated_tokens,
             output_tokens=output_tokens,
             prices=prices,

@@ -149,10 +149,9 @@ def _reserved_output(prompt: int, output: int, least_limit: int) -> int:
 
 
 def _longest(*results: Refusal | None) -> Refusal | None:
-    refusals = [refusal for refusal in results if refusal is not None]
-    if not refusals:
+    if not any(results):
         return None
-    return max(refusals, key=lambda refusal: refusal.wait_seconds)
+    return max(filter(None, results), key=lambda refusal: refusal.wait_seconds)
 
 
 def rate_headers(limits: Limits, request_debt: float, token_debt: float) -> dict[str, str]:

@@ -31,6 +31,7 @@ MAX_HOLDING_CHANNELS = 256  # on which text is held back at once
 MAX_CHANNELS = 16384  # whose last letters are remembered
 
 _MAX_SHORT_TEXT_LENGTH = 64
+_Z, _Q = CANARY_PREFIX[:2].encode()
 _POSSIBLE_START = re.compile(r"[zZ](?![0-9a-pr-zA-PR-Z])")
 
 
@@ -91,6 +92,8 @@ class CanaryScanner:
 
     def check(self, encoded: bytes) -> None:
         """Raise at another partition's canary anywhere in encoded JSON, such as in an id. Nothing is removed."""
+        if len(encoded) <= SCAN_SLICE_LENGTH and not _has_z_and_q(encoded):
+            return
         for letters in letter_slices(encoded):
             self._check_letters(letters)
 
@@ -100,7 +103,7 @@ class CanaryScanner:
         for letters in letter_slices(encode(text), before):
             self._check_letters(letters)
         last_letters = letters[-(CANARY_LENGTH - 1) :]
-        if ord("z") in last_letters:
+        if _Z in last_letters:
             self._watched_letters[channel] = last_letters
             self._limit_channels()
 
@@ -225,7 +228,7 @@ class CanaryScanner:
 
     def _verify_all(self, letters: bytes) -> dict[bytes, None]:
         """Return the digits of the real canaries in these letters, as an ordered set."""
-        if ord("z") not in letters:
+        if _Z not in letters:
             return {}
         candidates = dict.fromkeys(candidate_pattern(self._keyring).findall(letters))
         for digits in candidates:
@@ -271,6 +274,12 @@ def candidates_in(request: bytes, keyring: Keyring) -> set[bytes]:
         if len(candidates) > MAX_REQUEST_CANDIDATES:
             break
     return candidates
+
+
+def _has_z_and_q(encoded: bytes) -> bool:
+    """Return whether a text has the first two letters of every canary, anywhere and in either case."""
+    lower_case = encoded.lower()
+    return _Z in lower_case and _Q in lower_case
 
 
 def _prepend(start: str, text: str) -> str:
