@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 _MAX_WAITING_BYTES = 4 * 2**20
 _RESERVE_BYTES = 2**20  # more, for the lines that are not about one request
-_PAUSE_S = 0.005  # between batches, so that a busy gateway wakes the thread less often than once a request
+_PAUSE_S = 0.05  # between batches. Each one takes the interpreter from the event loop several times.
+_RETRY_S = 0.005
 
 
 class LogWriter:
@@ -86,7 +87,7 @@ class LogWriter:
             try:
                 piece = piece[os.write(self._descriptor, piece) :]
             except BlockingIOError:
-                time.sleep(_PAUSE_S)
+                time.sleep(_RETRY_S)
             except OSError:  # A closed pipe or a full disk must not stop the gateway.
                 return
 
