@@ -7,13 +7,14 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
 
 from cachewall.config.declared_text import DeclaredText, DeclaredTools
 from cachewall.config.network import HeaderValue, NamedFile, ProxyUrl
 from cachewall.config.policy import Policy
+from cachewall.config.reader import fields_of
 from cachewall.config.settings import Settings, Upstream
 from cachewall.config.values import Secret
 from cachewall.providers.kinds import KINDS
@@ -85,11 +86,9 @@ def schema_of_hint(hint: Any) -> JsonSchema:
 
 def schema_of_dataclass(section: Any, leave_out: tuple[str, ...] = ()) -> JsonSchema:
     """Describe a section of the gateway's settings or of a policy."""
-    hints = get_type_hints(section, include_extras=True)
-    properties = {}
-    for field in dataclasses.fields(section):
-        if field.name not in leave_out:
-            properties[field.name] = schema_of_hint(hints[field.name])
+    properties = {
+        name: schema_of_hint(hint) for name, hint in fields_of(section).hints.items() if name not in leave_out
+    }
     if section is Upstream:
         properties["kind"] = {"enum": list(KINDS)}
     if hasattr(section, "SHORTHAND"):

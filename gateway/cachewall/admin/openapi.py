@@ -3,19 +3,19 @@
 import dataclasses
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from cachewall.admin.api import ACTOR_HEADER
 from cachewall.admin.incident_api import Release, Remark
 from cachewall.admin.tenant_api import MAX_PAGE_SIZE, PAGE_SIZE
 from cachewall.config.policy import Policy
+from cachewall.config.reader import fields_of
 from cachewall.config.values import Secret
+from cachewall.dialects.json_values import Json
 from cachewall.reports.incidents import STATES
 from cachewall.reports.usage import COUNT_COLUMNS, Grouping
 from cachewall.tenants.managed.editor import NewKey
 from cachewall.tenants.managed.stored_policy import STORED_KEY
-
-Json = dict[str, Any]
 
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Decimal: "number", float: "number"}
 _TEXT: Json = {"type": "string"}
@@ -39,12 +39,12 @@ def openapi_document() -> Json:
         "openapi": "3.1.0",
         "info": {"title": "cachewall admin API", "version": "1"},
         "security": [{"adminToken": []}],
-        "paths": _paths() | _incident_paths(),
+        "paths": _tenant_paths() | _incident_paths(),
         "components": {"securitySchemes": {"adminToken": {"type": "http", "scheme": "bearer"}}, "schemas": _schemas()},
     }
 
 
-def _paths() -> Json:
+def _tenant_paths() -> Json:
     tenant = _parameter("path", "tenant", "The tenant's name.")
     actor = _parameter("header", ACTOR_HEADER, "On whose behalf the change is made, for the log of changes.")
     if_match = _parameter("header", "If-Match", "The `ETag` that the tenant must still have.")
@@ -209,14 +209,15 @@ def _rows(properties: Mapping[str, object]) -> Json:
 
 
 def _schema_of_class(section: Any, leave_out: str = "") -> Json:
-    hints = get_type_hints(section)
-    names = [field.name for field in dataclasses.fields(section) if field.name != leave_out]
-    return _object({name: _schema_of(hints[name]) for name in names}) | {"additionalProperties": False}
+    properties = {name: _schema_of(hint) for name, hint in fields_of(section).hints.items() if name != leave_out}
+    return _object(properties) | {"additionalProperties": False}
 
 
 def _schema_of(hint: Any) -> Json:
     origin = get_origin(hint)
     arguments = get_args(hint)
+    if origin is Annotated:
+        return _schema_of(arguments[0])
     if origin is Literal:
         return {"enum": list(arguments)}
     if type(None) in arguments:

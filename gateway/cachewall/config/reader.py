@@ -99,7 +99,7 @@ class _Reader:
         return _scalar_text(node)
 
     def _read_dataclass(self, node: Node, schema: Any, keys: KeyPath, defaults: Mapping[str, Any]) -> Any:
-        fields = _fields_of(schema)
+        fields = fields_of(schema)
         earlier_problem_count = len(self.problems)
         values = dict(defaults)
         has_unknown_key = False
@@ -183,7 +183,7 @@ class _Reader:
         self.problems.append(self._document.problem(keys, message))
 
 
-class _Fields(NamedTuple):
+class Fields(NamedTuple):
     """The keys that a dataclass accepts."""
 
     hints: dict[str, Any]
@@ -191,7 +191,8 @@ class _Fields(NamedTuple):
 
 
 @cache
-def _fields_of(schema: Any) -> _Fields:
+def fields_of(schema: Any) -> Fields:
+    """Return a dataclass's keys, each with its type hint. The result is shared, and must not be changed."""
     all_hints = get_type_hints(schema, include_extras=True)  # This has the class variables too.
     hints = {}
     required = []
@@ -199,7 +200,7 @@ def _fields_of(schema: Any) -> _Fields:
         hints[field.name] = all_hints[field.name]
         if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
             required.append(field.name)
-    return _Fields(hints, required)
+    return Fields(hints, required)
 
 
 def _nested_defaults(inherited: object) -> Mapping[str, Any] | None:
@@ -209,7 +210,7 @@ def _nested_defaults(inherited: object) -> Mapping[str, Any] | None:
     return None
 
 
-def _unknown_key_message(key: str, fields: _Fields) -> str:
+def _unknown_key_message(key: str, fields: Fields) -> str:
     lookalike = describe_lookalike(key)
     if lookalike:
         return f"the key has {lookalike}"
