@@ -1,6 +1,6 @@
 """Finds tenants that really share an account, whatever the upstreams are called, and corrects unsafe policies.
 
-Such a configuration was once accepted, so it is corrected with a warning rather than refused.
+Such a configuration is corrected with a warning rather than refused, so that an upgrade stops no running gateway.
 """
 
 from collections import defaultdict

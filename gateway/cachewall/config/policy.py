@@ -236,7 +236,7 @@ BUILT_IN_PROFILES = {
     "standard": Profile(),
     "strict": Profile(cache=Cache(public="private"), timing="always", redact=Redact(detect=("secrets", "cards"))),
 }
-# These came later, so a profile of the same name in cachewall.yaml takes their place.
+# A profile of the same name in cachewall.yaml takes the place of one of these.
 REPLACEABLE_PROFILES = {
     "observe": Profile(cache=Cache(partition="none", signals="always"), timing="off", canaries="scan")
 }

@@ -15,6 +15,8 @@ _URL = re.compile(
 )
 _DATABASE_PATH = re.compile(r"(/(?P<database>\d*))?")
 _SENTINEL_PATH = re.compile(r"/(?P<primary>[^/]+)(/(?P<database>\d*))?")
+_REDIS_PORT = 6379
+_SENTINEL_PORT = 26379
 _OWN_OPTIONS = ("replicas", "sentinel_username", "sentinel_password")
 _FORMS = {
     "single": "a folder, or redis://[USER:PASSWORD@]HOST[:PORT][/DB]",
@@ -64,8 +66,11 @@ def split_redis_url(url: str) -> RedisLocation:
     hosts = parts["hosts"].split(",")
     if topology == "single" and len(hosts) > 1:
         raise ValueError("several hosts need the scheme redis+sentinel:// or redis+cluster://")
-    addresses = [_parse_host(host, 26379 if topology == "sentinel" else 6379) for host in hosts]
-    path = (_SENTINEL_PATH if topology == "sentinel" else _DATABASE_PATH).fullmatch(parts["path"] or "")
+    default_port, path_pattern = _REDIS_PORT, _DATABASE_PATH
+    if topology == "sentinel":
+        default_port, path_pattern = _SENTINEL_PORT, _SENTINEL_PATH
+    addresses = [_parse_host(host, default_port) for host in hosts]
+    path = path_pattern.fullmatch(parts["path"] or "")
     if path is None or None in addresses:
         raise wrong_form
 

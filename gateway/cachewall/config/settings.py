@@ -45,7 +45,8 @@ DialectName = Literal[
     "images",
 ]
 
-_NOT_GIVEN = Decimal(0)
+_FREE = Decimal(0)
+_NOT_GIVEN = Decimal(0)  # It is told from a price of 0 by its identity.
 _JWT_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 
 
@@ -151,7 +152,7 @@ class Prices:
     """A model's prices for a million tokens of each type, and for what it does not count in tokens."""
 
     input: Price = _NOT_GIVEN
-    output: Price = Decimal(0)
+    output: Price = _FREE
     cache_read: Price | None = None
     cache_write: Price | None = None
     cache_write_long: Price | None = None
@@ -169,10 +170,10 @@ class Prices:
     def unit_nanos(self, audio_seconds: int, characters: int, images: int, documents: int) -> int:
         """Return what these cost, in billionths of the currency."""
         cost = (
-            (self.per_audio_minute or _NOT_GIVEN) * audio_seconds / 60
-            + (self.per_million_characters or _NOT_GIVEN) * characters / 10**6
-            + (self.per_image or _NOT_GIVEN) * images
-            + (self.per_thousand_documents or _NOT_GIVEN) * documents / 1000
+            (self.per_audio_minute or _FREE) * audio_seconds / 60
+            + (self.per_million_characters or _FREE) * characters / 10**6
+            + (self.per_image or _FREE) * images
+            + (self.per_thousand_documents or _FREE) * documents / 1000
         )
         return round(cost * 10**9)
 

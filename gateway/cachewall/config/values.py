@@ -20,6 +20,7 @@ _DOT_AS_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # such as 1.000
 _ROUND_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d00")  # such as 2.500
 _NAME = re.compile(r"\w[\w.@+-]{0,127}")
 _KEY_HASH = re.compile(r"sha256:[0-9a-f]{64}")
+_NO_LIMIT_WORDS = ("unlimited", "none")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -70,7 +71,7 @@ _parse_positive_integer = integer_parser(1)
 
 def parse_limit(text: str) -> int | None:
     """Parse a whole number above 0, or `unlimited` or `none` as None."""
-    if text.lower() in ("unlimited", "none"):
+    if text.lower() in _NO_LIMIT_WORDS:
         return None
     return _parse_positive_integer(text)
 
@@ -94,8 +95,7 @@ def parse_price(text: str) -> Decimal:
 def parse_weight(text: str) -> float:
     """Parse a replica's share of the traffic, relative to the others'."""
     value = parse_number(text)
-    if _ROUND_THOUSANDS.fullmatch(text):
-        raise ValueError(f"{text} could be a fraction or thousands; write it as {text[:-2]} or {text.replace('.', '')}")
+    _refuse_round_thousands(text)
     if value > 10**6:
         raise ValueError(f"{text} is not a weight from 0 to 1e6")
     return float(value)
@@ -103,16 +103,20 @@ def parse_weight(text: str) -> float:
 
 def parse_money(text: str) -> Decimal | None:
     """Parse an amount above 0 in the currency of the prices, or `unlimited` or `none` as None."""
-    if text.lower() in ("unlimited", "none"):
+    if text.lower() in _NO_LIMIT_WORDS:
         return None
     if not _NUMBER.fullmatch(text):
         raise ValueError(f"{quoted(text)} is not a plain amount, such as 20 or 0.50, with no sign of a currency")
-    if _ROUND_THOUSANDS.fullmatch(text):
-        raise ValueError(f"{text} could be a fraction or thousands; write it as {text[:-2]} or {text.replace('.', '')}")
+    _refuse_round_thousands(text)
     value = Decimal(text)
     if not Decimal("1e-9") <= value <= 10**9:
         raise ValueError(f"{text} is not an amount from 1e-9 to 1e9")
     return value
+
+
+def _refuse_round_thousands(text: str) -> None:
+    if _ROUND_THOUSANDS.fullmatch(text):
+        raise ValueError(f"{text} could be a fraction or thousands; write it as {text[:-2]} or {text.replace('.', '')}")
 
 
 def parse_expiry(text: str) -> str:
