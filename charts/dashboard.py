@@ -29,7 +29,8 @@ class Panel(NamedTuple):
 
 def rate(metric: str, labels: str = "", by: str = "model") -> str:
     """Return the query for a counter's rate, summed by some labels."""
-    return f"sum by ({by}) (rate({metric}{{OWN{labels and ', ' + labels}}}[$__rate_interval]))"
+    selector = f"OWN, {labels}" if labels else "OWN"
+    return f"sum by ({by}) (rate({metric}{{{selector}}}[$__rate_interval]))"
 
 
 def percentile(share: float, histogram: str, by: str) -> str:
@@ -139,9 +140,9 @@ def dashboard() -> dict[str, Any]:
     """Return the dashboard: a row of figures, and then the plots in rows of three."""
     width = _COLUMNS // len(FIGURES)
     placed = [(panel, {"x": width * place, "y": 0, "w": width, "h": 4}) for place, panel in enumerate(FIGURES)]
-    placed += [
-        (panel, {"x": 8 * (place % 3), "y": 4 + 8 * (place // 3), "w": 8, "h": 8}) for place, panel in enumerate(PLOTS)
-    ]
+    for place, panel in enumerate(PLOTS):
+        row, column = divmod(place, 3)
+        placed.append((panel, {"x": 8 * column, "y": 4 + 8 * row, "w": 8, "h": 8}))
     variables: list[dict[str, Any]] = [{"name": "source", "type": "datasource", "query": "prometheus"}]
     for label in ("namespace", "job"):
         query = f"label_values(cachewall_tenants, {label})"
