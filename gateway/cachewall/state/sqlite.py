@@ -53,6 +53,8 @@ _SUM_TOTALS = f"""
 """
 _READ_DOCUMENTS = "SELECT group_concat(hex(key) || ':' || hex(value), ' ') FROM documents WHERE collection = ?"
 _READ_SOME_DOCUMENTS = _READ_DOCUMENTS + " AND key IN (SELECT value FROM json_each(?))"
+_PUT_DOCUMENT = "REPLACE INTO documents VALUES (?, ?, ?)"
+_DELETE_DOCUMENT = "DELETE FROM documents WHERE collection = ? AND key = ?"
 _COUNT_WRITE = "INSERT INTO revisions VALUES (?, 1) ON CONFLICT DO UPDATE SET changes = changes + 1"
 _READ_TALLIES = """
     SELECT json_group_array(
@@ -202,16 +204,16 @@ class SqliteStore:
     @_transaction
     def read_some_documents(self, collection: str, keys: Collection[str]) -> dict[str, bytes]:
         """Return those of the documents with these keys that a collection has."""
-        return _split_pairs(self._db.execute(_READ_SOME_DOCUMENTS, [collection, _as_json(keys)]))
+        return _read_some_documents(self._db, collection, keys)
 
     @_transaction
     def write_documents(self, collection: str, values: Mapping[str, bytes], delete: Collection[str] = ()) -> None:
         """Put and delete documents atomically, and raise the collection's revision by one."""
         db = self._db
         new_rows = [(collection, key, value) for key, value in values.items()]
-        db.executemany("REPLACE INTO documents VALUES (?, ?, ?)", new_rows)
+        db.executemany(_PUT_DOCUMENT, new_rows)
         deleted_rows = [(collection, key) for key in delete]
-        db.executemany("DELETE FROM documents WHERE collection = ? AND key = ?", deleted_rows)
+        db.executemany(_DELETE_DOCUMENT, deleted_rows)
         db.execute(_COUNT_WRITE, [collection])
 
     @_transaction
@@ -219,12 +221,13 @@ class SqliteStore:
         """Replace a document if it is as expected, and return whether it was. Empty bytes stand for none."""
         db = self._db
         db.execute("BEGIN IMMEDIATE")
-        if _split_pairs(db.execute(_READ_SOME_DOCUMENTS, [collection, _as_json([key])])).get(key, b"") != expected:
+        stored = _read_some_documents(db, collection, [key])
+        if stored.get(key, b"") != expected:
             return False
         if value:
-            db.execute("REPLACE INTO documents VALUES (?, ?, ?)", [collection, key, value])
+            db.execute(_PUT_DOCUMENT, [collection, key, value])
         else:
-            db.execute("DELETE FROM documents WHERE collection = ? AND key = ?", [collection, key])
+            db.execute(_DELETE_DOCUMENT, [collection, key])
         return True
 
     @_transaction
@@ -233,7 +236,7 @@ class SqliteStore:
         until = time.time() + _ADDED_ONCE_S
         for key, value in values.items():
             if self._db.execute("INSERT OR IGNORE INTO added_once VALUES (?, ?)", [key, until]).rowcount:
-                self._db.execute("REPLACE INTO documents VALUES (?, ?, ?)", [collection, key, value])
+                self._db.execute(_PUT_DOCUMENT, [collection, key, value])
 
     async def write_tenants(self, writes: Sequence[TenantWrite]) -> bool:
         """Make all of the writes durably, or none if any record is not as expected. Returns whether they were made."""
@@ -343,7 +346,7 @@ class SqliteStore:
 
 def _write_tenants(db: sqlite3.Connection, writes: Sequence[TenantWrite]) -> bool:
     db.execute("BEGIN IMMEDIATE")  # so that no other process writes between the comparison and the writes
-    stored = _split_pairs(db.execute(_READ_SOME_DOCUMENTS, [TENANTS, _as_json([write.tenant for write in writes])]))
+    stored = _read_some_documents(db, TENANTS, [write.tenant for write in writes])
     if any(stored.get(write.tenant, b"") != write.expected for write in writes):
         return False
     _insert_rows(
@@ -352,6 +355,10 @@ def _write_tenants(db: sqlite3.Connection, writes: Sequence[TenantWrite]) -> boo
     _insert_rows(db, "INSERT INTO changes (entry) VALUES {rows}", [(write.change,) for write in writes])
     db.execute(_COUNT_WRITE, [TENANTS])
     return True
+
+
+def _read_some_documents(db: sqlite3.Connection, collection: str, keys: Collection[str]) -> dict[str, bytes]:
+    return _split_pairs(db.execute(_READ_SOME_DOCUMENTS, [collection, _as_json(keys)]))
 
 
 def _as_json(values: Collection[object]) -> str:
