@@ -5,11 +5,13 @@ The structs are stored formats. No process keeps a copy of these collections; ea
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import partial
 
 import msgspec
 from msgspec import Struct
 
+from cachewall.state.documents import UnwrittenDocuments, delete_where
 from cachewall.state.probe_results import key_of
 from cachewall.state.records import day_of
 from cachewall.state.store import Store
@@ -46,7 +48,7 @@ class ExposureLog:
         self._writer = writer
         self._totals: dict[tuple[str, str], HitTotals] = defaultdict(HitTotals)  # by day and model
         self._has_unwritten_totals = False
-        self._unwritten_openings: dict[str, bytes] = {}
+        self._unwritten_openings = UnwrittenDocuments()
         self._forgot_on = ""
 
     def add(self, model: str, *, unexplained_tokens: int = 0, unjudged_tokens: int = 0) -> None:
@@ -59,19 +61,16 @@ class ExposureLog:
     def put_opening(self, model: str, tenant: str, slot: int, opening: OpeningRecord) -> None:
         """Store an opening in one of the tenant's few slots."""
         if len(self._unwritten_openings) < _MAX_UNWRITTEN_OPENINGS:
-            self._unwritten_openings[key_of(model, tenant, str(slot))] = msgspec.json.encode(opening)
+            self._unwritten_openings.put(key_of(model, tenant, str(slot)), opening)
 
     async def flush(self) -> None:
         """Write what has changed. The totals are running ones, so a repeated write counts once."""
         if self._has_unwritten_totals:
             written = {key: msgspec.json.encode(totals) for key, totals in self._totals.items()}
-            await self._store.write_documents(_TOTALS, {key_of(*key, self._writer): written[key] for key in written})
+            documents = {key_of(day, model, self._writer): data for (day, model), data in written.items()}
+            await self._store.write_documents(_TOTALS, documents)
             self._forget_written(written)
-        if self._unwritten_openings:
-            openings = dict(self._unwritten_openings)
-            await self._store.write_documents(_OPENINGS, openings)
-            for key in openings:
-                del self._unwritten_openings[key]
+        await self._unwritten_openings.flush(partial(self._store.write_documents, _OPENINGS))
 
     async def forget_old(self, tenants: Collection[str]) -> None:
         """Delete the totals of days long past, and the openings of tenants that are gone. It acts once a day."""
@@ -79,8 +78,8 @@ class ExposureLog:
             return
         self._forgot_on = day_of(time.time())
         oldest_day = day_of(time.time() - _KEEP_TOTALS_S)
-        await self._delete_where(_TOTALS, lambda key: key < oldest_day)
-        await self._delete_where(_OPENINGS, lambda key: key.rsplit("\t", 2)[1] not in tenants)
+        await delete_where(self._store, _TOTALS, lambda key: key < oldest_day)
+        await delete_where(self._store, _OPENINGS, lambda key: key.rsplit("\t", 2)[1] not in tenants)
 
     def _forget_written(self, written: dict[tuple[str, str], bytes]) -> None:
         changed = [key for key, totals in self._totals.items() if written.get(key) != msgspec.json.encode(totals)]
@@ -89,11 +88,6 @@ class ExposureLog:
         for day, model in list(self._totals):
             if day < today and (day, model) not in changed:
                 del self._totals[day, model]
-
-    async def _delete_where(self, collection: str, is_obsolete: Callable[[str], bool]) -> None:
-        keys = list(filter(is_obsolete, await self._store.read_documents(collection)))
-        if keys:
-            await self._store.write_documents(collection, {}, keys)
 
 
 async def read_totals(store: Store, first_day: str, last_day: str) -> dict[str, HitTotals]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from cachewall.state.documents import read_document
 from cachewall.state.store import Store
 from cachewall.telemetry.logs import fields, log
 
@@ -109,9 +110,11 @@ class MirroredCollection(Mapping[str, Document]):
         latest = self._stored.get(key)
         wanted = b"" if latest is None else msgspec.json.encode(latest)
         for _ in replaced:  # Other processes may be restoring each of the earlier versions.
-            data = (await store.read_some_documents(self.name, [key])).get(key, b"")
+            data = await read_document(store, self.name, key)
             found = self._decode(key, data) if data else None
-            if found == latest or found not in replaced or await store.swap_document(self.name, key, data, wanted):
+            if found == latest or found not in replaced:
+                return
+            if await store.swap_document(self.name, key, data, wanted):
                 return
 
     async def sync(self, store: Store, store_revision: int, mark: int) -> None:
