@@ -6,13 +6,14 @@ Any process may notice, and more than once. The store takes each event only once
 import time
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from cachewall.config.policy import Limits
+from cachewall.state.documents import UnwrittenDocuments
 from cachewall.state.local_quota import LocalQuota
 from cachewall.state.quota import Reservation, cost_budgets
 from cachewall.state.records import month_of
@@ -60,7 +61,7 @@ class BudgetEvents:
     def __init__(self) -> None:
         self.has_webhook = False  # Without one, an event is only logged.
         self._noticed: set[tuple[object, ...]] = set()
-        self._unwritten: dict[str, bytes] = {}
+        self._unwritten = UnwrittenDocuments()
 
     def note_spending(self, tenant: str, limits: Limits, quota: LocalQuota) -> None:
         """Look at a tenant's budgets after a charge."""
@@ -80,11 +81,7 @@ class BudgetEvents:
 
     async def flush(self, store: Store) -> None:
         """Put the new events in the outbox."""
-        if self._unwritten:
-            events = dict(self._unwritten)
-            await store.add_documents_once(OUTBOX, events)
-            for event_id in events:
-                del self._unwritten[event_id]
+        await self._unwritten.flush(partial(store.add_documents_once, OUTBOX))
 
     def _reach(self, tenant: str, budget: _Budget, percent: int, *, is_early: bool = False) -> None:
         for threshold in _THRESHOLDS:
@@ -106,7 +103,7 @@ class BudgetEvents:
             )
             log.warning("a budget is running out", extra=fields(tenant=tenant, limit=budget.limit, percent=threshold))
             if self.has_webhook:
-                self._unwritten[event.id] = msgspec.json.encode(QueuedEvent(event))
+                self._unwritten.put(event.id, QueuedEvent(event))
 
 
 def _budgets(limits: Limits, quota: LocalQuota) -> Iterator[_Budget]:

@@ -4,11 +4,12 @@ The structs are stored formats. No process keeps a copy of these collections.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
 
+from cachewall.state.documents import UnwrittenDocuments, delete_where
 from cachewall.state.probe_results import Proof, key_of
 from cachewall.state.records import KEEP_TALLIES_DAYS, day_of, month_of
 from cachewall.state.store import Store
@@ -56,7 +57,7 @@ class ProofLog:
         self._store = store
         self._writer = writer
         self._runs: dict[str, ProofRuns] = {}  # by document key
-        self._unwritten: set[str] = set()
+        self._unwritten = UnwrittenDocuments()
         self._forgot_in = ""
 
     def add(self, proof_key: str, proof: Proof) -> None:
@@ -66,27 +67,26 @@ class ProofLog:
         if earlier := self._runs.get(key):
             runs = msgspec.structs.replace(runs, count=earlier.count + 1, first_at=earlier.first_at)
         self._runs[key] = runs
-        self._unwritten.add(key)
+        self._unwritten.put(key, runs)
 
     async def flush(self) -> None:
         """Write what has changed, and drop the counts of past days from memory."""
         if not self._unwritten:
             return
-        for key in list(self._unwritten):
-            runs = self._runs[key]
-            await self._store.write_documents(_PROOF_RUNS + month_of(key), {key: msgspec.json.encode(runs)})
-            if self._runs[key] is runs:
-                self._unwritten.discard(key)
+        await self._unwritten.flush(self._write)
         yesterday = day_of(time.time() - 86400)
-        self._runs = {key: runs for key, runs in self._runs.items() if key >= yesterday or key in self._unwritten}
+        self._runs = {key: runs for key, runs in self._runs.items() if key >= yesterday}
 
     async def forget_old(self) -> None:
         """Delete the month that has just passed out of the time for which tallies are kept."""
         month = month_of(day_of(time.time() - (KEEP_TALLIES_DAYS + 31) * 86400))
         if self._forgot_in != month:
-            if keys := list(await self._store.read_documents(_PROOF_RUNS + month)):
-                await self._store.write_documents(_PROOF_RUNS + month, {}, keys)
+            await delete_where(self._store, _PROOF_RUNS + month, lambda _: True)
             self._forgot_in = month
+
+    async def _write(self, documents: Mapping[str, bytes]) -> None:
+        for key, data in documents.items():
+            await self._store.write_documents(_PROOF_RUNS + month_of(key), {key: data})
 
 
 def runs_of(proof_key: str, proof: Proof) -> ProofRuns:

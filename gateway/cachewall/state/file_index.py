@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from cachewall.state.documents import read_document
 from cachewall.state.file_records import BatchRecord, FileRecord, StoredObject
 from cachewall.state.store import Store, StoreDownError
 from cachewall_wire.fair_queue import FairQueue
@@ -41,12 +42,13 @@ class Records(Generic[Record]):
     async def all(self, identity: str) -> list[Record]:
         """Return all of a tenant's records."""
         async with self._turn(identity) as collection:
-            return list(map(self._decoder.decode, (await self._store.read_documents(collection)).values()))
+            stored = await self._store.read_documents(collection)
+            return [self._decoder.decode(data) for data in stored.values()]
 
     async def get(self, identity: str, key: str) -> Record | None:
         """Return one of a tenant's records, if it has that one."""
         async with self._turn(identity) as collection:
-            stored = await self._read(collection, key)
+            stored = await read_document(self._store, collection, key)
         return self._decoder.decode(stored) if stored else None
 
     async def add(self, record: Record) -> bool:
@@ -60,7 +62,7 @@ class Records(Generic[Record]):
         """Apply a change to a record as the store has it now, and return the result. None is a record that is gone."""
         async with self._turn(record.identity) as collection:
             for _ in range(_MAX_TRIES):
-                stored = await self._read(collection, record.key)
+                stored = await read_document(self._store, collection, record.key)
                 if not stored:
                     return None
                 changed = change(self._decoder.decode(stored))
@@ -72,9 +74,6 @@ class Records(Generic[Record]):
     async def remove(self, record: Record) -> None:
         """Forget a record."""
         await self.update(record, lambda _: None)
-
-    async def _read(self, collection: str, key: str) -> bytes:
-        return (await self._store.read_some_documents(collection, [key])).get(key, b"")
 
     @asynccontextmanager
     async def _turn(self, identity: str) -> AsyncIterator[str]:
@@ -119,8 +118,8 @@ class FileIndex:
 
     async def line_models(self, batch_id: str) -> dict[str, bytes]:
         """Return what `open_batch` was given."""
-        stored = await self._store.read_some_documents(_LINE_MODELS, [batch_id])
-        return msgspec.json.decode(stored.get(batch_id, b"{}"), type=dict[str, bytes])
+        stored = await read_document(self._store, _LINE_MODELS, batch_id)
+        return msgspec.json.decode(stored or b"{}", type=dict[str, bytes])
 
     async def remove_batch(self, record: BatchRecord) -> None:
         """Forget a batch that has been settled."""
@@ -128,7 +127,8 @@ class FileIndex:
         await self.batches.remove(record)
 
     async def _delete(self, collection: str, key: str) -> None:
-        for stored in (await self._store.read_some_documents(collection, [key])).values():
+        stored = await read_document(self._store, collection, key)
+        if stored:
             await self._store.swap_document(collection, key, stored, b"")
 
 

@@ -55,7 +55,8 @@ class Discovery:
                 if trouble := own_trouble(error):
                     raise StoreDownError(str(error), own_trouble=trouble) from None
                 problems.append(f"{address.host}:{address.port}: {describe_error(error, self._location)}")
-                self._addresses = [*(other for other in self._addresses if other != address), address]
+                others = [other for other in self._addresses if other != address]
+                self._addresses = [*others, address]
             else:
                 self._addresses = list(dict.fromkeys([address, *self._addresses]))
                 return primary
@@ -90,7 +91,9 @@ class Discovery:
         """Return the settings of a connection to a sentinel. It has the primary's TLS, and a password of its own."""
         location = self._location
         of_primary = parse_url(location.server_url(address))
-        return {name: value for name, value in of_primary.items() if name.startswith("ssl_")} | {
+        tls_options = {name: value for name, value in of_primary.items() if name.startswith("ssl_")}
+        return {
+            **tls_options,
             "ssl": location.uses_tls,
             "username": location.sentinel_username,
             "password": location.sentinel_password,

@@ -155,18 +155,12 @@ class DatabaseFile:
         now = time.time()
         if self._usage_kept_on == day_of(now):
             return
+        first_day = day_of(now - _RECENT_USAGE_S)
         with self.connection as db:
-            db.execute("CREATE TABLE IF NOT EXISTS kept.usage AS SELECT * FROM main.usage WHERE false")
-            db.execute("DELETE FROM kept.usage")
-            db.execute(
-                "INSERT INTO kept.usage SELECT * FROM main.usage WHERE day >= ?", [day_of(now - _RECENT_USAGE_S)]
-            )
-            db.execute("CREATE TABLE IF NOT EXISTS kept.tallies AS SELECT * FROM main.tallies WHERE false")
-            db.execute("DELETE FROM kept.tallies")
-            db.execute(
-                "INSERT INTO kept.tallies SELECT * FROM main.tallies WHERE day >= ? AND kind = 'key'",
-                [day_of(now - _RECENT_USAGE_S)],
-            )
+            for table, condition in (("usage", "day >= ?"), ("tallies", "day >= ? AND kind = 'key'")):
+                db.execute(f"CREATE TABLE IF NOT EXISTS kept.{table} AS SELECT * FROM main.{table} WHERE false")
+                db.execute(f"DELETE FROM kept.{table}")
+                db.execute(f"INSERT INTO kept.{table} SELECT * FROM main.{table} WHERE {condition}", [first_day])
         self._usage_kept_on = day_of(now)
 
     def _detach_open_files(self, inodes: list[int | None]) -> None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from cachewall.state.documents import read_document
 from cachewall.state.store import TENANTS, Store
 from cachewall.state.tenant_records import TenantRecord, closed_again, decode_change, decode_record, tenant_write
 from cachewall.telemetry.logs import fields, log
@@ -38,9 +39,8 @@ class TenantCopy:
         self._lock = asyncio.Lock()
         self._position: int | None = None  # the length of the log that the copy has followed
         self._last_entry = b""
-        self._lost_versions: dict[
-            str, list[TenantRecord]
-        ] = {}  # as they were before each time that the store went back
+        # Each tenant's records as they were before each time that the store went back.
+        self._lost_versions: dict[str, list[TenantRecord]] = {}
         self._to_close: set[str] = set()  # the names whose stored records are more open than those
 
     @property
@@ -75,11 +75,8 @@ class TenantCopy:
             await self._read_all(went_back=False)
         elif entries:
             names = {change.tenant for change in changes if change}
-            self._take(
-                await self._store.read_some_documents(TENANTS, names),
-                dict(self.records),
-                self.current.unreadable - names,
-            )
+            stored = await self._store.read_some_documents(TENANTS, names)
+            self._update_current(stored, dict(self.records), self.current.unreadable - names)
             self._position = position + len(entries)
             self._last_entry = entries[-1]
 
@@ -94,11 +91,14 @@ class TenantCopy:
                 if record not in versions:
                     versions.append(record)
                     del versions[:-_MAX_LOST_VERSIONS]
-        self._take(stored, {}, ())
+        self._update_current(stored, records={}, damaged=())
         self._position = position
         self._last_entry = b"".join(last_entries)
 
-    def _take(self, stored: Mapping[str, bytes], records: dict[str, TenantRecord], damaged: Iterable[str]) -> None:
+    def _update_current(
+        self, stored: Mapping[str, bytes], records: dict[str, TenantRecord], damaged: Iterable[str]
+    ) -> None:
+        """Add what has been read to the records and the damaged names that still stand, and make that `current`."""
         unreadable = set(damaged)
         for name, data in stored.items():
             record = decode_record(data)
@@ -109,16 +109,15 @@ class TenantCopy:
             records[name] = self._closed(record)
             if records[name] is not record and records[name] != record:
                 self._to_close.add(name)
-        self.current = ManagedTenants(
-            records, frozenset(unreadable), frozenset(self._lost_versions.keys() - records.keys())
-        )
+        lost = self._lost_versions.keys() - records.keys()
+        self.current = ManagedTenants(records, frozenset(unreadable), frozenset(lost))
 
     def _closed(self, record: TenantRecord) -> TenantRecord:
         return reduce(closed_again, self._lost_versions.get(record.tenant, ()), record)
 
     async def _close_again(self, name: str) -> None:
         """Write what has been closed again to the store, so that a process which starts later refuses it too."""
-        stored = (await self._store.read_some_documents(TENANTS, [name])).get(name)
+        stored = await read_document(self._store, TENANTS, name)
         record = decode_record(stored)
         if record is not None:
             closed = self._closed(record)

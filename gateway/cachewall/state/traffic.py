@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from cachewall.state.documents import delete_where
 from cachewall.state.store import Store
 from cachewall.telemetry.traffic import MINUTES, Minute, Shard, Traffic
 
@@ -76,9 +77,8 @@ class TrafficLog:
 
     async def forget_old(self) -> None:
         """Delete all processes' documents that the console no longer shows."""
-        for collection, oldest in ((_DAYS, _today()), (_MINUTES, _oldest_minute())):
-            if keys := [key for key in await self._store.read_documents(collection) if _start_in(key) < oldest]:
-                await self._store.write_documents(collection, {}, keys)
+        await delete_where(self._store, _DAYS, lambda key: _start_in(key) < _today())
+        await delete_where(self._store, _MINUTES, lambda key: _start_in(key) < _oldest_minute())
 
 
 def _decoded(documents: dict[str, bytes], document_type: type[Document], oldest: int) -> Iterator[tuple[str, Document]]:
