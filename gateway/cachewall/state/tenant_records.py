@@ -6,7 +6,7 @@ The structs are stored formats: a field keeps its name, and a new one has a defa
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
@@ -43,6 +43,10 @@ class TenantRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     def enabled(self) -> bool:
         """Whether the tenant may call."""
         return self.policy.get("enabled") is not False
+
+    def as_removed(self) -> Self:
+        """Return the record that stays once the tenant has been removed."""
+        return replace(self, removed=True, policy={}, secrets={}, keys=())
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -97,7 +101,7 @@ def closed_again(stored: TenantRecord, known: TenantRecord) -> TenantRecord:
     """Take from a stored record the access that had ended by the time of another, which the store has lost."""
     was_removed = known.removed and stored.incarnation == known.incarnation
     if was_removed or stored.incarnation in known.earlier_incarnations:
-        return replace(stored, removed=True, policy={}, secrets={}, keys=())
+        return stored.as_removed()
     if stored.incarnation != known.incarnation:
         return stored
     known_hashes = {key.hash for key in known.keys}

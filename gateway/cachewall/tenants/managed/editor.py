@@ -18,19 +18,19 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec.structs import replace
 
-from cachewall.config.accounts import find_timing_conflicts
 from cachewall.config.document import Document
 from cachewall.config.load import Config
 from cachewall.config.policy import Policy
 from cachewall.config.problems import ConfigError, quoted, suggest
-from cachewall.config.profiles import WrittenPolicy, apply_profile
-from cachewall.config.validation import policy_mistakes
+from cachewall.config.profiles import WrittenPolicy
 from cachewall.config.values import Expiry, Name, expiry_time, is_name, parse_name
+from cachewall.state.documents import read_document
 from cachewall.state.store import TENANTS, Store, StoreDownError
 from cachewall.state.tenant_records import KeyRecord, TenantRecord, decode_record, tenant_write
 from cachewall.telemetry.logs import fields, log
 from cachewall.tenants.keys import hash_key, new_key
-from cachewall.tenants.managed.stored_policy import describe_change, read_managed_policy, with_policy
+from cachewall.tenants.managed.checking import check_timing, read_managed_policy
+from cachewall.tenants.managed.stored_policy import describe_change, with_policy
 from cachewall.tenants.snapshot import keyring_of
 from cachewall_wire.errors import ApiError, invalid
 from cachewall_wire.job_thread import JobThread
@@ -125,7 +125,7 @@ class TenantEditor:
                 self.refuse_file_tenant(tenant)
             record = _existing(tenant, stored)
             precondition(record)
-            return _Edit(replace(record, removed=True, policy={}, secrets={}, keys=()), "removed")
+            return _Edit(record.as_removed(), "removed")
 
         await self._change(tenant, who, edit)
 
@@ -182,7 +182,7 @@ class TenantEditor:
         return done
 
     async def _try_change(self, tenant: str, who: str, edit: Callable[[TenantRecord | None], _Edit]) -> _Edit | None:
-        stored = (await self._store.read_some_documents(TENANTS, [tenant])).get(tenant)
+        stored = await read_document(self._store, TENANTS, tenant)
         old = decode_record(stored)
         if stored and old is None:  # It is damaged, and can still be replaced or removed.
             old = _new_record(tenant, None)
@@ -214,22 +214,11 @@ def no_such_tenant(tenant: str) -> ApiError:
 
 def _checked_policy(document: Document, tenant: str, config: Config) -> WrittenPolicy:
     """Read a policy, and check it against the settings and the other tenants. This blocks."""
-    profiles = config.sources.profiles
-    written = read_managed_policy(document, tenant, profiles)
-    policy = apply_profile(written, profiles[written.profile_name])
-    problems = [document.problem(*mistake) for mistake in policy_mistakes(policy, config.settings)]
-    if problems:
-        raise ConfigError(*problems)
-    if policy.timing != "auto":
-        conflicts = find_timing_conflicts(config.settings, {**config.policies, tenant: policy})
-        if tenant in conflicts:
-            message = f"cannot be off: it shares an account with {conflicts[tenant]}, which has `timing: always`"
-            raise ConfigError(document.problem(("timing",), message))
-        for never_held, always_held in conflicts.items():
-            if always_held == tenant:
-                message = f"cannot be always: it shares an account with {never_held}, which has `timing: off`"
-                raise ConfigError(document.problem(("timing",), message))
-    return written
+    proposed = read_managed_policy(document, tenant, config)
+    if proposed.problems:
+        raise ConfigError(*proposed.problems)
+    check_timing(document, proposed.policy, config)
+    return proposed.written
 
 
 def _new_record(tenant: str, removed: TenantRecord | None) -> TenantRecord:

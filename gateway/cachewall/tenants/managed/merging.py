@@ -27,14 +27,19 @@ class _Resolved(NamedTuple):
 
 
 class TenantMerger:
-    """Merges again and again, and works out only the policies whose record or settings have changed. It blocks."""
+    """Adds managed tenants to a configuration. It keeps each policy until its record or the settings change."""
 
     def __init__(self) -> None:
         self._basis: object = None
         self._resolved: dict[str, _Resolved] = {}
 
     def merge(self, config: Config, tenants: ManagedTenants) -> Config:
-        """Return the configuration with the managed tenants. A file's tenant goes before one of the same name."""
+        """Return the configuration with the managed tenants. This blocks.
+
+        A file's tenant goes before one of the same name.
+        """
+        if not (tenants.records or tenants.unreadable or tenants.lost):
+            return config
         basis = (config.settings, config.sources.profiles)
         if basis != self._basis:
             self._basis = basis
@@ -64,8 +69,6 @@ class TenantMerger:
                 if key.hash in file_key_hashes:
                     mistakes.append((name, f"its key {key.name} is in a policy file too, so it works for neither"))
 
-        if not any(tenants):
-            return config
         corrected, warnings = correct_unsafe_policies(config.settings, policies)
         problems = [
             StandingProblem(Problem(f"the managed tenant {name}", None, message), name)

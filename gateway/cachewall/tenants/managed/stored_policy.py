@@ -4,42 +4,25 @@ A record holds only what was written, so a change to a profile reaches managed t
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from cachewall.config.document import Document
-from cachewall.config.nodes import Node
 from cachewall.config.policy import ApiKey, Credential, ManagedPolicy, Policy, Profile, ReplicaConfig
 from cachewall.config.problems import ConfigError, quoted
-from cachewall.config.profiles import SECTIONS, WrittenPolicy, read_written_policy
+from cachewall.config.profiles import SECTIONS, WrittenPolicy
+from cachewall.dialects.json_values import Json
 from cachewall.state.tenant_records import TenantRecord
 from cachewall.tenants.managed.credentials import decrypt_key, encrypt_key
 from cachewall.walls.keyring import Keyring
-
-Json = dict[str, Any]
 
 STORED_KEY = "(stored)"  # is shown in place of a credential's key. Given back, it keeps that key.
 
 _PROFILE_KEYS = frozenset(field.name for field in fields(Profile))
 _STORED_KEYS = _PROFILE_KEYS | {"enabled", "credentials"}
-
-
-def read_managed_policy(document: Document, tenant: str, profiles: Mapping[str, Profile]) -> WrittenPolicy:
-    """Read a policy that has no `api_keys`, and that need not name its tenant. Raises `ConfigError`."""
-    entries = document.root.value
-    if isinstance(entries, dict):
-        if "api_keys" in entries:
-            message = "is not part of a managed policy; add a key with POST .../keys or `cachewall key add`"
-            raise ConfigError(document.problem(("api_keys",), message))
-        root = Node({"tenant": Node(tenant, document.root.line), **entries}, document.root.line)
-        document = replace(document, root=root)
-    written = read_written_policy(document, profiles)
-    if written.values["tenant"] != tenant:
-        raise ConfigError(document.problem(("tenant",), f"must be {tenant!r}, or be left out"))
-    return written
 
 
 def with_policy(record: TenantRecord, written: WrittenPolicy, document: Document, keyring: Keyring) -> TenantRecord:
@@ -137,12 +120,13 @@ def describe_change(old: TenantRecord, new: TenantRecord) -> str:
     after = _flattened(new.policy)
     changes = [f"{key} removed" for key in before if key not in after]
     for key, value in after.items():
-        upstream = key.removeprefix("credentials.")
         is_same = key in before and before[key] == value
-        if upstream == key and not is_same:
+        if key.startswith("credentials."):
+            upstream = key.removeprefix("credentials.")
+            if not is_same or old.secrets.get(upstream) != new.secrets.get(upstream):
+                changes.append(f"{key} set")
+        elif not is_same:
             changes.append(f"{key}: {msgspec.json.encode(value).decode()}")
-        elif upstream != key and not (is_same and old.secrets.get(upstream) == new.secrets.get(upstream)):
-            changes.append(f"{key} set")
     return "; ".join(changes)
 
 

@@ -4,7 +4,7 @@ The document has the hashes of their keys, and their credentials encrypted with 
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -13,13 +13,12 @@ from msgspec import Struct
 from cachewall.config.json_document import parse_json_document
 from cachewall.config.load import Config
 from cachewall.config.problems import ConfigError, Problem, quoted
-from cachewall.config.profiles import apply_profile
-from cachewall.config.validation import policy_mistakes
 from cachewall.config.values import is_name, parse_expiry, parse_key_hash, parse_name
-from cachewall.state.store import TENANTS, Store, StoreDownError
+from cachewall.state.store import TENANTS, Store, StoreDownError, TenantWrite
 from cachewall.state.tenant_records import TenantRecord, decode_record, tenant_write
+from cachewall.tenants.managed.checking import read_managed_policy
 from cachewall.tenants.managed.editor import MAX_KEYS, has_file
-from cachewall.tenants.managed.stored_policy import read_managed_policy, shown_policy, with_policy
+from cachewall.tenants.managed.stored_policy import shown_policy, with_policy
 from cachewall.tenants.snapshot import keyring_of
 
 _TENANTS_PER_WRITE = 500  # Redis does nothing else during a write.
@@ -76,14 +75,22 @@ async def import_tenants(store: Store, config: Config, file: str, text: str, who
     if problems:
         raise ConfigError(*problems[:_MAX_PROBLEMS])
     count = len(writes)
-    for record in {each.tenant: each for each in export.removed}.values():
-        if record.removed and is_name(record.tenant) and record.tenant not in stored and record.tenant not in seen:
-            writes.append(tenant_write(None, record, who, "imported", "as removed"))
+    writes += _writes_of_removed(export.removed, taken_names=stored.keys() | seen, who=who)
 
     for start in range(0, len(writes), _TENANTS_PER_WRITE):
         if not await store.write_tenants(writes[start : start + _TENANTS_PER_WRITE]):
             raise StoreDownError(f"a tenant was changed during the import, after {start} were written; run it again")
     return count
+
+
+def _writes_of_removed(records: list[TenantRecord], taken_names: Container[str], who: str) -> list[TenantWrite]:
+    """Prepare to store the removed tenants whose names are free. Of two records with one name, the later counts."""
+    by_name = {record.tenant: record for record in records}
+    return [
+        tenant_write(None, record, who, "imported", "as removed")
+        for name, record in by_name.items()
+        if record.removed and is_name(name) and name not in taken_names
+    ]
 
 
 def _with_history(record: TenantRecord, replaced: TenantRecord | None) -> TenantRecord:
@@ -110,22 +117,30 @@ def _checked_record(record: TenantRecord, config: Config, key_owners: dict[str, 
         raise ValueError("is defined by a policy file")
     if record.removed or not re.fullmatch(r"[0-9a-f]{16}", record.incarnation):
         raise ValueError("is marked as removed, or its `incarnation` is not 16 hex digits")
-    if len({parse_name(key.name) for key in record.keys}) < len(record.keys) or len(record.keys) > MAX_KEYS:
-        raise ValueError(f"has two keys of one name, or more than {MAX_KEYS}")
-    for key in record.keys:
-        if parse_key_hash(key.hash) != key.hash or (
-            key.expires is not None and parse_expiry(key.expires) != key.expires
-        ):
-            raise ValueError(f"the hash or the expiry of its key {key.name} is not as an export writes it")
-        if key_owners.setdefault(key.hash, name) != name:
-            raise ValueError(f"its key {key.name} is also a key of {key_owners[key.hash]}")
+    _check_keys(record, key_owners)
 
     try:
         document = parse_json_document(msgspec.json.encode(shown_policy(record)))
     except (TypeError, AttributeError):
         raise ValueError("its `credentials` are not as an export writes them") from None
-    profiles = config.sources.profiles
-    written = read_managed_policy(document, name, profiles)
-    for mistake in policy_mistakes(apply_profile(written, profiles[written.profile_name]), config.settings):
-        raise ConfigError(document.problem(*mistake))
-    return with_policy(record, written, document, keyring_of(config.settings))
+    proposed = read_managed_policy(document, name, config)
+    if proposed.problems:
+        raise ConfigError(proposed.problems[0])
+    return with_policy(record, proposed.written, document, keyring_of(config.settings))
+
+
+def _check_keys(record: TenantRecord, key_owners: dict[str, str]) -> None:
+    """Raise `ValueError` if a record's keys are malformed or another tenant's, and add them to `key_owners`."""
+    key_names = {parse_name(key.name) for key in record.keys}
+    if len(key_names) < len(record.keys) or len(record.keys) > MAX_KEYS:
+        raise ValueError(f"has two keys of one name, or more than {MAX_KEYS}")
+    for key in record.keys:
+        if parse_key_hash(key.hash) != key.hash or not _is_exported_expiry(key.expires):
+            raise ValueError(f"the hash or the expiry of its key {key.name} is not as an export writes it")
+        owner = key_owners.setdefault(key.hash, record.tenant)
+        if owner != record.tenant:
+            raise ValueError(f"its key {key.name} is also a key of {owner}")
+
+
+def _is_exported_expiry(expires: str | None) -> bool:
+    return expires is None or parse_expiry(expires) == expires
