@@ -14,9 +14,8 @@ from cachewall.audit.outcome import EXIT_STATUS, Audit, Outcome, audit_of
 from cachewall.audit.plan import Plan, Target
 from cachewall.audit.recorded import by_kind, read_trials
 from cachewall.audit.run import AuditRun, prepare_audit
-from cachewall.cli.output import print_json, print_line, print_table
+from cachewall.cli.output import print_json, print_line, print_note, print_table
 from cachewall.config.problems import UsageError
-from cachewall.reports.rows import printable
 
 _INTRUSIVE_CHECKS = ("canary", "boundary")
 _INTRUSIVE_WARNING = """The checks canary and boundary cancel requests and send over-long prompts. Both can trip
@@ -122,7 +121,7 @@ def _print_cost(run: AuditRun) -> None:
     line = f"Auditing {run.subject} will use about {total_tokens:,} tokens ({by_check})."
     if run.meter.budget_tokens:
         line += f" It stops at the budget of {run.meter.budget_tokens:,}."
-    print(printable(line), file=sys.stderr)
+    print_note(line)
 
 
 def _ask_for_consent(run: AuditRun) -> None:

@@ -1,8 +1,9 @@
 """The options of `cachewall audit`. They are apart from its work, which is slow to import."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -10,6 +11,7 @@ from cachewall.audit.plan import Api, Plan
 from cachewall.cli.audit_targets import AZURE_API_VERSION, checked_target, first_target
 from cachewall.config.problems import UsageError
 
+Parsed = TypeVar("Parsed")
 CheckName = Literal["canary", "neighbour", "timing", "boundary", "signals", "all"]
 
 _AZURE_WARM_SENDS = 3
@@ -138,14 +140,17 @@ def _public_prefix(check: CheckName, system: Path | None, tools: Path | None) ->
     if check in ("canary", "boundary"):
         raise UsageError("--system is for the checks neighbour, timing and signals")
     from cachewall.config.declared_text import parse_text, parse_tools
+
+    prefix = {"system": _parse_file(system, parse_text).value}
+    if tools is not None:
+        prefix["tools"] = _parse_file(tools, parse_tools).json
+    return prefix
+
+
+def _parse_file(path: Path, parse: Callable[[str], Parsed]) -> Parsed:
     from cachewall.config.document import read_text
 
-    path = system
     try:
-        prefix = {"system": parse_text(read_text(system)).value}
-        if tools is not None:
-            path = tools
-            prefix["tools"] = parse_tools(read_text(tools)).json
+        return parse(read_text(path))
     except ValueError as error:
         raise UsageError(f"the file {path} {error}") from None
-    return prefix

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cachewall.calls.size import load_tokenizers
 from cachewall.cli.output import print_json, print_line, print_table
@@ -12,6 +12,7 @@ from cachewall.config.load import Config, load_config
 from cachewall.config.policy import ManagedPolicy, Policy
 from cachewall.config.problems import ConfigError, UsageError, suggest
 from cachewall.config.warnings import tenant_warnings
+from cachewall.dialects.json_values import Json
 from cachewall.isolation.report import report_of
 from cachewall.probes.costs import DayOfProbes, day_of_probes
 from cachewall.probes.prober import Prober
@@ -22,8 +23,6 @@ from cachewall.state.store import StoreDownError
 _ROTATION_WARNING = (
     "a new secret changes every marker, which breaks signed thinking blocks in conversations begun before it"
 )
-
-Json = dict[str, Any]
 
 
 class _Report(NamedTuple):

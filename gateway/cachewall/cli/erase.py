@@ -5,7 +5,6 @@ import secrets
 import time
 from itertools import product
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 import uvloop
@@ -100,12 +99,16 @@ async def _erase_everywhere(config: Config, tenant: str, *, removed: bool) -> tu
 def _with_objects(erasures: list[ErasedReplica], objects: ErasedObjects) -> list[ErasedReplica]:
     """Add to each replica's row what became of the tenant's files and batches there."""
     rows = {erasure.replica: erasure for erasure in erasures}
-    for name in [*(objects.deleted + objects.cancelled), *objects.failures]:
-        earlier = next((each.detail for each in erasures if each.replica == name), "")
-        details = [earlier, f"files and batches deleted: {objects.deleted[name]}", objects.failures.get(name)]
+    cache_details = {erasure.replica: erasure.detail for erasure in erasures}
+    for name in [*objects.deleted, *objects.cancelled, *objects.failures]:
+        details = [
+            cache_details.get(name),
+            f"files and batches deleted: {objects.deleted[name]}",
+            objects.failures.get(name),
+        ]
         if objects.cancelled[name]:
             details.append(f"batches cancelled, which a gateway deletes when they end: {objects.cancelled[name]}")
-        result: Literal["failed", "unsupported"] = "failed" if name in objects.failures else "unsupported"
+        result = "failed" if name in objects.failures else "unsupported"
         rows[name] = ErasedReplica(name, result, detail="; ".join(filter(None, details)))
     return list(rows.values())
 

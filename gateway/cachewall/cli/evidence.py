@@ -2,18 +2,16 @@
 
 import asyncio
 from pathlib import Path
-from typing import Any
 
 from cachewall.calls.size import load_tokenizers
 from cachewall.cli.output import print_json, print_line
 from cachewall.cli.session import idle_gateway, load_managed_tenants, read_proven_engines
 from cachewall.config.load import Config, load_valid_part
 from cachewall.config.problems import ConfigError, UsageError
+from cachewall.dialects.json_values import Json
 from cachewall.reports.evidence import gather_evidence
 from cachewall.reports.evidence_text import render_evidence
 from cachewall.reports.times import Window
-
-Json = dict[str, Any]
 
 
 def run_evidence(path: Path, tenant: str, window: Window, html_path: Path | None, *, as_json: bool) -> None:

@@ -2,24 +2,21 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import aclosing
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 from cachewall.cli.output import print_json, print_line, print_table
 from cachewall.config.load import load_settings
 from cachewall.config.settings import Prices, Settings
+from cachewall.dialects.json_values import Json
 from cachewall.isolation.openings import LEAST_TENANTS, CommonPrefix, common_prefixes
 from cachewall.reports.times import Window
 from cachewall.state.exposure import HitTotals, read_openings, read_totals
 from cachewall.state.records import Counts, day_of
-from cachewall.state.state import open_store
+from cachewall.state.state import connected_store
 
 _MAX_PREFIXES = 20
 _NAMED_TENANTS = 3
-
-Json = dict[str, Any]
 
 
 def run_exposure(path: Path, window: Window, *, as_json: bool) -> None:
@@ -35,8 +32,7 @@ def run_exposure(path: Path, window: Window, *, as_json: bool) -> None:
 
 
 async def _read_models(settings: Settings, first_day: str, last_day: str) -> list[Json]:
-    async with aclosing(open_store(settings)) as store:
-        await store.connect()
+    async with connected_store(settings) as store:
         usage = await store.usage(first_day, last_day)
         totals = await read_totals(store, first_day, last_day)
         openings = await read_openings(store, first_day)

@@ -1,17 +1,24 @@
 """`cachewall incidents`, `acknowledge` and `resolve`."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from cachewall.cli.output import Format, print_line, print_rows
-from cachewall.cli.session import operator_name, with_probe_results
+from cachewall.cli.session import operator_name
 from cachewall.config.load import load_settings
 from cachewall.config.problems import UsageError, quoted, suggest
+from cachewall.config.settings import Settings
+from cachewall.dialects.json_values import Json
 from cachewall.probes.handling import RefusedError
-from cachewall.reports.incidents import COLUMNS, STATES, Json, describe_incident
+from cachewall.reports.incidents import COLUMNS, STATES, describe_incident
 from cachewall.reports.times import Window, iso
 from cachewall.state.incidents import Incident
 from cachewall.state.probe_results import ProbeResults
+from cachewall.state.state import State
+
+Result = TypeVar("Result")
 
 _MAX_REQUEST_IDS_SHOWN = 5
 
@@ -28,7 +35,7 @@ def list_incidents(path: Path, window: Window, state: str | None, output: Format
             if incident.last_time >= window.since and incident.time <= window.until
         ]
 
-    incidents = [each for each in with_probe_results(load_settings(path), read) if state in (None, each["state"])]
+    incidents = [each for each in _with_probe_results(load_settings(path), read) if state in (None, each["state"])]
     if output != "table":
         print_rows("incidents", COLUMNS, [_row_of(incident, output) for incident in incidents], output)
     elif incidents:
@@ -55,7 +62,18 @@ def update_incidents(
                 raise UsageError(error.message) from None
             print_line(f"The incident {incident.id} is {incidents.state_of(incident)}.")
 
-    with_probe_results(load_settings(path), update_all)
+    _with_probe_results(load_settings(path), update_all)
+
+
+def _with_probe_results(settings: Settings, change: Callable[[ProbeResults], Result]) -> Result:
+    """Read the store, call `change`, and write back what it has changed."""
+
+    async def visit() -> Result:
+        state = State(settings)
+        async with state.visiting():
+            return change(state.probe_results)
+
+    return asyncio.run(visit())
 
 
 def _row_of(incident: Json, output: Format) -> list[object]:

@@ -12,10 +12,10 @@ from cachewall.tenants.keys import hash_key, new_key
 
 CONFIG_NAME = "cachewall.yaml"
 ADMIN_TOKEN_NAME = "admin.token"
-
-_TENANT_PROFILES = {"acme": "standard", "globex": "strict"}
 PUBLIC_MODE = 0o644
 PRIVATE_MODE = 0o600
+
+_TENANT_PROFILES = {"acme": "standard", "globex": "strict"}
 
 
 def key_file(folder: Path, tenant: str) -> Path:

@@ -45,9 +45,14 @@ def print_line(text: str) -> None:
     print(printable(text))
 
 
+def print_note(text: str) -> None:
+    """Print such a line on standard error, at once, where it does not mix with a command's result."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def print_error(message: str) -> None:
     """Print an error message on standard error."""
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print_note(f"error: {message}")
 
 
 def print_json(value: object) -> None:

@@ -1,27 +1,19 @@
 """`cachewall probe`: running every probe now, and printing the results."""
 
-import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
 
 import uvloop
 
-from cachewall.cli.output import print_json, print_line, print_table
+from cachewall.cli.output import print_json, print_line, print_note, print_table
 from cachewall.cli.session import idle_gateway, operator_name
 from cachewall.config.load import Config, load_config
 from cachewall.probes.handling import note_probe
 from cachewall.probes.on_demand import Results, Row, probe_everything
 from cachewall.probes.prober import Prober
 from cachewall.probes.webhook import deliver_incidents
-from cachewall.reports.rows import printable
 from cachewall.telemetry.logs import configure_logging
-
-_SUMMARY_BY_STATUS = {
-    0: "Nothing was found.",
-    1: "There are findings.",
-    3: "Some things could not be tested. What is unproven stays held.",
-}
 
 
 def run_probe(path: Path, *, as_json: bool, intrusive: bool) -> int:
@@ -40,7 +32,7 @@ async def _probe(config: Config, *, intrusive: bool) -> Results:
     started = time.monotonic()
 
     def print_progress(line: str) -> None:
-        print(printable(f"[{time.monotonic() - started:4.0f} s] {line}"), file=sys.stderr, flush=True)
+        print_note(f"[{time.monotonic() - started:4.0f} s] {line}")
 
     async with idle_gateway(config) as gateway:
         results = await probe_everything(Prober(gateway), print_progress, intrusive=intrusive)
@@ -61,7 +53,7 @@ def _print_results(results: Results) -> None:
         print_line(f"hold on {curve['model']}, {curve['work']}: {_format_deadlines(curve['points'])}")
     for finding in results.findings:
         print_line(f"finding on {finding['replica']}: {finding['detail']}. Fix: {finding['fix']}")
-    print(_SUMMARY_BY_STATUS[results.status])
+    print("There are findings." if results.findings else results.summary)
 
 
 def _about_same_target(rows: list[Row], capacity: Row) -> list[Row]:

@@ -1,13 +1,11 @@
 """What the commands need of a gateway that serves nobody: its store, its managed tenants, and its view of routes."""
 
-import asyncio
 import getpass
 import os
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from cachewall.cli.moved_backend import with_moved_backend
 from cachewall.config.load import Config
@@ -15,7 +13,6 @@ from cachewall.config.settings import Settings
 from cachewall.isolation.route_statuses import split_proof_key
 from cachewall.probes.prober import Prober
 from cachewall.proxy.gateway import Gateway
-from cachewall.state.probe_results import ProbeResults
 from cachewall.state.sqlite_file import FILE_NAME
 from cachewall.state.state import State
 from cachewall.telemetry.telemetry import Telemetry
@@ -23,8 +20,6 @@ from cachewall.tenants.managed.merging import TenantMerger
 from cachewall.tenants.snapshot import ConfigSnapshot
 from cachewall.upstreams.client import UpstreamClient
 from cachewall.upstreams.llhttp_transport import LlhttpTransport
-
-Result = TypeVar("Result")
 
 _READING_WAIT_S = 3
 
@@ -48,17 +43,6 @@ async def idle_gateway(config: Config, *, with_state: bool = True) -> AsyncItera
             stack.push_async_callback(state.store.aclose)
         stack.push_async_callback(gateway.isolation.engines.aclose)
         yield gateway
-
-
-def with_probe_results(settings: Settings, change: Callable[[ProbeResults], Result]) -> Result:
-    """Read the store, call `change`, and write back what it has changed."""
-
-    async def visit() -> Result:
-        state = State(settings)
-        async with state.visiting():
-            return change(state.probe_results)
-
-    return asyncio.run(visit())
 
 
 async def load_managed_tenants(gateway: Gateway) -> None:

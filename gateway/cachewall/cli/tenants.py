@@ -3,8 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import yaml
 
 from cachewall.cli.init import PRIVATE_MODE, create_file
-from cachewall.cli.output import Format, print_json, print_line, print_rows
+from cachewall.cli.output import Format, print_json, print_line, print_note, print_rows
 from cachewall.cli.session import operator_name
 from cachewall.config.document import Document, decode_text, parse_document
 from cachewall.config.json_document import parse_json_document
@@ -21,9 +20,8 @@ from cachewall.config.policy import ManagedPolicy
 from cachewall.config.problems import UsageError
 from cachewall.config.reader import read_as
 from cachewall.config.scanner import read_content
-from cachewall.reports.rows import printable
 from cachewall.reports.tenants import changes_table, keys_table, own_policy, tenant_names, tenants_table
-from cachewall.state.state import durability_warnings, open_store
+from cachewall.state.state import connected_store, durability_warnings
 from cachewall.state.store import Store
 from cachewall.state.tenant_copy import TenantCopy
 from cachewall.state.tenant_records import TenantRecord
@@ -33,7 +31,7 @@ from cachewall.tenants.managed.stored_policy import shown_file_policy, shown_pol
 from cachewall.tenants.managed.transfer import export_tenants, import_tenants
 
 
-class Visit(NamedTuple):
+class StoredTenants(NamedTuple):
     """An open store, and the tenants as they were when it was opened."""
 
     store: Store
@@ -42,18 +40,15 @@ class Visit(NamedTuple):
     editor: TenantEditor
 
 
-Action = Callable[[Visit], Awaitable[None]]
+Action = Callable[[StoredTenants], Awaitable[None]]
 
 
-@asynccontextmanager
-async def visiting_tenants(file_config: Config) -> AsyncIterator[Visit]:
-    """Open the store, and read the managed tenants. Raises `StoreError`."""
-    async with aclosing(open_store(file_config.settings)) as store:
-        await store.connect()
-        copy = TenantCopy(store)
-        await copy.sync()
-        config = TenantMerger().merge(file_config, copy.current)
-        yield Visit(store, config, copy, TenantEditor(store, lambda: config))
+async def read_tenants(store: Store, file_config: Config) -> StoredTenants:
+    """Read the managed tenants from an open store. Raises `StoreError`."""
+    copy = TenantCopy(store)
+    await copy.sync()
+    config = TenantMerger().merge(file_config, copy.current)
+    return StoredTenants(store, config, copy, TenantEditor(store, lambda: config))
 
 
 def add_tenant(
@@ -71,9 +66,9 @@ def add_tenant(
         if record and not replacing:
             raise UsageError(f"the tenant {tenant} exists already; give --replace to change its policy")
 
-    async def action(visit: Visit) -> None:
+    async def action(tenants: StoredTenants) -> None:
         names_enabled = document.deepest_node(("enabled",)) is not document.root
-        saved = await visit.editor.put(
+        saved = await tenants.editor.put(
             tenant, document, operator_name(), precondition, stays_disabled=not names_enabled
         )
         if saved.is_new:
@@ -87,8 +82,8 @@ def add_tenant(
 def set_enabled(path: Path, tenant: str, *, enabled: bool) -> None:
     """Enable or disable a tenant."""
 
-    async def action(visit: Visit) -> None:
-        await visit.editor.set_enabled(tenant, operator_name(), enabled=enabled)
+    async def action(tenants: StoredTenants) -> None:
+        await tenants.editor.set_enabled(tenant, operator_name(), enabled=enabled)
         print(f"{'Enabled' if enabled else 'Disabled'} {tenant}.")
 
     _run(path, action, writes=True)
@@ -97,8 +92,8 @@ def set_enabled(path: Path, tenant: str, *, enabled: bool) -> None:
 def remove_tenant(path: Path, tenant: str) -> None:
     """Remove a tenant."""
 
-    async def action(visit: Visit) -> None:
-        await visit.editor.remove(tenant, operator_name())
+    async def action(tenants: StoredTenants) -> None:
+        await tenants.editor.remove(tenant, operator_name())
         print(f"Removed {tenant}. To zero its cache in the bundled backend: cachewall erase {tenant} --removed")
 
     _run(path, action, writes=True)
@@ -107,8 +102,8 @@ def remove_tenant(path: Path, tenant: str) -> None:
 def list_tenants(path: Path, output: Format) -> None:
     """Print a row for each tenant."""
 
-    async def action(visit: Visit) -> None:
-        print_rows(*tenants_table(visit.config, tenant_names(visit.config)), output)
+    async def action(tenants: StoredTenants) -> None:
+        print_rows(*tenants_table(tenants.config, tenant_names(tenants.config)), output)
 
     _run(path, action)
 
@@ -116,9 +111,9 @@ def list_tenants(path: Path, output: Format) -> None:
 def show_tenant(path: Path, tenant: str, *, as_json: bool) -> None:
     """Print a tenant's policy, in the form that `add --policy` reads."""
 
-    async def action(visit: Visit) -> None:
-        policy = own_policy(visit.config, tenant)
-        record = visit.copy.records.get(tenant)
+    async def action(tenants: StoredTenants) -> None:
+        policy = own_policy(tenants.config, tenant)
+        record = tenants.copy.records.get(tenant)
         shown = shown_policy(record) if isinstance(policy, ManagedPolicy) and record else shown_file_policy(policy)
         if as_json:
             print_json(shown)
@@ -131,8 +126,8 @@ def show_tenant(path: Path, tenant: str, *, as_json: bool) -> None:
 def list_changes(path: Path, tenant: str | None, output: Format) -> None:
     """Print the log of changes."""
 
-    async def action(visit: Visit) -> None:
-        print_rows(*await changes_table(visit.store, tenant), output)
+    async def action(tenants: StoredTenants) -> None:
+        print_rows(*await changes_table(tenants.store, tenant), output)
 
     _run(path, action)
 
@@ -140,8 +135,8 @@ def list_changes(path: Path, tenant: str | None, output: Format) -> None:
 def run_export(path: Path, target: Path | None) -> None:
     """Write all managed tenants to a new file that only its owner can read, or else to standard output."""
 
-    async def action(visit: Visit) -> None:
-        text = export_tenants(visit.copy.records.values()).decode()
+    async def action(tenants: StoredTenants) -> None:
+        text = export_tenants(tenants.copy.records.values()).decode()
         if target is None:
             sys.stdout.write(text)
             return
@@ -163,8 +158,10 @@ def run_import(path: Path, source: Path, *, replacing: bool) -> None:
     except ValueError as error:
         raise UsageError(f"{source} {error}") from None
 
-    async def action(visit: Visit) -> None:
-        count = await import_tenants(visit.store, visit.config, str(source), text, operator_name(), replace=replacing)
+    async def action(tenants: StoredTenants) -> None:
+        count = await import_tenants(
+            tenants.store, tenants.config, str(source), text, operator_name(), replace=replacing
+        )
         print(f"Tenants imported: {count}.")
 
     _run(path, action, writes=True)
@@ -174,8 +171,8 @@ def add_key(path: Path, tenant: str, name: str, expires: str | None, *, as_json:
     """Make a key, and print it this once."""
     wanted = read_as(NewKey, _document_of({"name": name, "expires": expires}), defaults={})
 
-    async def action(visit: Visit) -> None:
-        key = await visit.editor.add_key(tenant, wanted, operator_name())
+    async def action(tenants: StoredTenants) -> None:
+        key = await tenants.editor.add_key(tenant, wanted, operator_name())
         if as_json:
             print_json({"key": key, "name": wanted.name, "expires": wanted.expires})
             return
@@ -189,8 +186,8 @@ def add_key(path: Path, tenant: str, name: str, expires: str | None, *, as_json:
 def list_keys(path: Path, tenant: str, output: Format) -> None:
     """Print a row for each of a tenant's keys."""
 
-    async def action(visit: Visit) -> None:
-        print_rows(*await keys_table(visit.store, own_policy(visit.config, tenant), visit.copy.records), output)
+    async def action(tenants: StoredTenants) -> None:
+        print_rows(*await keys_table(tenants.store, own_policy(tenants.config, tenant), tenants.copy.records), output)
 
     _run(path, action)
 
@@ -198,8 +195,8 @@ def list_keys(path: Path, tenant: str, output: Format) -> None:
 def revoke_key(path: Path, tenant: str, name: str) -> None:
     """Revoke a key."""
 
-    async def action(visit: Visit) -> None:
-        await visit.editor.revoke_key(tenant, name, operator_name())
+    async def action(tenants: StoredTenants) -> None:
+        await tenants.editor.revoke_key(tenant, name, operator_name())
         print(f"Revoked the key {name} of {tenant}.")
 
     _run(path, action, writes=True)
@@ -213,12 +210,13 @@ def _run(path: Path, action: Action, *, writes: bool = False) -> None:
     """Run an action, and then warn of what is wrong beside it. A broken policy file does not keep it from running."""
 
     async def run(file_config: Config) -> None:
-        async with visiting_tenants(file_config) as visit:
+        async with connected_store(file_config.settings) as store:
+            tenants = await read_tenants(store, file_config)
             warnings = [str(each.problem) for each in file_config.problems]
             if writes:
-                warnings += await durability_warnings(visit.store)
-            await action(visit)
+                warnings += await durability_warnings(tenants.store)
+            await action(tenants)
             for warning in warnings:
-                print(f"warning: {printable(warning)}", file=sys.stderr)
+                print_note(f"warning: {warning}")
 
     asyncio.run(run(load_valid_part(path)))

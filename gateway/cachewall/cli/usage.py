@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import aclosing
 from functools import reduce
 from pathlib import Path
 
@@ -20,7 +19,8 @@ from cachewall.reports.usage import (
     usage_table,
 )
 from cachewall.state.records import Counts, RequestRecord
-from cachewall.state.state import open_store
+from cachewall.state.state import connected_store
+from cachewall.state.store import Store
 
 _DAY_S = 86400
 _TOKEN_AND_COST_COLUMNS = [name for name in COUNT_COLUMNS if not name.endswith("requests")]
@@ -55,22 +55,24 @@ def list_usage(path: Path, usage_filter: UsageFilter, by: Grouping | None, outpu
 
 def list_requests(path: Path, usage_filter: UsageFilter, output: Format) -> None:
     """Print a row for each request."""
-    records = asyncio.run(read_requests(load_settings(path), usage_filter.window))
+    records = asyncio.run(_read_requests(load_settings(path), usage_filter.window))
     rows = [_request_row(record) for record in records if usage_filter.matches(record)]
     print_rows("requests", _REQUEST_COLUMNS, rows, output)
 
 
-async def read_requests(settings: Settings, window: Window) -> list[RequestRecord]:
+async def kept_requests(store: Store, settings: Settings, window: Window) -> list[RequestRecord]:
     """Read the records of a window. Those older than the settings keep are left out, even if they are still stored."""
-    async with aclosing(open_store(settings)) as store:
-        await store.connect()
-        oldest = time.time() - settings.ledger.keep_requests_days * _DAY_S
-        return await store.requests(max(window.since, oldest), window.until)
+    oldest = time.time() - settings.ledger.keep_requests_days * _DAY_S
+    return await store.requests(max(window.since, oldest), window.until)
+
+
+async def _read_requests(settings: Settings, window: Window) -> list[RequestRecord]:
+    async with connected_store(settings) as store:
+        return await kept_requests(store, settings, window)
 
 
 async def _read_ledger(settings: Settings, usage_filter: UsageFilter, by: Grouping | None) -> LedgerPart:
-    async with aclosing(open_store(settings)) as store:
-        await store.connect()
+    async with connected_store(settings) as store:
         return await read_ledger(store, usage_filter, with_tallies=by is not None)
 
 

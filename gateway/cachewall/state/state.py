@@ -342,6 +342,14 @@ def open_store(settings: Settings) -> "SqliteStore | RedisStore":
     return redis.RedisStore(settings.state.value)
 
 
+@asynccontextmanager
+async def connected_store(settings: Settings) -> AsyncIterator[Store]:
+    """Open the store that the settings name for the length of the block. Raises `StoreError`."""
+    async with aclosing(open_store(settings)) as store:
+        await store.connect()
+        yield store
+
+
 async def durability_warnings(store: Store) -> list[str]:
     """Warn if the store could lose changes to managed tenants that it has acknowledged."""
     if await store.keeps_every_write() is not False:
