@@ -37,7 +37,7 @@ async def deliver_incidents(probe_results: ProbeResults, transport: HttpxTranspo
         event_type = "incident"
         if isinstance(event, Step):
             event_type = "incident_update"
-            data["update"] = {"time": event.time, "who": event.who, "what": event.what, "state": event.state}
+            data["update"] = event.as_json()
         if await _post(transport, webhook, event_type, event.id, data):
             next_at = None
         else:

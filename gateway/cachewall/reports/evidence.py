@@ -7,12 +7,12 @@ replicas numbers.
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from cachewall.config.load import Config
 from cachewall.config.policy import DefaultPolicy, Policy
 from cachewall.config.problems import UsageError
 from cachewall.config.values import is_name
+from cachewall.dialects.json_values import Json
 from cachewall.isolation.report import report_of
 from cachewall.isolation.route_statuses import split_proof_key
 from cachewall.isolation.status import PROTECTIONS
@@ -27,8 +27,6 @@ from cachewall.tenants.authenticator import default_policy_of
 from cachewall.tenants.claims import may_name
 from cachewall.tenants.managed.editor import has_file, no_such_tenant
 from cachewall.upstreams.routes import Route
-
-Json = dict[str, Any]
 
 _DAY_S = 86400
 _NOT_RECORDED = "not_recorded"

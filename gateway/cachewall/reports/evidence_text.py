@@ -1,14 +1,11 @@
 """The wording of a tenant's evidence, and the page that shows it. The reader is that tenant, not the operator."""
 
-from typing import Any
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cachewall.config.policy import Policy
+from cachewall.dialects.json_values import Json
 from cachewall.state.records import KEEP_TALLIES_DAYS
 from cachewall.upstreams.routes import Route
-
-Json = dict[str, Any]
 
 _INCIDENTS_BY_ROLE = {
     ("foreign_canary", "receiver"): "A reply to you held a canary of another partition. The gateway stopped it.",

@@ -4,15 +4,13 @@ import shlex
 import sys
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from cachewall.dialects.json_values import Json
 from cachewall.probes.handling import RETESTED_KINDS
 from cachewall.state.incidents import LEAK_KINDS, QUARANTINE_KINDS, Incident
 from cachewall.state.probe_results import ProbeResults
-
-Json = dict[str, Any]
 
 STATES = ("open", "acknowledged", "resolved")
 COLUMNS = (*Incident.__struct_fields__, "state", "next_step", "steps")
@@ -51,10 +49,7 @@ def describe_incident(
             is_quarantined=incident.replica in probe_results.quarantines,
             is_gone=replicas is not None and incident.replica not in replicas,
         )
-    steps = [
-        {"time": step.time, "who": step.who, "what": step.what, "state": step.state}
-        for step in probe_results.incidents.steps_of(incident)
-    ]
+    steps = [step.as_json() for step in probe_results.incidents.steps_of(incident)]
     detail = incident.detail.removesuffix("; the replica is quarantined")  # An earlier release stored these words.
     return msgspec.structs.asdict(incident) | {
         "detail": detail,
@@ -68,10 +63,10 @@ def describe_incident(
 def by_urgency(probe_results: ProbeResults) -> list[Incident]:
     """List all incidents: first the leaks that are not resolved, then by state, and the newest first."""
 
-    def rank(incident: Incident) -> tuple[bool, bool, int]:
+    def rank(incident: Incident) -> tuple[bool, int]:
         state = probe_results.incidents.state_of(incident)
-        is_resolved = state == "resolved"
-        return is_resolved, is_resolved or incident.kind not in LEAK_KINDS, STATES.index(state)
+        is_unresolved_leak = incident.kind in LEAK_KINDS and state != "resolved"
+        return not is_unresolved_leak, STATES.index(state)
 
     return sorted(probe_results.incidents.newest_first(), key=rank)
 

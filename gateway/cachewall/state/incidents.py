@@ -66,6 +66,10 @@ class Step(Struct, frozen=True, kw_only=True):
     state: IncidentState | None = None  # that it put the incident in
     last_time: float = 0  # the incident's, as it was then
 
+    def as_json(self) -> dict[str, object]:
+        """Return the step as the commands, the API and the webhook show it."""
+        return {"time": self.time, "who": self.who, "what": self.what, "state": self.state}
+
 
 class Incidents:
     """Records incidents and what is done about them, and merges repeats of the same fault."""
@@ -101,12 +105,12 @@ class Incidents:
             return "resolved"
         if incident.kind == "boundary" and not self._is_capped(incident.replica):
             return "resolved"
-        for step in reversed(self.steps_of(incident)):
-            if step.state == "resolved" and incident.last_time > step.last_time:
-                return "open"
-            if step.state:
-                return step.state
-        return "open"
+        step = self._deciding_step(incident)
+        if step is None or step.state is None:
+            return "open"
+        if step.state == "resolved" and incident.last_time > step.last_time:
+            return "open"
+        return step.state
 
     def unresolved(self, replica: str | None = None) -> list[Incident]:
         """List the incidents that are not resolved, of one replica or of all, newest first."""
@@ -114,7 +118,7 @@ class Incidents:
         return [incident for incident in incidents if self.state_of(incident) != "resolved"]
 
     def close_ended_quarantines(self, replica: str) -> None:
-        """Record the end of those that have none on record, so that the next quarantine does not open them."""
+        """Resolve the incidents of a replica's past quarantines, so that its next one does not open them again."""
         if replica in self._quarantines:
             return
         for incident in self.newest_first():
@@ -123,10 +127,9 @@ class Incidents:
 
     def add_step(self, incident: Incident, who: str, what: str, state: IncidentState | None = None) -> None:
         """Record and log what has been done about an incident."""
-        steps = self.steps_of(incident)
-        deciding = [step for step in steps if step.state][-1:]
-        for old_step in steps[: -(_MAX_STEPS - 1)]:
-            if old_step not in deciding:
+        deciding_step = self._deciding_step(incident)
+        for old_step in self.steps_of(incident)[: -(_MAX_STEPS - 1)]:
+            if old_step != deciding_step:
                 self.steps.delete(old_step.id)
         step = Step(
             id=secrets.token_hex(8),
@@ -203,9 +206,16 @@ class Incidents:
         self.collection.put(incident_id, incident)
         return incident
 
+    def _deciding_step(self, incident: Incident) -> Step | None:
+        """Return the latest step that put an incident in a state."""
+        for step in reversed(self.steps_of(incident)):
+            if step.state:
+                return step
+        return None
+
     def _was_resolved(self, incident: Incident) -> bool:
-        states = [step.state for step in self.steps_of(incident) if step.state]
-        return states[-1:] == ["resolved"]
+        step = self._deciding_step(incident)
+        return step is not None and step.state == "resolved"
 
     def _supersede_earlier(self, incident: Incident, fault: tuple[object, ...]) -> None:
         """Let a fault that lasts have one incident that is not resolved, and not one for each day."""
