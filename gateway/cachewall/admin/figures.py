@@ -26,15 +26,17 @@ class Figures:
     @cached_property
     def by_model(self) -> dict[str, Sums]:
         """Today's sums for each model. Requests that reached none are under an empty name."""
-        return self._read_shards({TOTALS_SHARD})[0].get(ALL_TENANTS, {})
+        by_tenant, _ = self._read_shards({TOTALS_SHARD}, [ALL_TENANTS])
+        return by_tenant.get(ALL_TENANTS, {})
 
     def of_tenants(self, tenants: Collection[str]) -> dict[str, dict[str, Sums] | None]:
         """Return today's sums of these tenants by model, with None where they are not known."""
         sums, partial_shards = self._read_shards(set(map(shard_of, tenants)), tenants)
-        return {
-            tenant: sums.get(tenant, {}) if self.is_known and shard_of(tenant) not in partial_shards else None
-            for tenant in tenants
-        }
+        by_tenant: dict[str, dict[str, Sums] | None] = dict.fromkeys(tenants)
+        for tenant in tenants:
+            if self.is_known and shard_of(tenant) not in partial_shards:
+                by_tenant[tenant] = sums.get(tenant, {})
+        return by_tenant
 
     def busiest_tenants(self, model: str, most: int) -> dict[str, Sums]:
         """Return today's sums on a model of the tenants with the most requests."""
@@ -71,14 +73,14 @@ class Figures:
         since = time.time() - 60 * RECENT_MINUTES
         return total(sums for start, sums in self.minutes.get(model, {}).items() if start > since)
 
-    def _read_shards(self, numbers: set[int], only: Collection[str] = (ALL_TENANTS,)) -> tuple[SumsByTenant, set[int]]:
+    def _read_shards(self, numbers: set[int], tenants: Collection[str]) -> tuple[SumsByTenant, set[int]]:
         """Return the sums of some tenants in these shards, and the numbers of the shards that are not whole."""
         by_tenant: SumsByTenant = {}
         partial_shards = set()
         for number, shard in self._stored.todays_shards(numbers):
             if shard.is_partial:
                 partial_shards.add(number)
-            for tenant in shard.tenants.keys() & only:
+            for tenant in shard.tenants.keys() & tenants:
                 for model, sums in shard.tenants[tenant].items():
                     by_tenant.setdefault(tenant, {}).setdefault(model, Sums()).add(sums)
         return by_tenant, partial_shards

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from cachewall.admin.figures import RECENT_MINUTES, Figures
 from cachewall.admin.replicas import is_failing
-from cachewall.admin.tenants import Json
+from cachewall.dialects.json_values import Json
 from cachewall.proxy.gateway import Gateway
 from cachewall.state.incidents import LEAK_KINDS
 
@@ -28,7 +28,7 @@ def findings_of(gateway: Gateway, levels: dict[str, int], replicas: list[Json], 
     """List what is wrong, worst first. If nothing is, the one finding says that."""
     findings = [
         *leaks_in(gateway, replicas),
-        *_bad(gateway, levels, figures),
+        *_faults(gateway, levels, figures),
         *_warnings(gateway, levels, replicas, figures),
     ]
     if findings:
@@ -38,9 +38,9 @@ def findings_of(gateway: Gateway, levels: dict[str, int], replicas: list[Json], 
         return [Finding("warning", "No tenant can call yet", "tenants")]
     if levels["sharing"]:
         return [Finding("good", "Every tenant is apart, or shares only with its own group", "tenants")]
-    return [
-        Finding("good", f"All {tenants:,} tenants are apart" if tenants > 1 else "The one tenant is apart", "tenants")
-    ]
+    if tenants == 1:
+        return [Finding("good", "The one tenant is apart", "tenants")]
+    return [Finding("good", f"All {tenants:,} tenants are apart", "tenants")]
 
 
 def leaks_in(gateway: Gateway, replicas: list[Json]) -> Iterator[Finding]:
@@ -57,7 +57,7 @@ def leaks_in(gateway: Gateway, replicas: list[Json]) -> Iterator[Finding]:
         )
 
 
-def _bad(gateway: Gateway, levels: dict[str, int], figures: Figures) -> Iterator[Finding]:
+def _faults(gateway: Gateway, levels: dict[str, int], figures: Figures) -> Iterator[Finding]:
     if levels["exposed"]:
         yield Finding("bad", f"{_count(levels['exposed'], 'tenant')} exposed", "tenants?q=exposed")
     if gateway.state.failure or not gateway.state.ready:

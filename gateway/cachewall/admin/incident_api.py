@@ -1,7 +1,5 @@
 """The admin port's API for incidents and replicas. `openapi.py` describes it."""
 
-import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,24 +10,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from cachewall.admin.api import Handlers, author_of, body_of, json_response, with_api_errors
+from cachewall.admin.asked_probes import AskedProbeRunner
 from cachewall.admin.queries import allow_only, choice, whole_number
 from cachewall.config.json_document import parse_json_document
 from cachewall.config.problems import quoted
 from cachewall.config.reader import read_as
 from cachewall.probes import handling
-from cachewall.probes.on_demand import probe_everything
 from cachewall.probes.prober import Prober
 from cachewall.reports.incidents import STATES, by_urgency, describe_incident
 from cachewall.state.incidents import Incident
-from cachewall.state.probe_results import AskedProbe, ProbeResults
+from cachewall.state.probe_results import ProbeResults
 from cachewall.state.store import StoreError
-from cachewall.telemetry.logs import fields, log
-from cachewall.upstreams.tasks import BackgroundTasks
 from cachewall_wire.errors import ApiError, invalid
 
 Body = TypeVar("Body")
-
-PROBE_TIMEOUT_S = 1800
 
 _PAGE_SIZE = 100
 _MAX_NOTE_CHARACTERS = 500
@@ -58,7 +52,7 @@ class IncidentApi:
         self._gateway = prober.gateway
         self._results = prober.gateway.probe_results
         self._mirror = prober.gateway.state.mirror
-        self._probes = BackgroundTasks()
+        self._probes = AskedProbeRunner(prober)
         self._releasing: set[str] = set()
 
     def handlers(self) -> Handlers:
@@ -101,9 +95,10 @@ class IncidentApi:
         return json_response(self._describe(incident))
 
     async def _quarantine(self, request: Request) -> Response:
-        """It takes effect in this process even while the store is down."""
+        """Take a replica out of service. That holds in this process even while the store is down."""
         replica = self._replica_in(request)
-        handling.quarantine(self._results, replica, author_of(request), await _note_in(request) or "by the operator")
+        reason = await _note_in(request) or "by the operator"
+        handling.quarantine(self._results, replica, author_of(request), reason)
         await self._mirror.sync()
         return json_response({"replica": replica, "message": "The replica is in quarantine."})
 
@@ -134,35 +129,17 @@ class IncidentApi:
 
     async def _probe(self, request: Request) -> Response:
         await self._mirror.sync()
-        replica, who = self._replica_in(request), author_of(request)
-        if is_running(self._results.asked_probes.get(replica)):
-            raise handling.RefusedError(f"{replica} is being probed already.")
-        if self._probes.start(replica, partial(self._run_probes, replica, who)) is None:
-            raise handling.RefusedError(f"The last probe of {replica} has just failed; see the log.")
-        self._results.asked_probes.put(replica, AskedProbe(who, time.time(), "running"))
-        log.info("a probe was asked for", extra=fields(replica=replica, who=who))
+        replica = self._replica_in(request)
+        self._probes.start(replica, author_of(request))
         with suppress(StoreError):
             await self._mirror.sync()
         return json_response({"replica": replica, "message": "The probes have begun."}, 202)
 
-    async def _run_probes(self, replica: str, who: str) -> None:
-        outcome = AskedProbe(who, 0, "inconclusive", "It did not finish.")
-        try:
-            async with asyncio.timeout(PROBE_TIMEOUT_S):
-                results = await probe_everything(self._prober, lambda _: None, intrusive=False, replica=replica)
-            handling.note_probe(self._results, results, who)
-            if not results.capacity:
-                outcome = AskedProbe(who, 0, "inconclusive", "It has no model that a probe can try.")
-            elif results.findings:
-                outcome = AskedProbe(who, 0, "findings", results.summary)
-            else:
-                outcome = AskedProbe(who, 0, "inconclusive" if results.status else "clean", results.summary)
-        finally:
-            self._results.asked_probes.put(replica, AskedProbe(who, time.time(), outcome.result, outcome.summary))
-
     def _describe(self, incident: Incident) -> object:
-        replicas = {replica.name for replica in self._gateway.replica_pool}
-        return describe_incident(self._results, incident, self._gateway.snapshot.config.path, replicas)
+        return describe_incident(self._results, incident, self._gateway.snapshot.config.path, self._replica_names())
+
+    def _replica_names(self) -> set[str]:
+        return {replica.name for replica in self._gateway.replica_pool}
 
     def _incident_in(self, request: Request) -> Incident:
         incident = self._results.incidents.collection.get(request.path_params["id"])
@@ -172,15 +149,10 @@ class IncidentApi:
 
     def _replica_in(self, request: Request) -> str:
         name: str = request.path_params["replica"]
-        known = {replica.name for replica in self._gateway.replica_pool}
-        if name not in known and name not in self._results.quarantines and not self._results.caps_on(name):
+        is_known = name in self._replica_names() or name in self._results.quarantines or self._results.caps_on(name)
+        if not is_known:
             raise ApiError("not_found", f"There is no replica {quoted(name)}.")
         return name
-
-
-def is_running(probe: AskedProbe | None) -> bool:
-    """Return whether a probe may still be running. The process that ran it may have been killed."""
-    return probe is not None and probe.result == "running" and time.time() - probe.at < PROBE_TIMEOUT_S
 
 
 async def _read(schema: type[Body], request: Request) -> Body:

@@ -2,11 +2,11 @@
 
 import msgspec
 
+from cachewall.admin.asked_probes import latest_asked_probe
 from cachewall.admin.figures import Figures
-from cachewall.admin.incident_api import is_running
-from cachewall.admin.tenants import Json
+from cachewall.dialects.json_values import Json
+from cachewall.isolation.engines import replica_key
 from cachewall.proxy.gateway import Gateway
-from cachewall.state.probe_results import key_of
 from cachewall.telemetry.traffic import Sums
 from cachewall.upstreams.capacity import min_positive
 from cachewall.upstreams.replicas import Replica
@@ -22,7 +22,7 @@ def replica_rows(gateway: Gateway, figures: Figures) -> list[Json]:
     rows = {}
     for route in gateway.snapshot.all_routes:
         for replica in gateway.replica_pool.replicas(route):
-            key = key_of(replica.name, route.upstream_model)
+            key = replica_key(route, replica)
             if key not in rows:
                 rows[key] = _row(gateway, route, replica, key) | _state(gateway, route, replica, figures)
     return sorted(rows.values(), key=lambda row: (STATES.index(row["state"]), row["replica"]))
@@ -34,15 +34,18 @@ def is_failing(recent: Sums) -> bool:
 
 
 def _state(gateway: Gateway, route: Route, replica: Replica, figures: Figures) -> Json:
-    """A replica is healthy only if it passes a health check or has answered lately."""
+    """Return a replica's state and its recent attempts. It is healthy only by a health check or a recent answer."""
     recent = figures.recent_by_replica.get(replica.name, Sums())
-    state = "healthy" if route.kind.health_path or recent.requests > recent.failed else "unknown"
     if replica.name in gateway.probe_results.quarantines:
         state = "quarantined"
     elif not replica.healthy:
         state = "down"
     elif is_failing(recent):
         state = "failing"
+    elif route.kind.health_path or recent.requests > recent.failed:
+        state = "healthy"
+    else:
+        state = "unknown"
     counts = {"attempts": recent.requests, "failed": recent.failed, "last_error": recent.last_error or None}
     return {"state": state, "recent": counts if figures.is_known else None}
 
@@ -52,9 +55,6 @@ def _row(gateway: Gateway, route: Route, replica: Replica, key: str) -> Json:
     engines = gateway.isolation.engines
     readings = engines.readings(route, replica)
     advertised = [reading.advertised_tokens for reading in readings if reading.advertised_tokens]
-    asked = probe_results.asked_probes.get(replica.name)
-    if asked and asked.result == "running" and not is_running(asked):
-        asked = msgspec.structs.replace(asked, result="inconclusive", summary="It did not finish.")
     return {
         "replica": replica.name,
         "model": route.model,
@@ -67,5 +67,5 @@ def _row(gateway: Gateway, route: Route, replica: Replica, key: str) -> Json:
         "quarantine": msgspec.to_builtins(probe_results.quarantines.get(replica.name)),
         "canary": msgspec.to_builtins(probe_results.canaries.get(key)),
         "boundary": msgspec.to_builtins(probe_results.boundaries.get(key)),
-        "asked_probe": msgspec.to_builtins(asked),
+        "asked_probe": msgspec.to_builtins(latest_asked_probe(probe_results, replica.name)),
     }

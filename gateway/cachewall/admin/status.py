@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from cachewall.admin.headline import findings_of
 from cachewall.admin.replicas import replica_rows
-from cachewall.admin.tenants import Json, count_by_level, levels_by_model, model_reports, worst_levels
+from cachewall.admin.tenants import count_by_level, levels_by_model, model_reports, worst_levels
 from cachewall.admin.traffic import TrafficReport, read_figures
 from cachewall.config.policy import DefaultPolicy
+from cachewall.dialects.json_values import Json
 from cachewall.isolation.report import LEVELS, Level
 from cachewall.probes.budget import daily_tokens, spent_today
 from cachewall.proxy.gateway import Gateway

@@ -3,13 +3,12 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from cachewall.config.policy import Policy
+from cachewall.dialects.json_values import Json
 from cachewall.isolation.report import LEVELS, Level, level_of, report_of
 from cachewall.proxy.gateway import Gateway
 
-Json = dict[str, Any]
 GaugeReadings = list[tuple[float, dict[str, str]]]  # values with their labels
 
 _TENANTS_PER_LOOP_TURN = 200

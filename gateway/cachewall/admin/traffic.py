@@ -7,7 +7,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 from cachewall.admin.figures import Figures, total
-from cachewall.admin.tenants import Json
+from cachewall.dialects.json_values import Json
 from cachewall.isolation.route_statuses import split_proof_key
 from cachewall.proxy.gateway import Gateway
 from cachewall.reports.usage import in_currency
@@ -85,22 +85,23 @@ class TrafficReport:
     def history(self) -> dict[str, list[Json]]:
         """Return each model's requests, hit rate and holds, minute by minute."""
         return {
-            model: [
-                {
-                    "time": start,
-                    "requests": sums.requests,
-                    "failed": sums.failed,
-                    "hit_rate": _ratio(sums.cached_tokens, sums.prompt_tokens)
-                    if model in self._reporting_hits
-                    else None,
-                    "added_seconds": _ratio(sums.held_seconds, sums.held),
-                    "held": sums.held,
-                    "overruns": sums.overruns,
-                }
-                for start, sums in minutes.items()
-            ]
+            model: [self._minute_row(model, start, sums) for start, sums in minutes.items()]
             for model, minutes in self.figures.minutes.items()
             if model
+        }
+
+    def _minute_row(self, model: str, start: int, sums: Sums) -> Json:
+        hit_rate = None
+        if model in self._reporting_hits:
+            hit_rate = _ratio(sums.cached_tokens, sums.prompt_tokens)
+        return {
+            "time": start,
+            "requests": sums.requests,
+            "failed": sums.failed,
+            "hit_rate": hit_rate,
+            "added_seconds": _ratio(sums.held_seconds, sums.held),
+            "held": sums.held,
+            "overruns": sums.overruns,
         }
 
     def _saved(self, tokens_by_model: Mapping[str, int]) -> Decimal | None:

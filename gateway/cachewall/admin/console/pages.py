@@ -12,8 +12,9 @@ from starlette.datastructures import QueryParams
 
 from cachewall.admin.headline import leaks_in
 from cachewall.admin.status import PAGE_SIZE, Status
-from cachewall.admin.tenants import Json, count_by_level, model_reports, worst_level
+from cachewall.admin.tenants import count_by_level, model_reports, worst_level
 from cachewall.config.policy import DefaultPolicy, Policy
+from cachewall.dialects.json_values import Json
 from cachewall.isolation.report import report_of
 from cachewall.isolation.route_statuses import split_proof_key
 from cachewall.reports.incidents import STATES, by_urgency, command_line
@@ -68,7 +69,7 @@ async def _overview(status: Status, query: QueryParams) -> View:
         "config_problems": status.config_problems(),
         "incidents": status.describe(unresolved[:_OVERVIEW_ROWS]),
         "incident_count": len(unresolved),
-        "replica_states": Counter({row["replica"]: row["state"] for row in reversed(status.replicas)}.values()),
+        "replica_states": _count_replicas_by_state(status),
         "traffic": traffic.row(traffic.figures.by_model),
         "savings": traffic.savings(),
         "probe_tokens": sum(budget["spent_today"] for budget in status.probe_budgets().values()),
@@ -268,6 +269,12 @@ def _model_row(status: Status, name: str) -> Json:
     }
 
 
+def _count_replicas_by_state(status: Status) -> Counter[str]:
+    """Count the replicas in each state. One with several rows counts by the first, which is its worst."""
+    state_by_replica = {row["replica"]: row["state"] for row in reversed(status.replicas)}
+    return Counter(state_by_replica.values())
+
+
 def _replica_controls(status: Status, name: str) -> Json | None:
     """Return what the buttons for a replica need. One that is no longer configured can still be released."""
     results = status.gateway.probe_results
@@ -275,9 +282,15 @@ def _replica_controls(status: Status, name: str) -> Json | None:
     quarantine, caps = results.quarantines.get(name), results.caps_on(name)
     if not (rows or quarantine or caps):
         return None
+    if rows:
+        state = rows[0]["state"]
+    elif quarantine:
+        state = "quarantined"
+    else:
+        state = "unknown"
     return {
         "name": name,
-        "state": rows[0]["state"] if rows else "quarantined" if quarantine else "unknown",
+        "state": state,
         "quarantine": quarantine,
         "cap_tokens": min(caps.values(), default=None),
         "asked_probe": rows[0]["asked_probe"] if rows else None,
@@ -296,8 +309,7 @@ async def _spent(status: Status, tenant: str) -> dict[str, Decimal | int] | None
     spent: dict[str, Decimal | int] = {}
     for period, first_day in (("day", today), ("month", days[0])):
         nanos = sum(tally.budget_nanos for key, tally in tallies.items() if key.by == "key" and key.day >= first_day)
+        tokens = sum(counts.quota_tokens for key, counts in usage.items() if key.day >= first_day)
         spent[f"cost_per_{period}"] = in_currency(nanos)
-        spent[f"tokens_per_{period}"] = sum(
-            counts.quota_tokens for key, counts in usage.items() if key.day >= first_day
-        )
+        spent[f"tokens_per_{period}"] = tokens
     return spent

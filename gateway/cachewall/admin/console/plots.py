@@ -4,7 +4,7 @@ import math
 import time
 from typing import NamedTuple
 
-from cachewall.admin.tenants import Json
+from cachewall.dialects.json_values import Json
 
 Point = tuple[float, float]  # in the SVG's own units
 
