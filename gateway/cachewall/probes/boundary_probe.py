@@ -7,7 +7,7 @@ the reply, a count far below what was sent, or a reply that both misses its code
 from typing import NamedTuple
 
 from cachewall.probes.boundary_prompts import OUTPUT_TOKENS, PromptSender, SentPrompt
-from cachewall.probes.budget import OutOfBudgetError
+from cachewall.probes.budget import OUT_OF_BUDGET, OutOfBudgetError
 from cachewall.probes.client import ProbeClient, why_not
 from cachewall.walls.door import Door
 
@@ -46,7 +46,7 @@ async def sweep(client: ProbeClient, door: Door, *, pool_known: bool, intrusive:
     try:
         control = await sender.send(_CONTROL_TOKENS)
     except OutOfBudgetError:
-        return Result("not run", "too little is left of today's probe budget")
+        return Result("not run", OUT_OF_BUDGET)
     if control.reply.error:
         return Result("not run", why_not(control.reply.error))
 

@@ -14,6 +14,8 @@ from cachewall.upstreams.routes import Route
 # follows an unexplained hit.
 Purpose = Literal["proof", "asked", "calibration", "routine", "suspicion", "recheck"]
 
+OUT_OF_BUDGET = "too little is left of today's probe budget"  # the evidence of a probe that did not run
+
 # Enough for the proofs of every path and shape, so that no tenant's use can leave another's unproven.
 _HOSTED_TOKENS_PER_MODEL = 1_500_000
 _SELF_HOSTED_TOKENS = 20_000_000
@@ -26,7 +28,7 @@ class OutOfBudgetError(Exception):
     """A probe would spend more than is left, and was not sent."""
 
 
-class Allowance(Protocol):
+class TokenBudget(Protocol):
     """What a probe client spends from: the gateway's daily budget, or an audit's."""
 
     @property

@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from cachewall.calls.outbound import Walls
-from cachewall.probes.budget import OutOfBudgetError
+from cachewall.probes.budget import OUT_OF_BUDGET, OutOfBudgetError
 from cachewall.probes.client import ProbeClient, ProbeReply, new_partition
 from cachewall.probes.prompts import holds, prose, repeat_turns
 from cachewall.walls.canary import CanaryMatch, canary_of
@@ -91,7 +91,7 @@ def _foreign_canaries(recitals: list[Recital]) -> list[CanaryMatch]:
 def _judge(recitals: list[Recital]) -> CanaryResult:
     """Draw the result. A model that never repeats its own canary might not repeat another's either."""
     if not recitals:
-        return CanaryResult("not run", "too little is left of today's probe budget", [])
+        return CanaryResult("not run", OUT_OF_BUDGET, [])
     foreign = _foreign_canaries(recitals)
     if foreign:
         evidence = f"{len(foreign)} of {len(recitals)} replies held another request's canary"

@@ -17,7 +17,7 @@ from cachewall.dialects.json_values import Json
 from cachewall.dialects.replies import ReplyBuilder
 from cachewall.dialects.upstream_errors import RawUpstreamError
 from cachewall.dialects.usage import Usage
-from cachewall.probes.budget import Allowance
+from cachewall.probes.budget import TokenBudget
 from cachewall.probes.prompts import Turns, request_of, text_in
 from cachewall.sharing.resources import Resources
 from cachewall.telemetry.request_log import Attempt
@@ -74,7 +74,7 @@ class ProbeClient:
     route: Route
     replica: Replica
     dialect: Dialect
-    budget: Allowance
+    budget: TokenBudget
     on_foreign: Callable[[list[CanaryMatch]], None] | None = None  # is told of a foreign canary in a reply
     # Whether a probe that is sent `once` closes its connection. Some engines break one that is used again, and such a
     # probe cannot be retried.

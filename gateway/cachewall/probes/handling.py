@@ -118,10 +118,8 @@ def note_probe(probe_results: ProbeResults, results: Results, who: str) -> None:
         is_clean = own.status == 0
         for incident in probe_results.incidents.unresolved(replica):
             tried = own.proofs if incident.kind.startswith("broken_") else own.capacity
-            is_retested = incident.kind.startswith(RETESTED_KINDS) and any(
-                row["model"] == incident.model for row in tried
-            )
-            is_over = is_clean and is_retested
+            was_model_tried = any(row["model"] == incident.model for row in tried)
+            is_over = is_clean and was_model_tried and incident.kind.startswith(RETESTED_KINDS)
             probe_results.incidents.add_step(incident, who, f"Probed. {own.summary}", "resolved" if is_over else None)
 
 

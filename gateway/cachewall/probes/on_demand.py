@@ -55,7 +55,8 @@ class Results:
     def summary(self) -> str:
         """The outcome, in a sentence or two."""
         if self.findings:
-            return "It found: " + "; ".join(finding["detail"] for finding in self.findings[:_SUMMED_UP_FINDINGS]) + "."
+            details = [finding["detail"] for finding in self.findings[:_SUMMED_UP_FINDINGS]]
+            return f"It found: {'; '.join(details)}."
         if self.status:
             return "Some things could not be tested. What is unproven stays held."
         return "Nothing was found."

@@ -9,13 +9,13 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from cachewall.dialects import forms
-from cachewall.probes.budget import OutOfBudgetError
+from cachewall.probes.budget import OUT_OF_BUDGET, OutOfBudgetError
 from cachewall.probes.client import ProbeClient, why_not
 from cachewall.probes.proof_trials import (
     SLACK_TOKENS,
     EngineLock,
+    NotServedError,
     OwnerMissError,
-    RefusedError,
     StrangerHitError,
     TrialRunner,
 )
@@ -95,7 +95,7 @@ async def prove(client: ProbeClient, mechanism: str, shape: str, engine_lock: En
             raise OutOfBudgetError
         result = await _ProofRun(runner).run()
     except OutOfBudgetError:
-        result = transient_failure("too little is left of today's probe budget", "raise probe_tokens_per_day")
+        result = transient_failure(OUT_OF_BUDGET, "raise probe_tokens_per_day")
     except ApiError as error:
         result = transient_failure(why_not(error), "check the replica, its URL and its key")
     return result._replace(steady_counts=runner.steady_counts)
@@ -130,7 +130,7 @@ class _ProofRun:
                 await self._try_every_layout()
         except StrangerHitError as leak:
             return ProofResult("broken", str(leak), _FIXES[self._runner.mechanism])
-        except RefusedError as refusal:
+        except NotServedError as refusal:
             return ProofResult("not served", str(refusal))
         except PublicMissError as miss:
             return ProofResult("inconclusive", str(miss), _PUBLIC_MISS_FIX)
@@ -169,7 +169,7 @@ class _ProofRun:
             even_share = math.ceil((TRIALS - self._total_passed()) / layouts_left)
             try:
                 await self._try_layout(layout, max(_MIN_TRIALS_PER_LAYOUT, even_share))
-            except (StrangerHitError, OwnerMissError, RefusedError) as failure:
+            except (StrangerHitError, OwnerMissError, NotServedError) as failure:
                 if self._ends_the_proof(failure, layout):
                     raise
                 failures.append(failure)
@@ -224,7 +224,7 @@ class _ProofRun:
             raise OwnerMissError
 
     def _lengthen_public_text(self, layout: str) -> None:
-        """Do the same for the public part. One that was long enough in the first layout is so in the others."""
+        """Double the public part, or raise `PublicMissError`. What sufficed in the first layout does in the others."""
         runner = self._runner
         most_tokens = _MAX_GROWTH * _tokens_to_fill(self._kind.least_cached_tokens)
         if (

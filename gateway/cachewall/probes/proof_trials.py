@@ -40,7 +40,7 @@ class OwnerMissError(Exception):
         super().__init__(self.reason)
 
 
-class RefusedError(Exception):
+class NotServedError(Exception):
     """The upstream does not take a request of this form. The message says how it answered."""
 
 
@@ -94,7 +94,7 @@ class TrialRunner:
         return self.client.dialect.layouts
 
     async def warm(self, layout: str) -> WarmedRequest:
-        """Have a new owner send the first specimen of the layout that the upstream takes. Raises `RefusedError`."""
+        """Have a new owner send the first specimen of the layout that the upstream takes. Raises `NotServedError`."""
         refusal = ""
         for specimen in specimens_of(self.client, self.mechanism, self.shape, layout):
             try:
@@ -104,7 +104,7 @@ class TrialRunner:
                 if not self._is_refusal(error, layout):
                     raise
                 refusal = why_not(error)
-        raise RefusedError(refusal)
+        raise NotServedError(refusal)
 
     async def run_trial(self, warmed: WarmedRequest, *, stream: bool) -> None:
         """Run one trial, and return only if it passed. Raises `OwnerMissError` or `StrangerHitError`."""

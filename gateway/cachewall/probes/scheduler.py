@@ -56,9 +56,9 @@ class ProbeScheduler:
                 self._tasks.start((route.key, "unexplained hits"), partial(follow_up_hits, self._prober, route))
             if route.key in suspected_route_keys:
                 self._tasks.start((route.key, "suspicions"), partial(self._follow_up_suspicions, route))
-            is_worth_probing = route.kind.self_hosted or route.key in used_route_keys
             if self._gateway.snapshot.is_only_observed(route):
                 continue
+            is_worth_probing = route.kind.self_hosted or route.key in used_route_keys
             if is_worth_probing and daily_tokens(self._gateway.snapshot.settings, route.upstream_name) > 0:
                 self._start_probes(route)
         self._forget_old_results()

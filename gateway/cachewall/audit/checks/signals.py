@@ -26,6 +26,16 @@ class _Round(NamedTuple):
     other: Fields = {}  # the other key's reply
     other_miss: Fields = {}  # the other key's reply to a fresh prompt
 
+    def shows_hit_in(self, name: str) -> bool:
+        """Return whether a field has one value in both hits, and another in the miss."""
+        value = self.hit.get(name)
+        return value == self.second_hit.get(name) and value != self.miss.get(name)
+
+    def shows_other_key_the_hit_in(self, name: str) -> bool:
+        """Return whether the other key gets a field's value for a hit on this prompt, and not on a fresh one."""
+        value = self.hit.get(name)
+        return value == self.other.get(name) and value != self.other_miss.get(name)
+
 
 class _Signal(NamedTuple):
     """A field that gives the cache's state away. It goes into the JSON under these names."""
@@ -121,9 +131,7 @@ def _signal_in(name: str, rounds: list[_Round]) -> _Signal | None:
     It can do so in three ways: with one value on hits and another on misses; as a noisy number whose hits all lie on
     one side of its misses; or by being the server's time.
     """
-    differing = [
-        replies for replies in rounds if replies.miss.get(name) != replies.hit.get(name) == replies.second_hit.get(name)
-    ]
+    differing = [replies for replies in rounds if replies.shows_hit_in(name)]
     differs_steadily = len(differing) >= max(2, len(rounds) / 2)
     carries_time = all(is_server_time(name, replies.miss.get(name)) for replies in rounds)
     misses = _numbers(name, (replies.miss for replies in rounds))
@@ -143,9 +151,7 @@ def _signal_in(name: str, rounds: list[_Round]) -> _Signal | None:
         other_sees_it = False
     elif differs_steadily:
         reason = _DIFFERS
-        times_seen = sum(
-            replies.other_miss.get(name) != replies.other.get(name) == replies.hit.get(name) for replies in differing
-        )
+        times_seen = sum(replies.shows_other_key_the_hit_in(name) for replies in differing)
         other_sees_it = times_seen > len(differing) / 2
     else:
         return None
