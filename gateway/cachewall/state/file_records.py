@@ -110,7 +110,7 @@ class ModelCharge(Struct, frozen=True):
     units: Units
 
 
-class Charge(Struct, frozen=True):
+class BatchCharge(Struct, frozen=True):
     """What an ended batch is charged. It is fixed once, so that any process writes the same to the ledger."""
 
     at: float
@@ -130,7 +130,7 @@ class BatchRecord(StoredObject, frozen=True, kw_only=True):
     output_lifetime_s: int | None = None
     key_label: str = ""
     tags: tuple[str, ...] = ()
-    charge: Charge | None = None
+    charge: BatchCharge | None = None
     is_settled: bool = False  # The ledger has its charge, and its tenant may have its results.
     is_erased: bool = False  # Its results are deleted as soon as it is settled.
 

@@ -63,10 +63,18 @@ class Account(NamedTuple):
         async with self.open(call, ids, body) as response:
             return decode_object(await response.body(_MAX_OBJECT_BYTES, self.resources.make_room_for_reply) or b"{}")
 
+    async def ask_about(self, record: StoredObject, method: str = "GET", action: str = "") -> Json:
+        """Make a call about one object, and return its JSON. Raises `MissingError` if it is gone."""
+        return await self.ask(call_about(record, method, action), [record.upstream_id])
+
+    async def cancel(self, record: BatchRecord) -> Json:
+        """Ask for a batch to be cancelled, and return its object."""
+        return await self.ask_about(record, "POST", "/cancel")
+
     async def delete(self, record: StoredObject) -> None:
         """Delete an object, unless it is gone already."""
         with suppress(MissingError):
-            await self.ask(call_about(record, "DELETE"), [record.upstream_id])
+            await self.ask_about(record, "DELETE")
 
     async def delete_file(self, record: FileRecord) -> None:
         """Delete a file, and then its record."""

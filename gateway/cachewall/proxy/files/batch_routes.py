@@ -38,7 +38,7 @@ async def cancel_batch(request: FileRequest) -> Json:
     """Serve `POST /batches/ID/cancel`."""
     record = await _find_batch(request)
     account = request.account_of(record)
-    reply = await account.ask(call_about(record, "POST", "/cancel"), [record.upstream_id])
+    reply = await account.cancel(record)
     return show_batch(await request.follower.refreshed(record, account, reply), request.ids)
 
 

@@ -5,7 +5,7 @@ from decimal import Decimal
 from cachewall.config.settings import Prices, Settings
 from cachewall.proxy.accounting import cost_in_nanos
 from cachewall.proxy.files.results import ModelUse
-from cachewall.state.file_records import BatchContent, BatchRecord, Charge, ModelCharge, ModelShare
+from cachewall.state.file_records import BatchCharge, BatchContent, BatchRecord, ModelCharge, ModelShare
 from cachewall.state.records import Batch, Counts, RequestRecord, Tally, TallyKey, UsageKey, day_of
 from cachewall.state.state import State
 
@@ -40,7 +40,7 @@ def unknown_use(content: BatchContent) -> dict[str, ModelUse]:
     }
 
 
-async def enter_in_ledger(state: State, record: BatchRecord, charge: Charge, replica: str) -> None:
+async def enter_in_ledger(state: State, record: BatchRecord, charge: BatchCharge, replica: str) -> None:
     """Write a charge as the totals of a writer that is the batch's own, so that writing it again adds nothing."""
     tenant = record.content.tenant
     day = day_of(charge.at)
@@ -57,7 +57,7 @@ async def enter_in_ledger(state: State, record: BatchRecord, charge: Charge, rep
     await state.store.write_ledger(entry, state.ledger.keep)
 
 
-def count_in_local_limits(state: State, record: BatchRecord, charge: Charge) -> None:
+def count_in_local_limits(state: State, record: BatchRecord, charge: BatchCharge) -> None:
     """Charge the budgets that a gateway without Redis keeps in memory. Redis charges its own with the ledger."""
     if state.limiter.shared:
         state.limiter.shared.end_allowance(record.content.tenant)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from cachewall.config.policy import name_in
-from cachewall.proxy.files.accounts import Account, account_at, call_about
+from cachewall.proxy.files.accounts import Account, account_at
 from cachewall.proxy.files.following import delete_settled
 from cachewall.proxy.gateway import Gateway
 from cachewall.sharing.resources import Resources
@@ -68,7 +68,7 @@ async def _erase_batch(record: BatchRecord, account: Account) -> bool:
         return True
     if not marked.progress.ended_at and not marked.progress.cancelling_at:
         try:
-            await account.ask(call_about(marked, "POST", "/cancel"), [marked.upstream_id])
+            await account.cancel(marked)
         except ApiError as error:
             if error.status not in (400, 404, 409):  # It has ended meanwhile.
                 raise

@@ -61,7 +61,7 @@ async def describe_file(request: FileRequest) -> Json:
     """Serve `GET /files/ID`."""
     record = await _find_file(request)
     if record.purpose == _GENERATED:
-        reply = await request.account_of(record).ask(call_about(record, "GET"), [record.upstream_id])
+        reply = await request.account_of(record).ask_about(record)
         file = convert(reply, _UpstreamFile)
         record = msgspec.structs.replace(
             record,
@@ -71,7 +71,7 @@ async def describe_file(request: FileRequest) -> Json:
             downloadable=bool(file.downloadable),
         )
     elif record.status in ("pending", "running"):
-        status = file_status_in(await request.account_of(record).ask(call_about(record, "GET"), [record.upstream_id]))
+        status = file_status_in(await request.account_of(record).ask_about(record))
         files = request.gateway.state.file_index.files
         record = await files.update(record, lambda stored: msgspec.structs.replace(stored, status=status)) or record
     return show_file(record, request.client.path_params["id"])
@@ -82,7 +82,7 @@ async def delete_file(request: FileRequest) -> Json:
     record = await _find_file(request)
     account = request.account_of(record)
     if record.purpose == _GENERATED:  # Only the provider knows whether there is one.
-        await account.ask(call_about(record, "DELETE"), [record.upstream_id])
+        await account.ask_about(record, "DELETE")
     else:
         await account.delete_file(record)
     sealed_id = request.client.path_params["id"]

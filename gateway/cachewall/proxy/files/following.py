@@ -18,7 +18,7 @@ from cachewall.proxy.files.results import BatchResults
 from cachewall.proxy.gateway import Gateway
 from cachewall.sharing.resources import Resources
 from cachewall.state.file_index import OpenBatch
-from cachewall.state.file_records import BATCH_OUTPUT, BatchRecord, Charge, FileRecord
+from cachewall.state.file_records import BATCH_OUTPUT, BatchCharge, BatchRecord, FileRecord
 from cachewall.state.store import StoreError
 from cachewall.telemetry.logs import fields, log
 from cachewall.telemetry.traffic import Sums
@@ -110,7 +110,7 @@ class BatchFollower:
 
     async def _update_progress(self, record: BatchRecord, account: Account, reply: Json | None) -> BatchRecord:
         try:
-            answer = reply or await account.ask(call_about(record, "GET"), [record.upstream_id])
+            answer = reply or await account.ask_about(record)
         except MissingError:
             return await self._note_missing(record)
         updated = await self._index.batches.update(
@@ -137,7 +137,7 @@ class BatchFollower:
 
         return await self._index.batches.update(record, end) or record
 
-    async def _measure(self, record: BatchRecord, account: Account) -> Charge:
+    async def _measure(self, record: BatchRecord, account: Account) -> BatchCharge:
         if record.progress.is_lost:
             return self._estimate(record)
         results = BatchResults(account, record.content, record.id, record.created)
@@ -152,15 +152,15 @@ class BatchFollower:
                 raise
             return self._estimate(record)
         settings = self._gateway.snapshot.settings
-        return Charge(time.time(), charges_of(record.content, results.use_by_model, settings), file_bytes)
+        return BatchCharge(time.time(), charges_of(record.content, results.use_by_model, settings), file_bytes)
 
-    def _estimate(self, record: BatchRecord) -> Charge:
+    def _estimate(self, record: BatchRecord) -> BatchCharge:
         values = fields(tenant=record.content.tenant, batch=record.id)
         log.error("a batch's results cannot be had, so it is charged by an estimate of its prompts", extra=values)
         settings = self._gateway.snapshot.settings
-        return Charge(time.time(), charges_of(record.content, unknown_use(record.content), settings), {})
+        return BatchCharge(time.time(), charges_of(record.content, unknown_use(record.content), settings), {})
 
-    async def _settle(self, record: BatchRecord, charge: Charge, account: Account | None) -> None:
+    async def _settle(self, record: BatchRecord, charge: BatchCharge, account: Account | None) -> None:
         """Fix the charge unless another process has, enter it in the ledger, and give the tenant its results."""
         batches = self._index.batches
         state = self._gateway.state
@@ -192,6 +192,8 @@ async def delete_settled(record: BatchRecord, account: Account) -> None:
 
 def _result_files(record: BatchRecord) -> list[FileRecord]:
     """Return the records of a charged batch's files of results."""
+    if record.charge is None:
+        return []
     created = record.shown_time(record.progress.ended_at) or record.created
     return [
         FileRecord(
@@ -209,5 +211,5 @@ def _result_files(record: BatchRecord) -> list[FileRecord]:
             batch_id=record.id,
             batch_created=record.created,
         )
-        for file_id, size_bytes in (record.charge.file_bytes if record.charge else {}).items()
+        for file_id, size_bytes in record.charge.file_bytes.items()
     ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls, header_list
+from cachewall.calls.outbound import RebuiltRequest, WalledCall, Walls, apply_walls
 from cachewall.config.policy import Policy
 from cachewall.dialects.base import Dialect
 from cachewall.dialects.batch_splitting import Item, LineSplitter, RequestSplitter
@@ -130,7 +130,7 @@ class BatchWalls:
         custom_id = self._custom_id_of(line)
         dialect, fields = self._request_in(line)
         call = await self._apply_walls(validated(request.client, request.caller, dialect, parsed, fields))
-        self._note(custom_id, call)
+        self._count_line(custom_id, call)
         await self._note_canaries(data)
 
         walled = msgspec.Raw(call.http.body or b"")
@@ -152,9 +152,11 @@ class BatchWalls:
 
     def _request_in(self, line: Json) -> tuple[Dialect, Json]:
         """Return a line's dialect and its request."""
-        dialect: Dialect | None = DIALECTS["messages"]
-        key, other_keys = "params", ["custom_id"]
-        if not self._is_anthropic:
+        dialect: Dialect | None
+        if self._is_anthropic:
+            dialect = DIALECTS["messages"]
+            key, other_keys = "params", ["custom_id"]
+        else:
             dialect = dialect_at(line.get("url"))
             key, other_keys = "body", ["custom_id", "method", "url"]
         if dialect is None:
@@ -213,7 +215,8 @@ class BatchWalls:
         if route.model != first.route.model and not self._is_anthropic:
             raise invalid("All requests of a batch must have the same `model`.", "model")
 
-    def _note(self, custom_id: str, call: WalledCall) -> None:
+    def _count_line(self, custom_id: str, call: WalledCall) -> None:
+        """Add a line that has passed the walls to what is known of the batch."""
         if call.origin and self._origin not in (None, call.origin):
             raise invalid("It names a file on another replica than an earlier request does.")
         self._origin = self._origin or call.origin
@@ -258,7 +261,7 @@ class BatchWalls:
     def _summary(self, first: WalledCall) -> WalledBatch:
         request = self._request
         policy = request.policy
-        request.client.reply.set_or_clear("x-cachewall-dropped", header_list(self._dropped))
+        request.report_dropped(self._dropped)
         request.client.log.model = first.route.model
         is_dedicated = first.route.dedicated and policy.cache.scope == "tenant"
         protection = "dedicated" if is_dedicated else BATCHED

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from cachewall.calls.outbound import header_list
 from cachewall.config.policy import name_in
 from cachewall.dialects.batch_splitting import RequestSplitter
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.upstream_errors import malformed_reply
-from cachewall.proxy.files.accounts import Account, MissingError, batches_path, call_about, id_in, route_for_upload
+from cachewall.proxy.files.accounts import Account, MissingError, batches_path, id_in, route_for_upload
 from cachewall.proxy.files.charges import most_tokens_and_nanos
 from cachewall.proxy.files.following import delete_settled
 from cachewall.proxy.files.lines import (
@@ -64,7 +63,7 @@ async def create_openai_batch(request: FileRequest) -> Json:
     client = request.client
     _check_may_batch(request)
     fields = (await parse(client, await read(client))).body.fields
-    client.reply.set_or_clear("x-cachewall-dropped", header_list([key for key in fields if key not in _KNOWN_FIELDS]))
+    request.report_dropped([key for key in fields if key not in _KNOWN_FIELDS])
     file, content = await _input_file(request, fields.get("input_file_id"))
     route = _route_if_walls_are_current(request, content)
     dialect = dialect_at(fields.get("endpoint"))
@@ -157,7 +156,10 @@ async def _start(
     index = request.gateway.state.file_index
     tags = read_tags(request.client)
     async with index.adding(account.identity):
-        await _check_queue_and_budgets(request, batch.content)
+        records = await index.batches.all(account.identity)
+        await _forget_old(request, records)
+        _check_queue(request, batch.content, records)
+        _check_budgets(request, batch.content, records)
         reply = await _create_upstream(account, call, details.hidden_ids, body)
         record = BatchRecord(
             identity=account.identity,
@@ -181,7 +183,7 @@ async def _start(
             is_new = await index.open_batch(record, batch.line_models)
         except StoreError:
             with suppress(ApiError):
-                await account.ask(call_about(record, "POST", "/cancel"), [record.upstream_id])
+                await account.cancel(record)
             raise
     if not is_new:
         raise malformed_reply().because("it gave a new batch the id of an earlier one")
@@ -202,8 +204,10 @@ async def _create_upstream(account: Account, call: HttpCall, ids: Sequence[str],
         raise
 
 
-async def _forget_old(request: FileRequest, settled: list[BatchRecord]) -> None:
+async def _forget_old(request: FileRequest, records: list[BatchRecord]) -> None:
     """Forget a tenant's oldest batches. OpenAI's results are files, which stay; Anthropic's are deleted."""
+    settled = [record for record in records if record.is_settled]
+    settled.sort(key=lambda record: record.created, reverse=True)
     for place, record in enumerate(settled):
         if place >= _MAX_KEPT or time.time() - record.created > _KEPT_S:
             if record.api == "anthropic":
@@ -212,13 +216,8 @@ async def _forget_old(request: FileRequest, settled: list[BatchRecord]) -> None:
             await request.gateway.state.file_index.remove_batch(record)
 
 
-async def _check_queue_and_budgets(request: FileRequest, content: BatchContent) -> None:
-    """Raise unless there is room for this batch beside the tenant's open ones, which have not been charged yet."""
-    index = request.gateway.state.file_index
-    records = await index.batches.all(request.policy.identity)
-    settled = sorted((record for record in records if record.is_settled), key=lambda record: -record.created)
-    await _forget_old(request, settled)
-
+def _check_queue(request: FileRequest, content: BatchContent, records: list[BatchRecord]) -> None:
+    """Raise unless the tenant's `storage` has room for a new batch beside its open ones."""
     storage = request.policy.storage
     contents = [content, *(record.content for record in records if not record.is_settled)]
     if len(contents) > storage.open_batches:
@@ -227,9 +226,15 @@ async def _check_queue_and_budgets(request: FileRequest, content: BatchContent) 
         message = f"Your open batches would have more than {storage.queued_tokens} tokens of prompts."
         raise over_limit(request, "queued_tokens", message)
 
-    # What was charged since this request was admitted is not in the figures that it was admitted with.
-    arrived = request.client.log.arrived
-    contents += [record.content for record in settled if record.charge and record.charge.at > arrived]
+
+def _check_budgets(request: FileRequest, content: BatchContent, records: list[BatchRecord]) -> None:
+    """Raise unless the tenant's budgets have room for a new batch beside those that they do not show yet."""
+    contents = [content]
+    for record in records:
+        # What was charged since this request was admitted is not in the figures that it was admitted with.
+        was_just_charged = record.charge is not None and record.charge.at > request.client.log.arrived
+        if not record.is_settled or was_just_charged:
+            contents.append(record.content)
     most = [most_tokens_and_nanos(each, request.client.snapshot.settings) for each in contents]
     try:
         request.admission.check_budgets(sum(tokens for tokens, _ in most), sum(nanos for _, nanos in most))

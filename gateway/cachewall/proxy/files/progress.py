@@ -41,19 +41,19 @@ class _UpstreamBatch(msgspec.Struct):
     errors: _Faults | None = None
 
 
-def progress_in(reply: Json, api: Api, earlier: Progress | None = None) -> Progress:
+def progress_in(reply: Json, api: Api, earlier: Progress) -> Progress:
     """Return what a reply says of a batch. One that has ended stays as it was. Raises `ApiError`."""
-    if earlier and earlier.ended_at:
+    if earlier.ended_at:
         return earlier
     batch = convert(reply, _UpstreamBatch)
     status = batch.status or batch.processing_status
-    file_ids = [batch.output_file_id or None, batch.error_file_id or None]  # Azure has "" for none.
-    if status is None or not all(map(is_upstream_id, filter(None, file_ids))):
+    file_ids = [file_id for file_id in (batch.output_file_id, batch.error_file_id) if file_id]
+    if status is None or not all(map(is_upstream_id, file_ids)):
         raise malformed_reply()
     progress = Progress(
         status=status if status in (*_OPEN_STATUSES, *_ENDED_STATUSES) else "in_progress",
         counts={outcome: (batch.request_counts or {}).get(outcome, 0) for outcome in OUTCOMES[api]},
-        cancelling_at=earlier.cancelling_at if earlier else None,
+        cancelling_at=earlier.cancelling_at,
     )
     if status in (CANCELLING[api], "cancelled") and not progress.cancelling_at:
         progress = replace(progress, cancelling_at=time.time())
@@ -62,8 +62,8 @@ def progress_in(reply: Json, api: Api, earlier: Progress | None = None) -> Progr
     faults = batch.errors.data if batch.errors and batch.errors.data else []
     return replace(
         progress,
-        output_file=file_ids[0],
-        error_file=file_ids[1],
+        output_file=batch.output_file_id or None,  # Azure has "" for none.
+        error_file=batch.error_file_id or None,
         faults=tuple(BatchFault(_plain_code(fault.code), fault.line) for fault in faults[:_MAX_FAULTS]),
         ended_at=time.time(),
     )

@@ -62,7 +62,7 @@ def lifetime_s(request: FileRequest, route: Route, asked: object, param: str) ->
     """Return how long a new file is kept: as the tenant asks, or else as long as its policy allows."""
     days = None if route.owner else request.policy.storage.days
     if asked is None:
-        return days and days * _DAY_S
+        return days * _DAY_S if days else None
     most_s = days * _DAY_S if days else _MAX_LIFETIMES_S[request.api]
     text = str(asked).strip()
     if not (text.isascii() and text.isdigit() and len(text) < 10 and _LEAST_LIFETIME_S <= int(text) <= most_s):

@@ -1,7 +1,7 @@
 """One request about files or batches, once its tenant is known and it has been admitted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,6 +26,7 @@ from cachewall_wire.body import BODY_TIMEOUT_S, too_large_body
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError
 
+_DROPPED_HEADER = "x-cachewall-dropped"
 _UPLOAD_TIMEOUT_S = 3600
 
 
@@ -60,13 +61,17 @@ class FileRequest:
     def version(self) -> ApiVersion:
         return read_api_version(self.client)
 
+    def report_dropped(self, names: Collection[str]) -> None:
+        """Tell the client which of its fields are not sent upstream."""
+        self.client.reply.set_or_clear(_DROPPED_HEADER, header_list(names))
+
     def version_for(self, route: Route) -> ApiVersion:
         """Return the version to ask an upstream for, and name the betas that it is not sent in the reply."""
         version, dropped_betas = self.version.with_betas_among(route.betas)
         headers = self.client.reply.headers
         if dropped_betas:
-            names = (headers.get("x-cachewall-dropped"), header_list(dropped_betas))
-            headers["x-cachewall-dropped"] = ", ".join(filter(None, names))
+            names = (headers.get(_DROPPED_HEADER), header_list(dropped_betas))
+            headers[_DROPPED_HEADER] = ", ".join(filter(None, names))
         return version
 
     async def find(self, records: Records[Record], sealed_id: str, param: str | None = None) -> Record:

@@ -199,8 +199,10 @@ class BatchResults:
             usage = builder.usage or usage_in(call.dialect.name, bytes(body), builder.context)
             use = self.use_by_model[call.route.model]
             use.answered += 1
-            use.uncounted += usage is None
-            use.usage = use.usage.plus(usage or Usage())
+            if usage is None:
+                use.uncounted += 1
+            else:
+                use.usage = use.usage.plus(usage)
             use.units = use.units.plus(builder.units or NO_UNITS)
         if not isinstance(reply, WholeReply):
             raise malformed_reply()

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 
-from cachewall.calls.outbound import header_list
 from cachewall.dialects.batch_splitting import SavedLineSplitter
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.multipart import PIECE_BYTES, FormFile, FormReader, frame_of
@@ -67,8 +66,7 @@ def _check_fields(request: FileRequest, fields: Json) -> None:
         raise invalid("`model` must be a string.", "model")
     if request.api == "openai" and fields.get("purpose") not in _PURPOSES:
         raise invalid(f"`purpose` must be one of {', '.join(_PURPOSES)}.", "purpose")
-    dropped = [name for name in fields if name not in _KNOWN_FIELDS[request.api]]
-    request.client.reply.set_or_clear("x-cachewall-dropped", header_list(dropped))
+    request.report_dropped([name for name in fields if name not in _KNOWN_FIELDS[request.api]])
 
 
 async def _send_batch_input(request: FileRequest, fields: Json, received: ScratchFile) -> FileRecord:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from cachewall.dialects.json_values import Json
 from cachewall.proxy.files.ids import Ids
 from cachewall.proxy.files.progress import CANCELLING, OUTCOMES
-from cachewall.state.file_records import BatchFault, BatchRecord, Charge, FileRecord
+from cachewall.state.file_records import BatchCharge, BatchFault, BatchRecord, FileRecord
 
 _BATCH_LIFETIME_S = 86400
 _LEAST_PROGRESS_STEP = 100  # requests
@@ -75,6 +75,9 @@ def _openai_batch(record: BatchRecord, ids: Ids) -> Json:
     counts = {outcome: progress.counts.get(outcome, 0) // step * step for outcome in OUTCOMES["openai"]}
     ended_at = record.shown_time(progress.ended_at)
     charge = record.charge if record.is_settled else None
+    errors = None
+    if charge and progress.faults:
+        errors = {"object": "list", "data": list(map(_fault, progress.faults))}
 
     def file_id(upstream_id: str | None) -> str | None:
         if charge is None or upstream_id not in charge.file_bytes:
@@ -91,9 +94,7 @@ def _openai_batch(record: BatchRecord, ids: Ids) -> Json:
         "status": status,
         "output_file_id": file_id(progress.output_file),
         "error_file_id": file_id(progress.error_file),
-        "errors": {"object": "list", "data": list(map(_fault, progress.faults))}
-        if charge and progress.faults
-        else None,
+        "errors": errors,
         "request_counts": {"total": record.content.lines, **counts},
         "usage": _usage(charge, show_cache=record.content.show_cache) if charge else None,
         "metadata": record.metadata,
@@ -113,7 +114,7 @@ def _fault(fault: BatchFault) -> Json:
     return {"code": fault.code, "line": fault.line, "message": message, "param": None}
 
 
-def _usage(charge: Charge, *, show_cache: bool) -> Json:
+def _usage(charge: BatchCharge, *, show_cache: bool) -> Json:
     counts = [each.counts for each in charge.models.values()]
     total_tokens = sum(each.quota_tokens for each in counts)
     output_tokens = sum(each.output_tokens for each in counts)
