@@ -127,7 +127,7 @@ def test_a_frozen_redis_is_not_a_stall(deploy, upstream, redis, monkeypatch):
 
 
 def test_a_stalled_event_loop_is_logged_while_it_lasts(deploy, upstream, monkeypatch, caplog):
-    monkeypatch.setattr("cachewall.service.process._LOOP_OVERDUE_S", 0.5)
+    monkeypatch.setattr("cachewall.service.background._LOOP_OVERDUE_S", 0.5)
     gateway = deploy(upstream.url)
 
     async def block_the_loop():
