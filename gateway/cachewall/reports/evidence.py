@@ -8,7 +8,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from cachewall.config.load import Config
 from cachewall.config.policy import DefaultPolicy, Policy
 from cachewall.config.problems import UsageError
 from cachewall.config.values import is_name
@@ -23,8 +22,7 @@ from cachewall.reports.usage import LedgerPart, UsageFilter, read_ledger
 from cachewall.state.evidence_log import ProofRuns, Receipt, read_proof_runs, read_receipts, runs_of
 from cachewall.state.incidents import Incident
 from cachewall.state.records import BATCHED, NO_PROMPT_SENT, day_of, tallied_days
-from cachewall.tenants.authenticator import default_policy_of
-from cachewall.tenants.claims import may_name
+from cachewall.tenants.authenticator import find_default_policy
 from cachewall.tenants.managed.editor import has_file, no_such_tenant
 from cachewall.upstreams.routes import Route
 
@@ -47,7 +45,7 @@ async def gather_evidence(gateway: Gateway, tenant: str, window: Window) -> Json
     store = gateway.state.store
     if not is_name(tenant):
         raise no_such_tenant(tenant)
-    policy = config.policies.get(tenant) or _default_policy(config, tenant)
+    policy = config.policies.get(tenant) or find_default_policy(config, tenant)
     record = None if has_file(policy) else gateway.state.tenants.records.get(tenant)
     now = time.time()
     start = window.since // _DAY_S * _DAY_S
@@ -98,13 +96,6 @@ async def gather_evidence(gateway: Gateway, tenant: str, window: Window) -> Json
         evidence, has_default_policy=isinstance(policy, DefaultPolicy), has_namesake=has_namesake
     )
     return evidence
-
-
-def _default_policy(config: Config, tenant: str) -> Policy | None:
-    for issuer in config.settings.issuers:
-        if issuer.default_profile and may_name(issuer, tenant):
-            return default_policy_of(tenant, issuer, config)
-    return None
 
 
 def _first_moment(days_with_usage: list[str], created: float) -> float:

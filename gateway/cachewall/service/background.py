@@ -15,6 +15,7 @@ from cachewall.service.reload import Reloader
 from cachewall.state.store import StoreError
 from cachewall.telemetry.logs import log, log_writer
 from cachewall.telemetry.watchdog import Job
+from cachewall.tenants.authenticator import find_default_policy
 from cachewall.upstreams.replicas import CHECK_EVERY_S
 from cachewall_wire.own_troubles import log_own_trouble, own_trouble
 
@@ -147,9 +148,13 @@ class _PeriodicWork:
         if self._state.holds_lease:
             with suppress(StoreError):
                 await self._state.prefix_history.trim()
-                await self._state.exposure.forget_old(self._gateway.snapshot.config.policies)
+                await self._state.exposure.forget_old(self._is_tenant)
                 await self._state.proof_log.forget_old()
                 await self._gateway.traffic_log.forget_old()
+
+    def _is_tenant(self, name: str) -> bool:
+        config = self._gateway.snapshot.config
+        return name in config.policies or find_default_policy(config, name) is not None
 
 
 @asynccontextmanager

@@ -5,7 +5,7 @@ The structs are stored formats. No process keeps a copy of these collections; ea
 
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -18,7 +18,7 @@ from cachewall.state.store import Store
 
 _TOTALS = "exposure"  # by day, model and process
 _OPENINGS = "openings"  # by model, tenant and slot
-_KEEP_TOTALS_S = 400 * 86400
+_KEEP_S = 400 * 86400
 _MAX_UNWRITTEN_OPENINGS = 10_000
 
 
@@ -72,14 +72,20 @@ class ExposureLog:
             self._forget_written(written)
         await self._unwritten_openings.flush(partial(self._store.write_documents, _OPENINGS))
 
-    async def forget_old(self, tenants: Collection[str]) -> None:
-        """Delete the totals of days long past, and the openings of tenants that are gone. It acts once a day."""
+    async def forget_old(self, is_tenant: Callable[[str], bool]) -> None:
+        """Delete what is long past, and the openings of tenants that are gone. It acts once a day."""
         if self._forgot_on == day_of(time.time()):
             return
         self._forgot_on = day_of(time.time())
-        oldest_day = day_of(time.time() - _KEEP_TOTALS_S)
+        oldest_day = day_of(time.time() - _KEEP_S)
         await delete_where(self._store, _TOTALS, lambda key: key < oldest_day)
-        await delete_where(self._store, _OPENINGS, lambda key: key.rsplit("\t", 2)[1] not in tenants)
+        obsolete_keys = []
+        for key, data in (await self._store.read_documents(_OPENINGS)).items():
+            _, tenant, _ = key.rsplit("\t", 2)
+            if not is_tenant(tenant) or day_of(msgspec.json.decode(data, type=OpeningRecord).at) < oldest_day:
+                obsolete_keys.append(key)
+        if obsolete_keys:
+            await self._store.write_documents(_OPENINGS, {}, obsolete_keys)
 
     def _forget_written(self, written: dict[tuple[str, str], bytes]) -> None:
         changed = [key for key, totals in self._totals.items() if written.get(key) != msgspec.json.encode(totals)]

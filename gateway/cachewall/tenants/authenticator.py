@@ -12,6 +12,7 @@ from cachewall.config.policy import ApiKey, Policy
 from cachewall.config.profiles import default_policy
 from cachewall.config.settings import Issuer
 from cachewall.config.values import expiry_time
+from cachewall.tenants.claims import may_name
 from cachewall.tenants.jwks import KeySets
 from cachewall.tenants.keys import hash_key
 from cachewall_wire.errors import ApiError
@@ -121,6 +122,14 @@ class Authenticator:
         if len(self._token_cache) > _MAX_CACHED_TOKENS:
             self._token_cache.popitem(last=False)
         return caller
+
+
+def find_default_policy(config: Config, tenant: str) -> Policy | None:
+    """Return the policy that a tenant without one would get from the first issuer that may name it."""
+    for issuer in config.settings.issuers:
+        if issuer.default_profile and may_name(issuer, tenant):
+            return default_policy_of(tenant, issuer, config)
+    return None
 
 
 def default_policy_of(tenant: str, issuer: Issuer, config: Config) -> Policy | None:

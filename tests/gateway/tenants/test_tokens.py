@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from cachewall.config import settings
+from cachewall.state.exposure import OpeningRecord, read_openings
 from cachewall.tenants import authenticator, jwks
 from cachewall.tenants.claims import ClaimError, tenant_of
 from tests.support.managed import WITH_API, api, command
@@ -300,6 +301,29 @@ def test_the_subject_and_its_issuer_partition_whatever_user_the_body_names(gatew
     assert salts[0] == salts[1]
     assert len(set(salts)) == 4
     assert not any("eyJ" in str(seen) for seen in upstream.seen)
+
+
+def test_the_daily_clean_up_keeps_the_openings_of_tenants_with_a_default_profile(deploy, upstream, issuer, monkeypatch):
+    monkeypatch.setattr("cachewall.service.background._TRIM_EVERY_S", 0.05)
+    entry = {"issuer": issuer.root, "audience": "cachewall", "tenant_claim": [CLAIM, "id"], "tenants": ["eu*"]}
+    gateway = deploy(
+        upstream.url, settings={"issuers": [entry | {"default_profile": "trial"}], "profiles": {"trial": {}}}
+    )
+    state = gateway.gateway.state
+
+    async def store_openings():
+        for tenant, days_ago in (("a", 0), ("eu-1", 0), ("eu-2", 500), ("gone", 0)):
+            opening = OpeningRecord(time.time() - days_ago * 86400, "system", 200, 50, has_tools=False, digests=["ab"])
+            state.exposure.put_opening("chat", tenant, 0, opening)
+        await state.exposure.flush()
+        state.exposure._forgot_on = "yesterday"
+
+    def tenants_with_openings():
+        return {tenant for tenant, _ in gateway.run(read_openings(state.store, "2000-01-01"))["chat"]}
+
+    gateway.run(store_openings())
+    eventually(lambda: "gone" not in tenants_with_openings())
+    assert tenants_with_openings() == {"a", "eu-1"}
 
 
 def test_a_default_profile_serves_named_tenants_apart_until_they_have_a_policy(deploy, upstream, issuer):
