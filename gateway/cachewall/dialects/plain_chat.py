@@ -76,8 +76,9 @@ def _from_chat(request: Json) -> PlainChat:
         if not _MODEL_OUTPUT_KEYS.isdisjoint(message):
             text += _model_output_text(message, has_reasoning=bool(reasoning))
         messages.append(message | {"content": text})
-    schema = object_at(request, "response_format").get("json_schema")
-    extra = _json_text(schema) + _json_text(request.get("functions")) + _template_text(request)
+    extra = _json_text(request.get("functions")) + _template_text(request)
+    if response_format := object_at(request, "response_format"):
+        extra = _json_text(response_format.get("json_schema")) + _json_text(response_format.get("schema")) + extra
     return PlainChat(messages, request.get("tools") or [], extra)
 
 
@@ -120,9 +121,17 @@ def _from_messages_or_responses(request: Json) -> PlainChat:
     messages += map(_as_message, turns)
 
     tools = [_as_function_tool(tool) for tool in request.get("tools") or ()]
+    return PlainChat(messages, tools, _output_format_text(request) + _template_text(request))
+
+
+def _output_format_text(request: Json) -> str:
+    """Return the output schema of a Messages or Responses request, with its description. Messages has two fields."""
     output_settings = request.get("text") or request.get("output_config") or {}
-    schema = object_at(output_settings, "format").get("schema")
-    return PlainChat(messages, tools, _json_text(schema) + _template_text(request))
+    text = ""
+    for output_format in (output_settings.get("format"), request.get("output_format")):
+        if isinstance(output_format, dict):
+            text += _json_text(output_format.get("description")) + _json_text(output_format.get("schema"))
+    return text
 
 
 def _as_message(turn: Json) -> Json:

@@ -12,6 +12,7 @@ from tests.support.rebuilding import build, form_of
 from tests.support.requests import MARKABLE, SCHEMA, plain
 from tests.support.standin import json_route
 
+DESCRIBED = SCHEMA | {"description": "A forecast."}
 RESTRICTING = {
     "moderation": {"model": "omni-moderation-latest", "policy": {"output": {"mode": "block"}}},
     "provider": {"zdr": True, "data_collection": "deny", "only": ["deepinfra/turbo"], "ignore": ["a"]},
@@ -81,6 +82,22 @@ def test_a_templates_free_text_needs_the_operator_and_is_counted_and_unproven(di
     call = build(dialect, request, allow_fields=("chat_template_kwargs",))
     assert "You are Ada." in flat_text(as_plain_chat(dialect, call.request))
     assert form_of(dialect, request, "llamacpp", ("chat_template_kwargs",)).uncovered == forms.FREE_SETTING
+
+
+@pytest.mark.parametrize(
+    ("dialect", "fields"),
+    [
+        ("chat", {"response_format": {"type": "json_schema", "json_schema": {"name": "r", "schema": DESCRIBED}}}),
+        ("chat", {"response_format": {"type": "json_object", "schema": DESCRIBED}}),
+        ("messages", {"output_config": {"format": {"type": "json_schema", "schema": DESCRIBED}}}),
+        ("messages", {"output_format": {"type": "json_schema", "schema": DESCRIBED}}),
+        ("responses", {"text": {"format": {"type": "json_schema", "name": "r", "schema": DESCRIBED}}}),
+        ("responses", {"text": {"format": {"type": "json_schema", "description": "A forecast.", "schema": SCHEMA}}}),
+    ],
+)
+def test_an_output_format_counts_towards_the_prompt_in_whichever_field_it_comes(dialect, fields):
+    call = build(dialect, plain(dialect) | fields)
+    assert "A forecast." in flat_text(as_plain_chat(dialect, call.request))
 
 
 def test_an_engine_counts_the_prompt_with_the_templates_arguments(deploy, upstream):
