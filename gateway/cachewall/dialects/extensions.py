@@ -35,7 +35,7 @@ _PROVIDER_KEYS = """zdr data_collection tee enforce_distillable_text only ignore
     require_parameters quantizations max_price sort preferred_max_latency preferred_min_throughput"""
 _PLUGINS_OF_ONE_MODEL = ("web", "web-fetch", "file-parser", "response-healing", "moderation")
 
-_GOOGLE_KEYS = """safety_settings safetySettings thinking_config thinkingConfig image_config imageConfig"""
+_GOOGLE_KEYS = "safety_settings safetySettings thinking_config thinkingConfig image_config imageConfig"
 _GOOGLE = object_of(
     {
         **fields_of(free_json, _GOOGLE_KEYS),
@@ -73,6 +73,8 @@ def _is_switch(key: str, value: Any) -> bool:
 
 
 def _any_keys_but(*unsafe_keys: str) -> Rebuilder:
+    """Declare an object of free JSON, from which these keys are dropped."""
+
     def rebuild(value: Any, visitor: Visitor) -> Any:
         kept = dict(OBJECT(value, visitor))
         for key in unsafe_keys:

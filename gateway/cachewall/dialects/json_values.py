@@ -50,6 +50,14 @@ def object_at(parent: Json, key: str) -> Json:
     return {}
 
 
+def list_at(parent: Json, key: str) -> list[Any]:
+    """Return the list under `key`, or an empty one if the key is absent or holds anything else."""
+    value = parent.get(key)
+    if isinstance(value, list):
+        return value
+    return []
+
+
 def without(value: Json, *keys: str) -> Json:
     """Return a copy of an object that lacks `keys`."""
     return {key: element for key, element in value.items() if key not in keys}

@@ -147,7 +147,8 @@ def wav_rates(data: bytes) -> WavRates | None:
     for _ in range(_MAX_WAV_CHUNKS):  # Editors put chunks of their own ahead of the format.
         if data.startswith(b"fmt ", position) and len(data) >= position + _WAV_FORMAT.size:
             channels, frames_per_s, stated, frame_bytes, bits = _WAV_FORMAT.unpack_from(data, position)
-            return WavRates(frames_per_s * channels * bits // 8 or stated, frames_per_s * frame_bytes, stated)
+            of_samples = frames_per_s * channels * bits // 8
+            return WavRates(of_samples=of_samples or stated, of_frames=frames_per_s * frame_bytes, stated=stated)
         size_bytes = int.from_bytes(data[position + 4 : position + 8], "little")
         position += 8 + size_bytes + size_bytes % 2
     return None

@@ -100,10 +100,8 @@ class FormReader:
         if self._name == _FILE_FIELD and _FILE_FIELD in self._fields:
             raise invalid("The form has more than one `file`.", _FILE_FIELD)
         if self._is_in_file:
-            media_type = _MEDIA_TYPE.match(self._header(b"content-type").decode("latin-1"))
-            self._fields[_FILE_FIELD] = FormFile(
-                _plain_filename(options[b"filename"]), media_type[0] if media_type else _DEFAULT_MEDIA_TYPE
-            )
+            media_type = _plain_media_type(self._header(b"content-type"))
+            self._fields[_FILE_FIELD] = FormFile(_plain_filename(options[b"filename"]), media_type)
         self._head.clear()
 
     def _header(self, name: bytes) -> bytes:
@@ -168,17 +166,23 @@ def frame_of(fields: Json) -> FormFrame:
 
 def _put_field(fields: Json, name: str, value: str) -> None:
     """Add a field. A name that is repeated or ends in `[]` makes a list, and one that ends in `[KEY]` an object."""
+    key = ""
     nested = _NESTED_NAME.fullmatch(name)
-    name, key = nested.groups() if nested else (name, None)
+    if nested:
+        name, key = nested.groups()
     earlier = fields.get(name)
     if key and isinstance(earlier, dict | None):
         fields[name] = {**(earlier or {}), key: value}
     elif key or isinstance(earlier, dict | FormFile):
         raise invalid("The form has one field in two forms.")
-    elif earlier is None:
-        fields[name] = [value] if nested else value
+    elif isinstance(earlier, list):
+        fields[name] = [*earlier, value]
+    elif earlier is not None:
+        fields[name] = [earlier, value]
+    elif nested:
+        fields[name] = [value]
     else:
-        fields[name] = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
+        fields[name] = value
 
 
 def _flattened(fields: Json) -> Iterator[tuple[str, str]]:
@@ -197,6 +201,14 @@ def _plain_filename(raw_name: bytes) -> str:
     """Return the end of a file's name, without control characters."""
     name = raw_name.decode(errors="replace")[-_MAX_FILENAME_CHARACTERS:]
     return "".join(character for character in name if character >= " ") or "upload"
+
+
+def _plain_media_type(content_type: bytes) -> str:
+    """Return a file's media type without its parameters, or the default if it has none that can be passed on."""
+    match = _MEDIA_TYPE.match(content_type.decode("latin-1"))
+    if match is None:
+        return _DEFAULT_MEDIA_TYPE
+    return match[0]
 
 
 def _quoted(name: str) -> str:

@@ -1,13 +1,13 @@
 """The two steps of a reply on its way to the tenant: a builder makes typed events, and an encoder makes bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 import msgspec
 
 from cachewall.dialects import sse
 from cachewall.dialects.events import RawReply, ReplyEvent, WholeReply
-from cachewall.dialects.json_values import Json
+from cachewall.dialects.json_values import Json, strings_in
 from cachewall.dialects.upstream_errors import malformed_reply
 from cachewall.dialects.usage import BYTES_PER_TOKEN, TotalTerms, Units, Usage
 from cachewall.dialects.visitors import ReplyVisitor
@@ -120,6 +120,14 @@ class ReplyBuilder(ABC):
         """Note that the model has generated `text`."""
         self.has_first_token = True
         self.output_tokens += len(text) // BYTES_PER_TOKEN or 1
+
+    def _watch_unknown_fields(self, place: tuple[Hashable, ...], fields: Json) -> None:
+        """Count the text of an unknown event or delta, and look for a canary spread over several at one `place`."""
+        for field, value in fields.items():
+            text = "".join(strings_in(value))
+            if text:
+                self.output_tokens += len(text) // BYTES_PER_TOKEN
+                self.scanner.watch((*place, field), text)
 
 
 class ReplyEncoder:

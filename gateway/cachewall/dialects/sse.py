@@ -80,7 +80,7 @@ class EventParser:
 
     def _take_bare_json(self) -> Event:
         data = b"\n".join(self._bare_lines)
-        self._event_bytes -= len(data) + 1 + (_LINE_OVERHEAD_BYTES - 1) * len(self._bare_lines)
+        self._event_bytes -= sum(map(len, self._bare_lines)) + _LINE_OVERHEAD_BYTES * len(self._bare_lines)
         self._bare_lines = []
         return Event(BARE_JSON, data)
 

@@ -96,10 +96,11 @@ class _Walker:
             name = snake_case(key_end)
             rebuilt_element = DROP
             if not _ENGINE_KEY.search(name) and not visitor.hides_unknown_field(name, is_allowed=self._is_allowed):
+                element_kind = _kind_in(name) or kind
+                if has_own_id and key == "id":
+                    name = ""  # so that it is judged by its value alone
                 visitor.path.append(key_end)
-                rebuilt_element = self.value(
-                    "" if has_own_id and key == "id" else name, element, _kind_in(name) or kind
-                )
+                rebuilt_element = self.value(name, element, element_kind)
                 visitor.path.pop()
             if rebuilt_element is DROP:
                 visitor.note_dropped(key)

@@ -69,7 +69,7 @@ def _message_events(message: Json) -> Iterator[Json]:
         for delta in deltas:
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
-    outcome = {key: value for key, value in message.items() if key not in _MESSAGE_HEADING_KEYS}
+    outcome = without(message, *_MESSAGE_HEADING_KEYS)
     yield {"type": "message_delta", "delta": outcome, "usage": message.get("usage")}
     yield {"type": "message_stop"}
 

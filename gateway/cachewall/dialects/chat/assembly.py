@@ -56,7 +56,7 @@ def _join_values(values: list[Any], key: str = "") -> Any:
     first = given[0]
     alike = [value for value in given if type(value) is type(first)]
     if isinstance(first, dict):
-        return {key: _join_values(inner, key) for key, inner in _by_key(alike).items()}
+        return {inner_key: _join_values(inner, inner_key) for inner_key, inner in _by_key(alike).items()}
     if isinstance(first, list):
         return _join_lists(alike)
     if isinstance(first, str) and key in _SIGNATURE_KEYS and any(value != first for value in alike):
@@ -87,9 +87,11 @@ def _join_tool_calls(fragments: Iterable[Json], calls: list[Call]) -> list[Json]
             whole_call = whole_calls.pop(call.may_repeat) | whole_call
         whole_calls[call.number] = whole_call
 
-    indexes = {number: calls[number].index or 0 for number in whole_calls}
-    has_own_indexes = len({calls[number].index for number in whole_calls} - {None}) == len(whole_calls)
-    numbers = sorted(whole_calls, key=indexes.__getitem__) if has_own_indexes else list(whole_calls)
+    # The calls go in the order of their indexes if each has its own, and otherwise stay in the order that they came.
+    numbers = list(whole_calls)
+    distinct_indexes = {calls[number].index for number in numbers} - {None}
+    if len(distinct_indexes) == len(numbers):
+        numbers.sort(key=lambda number: calls[number].index or 0)
     return [whole_calls[number] for number in numbers]
 
 

@@ -49,9 +49,8 @@ def _media(kind: MediaKind) -> Rebuilder:
 
 # Gemini refuses a tool call that comes back without its signature.
 EXTRA_CONTENT = tree_of("google vertex thought", thought_signature=SIGNED_TEXT)
-PROXY_FIELDS = tree_of(
-    thought_signature=SIGNED_TEXT, thought_signatures=array_of(SIGNED_TEXT)
-)  # LiteLLM's place for it
+# LiteLLM's place for that signature.
+PROXY_FIELDS = tree_of(thought_signature=SIGNED_TEXT, thought_signatures=array_of(SIGNED_TEXT))
 
 _ANNOTATIONS = omitted_if_null(array_of(_annotation))
 _TEXT_AND_REFERENCES = {

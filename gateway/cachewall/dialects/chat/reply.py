@@ -272,10 +272,7 @@ class ChatBuilder(ChoicesBuilder):
         deltas = [
             chunk.delta if isinstance(chunk.delta, dict) else msgspec.to_builtins(chunk.delta) for chunk in chunks
         ]
-        tool_calls, function_calls = (self._calls.get((index, field)) for field in ("tool_calls", "function_call"))
-        fields = assemble_message(
-            deltas, tool_calls.calls if tool_calls else [], function_calls.calls if function_calls else []
-        )
+        fields = assemble_message(deltas, self._calls_in(index, "tool_calls"), self._calls_in(index, "function_call"))
         message = Message(**fields)
         if not message.content and (message.tool_calls or message.function_call or message.refusal or message.audio):
             message.content = None
@@ -286,8 +283,18 @@ class ChatBuilder(ChoicesBuilder):
         logprobs = join_logprobs([chunk.logprobs for chunk in chunks])
         return WholeChoice(index=index, finish_reason=finish_reason, message=message, logprobs=logprobs)
 
+    def _calls_in(self, index: int, field: str) -> list[Call]:
+        """Return the calls that one field of a choice's deltas has brought."""
+        calls = self._calls.get((index, field))
+        if calls is None:
+            return []
+        return calls.calls
+
     def _whole_reply_says_tool_calls(self) -> bool:
-        """Return whether a whole reply with calls would. OpenAI and vLLM say `stop` if the request named the tool."""
+        """Return whether a whole reply with calls would have the finish reason `tool_calls`.
+
+        OpenAI and vLLM say `stop` if the request named the tool.
+        """
         tool_choice = object_at(self.request, "tool_choice")
         return self.context.stops_after_calls or not ("function" in tool_choice or "custom" in tool_choice)
 

@@ -48,7 +48,7 @@ class ChoicesBuilder(ReplyBuilder):
         self._sent_extras: Json = {}
         self._clean_verdict: object = None  # the latest `content_filter_results`, rebuilt
         self._latest_extras: Json = {}  # those of the latest chunk that had any
-        self._unmeasured: list[Choice] = []  # the latest of those, which `kept_bytes` lacks
+        self._unmeasured: list[Choice] = []  # the latest of the kept chunks, which `kept_bytes` lacks
         self._unmeasured_event_bytes = 0
 
     @abstractmethod
@@ -317,9 +317,8 @@ class ChoicesEncoder(ReplyEncoder):
     def _encode_event(self, reply_event: ReplyEvent) -> bytes:
         if isinstance(reply_event, ChoicesChunk):
             if reply_event.extras:
-                return b"data: %b\n\n" % encode_json(
-                    self._heading | {"choices": reply_event.choices} | reply_event.extras
-                )
+                chunk = self._heading | {"choices": reply_event.choices} | reply_event.extras
+                return b"data: %b\n\n" % encode_json(chunk)
             return b"%b%b}\n\n" % (self._chunk_start, encode_json(reply_event.choices))
         if isinstance(reply_event, UsageChunk):
             return event(self._heading | {"choices": [], "usage": reply_event.usage})

@@ -6,7 +6,7 @@ from sys import getsizeof
 
 import msgspec
 
-from cachewall.dialects.json_values import Json, object_at, without
+from cachewall.dialects.json_values import Json, list_at, object_at, without
 from cachewall_wire.large_json.decode import decode_json
 from cachewall_wire.large_json.footprint import footprint_of
 from cachewall_wire.long_job import checkpoint
@@ -91,8 +91,7 @@ class _Block:
                 start = block.get(field)
                 block[field] = (start if isinstance(start, str) else "") + "".join(pieces)
         if self.citations:
-            earlier = block.get("citations")
-            block["citations"] = (earlier if isinstance(earlier, list) else []) + self.citations
+            block["citations"] = list_at(block, "citations") + self.citations
         return block
 
 

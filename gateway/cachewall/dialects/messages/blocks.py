@@ -40,6 +40,10 @@ CITATION = tree_of(
 )
 
 
+# Where a request's code runs, and its reply's ran.
+CONTAINER = tree_of("skills type version", id=STORED_ID, skill_id=STORED_ID)
+
+
 def _source(kind: MediaKind) -> Rebuilder:
     """Declare the `source` of an image or a document."""
     return tagged_union(

@@ -2,7 +2,7 @@
 
 from cachewall.dialects.base import ENGINE_STATE_FIELDS
 from cachewall.dialects.extensions import CHAT_TEMPLATE_KWARGS, PLUGINS, PROVIDER
-from cachewall.dialects.messages.blocks import CONTENT
+from cachewall.dialects.messages.blocks import CONTAINER, CONTENT
 from cachewall.dialects.messages.tools import CACHE_CONTROL, TOOL
 from cachewall.dialects.rebuilders import (
     BOOLEAN,
@@ -74,5 +74,5 @@ REQUEST_FIELDS = {
     "top_k": INTEGER,
     "stop_sequences": array_of(STRING),
     "metadata": object_of({"user_id": HINT}),
-    "container": by_json_type({str: STORED_ID, dict: tree_of("skills type version", id=STORED_ID, skill_id=STORED_ID)}),
+    "container": by_json_type({str: STORED_ID, dict: CONTAINER}),
 }

@@ -7,16 +7,15 @@ from typing import Any
 from cachewall.dialects import sse
 from cachewall.dialects.decoding import convert, decode_object
 from cachewall.dialects.events import MessagesEvent, ReplyEvent, WholeReply
-from cachewall.dialects.json_values import Json, UnknownObject, object_at, strings_in, without
+from cachewall.dialects.json_values import Json, UnknownObject, object_at, without
 from cachewall.dialects.messages.assembly import TEXT_FIELD_BY_DELTA_TYPE, MessageAssembler
-from cachewall.dialects.messages.blocks import BLOCK, CITATION, INCOMPLETE_BLOCK
+from cachewall.dialects.messages.blocks import BLOCK, CITATION, CONTAINER, INCOMPLETE_BLOCK
 from cachewall.dialects.messages.usage import MessageUsage
 from cachewall.dialects.rebuilders import (
     BOOLEAN,
     FREE_OBJECT,
     INTEGER,
     SIGNED_TEXT,
-    STORED_ID,
     STRING,
     array_of,
     object_of,
@@ -36,7 +35,7 @@ _OUTCOME_FIELDS = {
     "stop_reason": STRING,
     "stop_sequence": STRING,
     "stop_details": tree_of("type category", text_keys="explanation"),
-    "container": tree_of("skills type version", id=STORED_ID, skill_id=STORED_ID),
+    "container": CONTAINER,
     "safeguard_results": array_of(FREE_OBJECT),
 }
 _CONTEXT_EDITS = tree_of("applied_edits type cleared_input_tokens cleared_tool_uses cleared_thinking_turns")
@@ -159,11 +158,7 @@ class MessageBuilder(ReplyBuilder):
 
     def _watch_unknown(self, index: object, piece: Json) -> None:
         """Look for a canary that is spread over the unknown deltas or events of one block."""
-        for field, value in without(piece, "type").items():
-            text = "".join(strings_in(value))
-            if text:
-                self.output_tokens += len(text) // BYTES_PER_TOKEN
-                self.scanner.watch((str(index), piece["type"], field), text)
+        self._watch_unknown_fields((str(index), piece["type"]), without(piece, "type"))
 
     def _feed_delta(self, event: Json) -> list[ReplyEvent]:
         """Return the events for a rebuilt `content_block_delta`."""

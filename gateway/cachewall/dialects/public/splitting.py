@@ -13,6 +13,7 @@ Breakpoint = Literal["cache_control", "prompt_cache_breakpoint"]
 
 _MAX_CACHE_CONTROLS = 4  # in one request, by Anthropic's rule
 _SCHEMA_KEYS = ("parameters", "input_schema")
+_LEADING_KEYS = ("type", "name", "description")  # of a tool's definition
 
 
 def as_declared(tools: list[Json], match: Match) -> list[Json]:
@@ -104,5 +105,7 @@ def _if_closed(schema: Json) -> Json:
 
 
 def _place_of(key: str) -> tuple[int, str]:
-    first_keys = ("type", "name", "description")
-    return (first_keys.index(key) if key in first_keys else len(first_keys)), key
+    """Return what a definition's keys are sorted by: the leading ones in their order, and the rest by name."""
+    if key in _LEADING_KEYS:
+        return _LEADING_KEYS.index(key), key
+    return len(_LEADING_KEYS), key

@@ -3,7 +3,7 @@
 from cachewall.dialects.events import ReplyEvent, ResponsesEvent
 from cachewall.dialects.json_values import Json
 from cachewall.dialects.replies import ErrorEncoder, ReplyEncoder
-from cachewall.dialects.responses.fields import ECHOED_FIELDS, HINT_FIELDS
+from cachewall.dialects.responses.fields import ECHOED_KEYS
 from cachewall.dialects.sse import named_event
 from cachewall_wire.errors import ApiError, openai_error
 from cachewall_wire.large_json.footprint import footprint_of
@@ -19,7 +19,7 @@ class ResponsesEncoder(ReplyEncoder):
 
     def __init__(self, error_event: ErrorEncoder, request: Json, starting_after: int = -1) -> None:
         super().__init__(error_event)
-        echoed = [request[key] for key in (*ECHOED_FIELDS, *HINT_FIELDS) if key in request]
+        echoed = [request[key] for key in ECHOED_KEYS if key in request]
         self.is_slow = footprint_of(echoed, _LARGE_ECHO_BYTES).memory_bytes > _LARGE_ECHO_BYTES
         self._starting_after = starting_after
         self._next_number = 0

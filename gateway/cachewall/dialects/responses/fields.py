@@ -51,12 +51,13 @@ ECHOED_FIELDS: dict[str, Rebuilder] = {
 }
 
 # A response repeats these too, but the upstream knows only the values that the gateway derived from them.
-HINT_FIELDS: dict[str, Rebuilder] = {"user": HINT, "safety_identifier": HINT, "prompt_cache_key": HINT}
+_HINT_FIELDS: dict[str, Rebuilder] = {"user": HINT, "safety_identifier": HINT, "prompt_cache_key": HINT}
+ECHOED_KEYS = (*ECHOED_FIELDS, *_HINT_FIELDS)
 
 REQUEST_FIELDS = {
     **ENGINE_STATE_FIELDS,
     **ECHOED_FIELDS,
-    **HINT_FIELDS,
+    **_HINT_FIELDS,
     "model": OPAQUE,
     "input": by_json_type({str: TEXT, list: array_of(rebuild_item)}),
     "stream": BOOLEAN,

@@ -192,7 +192,7 @@ def rebuild_item(value: Any, visitor: Visitor) -> Any:
 
 
 def _rebuild_item(value: Json, visitor: Visitor) -> Any:
-    """In a request, an item that is little more than an id is a reference, whatever type it claims."""
+    """Rebuild an item and its id. In a request, one that is little more than an id is a reference, of any type."""
     item_id = value.get("id")
     if item_id is None:
         return _ITEM_BY_TYPE(value, visitor)

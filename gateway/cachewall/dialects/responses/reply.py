@@ -7,7 +7,7 @@ from typing import Any
 from cachewall.dialects import sse
 from cachewall.dialects.decoding import convert, decode_object
 from cachewall.dialects.events import ReplyEvent, ResponsesEvent, WholeReply
-from cachewall.dialects.json_values import Json, UnknownObject, object_at, strings_in, without
+from cachewall.dialects.json_values import Json, UnknownObject, object_at, without
 from cachewall.dialects.rebuilders import (
     BOOLEAN,
     FREE_OBJECT,
@@ -25,7 +25,7 @@ from cachewall.dialects.rebuilders import (
     unchanged,
 )
 from cachewall.dialects.replies import ReplyBuilder, ReplyContext
-from cachewall.dialects.responses.fields import ECHOED_FIELDS, HINT_FIELDS
+from cachewall.dialects.responses.fields import ECHOED_FIELDS, ECHOED_KEYS
 from cachewall.dialects.responses.items import ANNOTATION, CONTENT_PART, LOGPROBS, TOOL_DATA, rebuild_item
 from cachewall.dialects.responses.usage import ResponseUsage
 from cachewall.dialects.unknown_types import has_plain_type, rebuild_unknown
@@ -182,11 +182,7 @@ class ResponseBuilder(ReplyBuilder):
         position = {key: value for key, value in position.items() if value is not None}
         other_fields = without(upstream_event, "sequence_number", *_POSITION_KEYS)
         fields = without(rebuild_unknown(other_fields, self._visitor), "type")
-        for field, value in fields.items():  # A canary may be spread over several events.
-            text = "".join(strings_in(value))
-            if text:
-                self.output_tokens += len(text) // BYTES_PER_TOKEN
-                self.scanner.watch((event_type, *position.values(), field), text)
+        self._watch_unknown_fields((event_type, *position.values()), fields)
         return [*self._release_held_text(), ResponsesEvent(event_type, position | fields)]
 
     def _feed_text_delta(self, event: ResponsesEvent) -> list[ReplyEvent]:
@@ -279,7 +275,7 @@ class ResponseBuilder(ReplyBuilder):
         """Return the settings that a response repeats. They are the tenant's own, in which nothing was planted."""
         upstream_defaults = {key: response[key] for key in _SETTINGS_FROM_UPSTREAM if response.get(key) is not None}
         settings: Json = ECHOED_SETTINGS(upstream_defaults, self._visitor)
-        for key in (*ECHOED_FIELDS, *HINT_FIELDS):
+        for key in ECHOED_KEYS:
             if self.request.get(key) is not None:
                 settings[key] = self.request[key]
         if isinstance(settings.get("conversation"), str):

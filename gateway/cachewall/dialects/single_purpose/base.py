@@ -74,7 +74,7 @@ class SinglePurposeBuilder(ReplyBuilder):
 
     @property
     def longest_choice_tokens(self) -> int:
-        """None, since the deadline covers all of the model's work."""
+        """Always 0, since the deadline covers all of the model's work."""
         return 0
 
     def _take_tokens(self, reported: object) -> Json | None:
@@ -83,9 +83,9 @@ class SinglePurposeBuilder(ReplyBuilder):
             return None
         counts = convert(reported, _ReportedTokens)
         output_tokens = counts.output_tokens or counts.completion_tokens or 0
-        prompt_tokens = max(
-            counts.input_tokens or counts.prompt_tokens or 0, (counts.total_tokens or 0) - output_tokens
-        )
+        stated_prompt_tokens = counts.input_tokens or counts.prompt_tokens or 0
+        total_tokens = counts.total_tokens or 0
+        prompt_tokens = max(stated_prompt_tokens, total_tokens - output_tokens)
         if not prompt_tokens:
             return None
         details = counts.input_tokens_details or counts.prompt_tokens_details or _CachedTokens()

@@ -126,4 +126,7 @@ class Images(SinglePurpose):
 
 
 def _count_of(request: Json) -> int:
-    return 1 if request.get("n") is None else int(request["n"])
+    """Return how many images a request asks for."""
+    if request.get("n") is None:
+        return 1
+    return int(request["n"])

@@ -1,7 +1,5 @@
 """OpenAI's moderations: what a request may hold, and how its reply is rebuilt."""
 
-from typing import Any
-
 from cachewall.dialects.decoding import decode_object
 from cachewall.dialects.events import WholeReply
 from cachewall.dialects.json_values import Json
@@ -57,5 +55,12 @@ class Moderations(SinglePurpose):
     }
 
     def prompts(self, request: Json) -> list[str | list[int]]:
-        parts: list[Any] = request["input"] if isinstance(request["input"], list) else [request["input"]]
-        return [part if isinstance(part, str) else part.get("text") or "" for part in parts]
+        if isinstance(request["input"], str):
+            return [request["input"]]
+        texts: list[str | list[int]] = []
+        for part in request["input"]:
+            if isinstance(part, str):
+                texts.append(part)
+            else:
+                texts.append(part.get("text") or "")
+        return texts

@@ -102,4 +102,5 @@ class Rerank(SinglePurpose):
 
 
 def _opening_of(request: Json) -> str:
+    """Return the text that the model reads ahead of each document."""
     return "".join(f"{request[key]}\n" for key in ("instruction", "instruct", "query") if request.get(key))

@@ -51,8 +51,10 @@ class SpeechBuilder(StreamingBuilder):
         if upstream_event.get("type") != "speech.audio.done":
             return []
         self._is_complete = True
-        tokens = self._take_tokens(upstream_event.get("usage"))
-        return [{"type": "speech.audio.done", **({"usage": tokens} if tokens else {})}]
+        last_event: Json = {"type": "speech.audio.done"}
+        if tokens := self._take_tokens(upstream_event.get("usage")):
+            last_event["usage"] = tokens
+        return [last_event]
 
     def _events_of_whole(self, body: bytes) -> list[Json]:
         _check_is_sound(body)
@@ -92,7 +94,7 @@ class Speech(SinglePurpose):
 
 
 def _check_is_sound(body: bytes) -> None:
-    """Refuse JSON, whose fields would pass unchecked."""
+    """Raise if a reply is empty, or is JSON, whose fields would pass unchecked."""
     if not body or (body.startswith(b'{"') and body.rstrip().endswith(b"}")):
         raise_if_error(body)
         raise malformed_reply()

@@ -81,8 +81,10 @@ class TranscriptionsBuilder(StreamingBuilder):
             text = self._watched(object_at(choice, "delta").get("content") or "")
             self._is_complete |= bool(choice.get("finish_reason"))
             choices.append({"delta": {"content": text}, "finish_reason": choice.get("finish_reason")})
+        if not choices:
+            return []
         heading = {"id": f"trsc-{self.context.id}", "created": self.context.created, "model": self.context.model}
-        return [{**heading, "object": "transcription.chunk", "choices": choices}] if choices else []
+        return [{**heading, "object": "transcription.chunk", "choices": choices}]
 
     def _events_of_whole(self, body: bytes) -> list[Json]:
         if self.request.get("response_format") in _TEXT_FORMATS:
@@ -152,7 +154,8 @@ class Transcriptions(SinglePurpose):
         data = request["file"].data
         rates = wav_rates(data)
         bytes_per_s = rates.of_samples if rates and rates.of_samples else _USUAL_BYTES_PER_S
-        return Units(audio_seconds=min(max(1, round(len(data) / bytes_per_s)), _MAX_SECONDS))
+        seconds = max(1, round(len(data) / bytes_per_s))
+        return Units(audio_seconds=min(seconds, _MAX_SECONDS))
 
     def tokens_beside_text(self, request: Json) -> int:
         return _HOLD_TOKENS_PER_S * self.units(request).audio_seconds

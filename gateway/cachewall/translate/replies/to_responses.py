@@ -2,7 +2,7 @@
 
 from cachewall.dialects.events import ResponsesEvent
 from cachewall.dialects.json_values import Json
-from cachewall.dialects.responses.fields import ECHOED_FIELDS, HINT_FIELDS
+from cachewall.dialects.responses.fields import ECHOED_KEYS
 from cachewall.dialects.responses.reply import DEFAULT_SETTINGS
 from cachewall.translate.replies.parts import Outcome, Part, Writer
 
@@ -45,8 +45,11 @@ class ResponsesWriter(Writer):
             self._write("content_part.added", **position, part=_content_part(part, ""))
         elif part.kind == "reasoning" and part.pieces:
             self._write("reasoning_summary_part.added", **position, part=_content_part(part, ""))
-        self._delta_type = f"response.{_streamed_field(part)[0]}.delta"
-        self._delta_fields = position | {"logprobs": []} if part.kind == "text" else position
+        event_name, _ = _streamed_field(part)
+        self._delta_type = f"response.{event_name}.delta"
+        self._delta_fields = position
+        if part.kind == "text":
+            self._delta_fields = position | {"logprobs": []}
 
     def add(self, part: Part, text: str) -> None:
         self.events.append(ResponsesEvent(self._delta_type, {**self._delta_fields, "delta": text}))
@@ -75,7 +78,7 @@ class ResponsesWriter(Writer):
 
     def _response(self, output: list[Json]) -> Json:
         request = self.request
-        settings = {key: request[key] for key in (*ECHOED_FIELDS, *HINT_FIELDS) if request.get(key) is not None}
+        settings = {key: request[key] for key in ECHOED_KEYS if request.get(key) is not None}
         return {
             "id": "resp_" + self.context.id,
             "object": "response",
@@ -110,7 +113,9 @@ class ResponsesWriter(Writer):
         item: Json = {"id": self._item_id(part)}
         if part.kind == "reasoning":
             item |= {"type": "reasoning", "summary": content}
-            return item | {"encrypted_content": part.seal} if is_filled else item
+            if is_filled:
+                item["encrypted_content"] = part.seal
+            return item
 
         item["status"] = "completed" if is_filled else "in_progress"
         if part.kind != "call":
@@ -127,11 +132,15 @@ class ResponsesWriter(Writer):
 
 def _streamed_field(part: Part) -> tuple[str, str]:
     """Return the name of the events that bring a part's text, and the field that has all of it in the last."""
+    if part.kind == "call" and part.is_freeform:
+        return "custom_tool_call_input", "input"
     if part.kind == "call":
-        return ("custom_tool_call_input", "input") if part.is_freeform else ("function_call_arguments", "arguments")
+        return "function_call_arguments", "arguments"
     if part.kind == "reasoning":
         return "reasoning_summary_text", "text"
-    return ("refusal", "refusal") if part.kind == "refusal" else ("output_text", "text")
+    if part.kind == "refusal":
+        return "refusal", "refusal"
+    return "output_text", "text"
 
 
 def _content_part(part: Part, text: str) -> Json:
