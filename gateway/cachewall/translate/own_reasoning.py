@@ -36,6 +36,7 @@ class ReasoningFilter:
         self.dropped: dict[str, None] = {}  # an ordered set of dotted names
 
     def apply(self, dialect_name: str, request: Json) -> Json:
+        """Return the request without other upstreams' reasoning, and with its own unsealed."""
         if dialect_name == "responses":
             return self._with_own(request, "input", "input")
         messages = request.get("messages")
@@ -52,6 +53,7 @@ class ReasoningFilter:
         return self._without_unmet_thinking(request | {"messages": kept})
 
     def _with_own(self, holder: Json, key: str, place: str) -> Json:
+        """Copy an object, and filter its list under `key`. What is dropped is named as being in `place`."""
         checkpoint()
         entries = holder.get(key)
         if not isinstance(entries, list):
@@ -75,7 +77,9 @@ class ReasoningFilter:
             is_chat = entry["type"] == "reasoning.encrypted"  # whose signatures are never sealed
             return entry if self._is_first_model or is_chat else None
         state = self._seal.open(entry[key], _FORM)
-        return None if state is None else entry | {key: state["value"]}
+        if state is None:
+            return None
+        return entry | {key: state["value"]}
 
     def _without_unmet_thinking(self, request: Json) -> Json:
         """Turn thinking off if another model made the calls that are being answered."""
@@ -135,7 +139,9 @@ def _signature_key(entry: Any) -> str | None:
     if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
         return None
     key = _SIGNATURE_KEYS.get(entry["type"])
-    return key if key and entry.get(key) else None
+    if key and entry.get(key):
+        return key
+    return None
 
 
 def _clears_thinking(edit: object) -> bool:

@@ -26,6 +26,7 @@ _PREFIX_BYTES = PREFIX.encode()
 _SEARCH_BYTES = 1024 * 1024
 _MAX_STATE_BYTES = 2 * 1024 * 1024
 _MAX_SEAL_CHARACTERS = 2 * _MAX_STATE_BYTES
+_DECODER = msgspec.json.Decoder(tuple[str, Json])
 
 
 def is_sealed(value: object) -> bool:
@@ -70,9 +71,6 @@ class ReasoningSeal(NamedTuple):
                 continue
             return state if sealed_form == form else None
         return None
-
-
-_DECODER = msgspec.json.Decoder(tuple[str, Json])
 
 
 @lru_cache(maxsize=64)

@@ -65,6 +65,13 @@ def fitted(name: str, max_characters: int) -> str:
     return with_hash(name, name, max_characters)
 
 
+def shortened(call_id: str, max_characters: int) -> str:
+    """Return an id that is short enough, for a dialect that takes any characters in one."""
+    if len(call_id) <= max_characters:
+        return call_id
+    return with_hash(call_id, call_id, max_characters)
+
+
 def with_hash(name: str, hashed: str, max_characters: int) -> str:
     """Return the start of a name in plain characters, and then a hash of `hashed`."""
     start = _UNUSUAL_CHARACTER.sub("_", name[: max_characters - _HASH_CHARACTERS - 1])

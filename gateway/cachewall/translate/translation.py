@@ -13,7 +13,6 @@ from cachewall.translate.replies.encoder import TranslatingEncoder
 from cachewall.translate.requests import from_chat, from_messages, from_responses, to_chat, to_messages, to_responses
 from cachewall.translate.requests.reading import Reading, UntranslatableError
 from cachewall.translate.requests.settings import carried_fields
-from cachewall.translate.requests.writing import is_forced
 from cachewall.translate.target import Target
 from cachewall.translate.tool_names import ToolName, ToolNames
 
@@ -88,8 +87,8 @@ def _translate(dialect: Dialect, request: Json, target: Target) -> Translation:
     tools = reading.conversation.tools
     freeform = [name for name, tool in tools.items() if tool.is_freeform]
     names = ToolNames(_MAX_NAME_CHARACTERS[target.dialect.name], tools, freeform)
-    written = _WRITERS[target.dialect.name](reading, target, names)
-    return Translation(dialect, target, carried_fields(reading, target) | written, reading.dropped, names)
+    written = _WRITERS[target.dialect.name](reading, names)
+    return Translation(dialect, target, carried_fields(reading) | written, reading.dropped, names)
 
 
 def _check_tool_choice(reading: Reading) -> None:
@@ -98,9 +97,9 @@ def _check_tool_choice(reading: Reading) -> None:
     choice = conversation.tool_choice
     if isinstance(choice, ToolName):
         can_be_met = choice in conversation.tools
+    elif choice == "required":
+        can_be_met = bool(conversation.tools)
     else:
-        can_be_met = choice in (None, "auto", "none", "required") and (
-            bool(conversation.tools) or not is_forced(choice)
-        )
+        can_be_met = choice in (None, "auto", "none")
     if not can_be_met:
         raise reading.refusal("tool_choice")

@@ -94,11 +94,15 @@ class ChatReader(Reader):
         if reasoning:
             text = _reasoning_text(reasoning)
             self._reasoning.append(reasoning)
+            self._reasoning_bytes += _DELTA_BYTES
             is_only_text = reasoning.keys() <= {*chat_reasoning.TEXT_FIELDS}
-            self._reasoning_bytes += _DELTA_BYTES + (0 if is_only_text else footprint_of(reasoning).memory_bytes)
+            if not is_only_text:
+                self._reasoning_bytes += footprint_of(reasoning).memory_bytes
             self.sequencer.add_text("reasoning", text)
-        if message.get("images") or message.get("audio"):
-            raise untranslatable_output("an image" if message.get("images") else "audio")
+        if message.get("images"):
+            raise untranslatable_output("an image")
+        if message.get("audio"):
+            raise untranslatable_output("audio")
         self.read_annotations(message.get("annotations"))
         content = message.get("content")
         if content or message.get("refusal") or _calls_in(message):
@@ -127,8 +131,10 @@ class ChatReader(Reader):
     def _read_sources(self, fields: Json) -> None:
         """Read the pages that a search model lists beside its choices."""
         sources = fields.get("citations") or fields.get("search_results")
+        if not isinstance(sources, list):
+            return
         self.read_annotations(sources)
-        for source in sources if isinstance(sources, list) else ():
+        for source in sources:
             checkpoint()
             if isinstance(source, str):
                 self.sequencer.cite(Citation(source))

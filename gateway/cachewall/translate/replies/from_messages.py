@@ -1,6 +1,6 @@
 """Reading a reply of the Messages API."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachewall.dialects.events import MessagesEvent, ReplyEvent
 from cachewall.dialects.json_values import Json, object_at
@@ -12,12 +12,19 @@ from cachewall.translate.replies.sequencer import Sequencer
 from cachewall_wire.long_job import checkpoint
 
 
+class _OpenCall(NamedTuple):
+    """A call that has not ended."""
+
+    part: Part
+    opening_input: Json  # of its block's start, which counts only if no delta follows
+
+
 class MessagesReader(Reader):
     """Reads a message. Its indexes are taken as hints, as `MessageAssembler` takes them."""
 
     def __init__(self, sequencer: Sequencer, request: Json) -> None:
         super().__init__(sequencer, request)
-        self._calls: dict[int, tuple[Part, Json]] = {}  # those that have not ended, with their opening `input`
+        self._calls: dict[int, _OpenCall] = {}  # by index
         self._thinking: list[str] | None = None  # the pieces of the thinking block that has not stopped
         self._signature = ""
         self._latest_call: Part | None = None
@@ -67,11 +74,11 @@ class MessagesReader(Reader):
         elif block_type == "redacted_thinking":
             self.sequencer.end_reasoning({"type": block_type, "data": block.get("data")})
         elif block_type == "tool_use":
-            if index in self._calls and self._calls[index][0].call_id == block.get("id"):
+            if index in self._calls and self._calls[index].part.call_id == block.get("id"):
                 return  # Its start is repeated.
             self._end_call(index)
-            part = self._latest_call = self.sequencer.begin_call(block.get("id") or "", block.get("name") or "")
-            self._calls[index] = (part, block.get("input") or {})
+            self._latest_call = self.sequencer.begin_call(block.get("id") or "", block.get("name") or "")
+            self._calls[index] = _OpenCall(self._latest_call, block.get("input") or {})
 
     def _read_delta(self, index: int, delta: Json) -> None:
         delta_type = delta.get("type")
@@ -83,12 +90,12 @@ class MessagesReader(Reader):
         elif delta_type == "signature_delta":
             self._signature = delta.get("signature") or ""
         elif delta_type == "input_json_delta" and self._latest_call:
-            part = self._calls[index][0] if index in self._calls else self._latest_call
+            part = self._calls[index].part if index in self._calls else self._latest_call
             self.sequencer.add_to(part, delta["partial_json"])
 
     def _stop(self, index: int) -> None:
         self._end_thinking()
-        if index in self._calls and not self._calls[index][0].pieces:
+        if index in self._calls and not self._calls[index].part.pieces:
             self._stopped_index = index
         else:
             self._end_call(index)

@@ -35,7 +35,9 @@ class Reader(ABC):
 
     def read_annotations(self, annotations: object) -> None:
         """Read the web pages that a text cites, in the form of chat or of Responses."""
-        for annotation in annotations if isinstance(annotations, list) else ():
+        if not isinstance(annotations, list):
+            return
+        for annotation in annotations:
             checkpoint()
             if not isinstance(annotation, dict):
                 continue

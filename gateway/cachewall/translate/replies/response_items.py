@@ -53,12 +53,12 @@ class Items:
         self.memory_bytes = 0
         self._by_key: dict[Hashable, Item] = {}
         self._latest: dict[ItemKind, Item] = {}
-        self._previous: tuple[Labels, Item] | None = None
+        self._previous_labels: Labels | None = None
 
     def find(self, labels: Labels, *, is_announcement: bool = False) -> Item:
         """Return the item that an event continues, or else a new one."""
-        if self._previous and self._previous[0] == labels and not is_announcement:  # as nearly always
-            return self._previous[1]
+        if labels == self._previous_labels and not is_announcement:  # as nearly always
+            return self._latest[labels.kind]
         item = self._continued(labels, is_announcement=is_announcement) or self._new(labels.kind)
         for key in labels.as_keys():
             if key not in self._by_key:
@@ -66,7 +66,7 @@ class Items:
             self._by_key[key] = item
         item.is_announced = item.is_announced or is_announcement
         self._latest[labels.kind] = item
-        self._previous = (labels, item)
+        self._previous_labels = labels
         return item
 
     def match_output(self, output: list[Labels]) -> list[Item]:
@@ -88,7 +88,12 @@ class Items:
         for labels, match in zip(output, matches, strict=True):
             checkpoint()
             waiting = in_turn[labels.kind]
-            items.append(match or (waiting.popleft() if waiting else self._new(labels.kind)))
+            if match:
+                items.append(match)
+            elif waiting:
+                items.append(waiting.popleft())
+            else:
+                items.append(self._new(labels.kind))
         return items
 
     def _continued(self, labels: Labels, *, is_announcement: bool) -> Item | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.json_values import Json, list_at, object_at
 from cachewall.translate.reasoning_seal import is_sealed
 from cachewall.translate.requests.conversation import Call, Content, Document, Image, OutputFormat, Result, Text, Tool
 from cachewall.translate.requests.reading import Reading
@@ -63,11 +63,7 @@ def _read_message(reading: Reading, message: Json) -> None:
     elif role == "function":
         raise reading.refusal("messages", "function")
     else:
-        for part in content:
-            if role != "user" and isinstance(part, Text):
-                conversation.add_system(part.text)
-            else:
-                conversation.add("user", part)
+        reading.add_content(role, content)
     reading.drop_others("messages", message, translated_keys)
 
 
@@ -82,10 +78,7 @@ def _read_reasoning(reading: Reading, message: Json) -> bool:
 
 def _read_assistant(reading: Reading, message: Json, content: list[Content]) -> None:
     conversation = reading.conversation
-    for part in content:
-        if not isinstance(part, Text):
-            raise reading.refusal("messages", "an assistant's image or file")
-        conversation.add("assistant", part)
+    reading.add_content("assistant", content)
     if message.get("refusal"):
         conversation.add("assistant", Text(message["refusal"]))
     for call in message.get("tool_calls") or ():
@@ -155,8 +148,7 @@ def _read_tool_choice(reading: Reading, choice: str | Json | None) -> None:
         conversation.tool_choice = choice
     elif choice.get("type") == "allowed_tools":
         allowed = object_at(choice, "allowed_tools")
-        tools = allowed.get("tools")
-        conversation.allow_only({_chosen_tool(reading, tool) for tool in (tools if isinstance(tools, list) else ())})
+        conversation.allow_only({_chosen_tool(reading, tool) for tool in list_at(allowed, "tools")})
         conversation.tool_choice = "required" if allowed.get("mode") == "required" else "auto"
     else:
         conversation.tool_choice = _chosen_tool(reading, choice)

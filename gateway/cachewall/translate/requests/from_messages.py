@@ -62,7 +62,7 @@ def _read_message(reading: Reading, message: Json, place: str) -> None:
         elif block_type == "fallback":
             reading.drop(f"{place}.fallback")
         else:
-            _add_content(reading, role, _content(reading, block))
+            reading.add_content(role, _content(reading, block))
         _drop_untranslated(reading, block, place)
 
 
@@ -76,16 +76,6 @@ def _drop_untranslated(reading: Reading, block: Json, place: str) -> None:
     for key in _UNTRANSLATED_BLOCK_KEYS:
         if block.get(key):
             reading.drop(f"{place}.{key}")
-
-
-def _add_content(reading: Reading, role: str, parts: list[Content]) -> None:
-    for part in parts:
-        if role == "assistant" and not isinstance(part, Text):
-            raise reading.refusal("messages", "an assistant's image or file")
-        if role == "system" and isinstance(part, Text):
-            reading.conversation.add_system(part.text)
-        else:
-            reading.conversation.add("assistant" if role == "assistant" else "user", part)
 
 
 def _result(reading: Reading, block: Json, place: str) -> Result:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cachewall.dialects.json_values import Json, object_at
+from cachewall.dialects.json_values import Json, list_at, object_at
 from cachewall.translate.requests.conversation import Call, Content, Document, Image, OutputFormat, Result, Text, Tool
 from cachewall.translate.requests.reading import Reading
 from cachewall.translate.tool_names import ToolName
@@ -54,8 +54,7 @@ def _read_item(reading: Reading, item: Json) -> None:
         conversation.add("user", Result(reading.required(item, "call_id", "input"), content))
     elif item_type == "agent_message":
         conversation.add("user", Text(f"A message from the agent {item.get('author')} to {item.get('recipient')}:"))
-        for part in _content(reading, item.get("content")):
-            conversation.add("user", part)
+        reading.add_content("user", _content(reading, item.get("content")))
     elif item_type == "additional_tools":
         _read_tools(reading, item.get("tools"))
     elif item_type == "configuration_update" and not item.get("tools"):
@@ -68,13 +67,7 @@ def _read_message(reading: Reading, message: Json) -> None:
     role = reading.required(message, "role", "input")
     if message.get("phase"):
         reading.drop("input.phase")
-    for part in _content(reading, message.get("content")):
-        if role == "assistant" and not isinstance(part, Text):
-            raise reading.refusal("input", "an assistant's image or file")
-        if role in ("system", "developer") and isinstance(part, Text):
-            reading.conversation.add_system(part.text)
-        else:
-            reading.conversation.add("assistant" if role == "assistant" else "user", part)
+    reading.add_content(role, _content(reading, message.get("content")))
 
 
 def _content(reading: Reading, content: str | list[Json] | None) -> list[Content]:
@@ -122,8 +115,9 @@ def _read_tool(reading: Reading, tool: Json, namespace: Json) -> None:
     if tool_format.get("type") == "grammar":
         grammar = {"syntax": tool_format.get("syntax"), "definition": tool_format.get("definition")}
     name = ToolName(reading.required(tool, "name", "tools"), namespace.get("name"))
+    is_freeform = tool["type"] == "custom"
     reading.conversation.add_tool(
-        Tool(name, description, tool.get("parameters"), tool.get("strict"), tool["type"] == "custom", grammar)
+        Tool(name, description, tool.get("parameters"), tool.get("strict"), is_freeform, grammar)
     )
 
 
@@ -132,8 +126,7 @@ def _read_tool_choice(reading: Reading, choice: str | Json | None) -> None:
     if not isinstance(choice, dict):
         conversation.tool_choice = choice
     elif choice.get("type") == "allowed_tools":
-        allowed = choice.get("tools")
-        conversation.allow_only({_tool_named_by(tool) for tool in (allowed if isinstance(allowed, list) else ())})
+        conversation.allow_only({_tool_named_by(tool) for tool in list_at(choice, "tools")})
         conversation.tool_choice = "required" if choice.get("mode") == "required" else "auto"
     else:
         conversation.tool_choice = _tool_named_by(choice)
@@ -161,6 +154,11 @@ def _read_settings(reading: Reading, settings: Json) -> None:
     if output_format["type"] == "text":
         conversation.output_format = None
     elif output_format["type"] in ("json_object", "json_schema"):
-        conversation.output_format = OutputFormat(*map(output_format.get, ("schema", "name", "description", "strict")))
+        conversation.output_format = OutputFormat(
+            schema=output_format.get("schema"),
+            name=output_format.get("name"),
+            description=output_format.get("description"),
+            strict=output_format.get("strict"),
+        )
     else:
         raise reading.refusal("text", output_format["type"])

@@ -5,11 +5,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from cachewall.dialects.base import Dialect
+from cachewall.dialects.conversations import SYSTEM_ROLES
 from cachewall.dialects.extensions import WHEN_ALLOWED
 from cachewall.dialects.json_values import Json, without
 from cachewall.dialects.rebuilders import Rebuilder, object_of
 from cachewall.dialects.visitors import RecordingVisitor
-from cachewall.translate.requests.conversation import Conversation, Reasoning
+from cachewall.translate.requests.conversation import Content, Conversation, Reasoning, Text
 from cachewall.translate.target import Target
 from cachewall_wire.errors import ApiError, invalid
 
@@ -103,6 +104,18 @@ class Reading:
         if value.get(key) is None:
             raise invalid(f"`{key}` is required in `{param}`.", param)
         return value[key]
+
+    def add_content(self, role: str, parts: list[Content]) -> None:
+        """Add the content of a message that has the client's `role`. A system message's media become the user's."""
+        for part in parts:
+            if role == "assistant":
+                if not isinstance(part, Text):
+                    raise self.refusal(self.names.turns, "an assistant's image or file")
+                self.conversation.add("assistant", part)
+            elif role in SYSTEM_ROLES and isinstance(part, Text):
+                self.conversation.add_system(part.text)
+            else:
+                self.conversation.add("user", part)
 
     def add_reasoning(self, sealed: object, dotted_name: str) -> None:
         """Add reasoning that the gateway sealed for this upstream. Any other is dropped, as it would be refused."""

@@ -2,7 +2,6 @@
 
 from cachewall.dialects.json_values import Json
 from cachewall.translate.requests.reading import Reading
-from cachewall.translate.target import Target
 
 # These mean the same in every dialect that has them.
 _PORTABLE = frozenset(
@@ -20,8 +19,9 @@ _HARMLESS = frozenset(
 )
 
 
-def carried_fields(reading: Reading, target: Target) -> Json:
+def carried_fields(reading: Reading) -> Json:
     """Return those of the remaining fields that go upstream as they are. Raises `ApiError` at one that is needed."""
+    target = reading.target
     carried = {}
     for name, value in reading.fields.items():
         if name in target.allow_fields or (name in _PORTABLE and name in target.dialect.request_fields):

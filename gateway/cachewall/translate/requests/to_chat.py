@@ -17,8 +17,7 @@ from cachewall.translate.requests.writing import (
     joined_text,
     without_nulls,
 )
-from cachewall.translate.target import Target
-from cachewall.translate.tool_names import ToolName, ToolNames, digest, with_hash
+from cachewall.translate.tool_names import ToolName, ToolNames, digest, shortened
 from cachewall_wire.long_job import checkpoint
 
 MAX_NAME_CHARACTERS = 64
@@ -28,9 +27,10 @@ _MISTRAL_MODEL = re.compile(r"(mis|mix|devs|codes|magis|minis|pix)tral", re.IGNO
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-def write(reading: Reading, target: Target, names: ToolNames) -> Json:
+def write(reading: Reading, names: ToolNames) -> Json:
     """Return the request for a conversation that has been read."""
     conversation = reading.conversation
+    target = reading.target
     writer = _MessageWriter(reading, names, has_mistral_ids=bool(_MISTRAL_MODEL.search(target.model)))
     request: Json = {"messages": writer.messages(conversation)}
     if conversation.tools:
@@ -129,9 +129,7 @@ class _MessageWriter:
     def _id(self, call_id: str) -> str:
         if self._has_mistral_ids and not _MISTRAL_ID.fullmatch(call_id):
             return digest(call_id)[:9]
-        if len(call_id) > _MAX_ID_CHARACTERS:
-            return with_hash(call_id, call_id, _MAX_ID_CHARACTERS)
-        return call_id
+        return shortened(call_id, _MAX_ID_CHARACTERS)
 
 
 def _tool(tool: Tool, names: ToolNames) -> Json:

@@ -40,9 +40,10 @@ _REFUSES_SAMPLING = re.compile(r"claude-[a-z]+-(4[-.][7-9]\b|[5-9])")
 _SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
 
 
-def write(reading: Reading, target: Target, names: ToolNames) -> Json:
+def write(reading: Reading, names: ToolNames) -> Json:
     """Return the request for a conversation that has been read."""
     conversation = reading.conversation
+    target = reading.target
     request: Json = {}
     system = [{"type": "text", "text": text} for text in conversation.system if not text.isspace()]
     if system:
@@ -57,9 +58,9 @@ def write(reading: Reading, target: Target, names: ToolNames) -> Json:
     if conversation.user is not None:
         request["metadata"] = {"user_id": conversation.user}
 
-    _add_thinking(request, reading, target)
+    _add_thinking(request, reading)
     _add_output_format(request, reading)
-    _fit_sampling(request, reading, target)
+    _fit_sampling(request, reading)
     if target.kind.rendering.caches_at_breakpoints:
         _add_breakpoints(request)
     return request
@@ -168,14 +169,14 @@ def _default_output_tokens(target: Target) -> int:
     return tokens
 
 
-def _add_thinking(request: Json, reading: Reading, target: Target) -> None:
+def _add_thinking(request: Json, reading: Reading) -> None:
     """Turn thinking on for an effort, unless something in the request would then be refused."""
     conversation = reading.conversation
     effort = conversation.effort
     if effort is None or effort == "none":
         return
     budget = min(budget_for_effort(effort), request["max_tokens"] // 2)
-    thinks_by_budget = _THINKS_BY_BUDGET.search(target.model) is not None
+    thinks_by_budget = _THINKS_BY_BUDGET.search(reading.target.model) is not None
     if (
         is_forced(conversation.tool_choice)
         or lacks_its_thinking(request["messages"], has_lost_some=conversation.lost_reasoning)
@@ -201,9 +202,9 @@ def _add_output_format(request: Json, reading: Reading) -> None:
     request.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
 
 
-def _fit_sampling(request: Json, reading: Reading, target: Target) -> None:
+def _fit_sampling(request: Json, reading: Reading) -> None:
     """Leave among the client's fields only the sampling settings that the model takes, within their range."""
-    takes_none = "thinking" in request or _REFUSES_SAMPLING.search(target.model)
+    takes_none = "thinking" in request or _REFUSES_SAMPLING.search(reading.target.model)
     for name in _SAMPLING_FIELDS:
         is_second = name == "top_p" and "temperature" in reading.fields  # Claude takes one of the two.
         if name in reading.fields and (takes_none or is_second):

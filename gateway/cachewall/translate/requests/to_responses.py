@@ -15,7 +15,7 @@ from cachewall.translate.requests.writing import (
     without_nulls,
 )
 from cachewall.translate.target import Target
-from cachewall.translate.tool_names import ToolName, ToolNames, with_hash
+from cachewall.translate.tool_names import ToolName, ToolNames, shortened
 from cachewall_wire.long_job import checkpoint
 
 MAX_NAME_CHARACTERS = 128
@@ -25,9 +25,10 @@ _LEAST_OUTPUT_TOKENS = 16
 _MODELS_WITHOUT_REASONING = ("gpt-3", "gpt-4")  # They refuse the settings for it.
 
 
-def write(reading: Reading, target: Target, names: ToolNames) -> Json:
+def write(reading: Reading, names: ToolNames) -> Json:
     """Return the request for a conversation that has been read."""
     conversation = reading.conversation
+    target = reading.target
     if conversation.stop:
         raise reading.refusal(reading.names.stop)
     request = without_nulls(instructions=TEXT_SEPARATOR.join(conversation.system) or None)
@@ -80,7 +81,7 @@ def _assistant_items(turn: Turn, names: ToolNames) -> list[Json]:
             content = [{"type": "output_text", "text": part.text, "annotations": []}]
             items.append({"type": "message", "role": "assistant", "content": content})
         elif isinstance(part, Call):
-            call = {"call_id": _id(part.id), "name": names.for_upstream(part.tool)}
+            call = {"call_id": shortened(part.id, _MAX_ID_CHARACTERS), "name": names.for_upstream(part.tool)}
             if part.is_freeform:
                 items.append({"type": "custom_tool_call", **call, "input": as_text(part.arguments)})
             else:
@@ -96,7 +97,8 @@ def _user_items(turn: Turn, freeform_call_ids: set[str]) -> list[Json]:
         is_all_text = all(isinstance(part, Text) for part in content)
         item_type = "custom_tool_call_output" if result.call_id in freeform_call_ids else "function_call_output"
         output = joined_text(content) if is_all_text else list(map(_part, content))
-        items.append({"type": item_type, "call_id": _id(result.call_id), "output": output})
+        call_id = shortened(result.call_id, _MAX_ID_CHARACTERS)
+        items.append({"type": item_type, "call_id": call_id, "output": output})
     for role, parts in groupby(turn.content(), key=_role_of):
         items.append({"type": "message", "role": role, "content": list(map(_part, parts))})
     return items
@@ -116,12 +118,6 @@ def _part(part: Content) -> Json:
     if url.startswith("data:"):
         return {"type": "input_file", "filename": part.filename or "document.pdf", "file_data": url}
     return {"type": "input_file", "file_url": url}
-
-
-def _id(call_id: str) -> str:
-    if len(call_id) > _MAX_ID_CHARACTERS:
-        return with_hash(call_id, call_id, _MAX_ID_CHARACTERS)
-    return call_id
 
 
 def _tool(tool: Tool, names: ToolNames) -> Json:
