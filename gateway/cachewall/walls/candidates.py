@@ -16,6 +16,8 @@ import re2
 from cachewall_wire.long_job import checkpoint
 
 Span = tuple[int, int]  # the start and the end of a stretch of bytes
+# Returns the candidates between two positions, as if the text ended at the second.
+WindowSearch = Callable[[bytes, int, int], list[Span]]
 
 _MAX_PATTERN_MEMORY_BYTES = 32 * 1024 * 1024
 
@@ -44,8 +46,8 @@ def spans_of(matches: Iterator[re.Match[bytes]]) -> list[Span]:
     return [span for span in map(re.Match.span, matches, repeat(1)) if span[0] >= 0]
 
 
-def window_search(pattern: str) -> Callable[[bytes, int, int], list[Span]]:
-    """Return a `Search.in_window` for an `re` pattern, which must never backtrack far."""
+def window_search(pattern: str) -> WindowSearch:
+    """Return the search for an `re` pattern, which must never backtrack far."""
     compiled = re.compile(pattern.encode(), re.DOTALL)
     return lambda data, start, end: spans_of(compiled.finditer(data, start, end))
 
@@ -54,9 +56,7 @@ class Search(NamedTuple):
     """One pattern, written for each of the two engines. A candidate is its one group, or else the whole match."""
 
     pattern: str  # for RE2
-    in_window: Callable[
-        [bytes, int, int], list[Span]
-    ]  # the candidates between two positions, as if the text ended there
+    in_window: WindowSearch  # for `re`
     # For a pattern with so many states that a text could exhaust RE2's cache of them: how each of its matches starts.
     # Only its escapes may be of any length before the pattern is sure to match.
     opening: str = ""

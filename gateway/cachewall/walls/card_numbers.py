@@ -16,7 +16,7 @@ from cachewall.walls.candidates import Search, Span, compile_re2, window_search
 from cachewall.walls.escapes import ESCAPE, escape_for_re
 from cachewall_wire.long_job import checkpoint
 
-_MIN_DIGITS = 13
+MIN_DIGITS = 13
 _MAX_DIGITS = 19
 _FIRST_DIGITS = b"23456"  # which spares timestamps
 _LONG_GROUPING = (4, 4, 4, 4, 3)
@@ -24,6 +24,7 @@ _LONG_GROUPING = (4, 4, 4, 4, 3)
 _SHORT_GROUPINGS = ((4, 4, 4, 4), (4, 6, 5), (4, 6, 4), (4, 4, 4, 3), (4, 4, 4, 2), (4, 4, 4, 1))
 _LONGEST_CARD_BYTES = 27
 _LONGEST_FIVE_GROUPS_BYTES = 36
+_FEW_NUMBERS = 8  # So many are checked one by one, and more as a vector.
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 
 # Runs of groups are looked at one by one until they come close together, and then a window at a time.
@@ -47,7 +48,7 @@ def _flags(members: bytes) -> bytes:
 
 _DIGITS = string.digits.encode()
 _ALPHANUMERIC = _DIGITS + string.ascii_letters.encode()
-_NOT_DIGITS = bytes(range(256)).translate(None, _DIGITS)
+NOT_DIGITS = bytes(range(256)).translate(None, _DIGITS)
 _VALUE = _table(dict(zip(_DIGITS, range(10), strict=True)))
 _DOUBLED_VALUE = _table(dict(zip(_DIGITS, (0, 2, 4, 6, 8, 1, 3, 5, 7, 9), strict=True)))  # the sum of its digits
 _IS_PASSING_SUM = _flags(bytes(range(10, 256, 10)))  # A first digit is never 0, so neither is the sum.
@@ -83,9 +84,9 @@ def _line_pattern(card: str) -> re.Pattern[bytes]:
     return re.compile(rf"(?:({card.replace(' ', _SEPARATOR_FOR_RE)})(?![\d.])|).*+\n".encode())
 
 
-_WHOLE = rf"\d{{{_MIN_DIGITS},{_MAX_DIGITS}}}"
-_FRACTION = rf"\d+\.\d{{{_MIN_DIGITS},}}"
-_FRACTION_FOR_RE = rf"\d++\.\d{{{_MIN_DIGITS},}}+"
+_WHOLE = rf"\d{{{MIN_DIGITS},{_MAX_DIGITS}}}"
+_FRACTION = rf"\d+\.\d{{{MIN_DIGITS},}}"
+_FRACTION_FOR_RE = rf"\d++\.\d{{{MIN_DIGITS},}}+"
 _LEADING_CARDS = (
     _line_pattern(r"\d{4} \d{4} \d{4} \d{4} \d{3}"),  # the long grouping
     _line_pattern(rf"\d{{4}} (?:\d{{4}} \d{{4}} \d{{1,4}}|\d{{6}} \d{{4,5}})|{_WHOLE}"),  # the others, or none
@@ -95,7 +96,7 @@ _LEADING_CARDS = (
 _NUMBERS = Search(
     rf"(?:\b|_)(?:{_FRACTION}|{_WHOLE}|\d{{4}}(?:{_SEPARATOR}\d{{1,6}}){{2,}})\b",
     window_search(
-        rf"(\d(?<![A-Za-z0-9]\d)(?:\d*+\.\d{{{_MIN_DIGITS},}}+|\d{{{_MIN_DIGITS - 1},{_MAX_DIGITS - 1}}}+"
+        rf"(\d(?<![A-Za-z0-9]\d)(?:\d*+\.\d{{{MIN_DIGITS},}}+|\d{{{MIN_DIGITS - 1},{_MAX_DIGITS - 1}}}+"
         rf"|\d{{3}}(?:{_SEPARATOR_FOR_RE}\d{{1,6}}+){{2,}}))\b"
     ),
 )
@@ -107,7 +108,7 @@ _ESCAPED_NUMBERS = Search(
         rf"({_FRACTION_FOR_RE}|{_WHOLE}+|\d{{4}}(?:{_SEPARATOR_FOR_RE}\d{{1,6}}+){{2,4}})\b"
     ),
 )
-_WHOLE_HINT = rf"\d{{{_MIN_DIGITS}}}"
+_WHOLE_HINT = rf"\d{{{MIN_DIGITS}}}"
 _GROUPED_HINT = rf"\d{{4}}{_SEPARATOR}\d{{4,6}}{_SEPARATOR}\d{{4}}"
 _RUN = rf"\d{{4}}(?:{_SEPARATOR}\d{{4,6}}){{2}}(?:{_SEPARATOR}\d{{1,6}}){{0,2}}\b"
 CARD_HINT = f"{_WHOLE_HINT}|{_GROUPED_HINT}"  # Every card number has this in it.
@@ -123,7 +124,7 @@ def whole_cards(data: bytes) -> Iterator[list[Span]]:
             if end - start <= _MAX_DIGITS + 1:
                 if data[start] == ord("_"):
                     start += 1
-                if _MIN_DIGITS <= end - start <= _MAX_DIGITS and data[start] in _FIRST_DIGITS:
+                if MIN_DIGITS <= end - start <= _MAX_DIGITS and data[start] in _FIRST_DIGITS:
                     spans.append((start, end))
         texts = [data[start:end] for start, end in spans]
         are_whole = list(map(bytes.isdigit, texts))
@@ -141,7 +142,7 @@ def _leading_cards(data: bytes, numbers: list[Span]) -> list[Span]:
     starts = []
     lines = []
     for start, end in numbers:
-        if _MIN_DIGITS <= end - start <= _LONGEST_FIVE_GROUPS_BYTES and data[start] in _FIRST_DIGITS:
+        if MIN_DIGITS <= end - start <= _LONGEST_FIVE_GROUPS_BYTES and data[start] in _FIRST_DIGITS:
             starts.append(start)
             lines.append(data[start:end])
     if not lines:
@@ -152,7 +153,7 @@ def _leading_cards(data: bytes, numbers: list[Span]) -> list[Span]:
         cards = pattern.findall(joined_lines)
         card_starts = compress(starts, cards)
         cards = list(filter(None, cards))
-        passed = _pass_luhn([card.translate(None, _NOT_DIGITS) for card in cards])
+        passed = _pass_luhn([card.translate(None, NOT_DIGITS) for card in cards])
         for start, card in compress(zip(card_starts, cards, strict=True), passed):
             spans.append((start, start + len(card)))
     return sorted(spans)
@@ -160,7 +161,7 @@ def _leading_cards(data: bytes, numbers: list[Span]) -> list[Span]:
 
 def _pass_luhn(numbers: list[bytes]) -> bytes:
     """Return a byte for each number: 1 if it passes Luhn's check, or else 0."""
-    if len(numbers) <= _SEARCHES_PER_ROUND:
+    if len(numbers) <= _FEW_NUMBERS:
         return bytes(
             sum(number[-1::-2].translate(_VALUE) + number[-2::-2].translate(_DOUBLED_VALUE)) % 10 == 0
             for number in numbers
@@ -226,10 +227,10 @@ class _GroupedDigits:
 
     def __init__(self, text: bytes) -> None:
         self._text = b"\n" + text + b"\n"
-        ones = _ones() & (1 << 8 * len(self._text)) - 1
+        ones = _ones() & ((1 << 8 * len(self._text)) - 1)
         bits = _vector(self._text.translate(_CLASS_BITS))
         is_digit, is_first_digit, is_separator, is_not_alphanumeric, is_not_word = (
-            bits >> bit & ones for bit in range(len(_CLASSES))
+            (bits >> bit) & ones for bit in range(len(_CLASSES))
         )
         # By a group's length: where a separator is followed by just so many digits.
         self._has_group = {}
@@ -255,7 +256,7 @@ class _GroupedDigits:
         lengths = 0
         for grouping in groupings:
             if fits := self._where_fits(grouping):
-                sums |= self._luhn_sums(grouping) & fits * 255
+                sums |= self._luhn_sums(grouping) & (fits * 255)
                 lengths |= fits * (sum(grouping) + len(grouping) - 1)
         if not sums:
             return []
@@ -264,7 +265,7 @@ class _GroupedDigits:
             return []
         gaps = passed.split(b"\x01")[:-1]
         starts = list(accumulate([len(gap) + 1 for gap in gaps], initial=offset - 1))[1:]
-        card_lengths = (lengths & _vector(passed) * 255).to_bytes(len(self._text), "little").translate(None, b"\0")
+        card_lengths = (lengths & (_vector(passed) * 255)).to_bytes(len(self._text), "little").translate(None, b"\0")
         return list(zip(starts, map(add, starts, card_lengths), strict=True))
 
     def _where_fits(self, grouping: tuple[int, ...]) -> int:

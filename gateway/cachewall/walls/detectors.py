@@ -14,8 +14,6 @@ _MATCHES_PER_BATCH = 1024
 _KEY_CHARACTERS = (string.ascii_letters + string.digits + "_./+-").encode()
 _KEY_SHAPE = bytes(ord("a") if byte in _KEY_CHARACTERS else ord(" ") for byte in range(256))
 _SHORTEST_KEY_SHAPE = b"a" * 15
-_NOT_DIGITS = bytes(range(256)).translate(None, string.digits.encode())
-_FEWEST_CARD_DIGITS = 13
 
 
 class Detector(NamedTuple):
@@ -63,7 +61,7 @@ def may_be_sensitive(data: bytes) -> bool:
     """Return False if no built-in detector can find anything. On a short text this is far quicker than a search."""
     if ord("@") in data or data.translate(_KEY_SHAPE).find(_SHORTEST_KEY_SHAPE) >= 0:
         return True
-    return len(data.translate(None, _NOT_DIGITS)) >= _FEWEST_CARD_DIGITS
+    return len(data.translate(None, card_numbers.NOT_DIGITS)) >= card_numbers.MIN_DIGITS
 
 
 def pattern_detector(pattern: str) -> Detector:

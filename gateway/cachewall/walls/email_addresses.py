@@ -52,8 +52,9 @@ def email_addresses(data: bytes) -> Iterator[list[Span]]:
         for start, end in candidates:
             if start and data[start - 1] == ord("\\") and data[start] in b"nrt" and data[start + 1] != ord("@"):
                 start += 1  # That letter belongs to an escape.
-            if data[start : start + 4] == _GIT_REMOTE:
+            if data.startswith(_GIT_REMOTE, start):
                 continue
+            # The ending of such an image's name has 7 or 8 bytes.
             if end - start > 7 and (
                 data[end - 7 : end] in _DENSE_IMAGE_ENDINGS or data[end - 8 : end] in _DENSE_IMAGE_ENDINGS
             ):
