@@ -79,7 +79,9 @@ class Entry(NamedTuple):
 
     def by_key(self) -> dict[str, "Entry"]:
         """Return a mapping's values."""
-        return {name: self.at(name) for name in self.node.value} if isinstance(self.node.value, dict) else {}
+        if not isinstance(self.node.value, dict):
+            return {}
+        return {name: self.at(name) for name in self.node.value}
 
     def items(self) -> list["Entry"]:
         """Return a list's items. Any other value stands for a list of itself alone."""
@@ -89,17 +91,23 @@ class Entry(NamedTuple):
 
     def parts(self) -> list["Entry"]:
         """Return the values of a mapping, or the items of a list."""
-        return self.items() if isinstance(self.node.value, list) else list(self.by_key().values())
+        if isinstance(self.node.value, list):
+            return self.items()
+        return list(self.by_key().values())
 
     @property
     def text(self) -> str:
         """The single value as it is written, or an empty string."""
-        return self.node.value.strip() if self and isinstance(self.node.value, str) else ""
+        if self and isinstance(self.node.value, str):
+            return self.node.value.strip()
+        return ""
 
     @property
     def variable(self) -> str | None:
         """The environment variable that the value names, if it names one."""
-        return self.text.removeprefix(_ENVIRONMENT_PREFIX) if self.text.startswith(_ENVIRONMENT_PREFIX) else None
+        if self.text.startswith(_ENVIRONMENT_PREFIX):
+            return self.text.removeprefix(_ENVIRONMENT_PREFIX)
+        return None
 
     def resolved(self) -> str:
         """Return the value, or that of the variable which it names. Raises `ValueError` if that is not set."""
@@ -130,8 +138,12 @@ class Entry(NamedTuple):
 
     def carry(self, difference: str = "") -> None:
         """Record that the value has been carried over, and how its meaning has changed, if it has."""
-        if self:
-            self.file.settled[self.keys] = self.remark(difference)._replace(is_carried=True) if difference else None
+        if not self:
+            return
+        remark = None
+        if difference:
+            remark = self.remark(difference)._replace(is_carried=True)
+        self.file.settled[self.keys] = remark
 
     def leave(self, reason: str) -> None:
         """Record why the value has not been carried over."""

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cachewall.config.values import Secret, parse_seconds
+from cachewall.dialects.json_values import Json
 from cachewall.importers.entries import Entry, Remark, SourceFile
 from cachewall.importers.litellm_deployments import Deployment, parse_retries, read_deployment
 from cachewall.importers.litellm_limits import read_limits
-
-Json = dict[str, Any]
 
 PROFILE = "imported"
 
@@ -58,7 +57,9 @@ class _Builder:
 
         self.members[name] = []
         for pool in pools:
-            model = _free_name(name, taken_names | self.models.keys()) if name in self.models else name
+            model = name
+            if name in self.models:
+                model = _free_name(name, taken_names | self.models.keys())
             self.models[model] = {"upstream": self._upstream_for(pool), **pool[0].model}
             self.members[name].append(model)
             if model != name:
@@ -68,10 +69,11 @@ class _Builder:
 
     def add_fallbacks(self, name: str, others: list[str]) -> None:
         """Let a model fall back to all that these names have become."""
-        fallbacks = self.models[name].get("fallbacks", []) + [
-            model for other in others for model in self.members[other]
-        ]
-        if fallbacks := [model for model in dict.fromkeys(fallbacks) if model != name]:
+        candidates = list(self.models[name].get("fallbacks", []))
+        for other in others:
+            candidates += self.members[other]
+        fallbacks = [model for model in dict.fromkeys(candidates) if model != name]
+        if fallbacks:
             self.models[name]["fallbacks"] = fallbacks
 
     def _upstream_for(self, pool: list[Deployment]) -> str:
@@ -187,7 +189,10 @@ def _read_fallbacks(root: Entry, builder: _Builder) -> None:
                 target.carry()
             else:
                 target.leave("that is not a model that was carried over")
-        for model in builder.members.keys() - with_own_rule if name == "*" else [name]:
+        models = {name}
+        if name == "*":
+            models = builder.members.keys() - with_own_rule
+        for model in models:
             builder.add_fallbacks(model, others)
 
 
@@ -208,5 +213,10 @@ def _differs_only_in_url(one: Deployment, other: Deployment) -> bool:
 
 
 def _free_name(stem: str, taken: set[str]) -> str:
-    candidates = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2)))
-    return next(name for name in candidates if name not in taken)
+    """Return the first of `stem`, `stem-2`, `stem-3` and so on that is not taken."""
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name

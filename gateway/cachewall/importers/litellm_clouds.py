@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from cachewall.dialects.json_values import Json
 from cachewall.importers.entries import Entry
 
 Parameters = Callable[[str], Entry]  # finds one of a model's parameters by its name
@@ -21,7 +22,7 @@ class CloudModel(NamedTuple):
 
     name: str
     url: str  # unless the configuration has `api_base`
-    sign_in: dict[str, Any]  # the settings of its upstream
+    sign_in: Json  # the settings of its upstream
     advice: str = ""  # on a way to sign in that had to be guessed
 
 

@@ -3,16 +3,15 @@
 import os
 import re
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from cachewall.config.values import Secret, integer_parser, parse_number, parse_price, parse_seconds, url
+from cachewall.dialects.json_values import Json
 from cachewall.importers.entries import Entry
 from cachewall.importers.litellm_clouds import READERS
 from cachewall.importers.litellm_providers import PROVIDERS, Provider, split_model
 from cachewall.providers.kinds import KINDS
-
-Json = dict[str, Any]
 
 parse_count = integer_parser(1)
 parse_retries = integer_parser(0, 10)
@@ -59,7 +58,9 @@ def read_deployment(entry: Entry, credentials: dict[str, Entry], defaults: Json)
 
     def parameter(*names: str) -> Entry:
         own = parameters.at(*names)
-        return credentials[credential_name.text].at(*names) if credential_name and not own else own
+        if own or not credential_name:
+            return own
+        return credentials[credential_name.text].at(*names)
 
     model_name = entry.at("model_name").text
     provider_name, name = split_model(parameters.at("model").resolved(), parameters.at("custom_llm_provider").text)
@@ -74,9 +75,11 @@ def read_deployment(entry: Entry, credentials: dict[str, Entry], defaults: Json)
         raise ValueError("cachewall has no route for its `mode`")
 
     provider = PROVIDERS[provider_name]
-    cloud = READERS[provider.kind](name, parameter) if provider.kind in READERS else None
-    if cloud:
-        name, provider = cloud.name, provider._replace(url=cloud.url)
+    cloud = None
+    if provider.kind in READERS:
+        cloud = READERS[provider.kind](name, parameter)
+        name = cloud.name
+        provider = provider._replace(url=cloud.url)
     base_url = _base_url(parameter("api_base", "base_url"), provider)
     if provider.kind == "openai" and not (urlsplit(base_url).hostname or "").endswith("api.openai.com"):
         provider = Provider("generic")  # It only speaks OpenAI's API, and OpenAI's key is not for it.
@@ -96,27 +99,40 @@ def read_deployment(entry: Entry, credentials: dict[str, Entry], defaults: Json)
         parameters.at("model").carry(cloud.advice)
     if provider.kind == "azure":
         upstream["api_version"] = parameter("api_version").take(_azure_version)
-    retries = parameters.at("num_retries", "max_retries").take(parse_retries)
-    if retries is not None:
-        upstream["retries"] = retries
-    upstream["concurrency"] = parameters.at("max_parallel_requests").take(parse_count)
-    timeouts = {
+    upstream |= _call_settings(parameters, defaults.get("timeouts", {}))
+
+    model = _model_settings(name, provider.kind, parameters, info)
+    return Deployment(entry, model_name, base_url, _key(parameter("api_key"), provider), _given(upstream), model)
+
+
+def _call_settings(parameters: Entry, default_timeouts: Json) -> Json:
+    """Return the retries, the concurrency and the timeouts that a deployment gives its upstream."""
+    settings: Json = {
+        "retries": parameters.at("num_retries", "max_retries").take(parse_retries),
+        "concurrency": parameters.at("max_parallel_requests").take(parse_count),
+    }
+    own_timeouts = {
         "total_seconds": parameters.at("timeout").take(parse_seconds),
         "idle_seconds": parameters.at("stream_timeout").take(parse_seconds),
     }
-    upstream["timeouts"] = defaults.get("timeouts", {}) | _given(timeouts) or None
+    timeouts = default_timeouts | _given(own_timeouts)
+    if timeouts:
+        settings["timeouts"] = timeouts
+    return _given(settings)
 
+
+def _model_settings(name: str, kind: str, parameters: Entry, info: Entry) -> Json:
+    """Return the settings of a deployment's model, but for its upstream."""
     model: Json = {
         "name": name.removeprefix("responses/"),
         "context_tokens": info.at("max_input_tokens").take(parse_count),
         "max_output_tokens": info.at("max_output_tokens").take(parse_count),
         "prices": _prices(parameters, info),
     }
-    if provider.kind == "generic":  # LiteLLM calls no other route of such a server.
+    if kind == "generic":  # LiteLLM calls no other route of such a server.
+        mode = info.at("mode").text
         model["dialects"] = [_OTHER_MODES[mode]] if mode in _OTHER_MODES else ["chat", "embeddings"]
-    return Deployment(
-        entry, model_name, base_url, _key(parameter("api_key"), provider), _given(upstream), _given(model)
-    )
+    return _given(model)
 
 
 def _base_url(entry: Entry, provider: Provider) -> str:
@@ -139,6 +155,7 @@ def _base_url(entry: Entry, provider: Provider) -> str:
 
 
 def _key(entry: Entry, provider: Provider) -> Secret | str | None:
+    """Return a key that the configuration has written out, or else the name of the variable that holds it."""
     entry.carry()
     if entry.text and entry.variable is None:
         return Secret(entry.text)

@@ -1,12 +1,9 @@
 """Turns LiteLLM's limits and budgets into those of one profile."""
 
-from typing import Any
-
 from cachewall.config.values import parse_money
+from cachewall.dialects.json_values import Json
 from cachewall.importers.entries import Entry
 from cachewall.importers.litellm_deployments import Deployment, parse_count
-
-Json = dict[str, Any]
 
 _BUDGETS = {"1d": "cost_per_day", "24h": "cost_per_day", "30d": "cost_per_month", "1mo": "cost_per_month"}
 _RATES = {"rpm": "requests_per_minute", "tpm": "tokens_per_minute"}

@@ -149,9 +149,16 @@ _GEMINI = Kind(
     provider="gcp.gemini",
 )
 _CLOUD_BETAS = (
-    *("compact-*", "computer-use-*", "context-1m-*", "context-management-*", "dangerous-tool-use-*"),
-    *("interleaved-thinking-*", "thinking-binding-controls-*", "thinking-display-updates-*"),
-    *("token-counting-*", "tool-search-tool-*"),
+    "compact-*",
+    "computer-use-*",
+    "context-1m-*",
+    "context-management-*",
+    "dangerous-tool-use-*",
+    "interleaved-thinking-*",
+    "thinking-binding-controls-*",
+    "thinking-display-updates-*",
+    "token-counting-*",
+    "tool-search-tool-*",
 )
 _WHOLE_AWS_ACCOUNT = "at least the whole AWS account in that region"
 _NOT_CLAUDE = "(?!.*(anthropic|claude))"
@@ -392,6 +399,5 @@ def kind_serving(name: str, model: str, dialect_names: frozenset[str]) -> Kind:
 def _speaking_only(kind: Kind, dialect_names: frozenset[str]) -> Kind:
     if not dialect_names:
         return kind
-    return replace(
-        kind, dialects={dialect: salt for dialect, salt in kind.dialects.items() if dialect in dialect_names}
-    )
+    dialects = {name: salt_field for name, salt_field in kind.dialects.items() if name in dialect_names}
+    return replace(kind, dialects=dialects)
