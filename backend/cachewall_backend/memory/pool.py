@@ -83,7 +83,7 @@ class PagePool:
         already_held = [page for page in self._longest_prefix(digests) if page.state is PageState.SHARED]
         return table_pages - len(already_held)
 
-    def acquire_prefix(self, holder: Hashable, digests: Sequence[bytes], owner: str = "") -> list[PageRef]:
+    def acquire_prefix(self, holder: Hashable, digests: Sequence[bytes], owner: str) -> list[PageRef]:
         """Hold the longest cached run of `digests`, as the start of the holder's block table."""
         if holder in self._held:
             raise InvariantError("a prefix can only begin a block table")
@@ -97,9 +97,7 @@ class PagePool:
             page.add_owner(owner)
         return [PageRef(page.index, page.generation) for page in pages]
 
-    def allocate(
-        self, holder: Hashable, count: int, owner: str = "", *, evict_own_first: bool = False
-    ) -> list[PageRef]:
+    def allocate(self, holder: Hashable, count: int, owner: str, *, evict_own_first: bool = False) -> list[PageRef]:
         """Append blank pages to the holder's, evicting cached ones if too few are free."""
         if count > self.available:
             raise InvariantError(f"{count} pages were asked for and {self.available} are available")

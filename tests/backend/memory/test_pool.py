@@ -7,7 +7,7 @@ from cachewall_backend.states import PAGE_TRANSITIONS, SEQUENCE_TRANSITIONS, Pag
 
 
 def cache(pool, *digests):
-    refs = pool.allocate("writer", len(digests))
+    refs = pool.allocate("writer", len(digests), "a")
     for position, digest in enumerate(digests):
         pool.publish("writer", position, digest)
     pool.release("writer", keep_cached=True)
@@ -18,22 +18,22 @@ def test_eviction_takes_the_tail_of_the_least_recently_used_prefix_and_zeroes_it
     zeroed = []
     pool = PagePool(4, zeroed.extend)
     first, second = cache(pool, b"a1", b"a2"), cache(pool, b"b1", b"b2")
-    assert pool.acquire_prefix("reader", [b"a1", b"a2", b"a3"]) == first
+    assert pool.acquire_prefix("reader", [b"a1", b"a2", b"a3"], "a") == first
     pool.release("reader", keep_cached=True)
-    [fresh] = pool.allocate("new", 1)
+    [fresh] = pool.allocate("new", 1, "a")
     assert zeroed == [second[1].page] == [fresh.page]
     assert fresh.generation > second[1].generation
-    assert pool.acquire_prefix("reader", [b"b1", b"b2"]) == second[:1]
+    assert pool.acquire_prefix("reader", [b"b1", b"b2"], "a") == second[:1]
 
 
 def test_a_page_in_use_is_never_evicted_and_a_leak_is_noticed():
     pool = PagePool(2, list)
     cache(pool, b"1", b"2")
     for reader in "xy":
-        pool.acquire_prefix(reader, [b"1", b"2"])
+        pool.acquire_prefix(reader, [b"1", b"2"], "a")
     pool.release("x", keep_cached=False)
     with pytest.raises(InvariantError, match="0 are available"):
-        pool.allocate("z", 1)
+        pool.allocate("z", 1, "a")
     with pytest.raises(InvariantError, match="do not add up"):
         pool.check_idle()
 
@@ -102,4 +102,4 @@ def test_a_flood_does_not_flush_a_public_prefix():
     cache_as(pool, "a", [b"p1", b"p2"], now=0, is_public=True)
     for number in range(20):
         cache_as(pool, "b", [b"flood %d" % number], now=1 + number)
-    assert len(pool.acquire_prefix("reader", [b"p1", b"p2"])) == 2
+    assert len(pool.acquire_prefix("reader", [b"p1", b"p2"], "a")) == 2
