@@ -221,7 +221,7 @@ class BackendApp:
     async def _readyz(self, http: HttpRequest, reply: Reply) -> None:
         if self._generates:
             if self._ready_engine().is_stalled:
-                raise ApiError("overloaded", "The engine has stalled.", headers={"retry-after": "5"})
+                raise _not_ready("The engine has stalled.")
             if not self._helpers.is_working:
                 raise helpers_unavailable()
         if self._embeddings and not self._embeddings.is_working:
@@ -231,13 +231,13 @@ class BackendApp:
     def _loaded_engine(self) -> Engine:
         """Return the engine, or raise a 503 while the model is loading."""
         if self._engine is None:
-            raise ApiError("overloaded", "The model is still loading.", headers={"retry-after": "5"})
+            raise _not_ready("The model is still loading.")
         return self._engine
 
     def _ready_engine(self) -> Engine:
         """Return the engine, or raise a 503 while it cannot generate."""
         if self._receiver and not self._receiver.joined_workers:
-            raise ApiError("overloaded", "No prefill worker has joined.", headers={"retry-after": "5"})
+            raise _not_ready("No prefill worker has joined.")
         return self._loaded_engine()
 
     def _authenticate(self, http: HttpRequest) -> None:
@@ -248,6 +248,10 @@ class BackendApp:
         presented_key = credential.strip().encode("latin-1")
         if scheme.lower() != "bearer" or not hmac.compare_digest(presented_key, key.encode()):
             raise ApiError("invalid_credential", "The API key is missing or wrong.")
+
+
+def _not_ready(message: str) -> ApiError:
+    return ApiError("overloaded", message, headers={"retry-after": "5"})
 
 
 async def _refuse_without_api_key(http: HttpRequest, reply: Reply) -> None:

@@ -4,16 +4,15 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
 from cachewall_backend.api.choice_parser import ChoiceParser, ParsedText
 from cachewall_backend.api.jobs import PreparedRequest
+from cachewall_backend.api.tools import Json
 from cachewall_backend.engine.request import Output, Request, Sample
 from cachewall_backend.model.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 
 class _OpenChoice:
@@ -77,9 +76,8 @@ class ReplyFormatter(ABC):
         self._logprob_sums[output.choice] += output.sample.logprob or 0.0
         if output.finish_reason is not None:
             choice = self._choice(output, open_choice.text.decode(), open_choice.logprobs(), streamed=False)
-            self._encoded_choices[output.choice] = {
-                key: msgspec.Raw(msgspec.json.encode(choice[key])) for key in choice
-            }
+            encoded = {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in choice.items()}
+            self._encoded_choices[output.choice] = encoded
             del self._open_choices[output.choice]
         self._count(output)
         return size_bytes

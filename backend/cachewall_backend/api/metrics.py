@@ -1,7 +1,6 @@
 """The engine's metrics, for `/stats` and for Prometheus. None names a tenant."""
 
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -29,9 +28,8 @@ _COUNTERS = {
 
 
 def engine_stats(engine: Engine) -> dict[str, object]:
-    """Return the body of `/stats`."""
+    """Return the engine's part of `/stats`."""
     return {
-        "version": version("cachewall"),
         "kernels": engine.model.kernels,
         "pages": engine.scheduler.pool.counts()._asdict(),
         **_gauge_values(engine),
@@ -40,7 +38,7 @@ def engine_stats(engine: Engine) -> dict[str, object]:
 
 
 def prometheus_text(engine: Engine) -> bytes:
-    """Return the body of `/metrics`."""
+    """Return the engine's part of `/metrics`."""
     return generate_latest(_EngineCollector(engine))
 
 

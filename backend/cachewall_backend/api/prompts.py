@@ -21,13 +21,9 @@ _DEFAULT_COMPLETION_TOKENS = 16
 
 # How a model that can fill a gap is asked to: its tokens for that, and the prompt that has them.
 _INFILL_PROMPTS = {
-    (
-        "<|fim_prefix|>",
-        "<|fim_suffix|>",
-        "<|fim_middle|>",
-    ): "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>",
-    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"): "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>",
-    ("[PREFIX]", "[SUFFIX]"): "[SUFFIX]{suffix}[PREFIX]{prefix}",
+    "<|fim_prefix|> <|fim_suffix|> <|fim_middle|>": "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>",
+    "<fim_prefix> <fim_suffix> <fim_middle>": "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>",
+    "[PREFIX] [SUFFIX]": "[SUFFIX]{suffix}[PREFIX]{prefix}",
 }
 
 Value = TypeVar("Value")
@@ -190,7 +186,8 @@ def _infill_prompt(prefix: str | list[int], suffix: str, context: PromptContext)
     """Return the prompt that asks for the text between a prefix and a suffix."""
     if not isinstance(prefix, str):
         raise invalid("`suffix` needs a prompt of text, and not of token ids.", "suffix")
-    for tokens, prompt in _INFILL_PROMPTS.items():
+    for token_names, prompt in _INFILL_PROMPTS.items():
+        tokens = token_names.split()
         if len(context.tokenizer.ids_of(tokens)) == len(tokens):
             return prompt.format(prefix=prefix, suffix=suffix)
     raise invalid("This model has no tokens for filling a gap, so it cannot take a `suffix`.", "suffix")

@@ -12,7 +12,7 @@ from cachewall_backend.model.grammar import GrammarSource
 from cachewall_wire.errors import invalid
 
 
-class _Offer(NamedTuple):
+class _AllowedCalls(NamedTuple):
     """What `tools` and `tool_choice` come to."""
 
     functions: list[Function]
@@ -25,17 +25,17 @@ def callable_tools(body: ChatRequest, tool_format: ToolFormat) -> CallableTools 
 
     Under a grammar, calls are looked for only in the places where it checks them.
     """
-    offer = _offer_of(body)
-    if offer is None:
+    allowed = _allowed_calls(body)
+    if allowed is None:
         return None
-    is_forced = offer.mode == "forced"
+    is_forced = allowed.mode == "forced"
     beside_json = not is_forced and answer_form_of(body) is not None
     return CallableTools(
         format=tool_format._replace(bare_json=True) if is_forced else tool_format,
-        names=frozenset(function.name for function in offer.functions),
+        names=frozenset(function.name for function in allowed.functions),
         custom_names=frozenset(tool.as_function().name for tool in body.tools if tool.type == "custom"),
-        parallel=offer.parallel,
-        only_at_start=is_forced or beside_json or (offer.mode == "checked" and tool_format.bare_json),
+        parallel=allowed.parallel,
+        only_at_start=is_forced or beside_json or (allowed.mode == "checked" and tool_format.bare_json),
         beside_json=beside_json,
         as_function_call=bool(body.functions),
     )
@@ -48,26 +48,26 @@ def reply_grammar(
     new_writer: Callable[[str], GrammarWriter],
 ) -> GrammarSource | None:
     """Return the grammar that the reply must follow, if a format, a forced call or a strict tool asks for one."""
-    offer = _offer_of(body) if isinstance(body, ChatRequest) else None
+    allowed = _allowed_calls(body) if isinstance(body, ChatRequest) else None
     answer_form = answer_form_of(body)
-    if offer is not None and offer.mode == "forced":
+    if allowed is not None and allowed.mode == "forced":
         writer = new_writer("tools")
-        answer = writer.forced_calls(tool_format, offer.functions, parallel=offer.parallel)
+        answer = writer.forced_calls(tool_format, allowed.functions, parallel=allowed.parallel)
         return writer.source(answer, reasoning, "tools")
     if answer_form is not None:
         writer = new_writer(answer_form.param)
         answer = _expression_of(answer_form, writer)
-        if offer is not None:
-            answer += " | " + writer.calls(tool_format, offer.functions, parallel=offer.parallel)
+        if allowed is not None:
+            answer += " | " + writer.calls(tool_format, allowed.functions, parallel=allowed.parallel)
         return writer.source(answer, reasoning, answer_form.param)
-    if offer is not None and offer.mode == "checked":
+    if allowed is not None and allowed.mode == "checked":
         writer = new_writer("tools")
-        answer = writer.text_or_calls(tool_format, offer.functions, parallel=offer.parallel)
+        answer = writer.text_or_calls(tool_format, allowed.functions, parallel=allowed.parallel)
         return writer.source(answer, reasoning, "tools")
     return None
 
 
-def _offer_of(body: ChatRequest) -> _Offer | None:
+def _allowed_calls(body: ChatRequest) -> _AllowedCalls | None:
     choice = body.tool_choice
     if choice == "none" or (choice == "auto" and not body.tools):
         return None
@@ -87,10 +87,10 @@ def _offer_of(body: ChatRequest) -> _Offer | None:
     if not functions:
         raise invalid("`tool_choice` asks for a tool that `tools` does not have.", "tool_choice")
     if is_forced:
-        return _Offer(functions, "forced", parallel)
+        return _AllowedCalls(functions, "forced", parallel)
     if len(functions) < len(body.tools) or any(function.strict for function in functions):
-        return _Offer(functions, "checked", parallel)
-    return _Offer(functions, "free", parallel)
+        return _AllowedCalls(functions, "checked", parallel)
+    return _AllowedCalls(functions, "free", parallel)
 
 
 def _expression_of(form: AnswerForm, writer: GrammarWriter) -> str:

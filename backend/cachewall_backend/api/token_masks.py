@@ -115,5 +115,5 @@ class TokenMasks:
         mask = bytearray(self._mask_bytes)
         for token in tokens:
             if token < len(self._token_bytes):
-                mask[token // 8] |= 1 << token % 8
+                mask[token // 8] |= 1 << (token % 8)
         return int.from_bytes(mask, "little")

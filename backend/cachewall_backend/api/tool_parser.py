@@ -244,7 +244,7 @@ def _arguments_of(call: Json) -> Any:
     """Return a call's arguments, even if they are JSON in a string, or stand beside its name."""
     key = next((key for key in _ARGUMENT_KEYS if key in call), None)
     if key is None:
-        return {key: value for key, value in call.items() if key not in ("name", "id") and value != "function"}
+        return {field: value for field, value in call.items() if field not in ("name", "id") and value != "function"}
     arguments = call[key]
     if arguments in (None, ""):
         return {}

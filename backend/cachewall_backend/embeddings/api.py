@@ -14,7 +14,7 @@ from cachewall_backend.api.bodies import held_size, owner_in_header, receive_hel
 from cachewall_backend.api.control import Handler
 from cachewall_backend.api.memory_budget import Holding, MemoryBudget
 from cachewall_backend.embeddings import jobs, metrics
-from cachewall_backend.embeddings.jobs import Address, PreparedRequest
+from cachewall_backend.embeddings.jobs import ModelAndOwner, PreparedRequest
 from cachewall_backend.embeddings.worker import Worker
 from cachewall_backend.engine.capacity import queue_full
 from cachewall_backend.helpers.helper import Budget, Job, OverBudgetError
@@ -56,7 +56,7 @@ class EmbeddingApi:
             body = await receive_held_body(http, holding)
             with UntilClientLeaves(http.receive):
                 if not owner_in_header(http):
-                    await self._read_address(http, body, holding)
+                    await self._find_model_and_owner(http, body, holding)
                 with self._admitted(holding):
                     request = await self._helpers.run(holding.owner, Job(jobs.prepare, (body,), _PREPARING))
                     prepared_bytes = request.total_tokens * _BYTES_PER_TOKEN + len(request.inputs) * _BYTES_PER_INPUT
@@ -69,8 +69,8 @@ class EmbeddingApi:
         with self._memory.hold() as holding:
             body = await receive_held_body(http, holding)
             with UntilClientLeaves(http.receive):
-                address = await self._read_address(http, body, holding)
-                if otherwise is None or address.model == self.name:
+                named = await self._find_model_and_owner(http, body, holding)
+                if otherwise is None or named.model == self.name:
                     with self._admitted(holding):
                         reply_body = await self._helpers.run(holding.owner, Job(jobs.tokenize, (body,), _PREPARING))
                         holding.add(len(reply_body))
@@ -81,7 +81,7 @@ class EmbeddingApi:
     async def erase(self, http: HttpRequest, reply: Reply, otherwise: Handler | None) -> None:
         """End an owner's open requests, which are all that an embedding model has of it, and pass the request on."""
         body = await receive_body(http.scope, http.receive, _MAX_SEARCH_BYTES, charge=lambda size_bytes: None)
-        owner = jobs.address_of(body).cache_owner
+        owner = jobs.model_and_owner_of(body).cache_owner
         if not owner:
             raise invalid("`cache_owner` must name the owner to erase.", "cache_owner")
         for holding in list(self._open.get(owner, ())):
@@ -100,15 +100,15 @@ class EmbeddingApi:
         """Return this model's part of `/metrics`."""
         return metrics.prometheus_text(self.stats())
 
-    async def _read_address(self, http: HttpRequest, body: RawBody, holding: Holding) -> Address:
+    async def _find_model_and_owner(self, http: HttpRequest, body: RawBody, holding: Holding) -> ModelAndOwner:
         """Find a body's model and owner, and assign the request to that owner unless a header has named one."""
         if held_size(body) <= _MAX_SEARCH_BYTES:
-            address = jobs.address_of(body)
+            named = jobs.model_and_owner_of(body)
         else:
-            address = await self._helpers.run(holding.owner, Job(jobs.find_address, (body,), _PREPARING))
+            named = await self._helpers.run(holding.owner, Job(jobs.find_model_and_owner, (body,), _PREPARING))
         if not owner_in_header(http):
-            holding.assign_to(address.cache_owner or "")
-        return address
+            holding.assign_to(named.cache_owner or "")
+        return named
 
     @contextmanager
     def _admitted(self, holding: Holding) -> Iterator[None]:

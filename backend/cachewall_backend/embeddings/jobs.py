@@ -46,7 +46,7 @@ class TokenizeRequest(StrictStruct):
     cache_owner: Label = ""
 
 
-class Address(Struct):
+class ModelAndOwner(Struct):
     """Which model a body is for, and whose it is."""
 
     model: Label | None = None
@@ -79,17 +79,17 @@ class HelperState:
         self.tokenizer.encode("Warm up.")  # The library builds some tables at their first use.
 
 
-def address_of(raw: RawBody) -> Address:
+def model_and_owner_of(raw: RawBody) -> ModelAndOwner:
     """Return a body's model and owner, without building any other value. A malformed body has neither."""
     try:
-        return msgspec.json.decode(raw.decompressed().removeprefix(codecs.BOM_UTF8), type=Address)
+        return msgspec.json.decode(raw.decompressed().removeprefix(codecs.BOM_UTF8), type=ModelAndOwner)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return Address()
+        return ModelAndOwner()
 
 
-def find_address(state: HelperState, raw: RawBody) -> Address:
-    """Return the address of a body that is too large to be searched on the event loop."""
-    return address_of(raw)
+def find_model_and_owner(state: HelperState, raw: RawBody) -> ModelAndOwner:
+    """Return the model and owner of a body that is too large to be searched on the event loop."""
+    return model_and_owner_of(raw)
 
 
 def prepare(state: HelperState, raw: RawBody) -> PreparedRequest:

@@ -41,10 +41,11 @@ def victim_for_slot(running: list[Sequence], owner: str) -> Sequence | None:
     Its owner must be left with no fewer than `owner`, so that the two never trade places back and forth.
     """
     running_by_owner = _running_by_owner(running)
-    if max(running_by_owner.values(), default=0) - 1 < running_by_owner[owner] + 1:
+    least_running = running_by_owner[owner] + 2  # for the victim's owner, which loses one as `owner` gains one
+    if max(running_by_owner.values(), default=0) < least_running:
         return None
     victim = preemption_victim(running, running_by_owner)
-    if victim is None or running_by_owner[victim.owner] - 1 < running_by_owner[owner] + 1:
+    if victim is None or running_by_owner[victim.owner] < least_running:
         return None
     return victim
 

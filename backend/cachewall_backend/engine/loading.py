@@ -80,7 +80,7 @@ def advertised_length(requested: int | None, model_tokens: int, pool_tokens: int
 
 def default_kv_tokens(model: Model, capacity: Capacity, *, is_split: bool = False) -> int:
     """Return the size of the pool when `--kv-tokens` is not given."""
-    page_bytes = PAGE_TOKENS * model.config.kv.layers * model.config.kv.width * model.dtype.itemsize
+    page_bytes = model.config.kv.page_values * model.dtype.itemsize
     pool_bytes = _CPU_POOL_BYTES
     if model.device.type == "cuda":
         pool_bytes = _spare_gpu_bytes(model, capacity, page_bytes)

@@ -97,9 +97,8 @@ def main() -> None:
     with suppress(ValueError, OSError):  # macOS fixes the stack's size at start.
         set_soft_limit(resource.RLIMIT_STACK, _STACK_BYTES)
     control = socket.socket(fileno=sys.stdin.fileno())
-    with suppress(
-        EOFError, ConnectionError, StartupError
-    ):  # The backend reads the same files, and reports their faults.
+    # The backend reads the same files, and reports their faults.
+    with suppress(EOFError, ConnectionError, StartupError):
         load = messages.read(control)
         state = load()
         gc.freeze()  # A collection in a helper would copy every page that it visits.

@@ -15,7 +15,8 @@ def checksum_of(values: Tensor, key: bytes) -> bytes:
     """Return the GMAC of a tensor's bytes. The nonce is fixed, so each key must be used for one piece only."""
     mac = Cipher(algorithms.AES(key), modes.GCM(_NONCE)).encryptor()
     parts = values.view(torch.uint8).flatten().split(_PART_BYTES)
-    for part in parts if values.is_cpu else _through_pinned_memory(parts):
+    host_parts = parts if values.is_cpu else _through_pinned_memory(parts)
+    for part in host_parts:
         mac.authenticate_additional_data(part.numpy().data)
     mac.finalize()
     return mac.tag

@@ -91,8 +91,7 @@ def kv_layout(engine: Engine) -> dict[str, str]:
 
 def piece_tokens(engine: Engine) -> int:
     """Return the most tokens whose KV goes in one piece. They fill whole pages."""
-    kv = engine.model.config.kv
-    page_bytes = kv.layers * PAGE_TOKENS * kv.width * engine.model.dtype.itemsize
+    page_bytes = engine.model.config.kv.page_values * engine.model.dtype.itemsize
     return max(1, PIECE_BYTES // page_bytes) * PAGE_TOKENS
 
 

@@ -23,6 +23,11 @@ class KVShape(NamedTuple):
         """The number of values for one token in one layer: the keys, then the values."""
         return 2 * self.heads * self.head_dim
 
+    @property
+    def page_values(self) -> int:
+        """The number of values in one page, over all layers."""
+        return self.layers * PAGE_TOKENS * self.width
+
 
 class PageRef(NamedTuple):
     """An entry of a block table. Each allocation has a new, higher generation, so an old entry is void."""

@@ -57,10 +57,12 @@ def parse_config(config_json: Mapping[str, Any], generation_json: Mapping[str, A
 def _refuse_unsupported(raw: Mapping[str, Any]) -> None:
     model_type = raw.get("model_type")
     if model_type not in FAMILIES:
-        has = " (a vision model)" if "vision_config" in raw else ""
+        hint = ""
         if "linear_attention" in (raw.get("layer_types") or ()) or "linear_num_key_heads" in raw:
-            has = " (hybrid linear attention)"
-        raise StartupError(f"this model has model_type = {model_type!r}{has}; supported: {', '.join(FAMILIES)}")
+            hint = " (hybrid linear attention)"
+        elif "vision_config" in raw:
+            hint = " (a vision model)"
+        raise StartupError(f"this model has model_type = {model_type!r}{hint}; supported: {', '.join(FAMILIES)}")
     if quantization := raw.get("quantization_config"):
         names = [quantization.get(key) for key in ("quant_method", "quant_algo", "format")]
         raise _already_quantized(", ".join(str(name) for name in names if name) or "an unnamed method")
@@ -80,7 +82,9 @@ def _already_quantized(method: str) -> StartupError:
 
 
 def _check_activation(raw: Mapping[str, Any], config: ModelConfig) -> None:
-    key, supported = ("hidden_activation", "gelu_pytorch_tanh") if config.gelu else ("hidden_act", "silu")
+    key, supported = "hidden_act", "silu"
+    if config.gelu:
+        key, supported = "hidden_activation", "gelu_pytorch_tanh"
     if (raw.get(key) or supported) != supported:
         raise StartupError(f"this model has {key} = {raw[key]!r}; supported: {supported!r}")
 

@@ -16,6 +16,7 @@ from cachewall_wire.errors import invalid
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _MAX_SCHEMA_OBJECTS = 5000
+_CANNOT_FOLLOW = "The schema is too complex to follow, or no reply can meet it"
 
 _PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): ")  # The sender of a schema has never seen the grammar.
 _ESCAPE_OR_DELIMITER = re.compile(r"\\.|\\\Z|[/\n]", re.DOTALL)
@@ -52,7 +53,7 @@ class Grammar:
             self._matchers[choice] = self._start.deep_copy()
         matcher = self._matchers[choice]
         matcher.consume_token(token)
-        self._check(matcher, "The schema is too complex to follow, or no reply can meet it")
+        self._check(matcher, _CANNOT_FOLLOW)
         if matcher.is_stopped():
             del self._matchers[choice]
             return None
@@ -60,7 +61,7 @@ class Grammar:
 
     def _mask(self, matcher: Any) -> bytes:
         mask = bytes(matcher.compute_bitmask())
-        self._check(matcher, "The schema is too complex to follow, or no reply can meet it")
+        self._check(matcher, _CANNOT_FOLLOW)
         return mask
 
     def _check(self, matcher: Any, problem: str) -> None:

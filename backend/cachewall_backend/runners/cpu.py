@@ -135,7 +135,8 @@ class CpuRunner:
     def _check_bounds(self, access: StepAccess, tokens: Sequence[int]) -> None:
         """Raise if a step would reach beyond a buffer or the embeddings, since the kernels check no bounds."""
         row_count = sum(span.length for span in access.spans)
-        if not len(tokens) == row_count <= self._limits.step_tokens or len(access.spans) > self._limits.sequences:
+        fits_buffers = row_count <= self._limits.step_tokens and len(access.spans) <= self._limits.sequences
+        if len(tokens) != row_count or not fits_buffers:
             raise InvariantError("a step does not fit its spans or the buffers")
         if not 0 <= min(tokens) <= max(tokens) < self._config.vocab_size:
             raise InvariantError("a step has a token that the model does not")

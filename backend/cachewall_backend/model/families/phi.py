@@ -10,7 +10,7 @@ _OLD_NAMES_OF_LONGROPE = ("su", "yarn")
 
 
 def phi3(raw: Raw) -> ModelConfig:
-    """Read one of them."""
+    """Read a Phi-3, Phi-3.5 or Phi-4."""
     raw = {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096, **raw}
     rope = rope_settings(raw)
     if rope["rope_type"] in _OLD_NAMES_OF_LONGROPE:

@@ -26,7 +26,8 @@ def qwen3_moe(raw: Raw) -> ModelConfig:
         intermediate_size=int(raw["moe_intermediate_size"]),
         normalizes=bool(raw.get("norm_topk_prob")),
     )
-    dense_layers, step = raw.get("mlp_only_layers") or (), raw.get("decoder_sparse_step", 1)
+    dense_layers = raw.get("mlp_only_layers") or ()
+    step = raw.get("decoder_sparse_step", 1)
     layers = [
         layer._replace(has_experts=index not in dense_layers and (index + 1) % step == 0)
         for index, layer in enumerate(config.layers)

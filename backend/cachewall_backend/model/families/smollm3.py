@@ -14,7 +14,6 @@ def smollm3(raw: Raw) -> ModelConfig:
     has_rope = raw.get("no_rope_layers") or [(index + 1) % interval for index in range(len(config.layers))]
     no_rope = config.layers[0].rope.without_rotation()
     layers = [layer if has_rope[index] else layer._replace(rope=no_rope) for index, layer in enumerate(config.layers)]
-    is_sliding = sliding_layers(
-        raw, (bool(raw.get("use_sliding_window")) and layer.rope is no_rope for layer in layers)
-    )
+    uses_window = bool(raw.get("use_sliding_window"))
+    is_sliding = sliding_layers(raw, default=[uses_window and layer.rope is no_rope for layer in layers])
     return with_windows(replace(config, layers=tuple(layers)), raw.get("sliding_window"), is_sliding)
