@@ -61,9 +61,16 @@ def _count_locally(tokenizer_path: Path, call: WalledCall, before_tokenizing: Ca
     if not call.dialect.markable:
         size = _size_of_batch(call, partial(tokenizer.count_text, before=before_tokenizing))
         return size._replace(counted=True, exact=not call.request.get("suffix") and not call.dialect.is_single_purpose)
-    tokens = tokenizer.count_chat(transcript_for(call), before_tokenizing)
+    transcript = transcript_for(call)
+    tokens = tokenizer.count_chat(transcript, before_tokenizing)
     exact = tokenizer.template is not None and is_plain_text(call)
-    return with_uncounted_parts(PromptSize.of_count(tokens, exact=exact), call)
+    size = PromptSize.of_count(tokens, exact=exact)
+    if tokenizer.template and transcript.extra:  # The template was not given it, but the upstream may print it.
+        most_tokens = tokens + tokenizer.count_text(transcript.extra, before_tokenizing, special=False)
+        size = size._replace(hold_tokens=most_tokens)
+        if not exact:
+            size = size._replace(longest_prompt=most_tokens, high_estimate=most_tokens)
+    return with_uncounted_parts(size, call)
 
 
 def load_tokenizers(config: Config) -> None:

@@ -184,6 +184,14 @@ def test_a_configured_tokenizer_counts_exactly_and_the_estimates_lie_on_each_sid
         assert estimates.low <= len(loaded.tokenizer.encode(text, add_special=False)) <= estimates.high
 
 
+def test_a_configured_tokenizer_counts_what_the_template_is_given_beside_the_turns(deploy, upstream):
+    folder = snapshot_download(MODEL, allow_patterns=["tokenizer*.json"])
+    models = {"chat": {"upstream": "pool", "tokenizer": folder, "context_tokens": 300}}
+    gateway = deploy(upstream.url, upstream={"allow_fields": ["documents"]}, settings={"models": models})
+    statuses = [gateway.chat(documents=[{"text": "word " * count}]).status_code for count in (10, 400)]
+    assert statuses == [200, 400]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.without("hold", "probes")  # A probe would find the short pool first, and the door would refuse the prompt.
 def test_a_reply_from_much_less_than_the_prompt_fails(deploy, start_engine, stream):
