@@ -303,6 +303,13 @@ def test_existing_objects_replace_the_charts_own():
     assert not {"Secret", "PersistentVolumeClaim"} & {kind for kind, _ in objects}
 
 
+def test_reused_values_may_lack_the_sections_that_the_first_chart_lacked():
+    """`helm upgrade --reuse-values` takes the installed chart's defaults in place of this one's."""
+    lacking = "--set=tls=null,admin=null,dashboard=null,serviceAccount.tokenAudience=null"
+    for example in ("azure-and-anthropic", "my-vllm"):
+        assert rendered(example, lacking, "--set=existingSecret=mine") == rendered(example, "--set=existingSecret=mine")
+
+
 def test_the_alerts_pass_promtool_and_name_metrics_that_exist(tmp_path, deploy, upstream):
     (tmp_path / "rules.yaml").write_text(
         snapshot := yaml.safe_dump(rendered("my-vllm")["PrometheusRule", "cachewall"]["spec"])

@@ -122,10 +122,10 @@ storageClassName: {{ . | quote }}
   "admin" (dict "listen" (printf "%s:8081" $host) "token" (dict "file" "../secrets/admin-token"))
   "drain_seconds" (int .Values.drainSeconds)
 -}}
-{{- if .Values.admin.readToken -}}
+{{- if (.Values.admin).readToken -}}
   {{- $_ := set $own.admin "read_token" (dict "file" "../secrets/read-token") -}}
 {{- end -}}
-{{- if .Values.tls.secret -}}
+{{- if (.Values.tls).secret -}}
   {{- $_ := set $own "tls" (dict "cert" "../tls/tls.crt" "key" "../tls/tls.key") -}}
 {{- end -}}
 {{- toYaml (mergeOverwrite $config $own) -}}

@@ -1,6 +1,6 @@
 {{- $name := include "cachewall.fullname" . }}
 {{- $redis := include "cachewall.hasRedis" . }}
-{{- $scheme := empty .Values.tls.secret | ternary "" ", scheme: HTTPS" }}
+{{- $scheme := empty (.Values.tls).secret | ternary "" ", scheme: HTTPS" }}
 {{- $persistent := and .Values.persistence.enabled (not $redis) -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -82,7 +82,7 @@ spec:
             - {name: secrets, mountPath: /cachewall/secrets, readOnly: true}
             - {name: state, mountPath: /cachewall/state}
             - {name: scratch, mountPath: /tmp}
-            {{- if .Values.tls.secret }}
+            {{- if (.Values.tls).secret }}
             - {name: tls, mountPath: /cachewall/tls, readOnly: true}
             {{- end }}
             {{- if .Values.serviceAccount.tokenAudience }}
@@ -101,7 +101,7 @@ spec:
               {{- end }}
         - {name: secrets, secret: {secretName: {{ include "cachewall.secretName" . }}}}
         - {name: scratch, emptyDir: {}}
-        {{- with .Values.tls.secret }}
+        {{- with (.Values.tls).secret }}
         - {name: tls, secret: {secretName: {{ . | quote }}}}
         {{- end }}
         {{- with .Values.serviceAccount.tokenAudience }}

@@ -4,7 +4,7 @@ kind: Ingress
 metadata:
   name: {{ include "cachewall.fullname" . }}
   labels: {{- include "cachewall.labels" (list . "gateway") | nindent 4 }}
-  {{- $protocol := empty .Values.tls.secret | ternary (dict) (dict "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS") }}
+  {{- $protocol := empty (.Values.tls).secret | ternary (dict) (dict "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS") }}
   annotations: {{ toJson (merge (dict) .Values.ingress.annotations $protocol) }}
 spec:
   {{- with .Values.ingress.className }}

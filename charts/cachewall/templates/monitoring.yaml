@@ -12,11 +12,11 @@ spec:
   endpoints:
     - port: admin
       interval: {{ .Values.serviceMonitor.interval }}
-      {{- if .Values.tls.secret }}
+      {{- if (.Values.tls).secret }}
       scheme: https
       tlsConfig:
-        serverName: {{ .Values.tls.serverName | quote }}
-        ca: {secret: {name: {{ .Values.tls.secret | quote }}, key: ca.crt, optional: true}}
+        serverName: {{ (.Values.tls).serverName | quote }}
+        ca: {secret: {name: {{ (.Values.tls).secret | quote }}, key: ca.crt, optional: true}}
       {{- end }}
       authorization:
         credentials: {name: {{ include "cachewall.secretName" . }}, key: admin-token}

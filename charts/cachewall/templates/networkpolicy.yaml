@@ -31,7 +31,7 @@ spec:
       {{- end }}
     {{- end }}
 {{- end }}
-{{- with .Values.admin.allowFrom }}
+{{- with (.Values.admin).allowFrom }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -1,4 +1,5 @@
 {{- /* Values that cannot work fail here, with the reason. */ -}}
+{{- /* `helm upgrade --reuse-values` leaves out the sections that an older chart lacked, hence `(.Values.tls).secret`. */ -}}
 {{- $redis := .Values.redis }}
 {{- $config := include "cachewall.config" . | fromYaml }}
 {{- if not .Values.image.repository }}
@@ -67,7 +68,7 @@
     {{- end }}
   {{- end }}
 {{- end }}
-{{- if and .Values.admin.allowFrom (not .Values.networkPolicy.enabled) }}
+{{- if and (.Values.admin).allowFrom (not .Values.networkPolicy.enabled) }}
   {{- fail "admin.allowFrom needs networkPolicy.enabled" }}
 {{- end }}
 {{- range regexFindAll "[.][.]/keys/[^/]+" (toYaml (list $config .Values.tenants)) -1 }}
@@ -78,9 +79,9 @@
 {{- if and .Values.audit.enabled (not .Values.audit.baseUrl) (not (hasKey $config.models .Values.audit.model)) }}
   {{- fail (printf "audit.model is %s, which this gateway does not serve" .Values.audit.model) }}
 {{- end }}
-{{- if and .Values.tls.secret .Values.serviceMonitor.enabled (not .Values.tls.serverName) }}
+{{- if and (.Values.tls).secret .Values.serviceMonitor.enabled (not (.Values.tls).serverName) }}
   {{- fail "tls.secret with serviceMonitor.enabled needs tls.serverName, a name in the certificate" }}
 {{- end }}
-{{- if and .Values.tls.secret .Values.audit.enabled (not .Values.audit.baseUrl) }}
+{{- if and (.Values.tls).secret .Values.audit.enabled (not .Values.audit.baseUrl) }}
   {{- fail "tls.secret with audit.enabled needs audit.baseUrl, with a name in the certificate" }}
 {{- end }}

@@ -20,7 +20,7 @@ spec:
         - |
           import http.client, ssl, sys
           for path, expected in (("/readyz", 200), ("/v1/models", 401), ("/metrics", 404)):
-              {{- if .Values.tls.secret }}
+              {{- if (.Values.tls).secret }}
               # It sends no secret, and the certificate need not have the Service's name.
               connection = http.client.HTTPSConnection(sys.argv[1], timeout=10, context=ssl._create_unverified_context())
               {{- else }}
