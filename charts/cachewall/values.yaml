@@ -5,7 +5,7 @@ fullnameOverride: ""
 
 image:
   repository: ""          # required: no image is published, so build and push images/gateway.Dockerfile
-  tag: ""                 # default: the chart's appVersion
+  tag: ""                 # default: the chart's appVersion. Give each build its own: a node does not pull a tag again
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 

@@ -7,7 +7,7 @@ autoscaling:
 redis:
   existingUrlSecret: {name: redis}
 serviceMonitor:
-  enabled: true
+  enabled: true   # needs the Prometheus Operator
 config:
   upstreams:
     pool:
