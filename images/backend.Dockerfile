@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f images/backend.Dockerfile -t REGISTRY/cachewall-backend:0.1.0 .
+# From the repository's root: docker build -f images/backend.Dockerfile -t REGISTRY/cachewall-backend:0.2.0 .
 FROM python:3.11-slim-bookworm AS build
 RUN python -m venv /opt/cachewall
 COPY . /source

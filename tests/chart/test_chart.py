@@ -338,7 +338,7 @@ def test_the_manuals_install_line(cluster):
     env = os.environ | {"KUBECONFIG": str(space.kubeconfig), "HELM_NAMESPACE": "manual"}
     run_example(line, {"REGISTRY": "registry.example.com"}, cwd=ROOT, env=env)
     [container] = space.get("deployment", "cachewall")["spec"]["template"]["spec"]["containers"]
-    assert container["image"] == "registry.example.com/cachewall:0.1.0"
+    assert container["image"] == "registry.example.com/cachewall:0.2.0"
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,23 @@ app = typer.Typer(
 _REPLICA_HELP = "The replica's name, such as pool/vllm-0:8000, or its URL."
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"cachewall {version('cachewall')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to.")] = Path()) -> None:
     """Write a first configuration, with two tenants and their keys.
@@ -38,7 +55,9 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder 
     for path in written:
         typer.echo(f"wrote {path}")
     if written:
-        typer.echo(f"Start it with: cachewall up --dir {folder}")
+        config = folder / "cachewall.yaml"
+        typer.echo(f"Name your upstreams in {config}, and run: cachewall serve -c {config}")
+        typer.echo(f"Or, with the extra 'backend', run it on the bundled one: cachewall up --dir {folder}")
     else:
         typer.echo(f"{folder} is already set up.")
 

@@ -1,6 +1,7 @@
 """What `--help` shows a new user."""
 
 import re
+from importlib.metadata import version
 
 import pytest
 
@@ -64,6 +65,10 @@ def test_a_commands_help_describes_each_of_its_options(command):
     done = cachewall_in_process(*command.split(), "--help")
     assert done.returncode == 0
     assert options_in(done.stdout) == [*OPTIONS[command].split(), "--help"]
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert cachewall("--version").stdout == f"cachewall {version('cachewall')}\n"
 
 
 def test_the_backends_help_reads_the_same_way():
