@@ -231,5 +231,6 @@ def test_a_hidden_pool_is_found_by_the_boundary_probe_and_the_door_is_capped(wri
 
 
 def test_only_an_intrusive_probe_goes_past_the_limit(write, engine):
+    engine.overflows = True
     deployment = write(engine.url, upstream={"probe_tokens_per_day": 10**6})
     assert "past the limit" in deployment.command("probe", "--intrusive", status=1) and max(engine.lengths) > 4096
