@@ -106,7 +106,9 @@ async def compare_hits_and_misses(session: aiohttp.ClientSession, url: str, prom
     await first_token_seconds(session, url, "raw", opening)
 
     def fresh_prompt() -> str:
-        return prompt_with(opening_for(prompt_tokens), prompt_tokens)
+        """Use the opening's words in a new order. A deadline follows the size, so another would pass for a leak."""
+        words = opening.split()
+        return prompt_with(" ".join(random.sample(words, len(words))), prompt_tokens)
 
     def repeated_prompt() -> str:
         return prompt_with(opening, prompt_tokens)
