@@ -37,8 +37,9 @@ async def read_document(store: Store, collection: str, key: str) -> bytes:
     return stored.get(key, b"")
 
 
-async def delete_where(store: Store, collection: str, is_obsolete: Callable[[str], bool]) -> None:
-    """Delete a collection's documents whose keys are obsolete."""
-    keys = [key for key in await store.read_documents(collection) if is_obsolete(key)]
+async def delete_where(store: Store, collection: str, is_obsolete: Callable[[str, bytes], bool]) -> None:
+    """Delete a collection's obsolete documents. `is_obsolete` is given each key and its encoded document."""
+    stored = await store.read_documents(collection)
+    keys = [key for key, data in stored.items() if is_obsolete(key, data)]
     if keys:
         await store.write_documents(collection, {}, keys)

@@ -81,7 +81,7 @@ class ProofLog:
         """Delete the month that has just passed out of the time for which tallies are kept."""
         month = month_of(day_of(time.time() - (KEEP_TALLIES_DAYS + 31) * 86400))
         if self._forgot_in != month:
-            await delete_where(self._store, _PROOF_RUNS + month, lambda _: True)
+            await delete_where(self._store, _PROOF_RUNS + month, lambda _key, _data: True)
             self._forgot_in = month
 
     async def _write(self, documents: Mapping[str, bytes]) -> None:

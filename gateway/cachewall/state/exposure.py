@@ -78,14 +78,13 @@ class ExposureLog:
             return
         self._forgot_on = day_of(time.time())
         oldest_day = day_of(time.time() - _KEEP_S)
-        await delete_where(self._store, _TOTALS, lambda key: key < oldest_day)
-        obsolete_keys = []
-        for key, data in (await self._store.read_documents(_OPENINGS)).items():
+
+        def is_obsolete_opening(key: str, data: bytes) -> bool:
             _, tenant, _ = key.rsplit("\t", 2)
-            if not is_tenant(tenant) or day_of(msgspec.json.decode(data, type=OpeningRecord).at) < oldest_day:
-                obsolete_keys.append(key)
-        if obsolete_keys:
-            await self._store.write_documents(_OPENINGS, {}, obsolete_keys)
+            return not is_tenant(tenant) or day_of(msgspec.json.decode(data, type=OpeningRecord).at) < oldest_day
+
+        await delete_where(self._store, _TOTALS, lambda key, _: key < oldest_day)
+        await delete_where(self._store, _OPENINGS, is_obsolete_opening)
 
     def _forget_written(self, written: dict[tuple[str, str], bytes]) -> None:
         changed = [key for key, totals in self._totals.items() if written.get(key) != msgspec.json.encode(totals)]

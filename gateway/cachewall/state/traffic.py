@@ -77,8 +77,8 @@ class TrafficLog:
 
     async def forget_old(self) -> None:
         """Delete all processes' documents that the console no longer shows."""
-        await delete_where(self._store, _DAYS, lambda key: _start_in(key) < _today())
-        await delete_where(self._store, _MINUTES, lambda key: _start_in(key) < _oldest_minute())
+        await delete_where(self._store, _DAYS, lambda key, _: _start_in(key) < _today())
+        await delete_where(self._store, _MINUTES, lambda key, _: _start_in(key) < _oldest_minute())
 
 
 def _decoded(documents: dict[str, bytes], document_type: type[Document], oldest: int) -> Iterator[tuple[str, Document]]:
