@@ -155,6 +155,8 @@ def test_a_tenant_can_neither_see_it_nor_spend_the_budget_by_it(deploy, engine):
             for number in range(10)
         ]
         wait_until_judged(gateway)
+        # The gateway's own loop may have taken the hits, and still be looking them up.
+        eventually(lambda: any(key.endswith(f"\t{tenant}") for key in gateway.gateway.probe_results.unexplained_hits))
         eventually(lambda: all(hit.probed for hit in unexplained_hits(gateway)))
         return replies
 
