@@ -136,7 +136,7 @@ class Bedrock(Provider):
             return authorization == f"Bearer {UPSTREAM_KEY}"
         key_id, names, signature = signed.groups()
         headers = {name: request.headers[name] for name in names.split(";")}
-        again = AWSRequest("POST", f"http://{request.host}{request.raw_path}", headers, await request.read())
+        again = AWSRequest(request.method, f"http://{request.host}{request.raw_path}", headers, await request.read())
         again.context["timestamp"] = request.headers["x-amz-date"]
         auth = SigV4Auth(Credentials(key_id, AWS_KEYS.get(key_id, "")), self.service, REGION)
         return auth.signature(auth.string_to_sign(again, auth.canonical_request(again)), again) == signature

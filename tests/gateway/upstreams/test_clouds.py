@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from datetime import UTC, datetime, timedelta
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, urlsplit
 
 import anthropic
 import jwt
@@ -172,6 +172,20 @@ def test_a_model_that_bedrock_will_not_count_gets_an_estimate(on_bedrock, bedroc
     client = on_bedrock().anthropic("a")
     assert 0 < client.messages.count_tokens(model="chat", messages=HELLO).input_tokens < 30
     assert client.messages.create(model="chat", messages=HELLO, max_tokens=9).content[-1].text == ANSWER
+
+
+@pytest.mark.without("probes")
+def test_the_query_of_a_request_about_a_stored_response_reaches_bedrock(on_bedrock, bedrock, aws_keys):
+    models = {"chat": {"upstream": "pool", "name": "openai.gpt-oss-120b", "dialects": ["responses"]}}
+    responses = on_bedrock(upstream=aws_keys, settings={"models": models}).sdk("a").responses
+    name = responses.create(model="chat", input=HELLO).id
+
+    responses.input_items.list(name, limit=1, order="asc")
+    assert parse_qs(urlsplit(bedrock.seen[-1].path).query) == {"limit": ["1"], "order": ["asc"]}
+    responses.retrieve(name, include=["a b+c"])
+    assert bedrock.seen[-1].path.endswith("=a%20b%2Bc")
+    assert list(responses.retrieve(name, stream=True))[-1].response.output_text == ANSWER
+    assert bedrock.seen[-1].path.endswith("?stream=true")
 
 
 @pytest.mark.without("probes")

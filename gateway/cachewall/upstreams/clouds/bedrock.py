@@ -60,9 +60,10 @@ def is_mantle(endpoint: Endpoint) -> bool:
 def reshape(call: AddressedCall, model: str) -> AddressedCall:
     """Turn a call in a dialect's own form into Bedrock's."""
     call = call._replace(endpoint=call.endpoint._replace(url=_API_IN_URL.sub("", call.endpoint.url, count=1)))
-    path, _, _ = call.path.partition("?")
+    path, separator, query = call.path.partition("?")
     if path not in (MESSAGES_PATH, COUNT_PATH):
-        return call._replace(path=f"/openai/v1{path}")
+        query = query.replace("+", "%20")  # A signature covers a space only in this form.
+        return call._replace(path=f"/openai/v1{path}{separator}{query}")
     if is_mantle(call.endpoint):
         return call._replace(path=f"/anthropic/v1{path}")
 
