@@ -15,6 +15,7 @@ import yaml
 
 from cachewall.admin.tenants import model_reports
 from cachewall.config.load import load_config, load_settings
+from cachewall.probes.budget import daily_tokens
 from cachewall.probes.prober import Prober
 from cachewall.service.process import Listeners, gateway_service
 from cachewall.state.records import Counts
@@ -190,7 +191,8 @@ class Caller:
 
         async def is_due():
             prober = Prober(self.gateway)
-            return any(prober.due(route) and prober.budget(route, "proof").daily_tokens for route in prober.routes())
+            settings = self.gateway.snapshot.settings
+            return any(prober.due(route) and daily_tokens(settings, route.upstream_name) for route in prober.routes())
 
         eventually(lambda: not self.run(is_due()), timeout)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from cachewall.probes.budget import Budget, Purpose
 from cachewall.probes.calibrator import Calibrator
 from cachewall.probes.client_factory import PROBED_DIALECTS, ProbeClientFactory
 from cachewall.probes.fault_runner import FaultProbeRunner
@@ -19,10 +18,10 @@ class Prober:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.planner = ProofPlanner(gateway)
-        self._clients = ProbeClientFactory(gateway, self.planner)
-        self.proofs = ProofRunner(gateway, self.planner, self._clients)
-        self.faults = FaultProbeRunner(gateway, self._clients)
-        self.calibrator = Calibrator(gateway, self._clients)
+        clients = ProbeClientFactory(gateway, self.planner)
+        self.proofs = ProofRunner(gateway, self.planner, clients)
+        self.faults = FaultProbeRunner(gateway, clients)
+        self.calibrator = Calibrator(gateway, clients)
 
     def routes(self) -> list[Route]:
         """Return the routes to probe: one for each account and upstream model that some tenant may use."""
@@ -44,7 +43,3 @@ class Prober:
     def due(self, route: Route) -> list[ProofTarget]:
         """Return the proofs that the background should run now on a route, most urgent first."""
         return self.planner.due(route)
-
-    def budget(self, route: Route, purpose: Purpose) -> Budget:
-        """Return what a probe for this purpose may spend on the route's account."""
-        return self._clients.budget(route, purpose)
