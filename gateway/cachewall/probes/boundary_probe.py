@@ -147,9 +147,9 @@ class _Sweep:
         if self._always_echoed:
             return Result("passed", evidence, complete=complete)
         if self._control.echoed:
-            evidence += "; markers were missed, though not in the short control"
+            evidence += "; codes were missed, though not in the short control"
         else:
-            evidence += "; markers were missed, also in the short control"
+            evidence += "; codes were missed, also in the short control"
         return Result("no echo", evidence, complete=complete)
 
     async def _fault_in(self, prompt: SentPrompt) -> str | None:
@@ -176,4 +176,4 @@ class _Sweep:
                 prompt = await self._sender.repeat(prompt)
                 smaller_s = min(smaller_s, smaller.reply.seconds)
                 larger_s = max(larger_s, prompt.reply.seconds)
-        return f"the markers were missing, and it began in {larger_s:.3f} s against {smaller_s:.3f} s for half as many"
+        return f"the codes were missing, and it began in {larger_s:.3f} s against {smaller_s:.3f} s for half as many"
