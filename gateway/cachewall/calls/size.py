@@ -45,28 +45,28 @@ async def estimate(call: WalledCall, resources: Resources, history_tokens: int |
 async def count_locally(tokenizer_path: Path, call: WalledCall, resources: Resources) -> PromptSize:
     """Count with the tokenizer that the operator has configured."""
 
-    def before_tokenizing(text_bytes: int) -> None:
+    def make_room(text_bytes: int) -> None:
         resources.set_memory(Use.COUNTING, text_bytes * _TOKENIZER_MEMORY_PER_BYTE)
 
     try:
-        return await resources.run(partial(_count_locally, tokenizer_path, call, before_tokenizing), is_long=True)
+        return await resources.run(partial(_count_locally, tokenizer_path, call, make_room), is_long=True)
     finally:
         resources.set_memory(Use.COUNTING, 0)
 
 
-def _count_locally(tokenizer_path: Path, call: WalledCall, before_tokenizing: Callable[[int], None]) -> PromptSize:
+def _count_locally(tokenizer_path: Path, call: WalledCall, make_room: Callable[[int], None]) -> PromptSize:
     from cachewall.upstreams.local_tokenizer import tokenizer_at  # an optional extra
 
     tokenizer = tokenizer_at(tokenizer_path)
     if not call.dialect.markable:
-        size = _size_of_batch(call, partial(tokenizer.count_text, before=before_tokenizing))
+        size = _size_of_batch(call, partial(tokenizer.count_text, make_room=make_room))
         return size._replace(counted=True, exact=not call.request.get("suffix") and not call.dialect.is_single_purpose)
     transcript = transcript_for(call)
-    tokens = tokenizer.count_chat(transcript, before_tokenizing)
+    tokens = tokenizer.count_chat(transcript, make_room)
     exact = tokenizer.template is not None and is_plain_text(call)
     size = PromptSize.of_count(tokens, exact=exact)
     if tokenizer.template and transcript.extra:  # The template was not given it, but the upstream may print it.
-        most_tokens = tokens + tokenizer.count_text(transcript.extra, before_tokenizing, special=False)
+        most_tokens = tokens + tokenizer.count_text(transcript.extra, make_room, special=False)
         size = size._replace(hold_tokens=most_tokens)
         if not exact:
             size = size._replace(longest_prompt=most_tokens, high_estimate=most_tokens)

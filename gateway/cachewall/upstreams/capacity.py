@@ -20,6 +20,7 @@ from cachewall_wire.large_json.decode import WHOLE_BYTES, ValueLimits, decode_js
 _MAX_PAGE_BYTES = 16 * 1024 * 1024
 _PAGE_LIMITS = ValueLimits(values=100_000, containers=25_000)
 _MAX_METRIC_LINE_BYTES = 8192
+_MAX_METRIC_LINES = 256
 _MAX_WORKERS = 256
 _OLLAMA_MIN_CONTEXT_TOKENS = 4096
 _SGLANG_FIXED_RELEASE = (0, 5, 23)  # the first with every fix to the hand-off
@@ -58,9 +59,10 @@ class EngineServer(NamedTuple):
             with self.client.resources_for_checks(self.route) as resources:
                 resources.set_memory(Use.REPLY, len(page))
                 decoding = partial(decode_json, page, limits=_PAGE_LIMITS)
-                return _as_object(await resources.run(decoding, is_long=len(page) > WHOLE_BYTES))
+                value = await resources.run(decoding, is_long=len(page) > WHOLE_BYTES)
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             return {}
+        return _as_object(value)
 
     async def all_models(self) -> list[JsonObject]:
         """Return the entries of the model list."""
@@ -78,7 +80,7 @@ class EngineServer(NamedTuple):
         page = await self.json("/workers")
         if not isinstance(page.get("workers"), list):
             if self.route.upstream.kind == "sglang" and "workers_count" in await self.json("/get_server_info"):
-                return []
+                return []  # It is a router, but does not list them.
             return None
         workers = _objects_in(page["workers"])
         matching = [worker for worker in workers if worker.get("model_id") == self.route.upstream_model]
@@ -130,11 +132,11 @@ def _vllm_pool_tokens(metrics: bytes) -> int | None:
 
 
 def _process_start_time(metrics: bytes) -> float:
+    """Return when the engine started, in Unix seconds, or 0 if its metrics page does not say."""
     lines = _metric_lines(metrics, b"process_start_time_seconds ")
-    match = re.fullmatch(rb"(\d+(\.\d+)?(e\+?\d\d?)?)", lines[0]) if lines else None
-    if match is None:
-        return 0
-    return float(match[1])
+    if lines and re.fullmatch(rb"\d+(\.\d+)?(e\+?\d\d?)?", lines[0]):
+        return float(lines[0])
+    return 0
 
 
 async def _read_sglang(server: EngineServer) -> Reading:
@@ -167,7 +169,8 @@ async def _read_llamacpp(server: EngineServer) -> Reading:
     if props.get("role") == "router":  # Its own page is a dummy, and asking for a model's would load that model.
         props = await server.json("/props", query=[("model", server.route.upstream_model), ("autoload", "false")])
     names = _model_names(await server.models())
-    slot_tokens = _positive(_as_object(props.get("default_generation_settings")).get("n_ctx"))
+    slot_settings = _as_object(props.get("default_generation_settings"))
+    slot_tokens = _positive(slot_settings.get("n_ctx"))
     return Reading(
         advertised_tokens=slot_tokens,
         pool_tokens=slot_tokens,
@@ -284,4 +287,5 @@ def _version_text(value: object) -> str:
 def _metric_lines(metrics: bytes, start: bytes) -> list[bytes]:
     """Return the rest of each line that begins with `start`. Both the lines and their number are bounded."""
     pattern = b"\n%b(.{0,%d})" % (re.escape(start), _MAX_METRIC_LINE_BYTES)
-    return [match[1] for match in islice(re.finditer(pattern, b"\n" + metrics), _MAX_WORKERS)]
+    matches = re.finditer(pattern, b"\n" + metrics)
+    return [match[1] for match in islice(matches, _MAX_METRIC_LINES)]

@@ -34,15 +34,18 @@ class _DecompressedResponse(DecodedResponse):
             await asyncio.sleep(0)  # A few bytes can expand for a long time, with no wait for the network.
             if data := self._expand():
                 return data
+            if self._compressed:
+                continue
+            self._compressed = await self._encoded.chunk()
             if not self._compressed:
-                self._compressed = await self._encoded.chunk()
-                if not self._compressed and self._is_inside_stream:
+                if self._is_inside_stream:
                     raise connection_broke(CLOSED_EARLY)
-                if not self._compressed:
-                    return b""
+                return b""
 
     def _expand(self) -> bytes:
-        self._is_inside_stream |= bool(self._compressed)
+        """Return the next piece of what has been read so far, which may be empty."""
+        if self._compressed:
+            self._is_inside_stream = True
         try:
             data = self._inflater.decompress(self._compressed, _PIECE_BYTES)
         except zlib.error:

@@ -135,7 +135,8 @@ class HttpxTransport(Transport):
         for request in requests:
             request.extensions["timeout"] = {"connect": connect_timeout_s / len(requests)}
         has_proxy = destination.origin.proxy is not None
-        async with aclosing(await _read_first_head(pool, requests, head_deadline, has_proxy=has_proxy)) as response:
+        response = await _read_first_head(pool, requests, head_deadline, has_proxy=has_proxy)
+        async with aclosing(response):
             yield decompressed(_HttpxResponse(response, timeouts, sent_at, head_deadline))
 
     async def aclose(self) -> None:
@@ -224,8 +225,9 @@ def _build_request(
     destination: Destination, address: str, method: str, headers: Mapping[str, str], body: bytes | StreamedBody | None
 ) -> httpx.Request:
     all_headers = {"host": destination.host_header, **DEFAULT_HEADERS, **headers}
-    if body is not None:  # The name is in lower case like the rest, as the gateway sends it.
-        all_headers["content-length"] = str(body.size_bytes if isinstance(body, StreamedBody) else len(body))
+    if body is not None:  # httpx would add it too, but not in lower case like the rest.
+        size_bytes = body.size_bytes if isinstance(body, StreamedBody) else len(body)
+        all_headers["content-length"] = str(size_bytes)
     origin = destination.origin
     scheme = "https" if origin.tls_name else "http"
     try:
@@ -271,13 +273,14 @@ async def _read_head(
     except _FAILURES as error:
         if isinstance(error, httpx.ProxyError) and (status := re.match(r"\d{3}", str(error))):
             raise failure_to_connect(ProxyError.of_status(int(status[0]))) from None
+        has_sent = timeout.when() is not None
         # A request for a tunnel goes out before the connection to the upstream is made.
-        has_connected = timeout.when() is not None and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-        if has_connected:
+        if has_sent and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
             raise _error_after_connecting(error) from None
-        if has_proxy and timeout.when() is None:
-            raise failure_to_connect(ProxyError.of_failure(_system_error_behind(error))) from None
-        raise failure_to_connect(_system_error_behind(error)) from None
+        cause = _system_error_behind(error)
+        if has_proxy and not has_sent:
+            cause = ProxyError.of_failure(cause)
+        raise failure_to_connect(cause) from None
 
 
 def _error_after_connecting(error: Exception) -> ApiError:

@@ -13,6 +13,8 @@ from cachewall_wire.chat_template import ChatTemplate
 from cachewall_wire.large_json.decode import decode_json
 from cachewall_wire.tokenizer import TokenizerFile
 
+MakeRoom = Callable[[int], None]  # It is told a text's size in bytes before that is tokenized, and may raise.
+
 
 class LocalTokenizer:
     """A `tokenizer.json`, with the chat template from the same folder if there is one."""
@@ -27,21 +29,19 @@ class LocalTokenizer:
         except ValueError as error:
             raise SetupError(f"the tokenizer {path} cannot be used: {error}") from error
 
-    def count_text(self, text: str, before: Callable[[int], object] = int, *, special: bool = True) -> int:
-        """Count the tokens of a text. With `special`, those that the tokenizer adds around it count too.
-
-        `before` is told the text's size in bytes first, and may raise.
-        """
-        before(len(text.encode()))
+    def count_text(self, text: str, make_room: MakeRoom | None = None, *, special: bool = True) -> int:
+        """Count the tokens of a text. With `special`, those that the tokenizer adds around it count too."""
+        if make_room:
+            make_room(len(text.encode()))
         return len(self._tokenizer.encode(text, add_special=special))
 
-    def count_chat(self, chat: PlainChat, before: Callable[[int], object] = int) -> int:
+    def count_chat(self, chat: PlainChat, make_room: MakeRoom | None = None) -> int:
         """Count the tokens of a chat. Without a template, those around each turn are estimated."""
         if self.template is None:
-            return self.count_text(flat_text(chat), before) + framing_tokens(chat)
+            return self.count_text(flat_text(chat), make_room) + framing_tokens(chat)
         source = self.template.source_for(has_tools=bool(chat.tools))
         messages = [_as_engines_render(message, source) for message in chat.messages]
-        return self.count_text(self.template.render(messages, chat.tools), before, special=False)
+        return self.count_text(self.template.render(messages, chat.tools), make_room, special=False)
 
 
 def _as_engines_render(message: Json, template_source: str) -> Json:

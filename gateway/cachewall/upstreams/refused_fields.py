@@ -51,12 +51,19 @@ class RefusedFields:
     def remember(self, sender: str, route: Route, dialect_name: str, request: Json, fields: frozenset[str]) -> None:
         """Note that a request was refused with these fields, and served without them."""
         now = self._clock()
-        while self._entries and next(iter(self._entries.values())).expires_at <= now:
-            self._entries.popitem(last=False)
+        self._drop_expired(now)
         traffic = _traffic_of(sender, route, dialect_name, request)
         self._entries[traffic] = _Entry(fields, now + REMEMBER_S)
         self._entries.move_to_end(traffic)
 
+    def _drop_expired(self, now: float) -> None:
+        while self._entries:
+            oldest = next(iter(self._entries.values()))
+            if oldest.expires_at > now:
+                return
+            self._entries.popitem(last=False)
+
 
 def _traffic_of(sender: str, route: Route, dialect_name: str, request: Json) -> _Traffic:
-    return _Traffic(sender, route.key, dialect_name, tuple(name for name in _FEATURES if request.get(name)))
+    features = tuple(name for name in _FEATURES if request.get(name))
+    return _Traffic(sender, route.key, dialect_name, features)

@@ -123,6 +123,10 @@ class _Entry(NamedTuple):
     config: ReplicaConfig
     discover: str
 
+    @classmethod
+    def of(cls, route: Route, config: ReplicaConfig) -> "_Entry":
+        return cls(route.upstream_name, config, route.upstream.discover)
+
 
 class ReplicaPool:
     """Keeps the replicas of all routes. It outlives reloads, so that a replica keeps its load and its health."""
@@ -145,7 +149,7 @@ class ReplicaPool:
         """Return all of a route's replicas, healthy or not."""
         replicas = []
         for config in route.replicas:
-            replicas += self._replicas_of(_Entry(route.upstream_name, config, route.upstream.discover))
+            replicas += self._replicas_of(_Entry.of(route, config))
         return replicas
 
     def rank(self, replicas: list[Replica], affinity: Affinity) -> list[Replica]:
@@ -170,7 +174,9 @@ class ReplicaPool:
             if is_new_to_it and affinity.is_public:
                 load_bound = math.ceil(fair_load) + 1
             is_full = replica.open_requests >= load_bound
-            return not replica.healthy, not replica.weight, is_full, is_new_to_it, _distance(affinity, replica)
+            is_down = not replica.healthy
+            has_no_weight = replica.weight == 0
+            return is_down, has_no_weight, is_full, is_new_to_it, _distance(affinity, replica)
 
         return sorted(replicas, key=sort_key)
 
@@ -183,7 +189,7 @@ class ReplicaPool:
         owners: dict[_Entry, str | None] = {}  # of each entry's URL
         for route in routes:
             for config in route.replicas:
-                owners.setdefault(_Entry(route.upstream_name, config, route.upstream.discover), route.urls_owner)
+                owners.setdefault(_Entry.of(route, config), route.urls_owner)
         self._replicas = {entry: replicas for entry, replicas in self._replicas.items() if entry in owners}
 
         operators_lookups = []
@@ -216,8 +222,8 @@ class ReplicaPool:
     def _replicas_of(self, entry: _Entry) -> list[Replica]:
         """Return the replicas behind a URL. Until its host is first resolved, it stands for itself."""
         if entry not in self._replicas:
-            name = replica_name(entry.upstream_name, entry.config)
             config = entry.config
+            name = replica_name(entry.upstream_name, config)
             self._replicas[entry] = [Replica(name, Endpoint(config.url.rstrip("/")), config.workers, config.weight)]
         return self._replicas[entry]
 
@@ -242,11 +248,11 @@ class ReplicaPool:
             self.generation += 1
 
     async def _check(self, replica: Replica, route: Route, path: str) -> None:
+        """Get a replica's health page, and mark the replica by the outcome."""
         endpoint = route.reaching(replica.endpoint.root)
+        sending = self._transport.send(endpoint, "GET", path, route.fixed_headers, None, CONTROL_TIMEOUTS)
         try:
-            async with self._transport.send(
-                endpoint, "GET", path, route.fixed_headers, None, CONTROL_TIMEOUTS
-            ) as response:
+            async with sending as response:
                 await response.body(_MAX_HEALTH_PAGE_BYTES)
         except OwnTroubleError:
             return  # The check was not made, so the replica stays as it was.
@@ -259,6 +265,7 @@ class ReplicaPool:
         replica.silent_checks = 0
 
     def _on_failed_check(self, replica: Replica, route: Route, error: ApiError) -> None:
+        """Mark a replica down. If it stays silent while another is healthy, send its waiting requests elsewhere."""
         replica.mark_unreachable(error)
         if not isinstance(error, TimedOutError):
             # One that refuses connections may be draining, and will still answer what it has.

@@ -46,8 +46,10 @@ class TrustStore:
 
 def _load_context(settings: ClientTls | None) -> ssl.SSLContext:
     socket.socket().close()  # Without a free descriptor, OpenSSL would load no authority and not say so.
-    has_own_authorities = settings is not None and settings.ca is not None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if has_own_authorities else ssl.create_default_context()
+    if settings is None or settings.ca is None:
+        context = ssl.create_default_context()
+    else:  # Only its own authorities are trusted.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.options |= ssl.OP_NO_RENEGOTIATION
     if settings:
         try:
@@ -163,6 +165,8 @@ class TlsLayer(asyncio.Protocol, asyncio.Transport):
     def resume_writing(self) -> None:
         self._is_writing_paused = False
         self._loop.call_soon(self._encrypt_some)
+
+    # Called only from within.
 
     def _handshake_step(self) -> bool:
         """Go on with the handshake as far as the data allows, and return whether it is complete."""

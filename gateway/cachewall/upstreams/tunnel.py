@@ -21,10 +21,9 @@ class Tunnel(asyncio.Protocol):
 
     async def open(self, proxy: Proxy, target: str, protocol: asyncio.Protocol) -> None:
         """Ask for a tunnel to `HOST:PORT`, and connect `protocol` to it. If this raises, the connection is closed."""
-        lines = [f"CONNECT {target} HTTP/1.1", f"host: {target}", *map(": ".join, proxy.headers.items()), "\r\n"]
         try:
             if self._transport:
-                self._transport.write("\r\n".join(lines).encode())
+                self._transport.write(_connect_request(proxy, target))
             await self._has_answer.wait()
             transport = self._transport_if_open()
         except BaseException:
@@ -47,9 +46,17 @@ class Tunnel(asyncio.Protocol):
         self._has_answer.set()
 
     def _transport_if_open(self) -> asyncio.Transport:
+        """Return the transport if the proxy has opened the tunnel, and otherwise raise `ProxyError`."""
         status_line = _STATUS_LINE.match(self._head)
         if status_line and not status_line[1].startswith(b"2"):
             raise ProxyError.of_status(int(status_line[1]))
         if not status_line or not self._transport or not self._head.endswith(b"\r\n\r\n"):
             raise ProxyError("its proxy opened no tunnel; check the proxy's scheme and port")
         return self._transport
+
+
+def _connect_request(proxy: Proxy, target: str) -> bytes:
+    head = f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n"
+    for name, value in proxy.headers.items():
+        head += f"{name}: {value}\r\n"
+    return f"{head}\r\n".encode()

@@ -11,6 +11,7 @@ from botocore.exceptions import NoCredentialsError
 from botocore.session import Session
 
 from cachewall.config.clouds import AwsIdentity, region_in
+from cachewall.config.network import DIRECT, ProxyUrl
 from cachewall.config.settings import Upstream
 from cachewall.upstreams.clouds.bedrock import is_mantle
 from cachewall.upstreams.clouds.credentials import Credential
@@ -46,15 +47,12 @@ class AwsSource:
         self._identity = identity
         self._thread = JobThread("aws")
         self._credentials: Any = None  # Temporary ones renew themselves when they are read.
-        proxies = None
-        if upstream.proxy is not None:
-            proxies = {"http": upstream.proxy.value, "https": upstream.proxy.value} if upstream.proxy.value else {}
         self._client_settings = Config(
             region_name=upstream.region or region_in(upstream.urls[0].url),
             connect_timeout=_TIMEOUT_S,
             read_timeout=_TIMEOUT_S,
             retries={"total_max_attempts": 1},
-            proxies=proxies,
+            proxies=_botocore_proxies(upstream.proxy),
         )
 
     async def fetch(self) -> Credential:
@@ -72,6 +70,7 @@ class AwsSource:
         return Credential(_AwsSigner(self._credentials.get_frozen_credentials()), time.time() + _VALID_S)
 
     def _load(self) -> Any:
+        """Return the credentials of the configured source, or None if it has none. No other source stands in."""
         source = self._identity.source
         if source == "environment":
             return providers.EnvProvider().load()
@@ -87,3 +86,12 @@ class AwsSource:
         for ambient_source in ("container-role", "iam-role"):  # A profile that wants one of these names it itself.
             resolver.remove(ambient_source)
         return resolver.load_credentials()
+
+
+def _botocore_proxies(proxy: ProxyUrl | None) -> dict[str, str] | None:
+    """Return botocore's setting for a proxy. None goes by the environment, and an empty one connects directly."""
+    if proxy is None:
+        return None
+    if proxy == DIRECT:
+        return {}
+    return {"http": proxy.value, "https": proxy.value}

@@ -59,7 +59,8 @@ def is_mantle(endpoint: Endpoint) -> bool:
 
 def reshape(call: AddressedCall, model: str) -> AddressedCall:
     """Turn a call in a dialect's own form into Bedrock's."""
-    call = call._replace(endpoint=call.endpoint._replace(url=_API_IN_URL.sub("", call.endpoint.url, count=1)))
+    root_url = _API_IN_URL.sub("", call.endpoint.url, count=1)
+    call = call._replace(endpoint=call.endpoint._replace(url=root_url))
     path, separator, query = call.path.partition("?")
     if path not in (MESSAGES_PATH, COUNT_PATH):
         query = query.replace("+", "%20")  # A signature covers a space only in this form.
@@ -148,7 +149,8 @@ class _EventsFromFrames(DecodedResponse):
 
     def _parse_some(self) -> bytes:
         """Return the events that the next bytes complete. Those ahead of a damaged frame are still given."""
-        piece = self._unparsed[: max(_FRAMES_AT_ONCE_BYTES, self._bytes_since_frame)]  # Larger inside a large frame.
+        piece_bytes = max(_FRAMES_AT_ONCE_BYTES, self._bytes_since_frame)  # It grows inside a large frame.
+        piece = self._unparsed[:piece_bytes]
         self._unparsed = self._unparsed[len(piece) :]
         self._bytes_since_frame += len(piece)
         self._frames.add_data(bytes(piece))
@@ -163,6 +165,7 @@ class _EventsFromFrames(DecodedResponse):
 
 
 def _as_event(frame: EventStreamMessage) -> bytes:
+    """Return a frame as a server-sent event, or nothing if it is neither a chunk nor an error."""
     headers = frame.headers
     if headers.get(":message-type", "event") != "event":
         name = str(headers.get(":exception-type") or headers.get(":error-code"))

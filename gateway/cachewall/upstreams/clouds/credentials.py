@@ -68,6 +68,7 @@ class _Renewal:
         return self.latest.signer
 
     async def renew(self) -> None:
+        """Fetch a credential, and set the time of the next try. A failure keeps the last credential."""
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 self.latest = await self.source.fetch()
@@ -101,8 +102,10 @@ class CloudCredentials:
         in_use = [self._renewal_of(upstream) for upstream in upstreams if signs_in(upstream)]
         for renewal in in_use:
             self._renew_if_due(renewal)
-        for key in [key for key, renewal in self._renewals.items() if renewal not in in_use]:
-            await self._renewals.pop(key).source.aclose()
+        unused_keys = [key for key, renewal in self._renewals.items() if renewal not in in_use]
+        for key in unused_keys:
+            unused = self._renewals.pop(key)
+            await unused.source.aclose()
 
     async def aclose(self) -> None:
         """Stop the renewals, and close their connections."""

@@ -52,9 +52,11 @@ class GoogleSource:
             credentials = compute_engine.Credentials(scopes=_SCOPES)
         else:
             content = self._identity.file_content()
-            credentials = _READERS[str(content["type"])](content, scopes=_SCOPES)
+            read_credentials = _READERS[str(content["type"])]
+            credentials = read_credentials(content, scopes=_SCOPES)
         credentials.refresh(_Requester(self._transport, self._options))
-        return Credential(BearerToken(credentials.token), credentials.expiry.replace(tzinfo=UTC).timestamp())
+        expires_at = credentials.expiry.replace(tzinfo=UTC).timestamp()
+        return Credential(BearerToken(credentials.token), expires_at)
 
 
 class _Requester:
@@ -66,4 +68,4 @@ class _Requester:
         self._options = options
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._transport(*arguments, **options | self._options)
+        return self._transport(*arguments, **(options | self._options))
