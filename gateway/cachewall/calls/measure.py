@@ -14,6 +14,7 @@ from cachewall.calls.size import (
     estimate,
     is_large,
     is_plain_text,
+    reads_only_prompts,
     token_bound,
     transcript_for,
     with_history,
@@ -71,10 +72,11 @@ async def measure(
             raise
         except (NoCounterError, RawUpstreamError, ApiError) as error:
             detached(error)
-            if not _is_refusal(error):
-                failure = error
-            elif not router:
-                failure = error
+            is_refusal = _is_refusal(error)
+            if is_refusal and router:
+                continue
+            failure = error
+            if is_refusal:  # The other endpoints would refuse it too.
                 break
 
     history_tokens = None
@@ -150,22 +152,26 @@ async def _count_batch(counter: TokenCounter, call: WalledCall) -> PromptSize:
     sorting = partial(_largest_prompts, call)
     prompts, bounds, most_tokens = await counter.resources.run(sorting, is_long=counter.is_large)
     sizes = list(bounds)
-    if isinstance(prompts[0], str):  # alone and however short, in case there is no such route
-        sizes[0] = await counter.tokenize({"prompt": prompts[0]}) or bounds[0]
-    indexes = iter(range(1, min(len(prompts), _MAX_COUNTED_PROMPTS)))
+    indexes_left = iter(range(1, min(len(prompts), _MAX_COUNTED_PROMPTS)))  # The tasks all draw from it.
 
-    async def count_some() -> None:
-        for index in indexes:
-            if isinstance(prompts[index], str) and bounds[index] > _SHORT_PROMPT_BYTES:
-                sizes[index] = await counter.tokenize({"prompt": prompts[index]}) or bounds[index]
+    async def count(index: int) -> None:
+        if isinstance(prompts[index], str):
+            sizes[index] = await counter.tokenize({"prompt": prompts[index]}) or bounds[index]
 
-    counting = [asyncio.create_task(count_some()) for _ in range(min(_COUNTS_AT_ONCE, len(prompts) - 1))]
+    async def count_those_left() -> None:
+        for index in indexes_left:
+            if bounds[index] > _SHORT_PROMPT_BYTES:
+                await count(index)
+
+    await count(0)  # alone and however short, in case there is no such route
+    task_count = min(_COUNTS_AT_ONCE, len(prompts) - 1)
+    counting = [asyncio.create_task(count_those_left()) for _ in range(task_count)]
     try:
         await asyncio.gather(*counting)
     finally:
         for task in counting:
             task.cancel()
-    exact = len(prompts) == 1 and not call.request.get("suffix") and not call.dialect.is_single_purpose
+    exact = len(prompts) == 1 and reads_only_prompts(call)
     size = PromptSize.of_count(most_tokens - sum(bounds) + sum(sizes), exact=exact)
     return size._replace(longest_prompt=max(sizes))
 
@@ -187,11 +193,11 @@ async def _add_uncounted_parts(counter: TokenCounter, size: PromptSize, call: Wa
 async def _history_tokens(counter: TokenCounter, call: WalledCall) -> int | None:
     """Ask for the size of the stored response that a call continues. Returns None if it cannot be had."""
     previous_id = call.request.get("previous_response_id")
-    if previous_id:
-        try:
-            return await counter.count_stored_response(previous_id)
-        except MemoryFullError:
-            raise
-        except (NoCounterError, RawUpstreamError, ApiError):
-            return None
-    return None
+    if not previous_id:
+        return None
+    try:
+        return await counter.count_stored_response(previous_id)
+    except MemoryFullError:
+        raise
+    except (NoCounterError, RawUpstreamError, ApiError):
+        return None

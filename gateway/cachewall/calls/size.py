@@ -33,6 +33,7 @@ class PromptSize(NamedTuple):
 
     @classmethod
     def of_count(cls, tokens: int, *, exact: bool) -> "PromptSize":
+        """Make the size of a prompt whose tokens have been counted."""
         return cls(tokens, tokens, tokens, tokens, counted=True, exact=exact)
 
 
@@ -60,7 +61,7 @@ def _count_locally(tokenizer_path: Path, call: WalledCall, make_room: Callable[[
     tokenizer = tokenizer_at(tokenizer_path)
     if not call.dialect.markable:
         size = _size_of_batch(call, partial(tokenizer.count_text, make_room=make_room))
-        return size._replace(counted=True, exact=not call.request.get("suffix") and not call.dialect.is_single_purpose)
+        return size._replace(counted=True, exact=reads_only_prompts(call))
     transcript = transcript_for(call)
     tokens = tokenizer.count_chat(transcript, make_room)
     exact = tokenizer.template is not None and is_plain_text(call)
@@ -75,7 +76,8 @@ def _count_locally(tokenizer_path: Path, call: WalledCall, make_room: Callable[[
 
 def load_tokenizers(config: Config) -> None:
     """Load every configured tokenizer, so that one which cannot be read is found at the start. This blocks."""
-    for path in {model.tokenizer for model in config.settings.models.values() if model.tokenizer}:
+    paths = {model.tokenizer for model in config.settings.models.values() if model.tokenizer}
+    for path in paths:
         from cachewall.upstreams.local_tokenizer import tokenizer_at  # an optional extra
 
         tokenizer_at(path)
@@ -97,6 +99,11 @@ def is_plain_text(call: WalledCall) -> bool:
     if isinstance(turns, str):
         return True
     return all(turn.get("role") in ("system", "developer", "user") for turn in turns)
+
+
+def reads_only_prompts(call: WalledCall) -> bool:
+    """Whether the model reads just the prompts of a call that has no conversation, so that a count can be exact."""
+    return not call.request.get("suffix") and not call.dialect.is_single_purpose
 
 
 def transcript_for(call: WalledCall) -> PlainChat:
@@ -154,13 +161,17 @@ def token_bound(prompt: str | list[int]) -> int:
 def _estimate(call: WalledCall) -> PromptSize:
     # An engine that shortens a prompt would cut the marker off, so there the door goes by an upper bound.
     needs_bound = call.route.kind.rendering.drops_turns
-    if not call.dialect.markable:
-        size = _with_work_beside_text(_estimate_batch(call), call)
-        if not needs_bound:
-            return size
-        bounds = _size_of_batch(call, token_bound)
-        return bounds._replace(best_estimate=size.best_estimate, hold_tokens=size.hold_tokens)
+    if call.dialect.markable:
+        return _estimate_chat(call, needs_bound=needs_bound)
+    size = _with_pictures_and_sound(_estimate_batch(call), call)
+    if not needs_bound:
+        return size
+    bounds = _size_of_batch(call, token_bound)
+    return bounds._replace(best_estimate=size.best_estimate, hold_tokens=size.hold_tokens)
 
+
+def _estimate_chat(call: WalledCall, *, needs_bound: bool) -> PromptSize:
+    """Estimate a conversation. With `needs_bound`, its high estimate is the most tokens that it can have."""
     transcript = transcript_for(call)
     text = flat_text(transcript)
     framing = framing_tokens(transcript)
@@ -175,7 +186,7 @@ def _estimate(call: WalledCall) -> PromptSize:
     return with_uncounted_parts(size, call)
 
 
-def _with_work_beside_text(size: PromptSize, call: WalledCall) -> PromptSize:
+def _with_pictures_and_sound(size: PromptSize, call: WalledCall) -> PromptSize:
     """Give the hold time for the pictures and the sound of a request that has no conversation."""
     tokens = call.dialect.tokens_beside_text(call.request) + sum(media.size_of(part).hosted for part in call.media)
     if not tokens:
@@ -194,13 +205,18 @@ def _estimate_batch(call: WalledCall) -> PromptSize:
             estimates = estimate_tokens(prompt)
         else:
             estimates = Estimates(len(prompt), len(prompt), len(prompt))
-        longest = Estimates(*map(max, longest, estimates))
+        longest = Estimates(
+            low=max(longest.low, estimates.low),
+            likely=max(longest.likely, estimates.likely),
+            high=max(longest.high, estimates.high),
+        )
         likely_tokens += estimates.likely
         high_tokens += estimates.high
     return PromptSize(longest.high, high_tokens, likely_tokens, likely_tokens, text_estimates=longest)
 
 
 def _chat_token_bound(transcript: PlainChat, text: str) -> int:
+    """Return the most tokens that a conversation can have, given its `flat_text`."""
     tokens = token_bound(text) + 2 * framing_tokens(transcript) + _TEMPLATE_TOKENS
     if transcript.tools:  # They count again, since a template may print them twice as long as their compact JSON.
         tools_text = flat_text(PlainChat([], transcript.tools, ""))
