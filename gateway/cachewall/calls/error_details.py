@@ -66,9 +66,11 @@ class ErrorScrubber:
 
     def words(self, text: str) -> str:
         """Return the start of a text, without the account's key, cache counts and what the gateway had added."""
-        text = self._scanner.whole(self._secrets.hide_key_in(text))[: 2 * MAX_CHARACTERS]
+        text = self._secrets.hide_key_in(text)
+        text = self._scanner.whole(text)
+        text = text[: 2 * MAX_CHARACTERS]
         if not self._call.walls.show_cache and "cache" in text.lower():
-            text = _CACHE_COUNT.sub(lambda count: (count["name"] or "") + HIDDEN, text)
+            text = _CACHE_COUNT.sub(_with_number_hidden, text)
         return scrub(text, self._secrets.injected)
 
     def message(self, text: str, depth: int = 0) -> str:
@@ -120,3 +122,8 @@ class ErrorScrubber:
             if value is not _LEFT_OUT and self.is_clean(key):
                 cleared[key] = value
         return cleared
+
+
+def _with_number_hidden(count: re.Match[str]) -> str:
+    name = count["name"] or ""
+    return name + HIDDEN

@@ -60,7 +60,7 @@ def reworded(
     """Do the work of `tenant_error`, for a caller that has its tenant's turn already."""
     text = error_text(raw.body)
     status = _status_of(raw, text)
-    scanner.whole(raw.body.decode(errors="replace"))
+    scanner.whole(raw.body.decode(errors="replace"))  # It raises at a foreign canary, even in a part that is not shown.
     answered = _what_it_answered(raw, status)
     refused = refused_additions(text, status, additions)
     if refused and not _TOO_LONG.search(text.reason):
@@ -173,6 +173,7 @@ def _what_it_answered(raw: RawUpstreamError, status: int) -> str:
 
 
 def _advice(status: int, code: str) -> str:
+    """Return what to add, for the operator, to the words of `_what_it_answered`."""
     if code == "context_length_exceeded":
         return ", since the prompt is longer than it takes"
     if 300 <= status < 400:

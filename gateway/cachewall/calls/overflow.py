@@ -105,4 +105,5 @@ def _number_in(text: str, phrases: re.Pattern[str]) -> int:
     match = phrases.search(text)
     if match is None:
         return 0
-    return int(match[match.lastindex or 0])
+    number = next(group for group in match.groups() if group)  # Each phrase has a group of its own.
+    return int(number)

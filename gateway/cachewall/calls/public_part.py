@@ -14,6 +14,7 @@ from cachewall.upstreams.routes import Route
 from cachewall.walls.keyring import Keyring
 
 _OPENAI_MODEL_WITH_BREAKPOINTS = re.compile(r"gpt-(5\.([6-9]|\d\d)|[6-9])")  # GPT-5.6 and later
+_LACKS_PREFIX = "a request does not start with the public prefix that it was to use"
 
 
 class PublicPart(NamedTuple):
@@ -65,9 +66,11 @@ def split_at_prefix(
     Raises `RuntimeError` if the request does not have that prefix, since its text would then be shared.
     """
     system = dialect.system_text(request, route.rendering)
-    match = find_prefix([public.prefix], system, request.get("tools") or []) if system else None
-    if not isinstance(match, Match) or system is None or (public.marks_only_turns and match.has_own_system_text):
-        raise RuntimeError("a request does not start with the public prefix that it was to use")
+    if system is None:
+        raise RuntimeError(_LACKS_PREFIX)
+    match = find_prefix([public.prefix], system, request.get("tools") or [])
+    if not isinstance(match, Match) or (public.marks_only_turns and match.has_own_system_text):
+        raise RuntimeError(_LACKS_PREFIX)
 
     tools = request.pop("tools", None)
     mark()
@@ -122,6 +125,7 @@ def _may_be_dropped_unnoticed(dialect: Dialect, route: Route, system: SystemText
 
 
 def _breakpoint_field(dialect: Dialect, route: Route) -> Breakpoint | None:
+    """Return the field that tells the upstream where a cached prefix ends, if it needs to be told."""
     if dialect.name == "messages" and not route.kind.self_hosted:
         return "cache_control"
     if route.kind.is_openai and _OPENAI_MODEL_WITH_BREAKPOINTS.search(route.upstream_model):
@@ -135,6 +139,7 @@ def _may_move_instructions(request: Json) -> bool:
 
 
 def _instructions_as_message(request: Json) -> SystemText:
+    """Move a request's `instructions` into a first message, whose parts can carry a breakpoint."""
     message = {"type": "message", "role": "developer", "content": request.pop("instructions")}
     turns = request.get("input") or []
     if isinstance(turns, str):

@@ -10,7 +10,7 @@ from cachewall.upstreams.transport import Response
 
 _DECIMAL = re.compile(r"[0-9]{1,8}(\.[0-9]+)?")
 _STREAM_STARTS = (b"data:", b"event:", b"error:", b"id:", b"retry:", b":")
-_TELLING_BYTES = max(map(len, _STREAM_STARTS))
+_LONGEST_START_BYTES = max(map(len, _STREAM_STARTS))
 _MAX_BLANK_BYTES = 16 * 1024
 
 
@@ -22,7 +22,7 @@ def is_labelled_as_stream(response: Response) -> bool:
 async def read_start(response: Response) -> bytes:
     """Read enough of the body to tell a stream from JSON, whatever its content type says."""
     start = b""
-    while len(start) < _MAX_BLANK_BYTES and len(_without_blanks(start)) < _TELLING_BYTES:
+    while len(start) < _MAX_BLANK_BYTES and len(_without_blanks(start)) < _LONGEST_START_BYTES:
         chunk = await response.chunk()
         if not chunk:
             break

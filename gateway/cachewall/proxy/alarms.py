@@ -46,7 +46,8 @@ class Alarms:
             owners = []
         else:
             source = "another partition"
-            owners = match.owners(map(Partition.widest, snapshot.config.policies.values()))
+            policies = snapshot.config.policies.values()
+            owners = match.owners(Partition.widest(policy) for policy in policies)
         self._probe_results.incidents.record(
             "foreign_canary",
             replica,

@@ -21,6 +21,7 @@ from cachewall_wire.errors import ApiError
 
 _RANDOM = random.SystemRandom()
 _TIMER_S = 0.001  # uvloop's resolution; its timers can also fire early
+_ROUNDING_S = 1e-6  # A wait that is no longer than this is over.
 
 
 class HoldFullError(ApiError):
@@ -80,6 +81,7 @@ class Holds:
         self.total_bytes += size_bytes
 
     def give_back(self, tenant: str, size_bytes: int) -> None:
+        """Count so much memory as a tenant's no longer."""
         self._tenant_bytes[tenant] -= size_bytes
         self.total_bytes -= size_bytes
 
@@ -104,7 +106,7 @@ class HeldWriter(ReplyWriter):
     The reply's start waits for its deadline. All that follows is delayed by as much, so a stream keeps its pace.
     """
 
-    delays_opening = False  # It must know when they came, and keeps them back itself.
+    delays_opening = False  # It must know when the opening events came, and keeps them back itself.
 
     def __init__(
         self,
@@ -135,6 +137,7 @@ class HeldWriter(ReplyWriter):
         self._end_is_due = asyncio.Event()
 
     async def deliver(self, attempts: Attempts) -> Ending:
+        """Run `attempts` on a task, and pass on what they write, and their ending or error, when each is due."""
         reading = asyncio.create_task(self._read(attempts))
         try:
             delay = await self._wait_for_release(reading)
@@ -160,10 +163,12 @@ class HeldWriter(ReplyWriter):
         """Drop the opening events of the attempt before, which failed."""
         super().start_attempt(builder, encoder)
         while self._queue:
-            self.resources.add_memory(Use.HELD, -len(self._queue.pop().events))
+            piece = self._queue.pop()
+            self.resources.add_memory(Use.HELD, -len(piece.events))
         self._give_back(self._held_bytes)
 
     async def write(self, events: bytes, builder: ReplyBuilder) -> None:
+        """Queue a stream's next events, and note when its first token came. Raises `HoldFullError`."""
         now = self._holds.clock()
         if self._first_token_at is None:
             if builder.has_textless_token and self._unseen_token_at is None:
@@ -189,12 +194,9 @@ class HeldWriter(ReplyWriter):
         return self._client.resources
 
     def note_whole_reply(self, size_bytes: int) -> None:
+        """Count the memory of a reply that came all at once. Raises `HoldFullError`."""
         self._came_whole = True
         self._reserve(size_bytes)
-
-    def _reserve(self, size_bytes: int) -> None:
-        self._holds.take(self._tenant, size_bytes, self._held_bytes, self._client.snapshot.settings.hold)
-        self._held_bytes += size_bytes
 
     async def linger(self, *, for_first_token: bool) -> None:
         """With `for_first_token`, wait for the reply's release before the upstream request is cancelled.
@@ -318,8 +320,12 @@ class HeldWriter(ReplyWriter):
         await self._changed.wait()
 
     async def _sleep_until(self, moment: float) -> None:
-        while (left_s := moment - self._holds.clock()) > 1e-6:  # noqa: ASYNC110
+        while (left_s := moment - self._holds.clock()) > _ROUNDING_S:  # noqa: ASYNC110
             await asyncio.sleep(max(left_s, _TIMER_S))
+
+    def _reserve(self, size_bytes: int) -> None:
+        self._holds.take(self._tenant, size_bytes, self._held_bytes, self._client.snapshot.settings.hold)
+        self._held_bytes += size_bytes
 
     def _give_back(self, size_bytes: int) -> None:
         self._holds.give_back(self._tenant, size_bytes)
@@ -332,6 +338,7 @@ def _without_load_details(error: ForwardedUpstreamError) -> ApiError:
         return error
     headers = {}
     if "retry-after" in error.headers:
-        headers["retry-after"] = str(rounded_wait(int(error.headers["retry-after"])))
+        wait_s = int(error.headers["retry-after"])
+        headers["retry-after"] = str(rounded_wait(wait_s))
     message = RATE_LIMITED if error.status == 429 else "The upstream failed."
     return ApiError(error.code, message, status=error.status, headers=headers).because(error.cause)

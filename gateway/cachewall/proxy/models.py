@@ -11,11 +11,11 @@ async def list_models(gateway: Gateway, client: Downstream) -> None:
     """Reply with every model that the tenant may use."""
     caller = await authenticate(gateway, client)
     names = client.snapshot.models_of(caller.policy)
-    page: Json = {"object": "list"}
+    models = [_describe(client.dialect, name) for name in names]
     if client.dialect.name == "messages":
-        page = {"has_more": False, "first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
-    page["data"] = [_describe(client.dialect, name) for name in names]
-    await client.reply.json(page)
+        await client.reply.json(_anthropic_page(models))
+    else:
+        await client.reply.json({"object": "list", "data": models})
 
 
 async def show_model(gateway: Gateway, client: Downstream) -> None:
@@ -23,6 +23,14 @@ async def show_model(gateway: Gateway, client: Downstream) -> None:
     caller = await authenticate(gateway, client)
     route = client.snapshot.route(caller.policy, client.path_params["model"])
     await client.reply.json(_describe(client.dialect, route.model))
+
+
+def _anthropic_page(models: list[Json]) -> Json:
+    page: Json = {"has_more": False, "first_id": None, "last_id": None, "data": models}
+    if models:
+        page["first_id"] = models[0]["id"]
+        page["last_id"] = models[-1]["id"]
+    return page
 
 
 def _describe(dialect: Dialect, name: str) -> Json:

@@ -74,8 +74,9 @@ def validate_stored(client: Downstream, caller: Caller) -> StoredRequest:
 def make_stored_plan(gateway: Gateway, stored: StoredRequest) -> Plan:
     """Plan the call to the replica that has the response. It must not show what the first reply kept back."""
     request = stored.request
-    status = gateway.isolation.statuses.of(request.route, PATHS["responses"])
-    decision = decide(request.policy, request.route, PATHS["responses"], status, plain_form("responses"))
+    dialect = PATHS["responses"]
+    status = gateway.isolation.statuses.of(request.route, dialect)
+    decision = decide(request.policy, request.route, dialect, status, plain_form("responses"))
     asks_for_logprobs = any("logprobs" in value for _, value in stored.parameters)
     if asks_for_logprobs and decision.held and not decision.proven:
         raise invalid(NO_LOGPROBS, "include")

@@ -27,13 +27,15 @@ async def count_translated(gateway: Gateway, client: Downstream, request: Valida
     walls = Walls(request.snapshot.keyring, request.partition, salt=False, marker=False, scan=True)
     version = version_for(request, route, rebuilt)
     walling = partial(apply_walls, rebuilt, route, walls, force_stream=False)
-    call = (await request.resources.run(walling, is_long=request.is_large)).with_translation(translation)
+    call = await request.resources.run(walling, is_long=request.is_large)
+    call = call.with_translation(translation)
     call = call.with_http(version.apply_to(call.http))
 
     status = gateway.isolation.statuses.of(route, call.dialect)
     plan = Plan(call=call, replicas=status.replicas, status=status)
     size = await measure_prompt(gateway, request.resources, plan, must_count=False)
-    client.reply.set_or_clear(TRANSLATED_HEADER, "" if call.dialect is request.dialect else call.dialect.name)
+    translated_to = "" if call.dialect is request.dialect else call.dialect.name
+    client.reply.set_or_clear(TRANSLATED_HEADER, translated_to)
     client.reply.set_or_clear("x-cachewall-dropped", call.dropped)
     count: dict[str, object] = {"input_tokens": size.best_estimate}
     if request.dialect.name == "responses":

@@ -104,8 +104,9 @@ class ScratchFile:
         group_bytes = 0
         for start, size_bytes in spans:
             for offset in range(0, size_bytes, PIECE_BYTES):
-                group.append(Span(start + offset, min(PIECE_BYTES, size_bytes - offset)))
-                group_bytes += group[-1].size_bytes
+                piece_bytes = min(PIECE_BYTES, size_bytes - offset)
+                group.append(Span(start + offset, piece_bytes))
+                group_bytes += piece_bytes
                 if group_bytes >= PIECE_BYTES:
                     yield await self._run(partial(self._read, group))
                     group, group_bytes = [], 0
@@ -134,7 +135,11 @@ class ScratchFile:
         if self._file is None:
             return b""
         descriptor = self._file.fileno()
-        return b"".join(self._with_key_stream(start, os.pread(descriptor, size, start)) for start, size in spans)
+        pieces = []
+        for start, size_bytes in spans:
+            encrypted = os.pread(descriptor, size_bytes, start)
+            pieces.append(self._with_key_stream(start, encrypted))
+        return b"".join(pieces)
 
     def _with_key_stream(self, start: int, data: bytes | bytearray) -> bytes:
         """Encrypt or decrypt the bytes at a position, by AES in counter mode."""

@@ -63,7 +63,7 @@ class Watchdog:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Check the jobs while the block runs. That is done on a thread, which sees a stalled event loop too."""
+        """Check the jobs and the free descriptors while the block runs, on a thread that sees a stalled loop too."""
         stopping = threading.Event()
 
         def keep_checking() -> None:
