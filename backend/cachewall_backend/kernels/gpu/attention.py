@@ -17,15 +17,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from cachewall_backend.kernels.gpu.pages import (
-    REF_FIELDS,
     SPAN_END,
     SPAN_FIELDS,
-    SPAN_FIRST_PAGE,
     SPAN_FIRST_ROW,
     SPAN_START,
     TILE_FIELDS,
     TILE_OFFSET,
     TILE_SPAN,
+    table_of,
 )
 from cachewall_backend.kernels.gpu.softmax import attend_keys, empty_state, merge, result_of
 
@@ -42,6 +41,7 @@ _QUERY_VALUES = 8192  # in a tile, at most
 _KEY_VALUES = 4096  # in a block of keys. With more, the registers spill.
 _MAX_TILE_ROWS = 64
 _MAX_HEAD_DIM = 256
+_MERGED_HEADS = 4  # by one program
 _NO_WINDOW = 2**30
 
 
@@ -111,7 +111,8 @@ def attend(heads: Heads, qkv: Tensor, pool: Tensor, step: StepRecords, partials:
     attend_splits[kv_heads, programs](
         qkv, pool, partials, spans, tables, faults, span_count, max_splits, window, scale, padded_spans, **tiled
     )
-    merge_splits[span_count, cdiv(heads.queries, 4)](partials, out, spans, faults, max_splits, window, 4, **common)
+    head_blocks = cdiv(heads.queries, _MERGED_HEADS)
+    merge_splits[span_count, head_blocks](partials, out, spans, faults, max_splits, window, _MERGED_HEADS, **common)
     if len(qkv) > span_count:
         attend_tile[tile_count, kv_heads](qkv, pool, out, spans, tiles, tables, faults, window, scale, **tiled)
     return out
@@ -171,21 +172,13 @@ def attend_splits(
 
         row = tl.load(span + SPAN_FIRST_ROW)
         queries = tl.load(qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + dim, is_value, 0.0)
+        query_position = tl.full([QUERIES], -1, tl.int32) + end
+        head_pool = pool + kv_head * DIM
+        table = table_of(span, tables)
+        first_key = tl.maximum(split * SPLIT, first_visible // KEYS * KEYS)
+        end_key = tl.minimum(split * SPLIT + SPLIT, end)
         max_score, weight_sum, weighted = attend_keys(
-            queries,
-            tl.full([QUERIES], -1, tl.int32) + end,
-            pool + kv_head * DIM,
-            tables + tl.load(span + SPAN_FIRST_PAGE) * REF_FIELDS,
-            tl.maximum(split * SPLIT, first_visible // KEYS * KEYS),
-            tl.minimum(split * SPLIT + SPLIT, end),
-            window,
-            scale,
-            KV_HEADS,
-            DIM,
-            PADDED_DIM,
-            QUERIES,
-            KEYS,
-            CAP,
+            queries, query_position, head_pool, table, first_key, end_key, window, scale, KV_HEADS, DIM, KEYS, CAP
         )
         state = partials + ((span_index.to(tl.int64) * max_splits + split) * HEADS + head) * (DIM + STATE_FIELDS)
         tl.store(state[:, None] + dim, weighted, is_value)
@@ -276,21 +269,12 @@ def attend_tile(
         end_key = tl.where(tl.load(faults + span_index) == 0, tl.minimum(end, first_position + TILE_TOKENS), 0)
         max_score, weight_sum, weighted = empty_state(QUERIES, PADDED_DIM)
         for split_start in range(first_key // SPLIT * SPLIT, end_key, SPLIT):
+            head_pool = pool + kv_head * DIM
+            table = table_of(span, tables)
+            from_key = tl.maximum(split_start, first_key)
+            to_key = tl.minimum(split_start + SPLIT, end_key)
             split_max, split_sum, split_weighted = attend_keys(
-                queries,
-                query_position,
-                pool + kv_head * DIM,
-                tables + tl.load(span + SPAN_FIRST_PAGE) * REF_FIELDS,
-                tl.maximum(split_start, first_key),
-                tl.minimum(split_start + SPLIT, end_key),
-                window,
-                scale,
-                KV_HEADS,
-                DIM,
-                PADDED_DIM,
-                QUERIES,
-                KEYS,
-                CAP,
+                queries, query_position, head_pool, table, from_key, to_key, window, scale, KV_HEADS, DIM, KEYS, CAP
             )
             max_score, weight_sum, weighted = merge(
                 max_score, weight_sum, weighted, split_max, split_sum, split_weighted

@@ -117,9 +117,11 @@ def tiles_by_expert(chosen: Tensor, total: int) -> ExpertTiles:
     bounds = torch.searchsorted(experts, torch.arange(total + 1, device=chosen.device))
     tile_counts = (bounds.diff() + tile.rows - 1) // tile.rows
     tile_ends = tile_counts.cumsum(0)
-    number = torch.arange(min(len(pairs), len(pairs) // tile.rows + total), device=chosen.device)  # as many as can be
+    most_tiles = min(len(pairs), len(pairs) // tile.rows + total)
+    number = torch.arange(most_tiles, device=chosen.device)
     expert = torch.searchsorted(tile_ends, number, right=True).clamp_(max=total - 1)
-    starts = bounds[expert] + (number - (tile_ends - tile_counts)[expert]) * tile.rows
+    tile_starts = tile_ends - tile_counts
+    starts = bounds[expert] + (number - tile_starts[expert]) * tile.rows
     return ExpertTiles(pairs, torch.stack([expert, starts, bounds[expert + 1]], 1), tile)
 
 
@@ -147,16 +149,17 @@ def multiply_blocks(
     is_output: tl.tensor,
     first_block: tl.tensor,
     end_block: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    in_width: int,
-    groups: int,
+    matrix: tl.tuple,
     BITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Return the sums over some blocks of the inputs, by output and row. `rows` points to the start of each row."""
+    """Return the sums over some blocks of the inputs, by output and row.
+
+    `rows` points to the start of each row, and `matrix` has the first four fields of a `Stored`.
+    """
+    values, scales, in_width, groups = matrix
+    ROWS: tl.constexpr = rows.shape[0]
+    OUTPUTS: tl.constexpr = output.shape[0]
     sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for block in range(first_block, end_block):
         column = block * INPUTS + tl.arange(0, INPUTS)[:, None]
@@ -200,25 +203,12 @@ def dense_tile(
     is_row = row < row_count
     is_output = output < out_width
     blocks = (in_width + INPUTS - 1) // INPUTS
+    matrix = (values, scales, in_width, groups)
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for first_block in range(tl.program_id(2) * split_blocks, blocks, tl.num_programs(2) * split_blocks):
         end_block = tl.minimum(first_block + split_blocks, blocks)
-        total += multiply_blocks(
-            rows + row * in_width,
-            is_row,
-            output,
-            is_output,
-            first_block,
-            end_block,
-            values,
-            scales,
-            in_width,
-            groups,
-            BITS,
-            ROWS,
-            OUTPUTS,
-            INPUTS,
-        )
+        row_starts = rows + row * in_width
+        total += multiply_blocks(row_starts, is_row, output, is_output, first_block, end_block, matrix, BITS, INPUTS)
 
     place = row[None, :] * out_width + output[:, None]
     mask = is_row[None, :] & is_output[:, None]
@@ -268,21 +258,8 @@ def expert_tile(
         is_output = output < out_width
         stacked_output = tl.load(record) * out_width + output
         blocks = (in_width + INPUTS - 1) // INPUTS
-        sums = multiply_blocks(
-            rows + pair // pairs_per_row * in_width,
-            is_pair,
-            stacked_output,
-            is_output,
-            0,
-            blocks,
-            values,
-            scales,
-            in_width,
-            groups,
-            BITS,
-            ROWS,
-            OUTPUTS,
-            INPUTS,
-        )
+        row_starts = rows + pair // pairs_per_row * in_width
+        matrix = (values, scales, in_width, groups)
+        sums = multiply_blocks(row_starts, is_pair, stacked_output, is_output, 0, blocks, matrix, BITS, INPUTS)
         target = out + pair[None, :] * out_width + output[:, None]
         tl.store(target, sums.to(out.dtype.element_ty), is_pair[None, :] & is_output[:, None])

@@ -95,6 +95,12 @@ def check_pages(
 
 
 @triton.jit
+def table_of(span: tl.tensor, tables: tl.tensor) -> tl.tensor:
+    """Return a pointer to a span's block table."""
+    return tables + tl.load(span + SPAN_FIRST_PAGE) * REF_FIELDS
+
+
+@triton.jit
 def slot_of(table: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Return the slot of a position, counted from the start of a layer. `table` points to a checked block table."""
     return tl.load(table + position // PAGE * REF_FIELDS + REF_PAGE, mask, 0) * PAGE + position % PAGE
@@ -135,7 +141,7 @@ def rotate_and_write(
     position = tl.load(span + SPAN_START) + row - tl.load(span + SPAN_FIRST_ROW)
     is_token = is_row & (position < tl.load(span + SPAN_END))  # and not a row that pads a graph
     allowed = is_token & (tl.load(faults + span_index) == 0)
-    slot = slot_of(tables + tl.load(span + SPAN_FIRST_PAGE) * REF_FIELDS, position, allowed)
+    slot = slot_of(table_of(span, tables), position, allowed)
 
     # RoPE pairs the two halves of each head.
     pair = tl.arange(0, PADDED_DIM // 2)[None, :]

@@ -34,8 +34,6 @@ def attend_keys(
     scale: float,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     CAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -43,6 +41,8 @@ def attend_keys(
 
     `head_pool` points to the key head's place in the layer's first slot. A `CAP` of 0 is none.
     """
+    QUERIES: tl.constexpr = queries.shape[0]
+    PADDED_DIM: tl.constexpr = queries.shape[1]
     dim = tl.arange(0, PADDED_DIM)[None, :]
     max_score, weight_sum, weighted = empty_state(QUERIES, PADDED_DIM)
     for block_start in range(first_key, end_key, KEYS):
