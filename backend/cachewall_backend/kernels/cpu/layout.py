@@ -6,7 +6,8 @@ into, as `function(operation, step, part, parts)`. Buffers have a row for each t
 
 import numpy as np
 
-LANES = 16
+CACHE_LINE_BYTES = 64
+LANES = 16  # the floats in a vector
 GROUP_WORDS = 17  # A group of 32 rounded inputs takes 16 words of two 16-bit integers, and one for its scale.
 
 OPERATION = np.dtype(

@@ -32,8 +32,13 @@ def matmul_for(bits: int, avx512: bool) -> Kernel:
         operation = records_at(operation_at, 1, OPERATION)[0]
         rows = records_at(step_at, 1, STEP)[0].rows
         in_width = operation.in_width
-        row_bytes = 4 * in_width if bits == 16 else in_width // GROUP * 4 * GROUP_WORDS
-        panel_bytes = in_width * LANES * bits // 8 + (0 if bits == 16 else in_width // GROUP * SCALES_BYTES)
+        panel_bytes = in_width * LANES * bits // 8
+        if bits == 16:
+            row_bytes = 4 * in_width
+        else:
+            groups = in_width // GROUP
+            row_bytes = groups * 4 * GROUP_WORDS
+            panel_bytes += groups * SCALES_BYTES
         out_row_bytes = 4 * operation.out_width
         panels = operation.out_width // LANES
 

@@ -10,7 +10,7 @@ from numba.core import cgutils, types
 
 from cachewall_backend.kernels.cpu.layout import LANES
 from cachewall_backend.kernels.cpu.native import define_intrinsic
-from cachewall_backend.kernels.cpu.simd import emit_fma, emit_load, emit_load_broadcast, emit_store
+from cachewall_backend.kernels.cpu.simd import emit_add_product, emit_load, emit_load_broadcast, emit_offset, emit_store
 
 
 def attention_sums(count: int, *, accumulate: bool) -> Any:
@@ -38,25 +38,16 @@ def attention_sums(count: int, *, accumulate: bool) -> Any:
                 initial = builder.fmul(factor, emit_load(builder, scratch, target))
             targets.append(target)
             sums.append(cgutils.alloca_once_value(builder, initial))
-            scalar_pointers.append(builder.gep(scalar_data, [_stride(builder, scalars_at, integer(index), sum_stride)]))
+            first_scalar = emit_offset(builder, scalars_at, integer(index), sum_stride)
+            scalar_pointers.append(builder.gep(scalar_data, [first_scalar]))
 
         with cgutils.for_range(builder, terms) as loop:
-            vector = emit_load(builder, vector_data, _stride(builder, vectors_at, loop.index, vector_stride))
+            vector = emit_load(builder, vector_data, emit_offset(builder, vectors_at, loop.index, vector_stride))
             for index in range(count):
                 scalar = emit_load_broadcast(builder, scalar_pointers[index], builder.mul(loop.index, term_stride))
-                _add_product(builder, sums[index], scalar, vector)
+                emit_add_product(builder, sums[index], scalar, vector)
 
         for index in range(count):
             emit_store(builder, scratch, targets[index], builder.load(sums[index]))
 
     return define_intrinsic(types.void, 4, emit)
-
-
-def _stride(builder: Any, start: Any, count: Any, step: Any) -> Any:
-    """Emit `start + count * step`."""
-    return builder.add(start, builder.mul(count, step))
-
-
-def _add_product(builder: Any, variable: Any, a: Any, b: Any) -> None:
-    """Emit `variable += a * b`."""
-    builder.store(emit_fma(builder, a, b, builder.load(variable)), variable)

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cachewall_backend.kernels.cpu.layout import LANES
+from cachewall_backend.kernels.cpu.layout import CACHE_LINE_BYTES, LANES
 
 GROUP = 32
 SCALES_BYTES = 2 * LANES  # at the start of a block
-_CACHE_LINE = 64
 _ARENA_BYTES = 64 * 2**20
 
 
@@ -28,10 +27,10 @@ class Arena:
     def allocate(self, size_bytes: int) -> Any:
         """Return an array of bytes. What is never written takes no memory."""
         if size_bytes > len(self._free):
-            block = np.zeros(max(size_bytes, _ARENA_BYTES) + _CACHE_LINE, np.uint8)
-            self._free = block[-block.ctypes.data % _CACHE_LINE :]
+            block = np.zeros(max(size_bytes, _ARENA_BYTES) + CACHE_LINE_BYTES, np.uint8)
+            self._free = block[_padding_bytes(block.ctypes.data) :]
         array = self._free[:size_bytes]
-        self._free = self._free[size_bytes + -size_bytes % _CACHE_LINE :]
+        self._free = self._free[size_bytes + _padding_bytes(size_bytes) :]
         return array
 
     def copy(self, tensor: Tensor) -> Any:
@@ -67,7 +66,13 @@ def pack_integers(integers: Tensor, scales: Tensor, bits: int, arena: Arena) -> 
     return PackedMatrix(arena.copy(blocks), bits, integers.shape[1], len(blocks) * LANES)
 
 
+def _padding_bytes(offset: int) -> int:
+    """Return the bytes from `offset` to the start of the next cache line, or 0 if one starts there."""
+    return -offset % CACHE_LINE_BYTES
+
+
 def _panels(matrix: Tensor) -> Tensor:
+    """Return a matrix by panel, output and input, with the last panel padded."""
     if len(matrix) % LANES:
         matrix = torch.cat([matrix, matrix.new_zeros(-len(matrix) % LANES, matrix.shape[1])])
     return matrix.reshape(-1, LANES, matrix.shape[1])

@@ -8,6 +8,7 @@ import numpy as np
 from cachewall_backend.kernels.cpu.layout import GROUP_WORDS, LANES, OPERATION, SPAN, STEP
 from cachewall_backend.kernels.cpu.native import Pointer, Record, floats_at, inlined, integers_at, kernel, records_at
 from cachewall_backend.kernels.cpu.packing import GROUP
+from cachewall_backend.kernels.cpu.parts import rows_in_span, rows_of_part
 from cachewall_backend.kernels.cpu.simd import (
     absolute,
     add,
@@ -38,7 +39,7 @@ def rms_norm(operation_at: int, step_at: int, part: int, parts: int) -> None:
     operation = records_at(operation_at, 1, OPERATION)[0]
     source, target, weight = floats_at(operation.source), floats_at(operation.target), floats_at(operation.weight)
     width = operation.out_width
-    for row in _rows_of_part(step_at, part, parts):
+    for row in rows_of_part(step_at, part, parts):
         scale = _inverse_rms(source, row * width, width, operation.eps)
         for i in range(0, width, LANES):
             values = multiply(multiply(load(source, row * width + i), scale), load(weight, i))
@@ -56,7 +57,7 @@ def activate(operation_at: int, step_at: int, part: int, parts: int) -> None:
     operation = records_at(operation_at, 1, OPERATION)[0]
     gate_up, target = floats_at(operation.source), floats_at(operation.target)
     width = operation.out_width
-    for row in _rows_of_part(step_at, part, parts):
+    for row in rows_of_part(step_at, part, parts):
         for i in range(0, width, LANES):
             gates = load(gate_up, 2 * row * width + i)
             ups = load(gate_up, (2 * row + 1) * width + i)
@@ -72,7 +73,7 @@ def activate(operation_at: int, step_at: int, part: int, parts: int) -> None:
 def round_rows(operation_at: int, step_at: int, part: int, parts: int) -> None:
     """Only round the target's rows, for a quantized weight."""
     operation = records_at(operation_at, 1, OPERATION)[0]
-    for row in _rows_of_part(step_at, part, parts):
+    for row in rows_of_part(step_at, part, parts):
         _round_row(operation, row)
 
 
@@ -80,7 +81,7 @@ def cap_rows(operation_at: int, step_at: int, part: int, parts: int) -> None:
     """Bend the target's values smoothly so that none is beyond the cap."""
     operation = records_at(operation_at, 1, OPERATION)[0]
     target = floats_at(operation.target)
-    for row in _rows_of_part(step_at, part, parts):
+    for row in rows_of_part(step_at, part, parts):
         for i in range(row * operation.out_width, (row + 1) * operation.out_width, LANES):
             store(target, i, soft_cap(load(target, i), broadcast(operation.cap)))
 
@@ -91,9 +92,9 @@ def write_kv(operation_at: int, step_at: int, part: int, parts: int) -> None:
     step = records_at(step_at, 1, STEP)[0]
     qkv, pool, tables = floats_at(operation.source), floats_at(operation.pool), integers_at(step.tables)
     slot_width = 2 * operation.kv_heads * operation.head_dim
-    first_row, end_row = step.rows * part // parts, step.rows * (part + 1) // parts
+    rows = rows_of_part(step_at, part, parts)
     for span in records_at(step.spans, step.span_count, SPAN):
-        for row in range(max(first_row, span.first_row), min(end_row, span.first_row + span.end - span.start)):
+        for row in rows_in_span(rows, span):
             _rotate_row(operation, row)
             position = span.start + row - span.first_row
             page = tables[span.first_page + position // PAGE_TOKENS]
@@ -126,13 +127,8 @@ def route(scores: Any, total: int, normalizes: bool, chosen: Any, shares: Any) -
 
 
 @inlined
-def _rows_of_part(step_at: int, part: int, parts: int) -> range:
-    rows = records_at(step_at, 1, STEP)[0].rows
-    return range(rows * part // parts, rows * (part + 1) // parts)
-
-
-@inlined
 def _inverse_rms(values: Pointer, start: int, width: int, eps: float) -> Any:
+    """Return 1 over the root mean square of some values, in every lane."""
     squares = broadcast(0)
     for i in range(start, start + width, LANES):
         squares = fma(load(values, i), load(values, i), squares)
@@ -157,6 +153,7 @@ def _round_row(operation: Record, row: int) -> None:
 
 @inlined
 def _rotate_row(operation: Record, row: int) -> None:
+    """Add the bias to a row, and apply the head norms, the queries' scale and RoPE to its queries and keys."""
     qkv, bias, norms = floats_at(operation.source), floats_at(operation.bias), floats_at(operation.weight)
     rotations = floats_at(operation.rotations)
     dim = operation.head_dim

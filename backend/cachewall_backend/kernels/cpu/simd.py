@@ -89,6 +89,16 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return emit_call(builder, "llvm.fmuladd.v16f32", _FLOATS, a, b, c)
 
 
+def emit_add_product(builder: Any, variable: Any, a: Any, b: Any) -> None:
+    """Compute `variable += a * b`."""
+    builder.store(emit_fma(builder, a, b, builder.load(variable)), variable)
+
+
+def emit_offset(builder: Any, start: Any, count: Any, stride: Any) -> Any:
+    """Compute the integer `start + count * stride`."""
+    return builder.add(start, builder.mul(count, stride))
+
+
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 

@@ -12,20 +12,20 @@ from numba.core import cgutils, types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from cachewall_backend.kernels.cpu.layout import GROUP_WORDS, LANES
+from cachewall_backend.kernels.cpu.layout import CACHE_LINE_BYTES, GROUP_WORDS, LANES
 from cachewall_backend.kernels.cpu.packing import GROUP, SCALES_BYTES
 from cachewall_backend.kernels.cpu.simd import (
     constant_vector,
-    emit_fma,
+    emit_add_product,
     emit_load,
     emit_load_as,
     emit_load_broadcast,
     emit_load_fp16,
+    emit_offset,
     emit_prefetch,
     emit_store,
 )
 
-_CACHE_LINE = 64
 _PAIRS_AT_ONCE = 4
 
 _INT32 = ir.IntType(32)
@@ -55,6 +55,8 @@ def multiply_tile(_: Any, bits: Any, rows: Any, panels: Any, addresses: Any, siz
 
 
 class _Tile:
+    """Emits the code of one tile. `arguments` are the addresses and then the sizes that `multiply_tile` takes."""
+
     def __init__(self, builder: Any, rows: int, panels: int, arguments: list[Any]) -> None:
         x_at, weight_at, self._out_at, rows_left, self._in_width, row_bytes, panel_bytes = arguments[:7]
         self._out_row_bytes, self._out_panel_bytes, self._prefetch_bytes, self._accumulate = arguments[7:]
@@ -62,10 +64,10 @@ class _Tile:
         self._row_exists = [builder.icmp_signed(">", rows_left, _INT64(row)) for row in range(rows)]
         self._rows = []
         for row, exists in enumerate(self._row_exists):
-            row_at = builder.select(exists, self._stride(x_at, _INT64(row), row_bytes), x_at)
+            row_at = builder.select(exists, emit_offset(builder, x_at, _INT64(row), row_bytes), x_at)
             self._rows.append(builder.inttoptr(row_at, ir.FloatType().as_pointer()))
         self._panels = [
-            builder.inttoptr(self._stride(weight_at, _INT64(panel), panel_bytes), ir.IntType(8).as_pointer())
+            builder.inttoptr(emit_offset(builder, weight_at, _INT64(panel), panel_bytes), ir.IntType(8).as_pointer())
             for panel in range(panels)
         ]
         self._cells = list(product(range(rows), range(panels)))
@@ -81,14 +83,14 @@ class _Tile:
     def _sum_floats(self) -> None:
         builder = self._builder
         with cgutils.for_range(builder, builder.sdiv(self._in_width, _INT64(2))) as pair:
-            self._prefetch(builder.mul(pair.index, _INT64(_CACHE_LINE)))
+            self._prefetch(builder.mul(pair.index, _INT64(CACHE_LINE_BYTES)))
             for half in range(2):
-                k = self._stride(_INT64(half), pair.index, _INT64(2))
+                k = emit_offset(builder, _INT64(half), pair.index, _INT64(2))
                 weights = [emit_load_fp16(builder, panel, builder.mul(k, _INT64(2 * LANES))) for panel in self._panels]
                 for row, pointer in enumerate(self._rows):
                     value = emit_load_broadcast(builder, pointer, k)
                     for panel, weight in enumerate(weights):
-                        self._add_product((row, panel), value, weight)
+                        emit_add_product(builder, self._sums[row, panel], value, weight)
 
     def _sum_groups(self, bits: int) -> None:
         builder = self._builder
@@ -100,12 +102,12 @@ class _Tile:
             exact = {cell: cgutils.alloca_once_value(builder, _SUMS(None)) for cell in self._cells}
             with cgutils.for_range(builder, _INT64(GROUP // 2 // _PAIRS_AT_ONCE)) as run:
                 run_bytes = _PAIRS_AT_ONCE * pair_bytes
-                run_at = self._stride(builder.add(block_at, _INT64(SCALES_BYTES)), run.index, _INT64(run_bytes))
-                for line in range(0, run_bytes, _CACHE_LINE):
+                run_at = emit_offset(builder, builder.add(block_at, _INT64(SCALES_BYTES)), run.index, _INT64(run_bytes))
+                for line in range(0, run_bytes, CACHE_LINE_BYTES):
                     self._prefetch(builder.add(run_at, _INT64(line)))
                 for pair in range(_PAIRS_AT_ONCE):
                     weights = [self._load_pairs(bits, panel, run_at, pair) for panel in self._panels]
-                    word = self._stride(builder.add(words_at, _INT64(pair)), run.index, _INT64(_PAIRS_AT_ONCE))
+                    word = emit_offset(builder, builder.add(words_at, _INT64(pair)), run.index, _INT64(_PAIRS_AT_ONCE))
                     for row, pointer in enumerate(self._rows):
                         inputs = builder.bitcast(emit_load_broadcast(builder, pointer, word), _PAIRS_16)
                         for panel, weight in enumerate(weights):
@@ -115,7 +117,9 @@ class _Tile:
             for row, panel in self._cells:
                 row_scale = emit_load_broadcast(builder, self._rows[row], builder.add(words_at, _INT64(GROUP // 2)))
                 group_sum = builder.sitofp(builder.load(exact[row, panel]), row_scale.type)
-                self._add_product((row, panel), builder.fmul(group_sum, weight_scales[panel]), row_scale)
+                emit_add_product(
+                    builder, self._sums[row, panel], builder.fmul(group_sum, weight_scales[panel]), row_scale
+                )
 
     def _load_pairs(self, bits: int, panel: Any, run_at: Any, pair: int) -> Any:
         """Load the weights of a pair of inputs, as 16-bit integers."""
@@ -124,7 +128,8 @@ class _Tile:
             narrow = emit_load_as(builder, panel, builder.add(run_at, _INT64(pair * 2 * LANES)), _PAIRS_8)
             return builder.sext(narrow, _PAIRS_16)
         words = emit_load_as(builder, panel, run_at, _PAIRS_16)
-        return builder.ashr(builder.shl(words, _PAIRS_16([12 - 4 * pair] * 2 * LANES)), _PAIRS_16([12] * 2 * LANES))
+        in_top_bits = builder.shl(words, _PAIRS_16([12 - 4 * pair] * 2 * LANES))
+        return builder.ashr(in_top_bits, _PAIRS_16([12] * 2 * LANES))  # This shift extends the sign.
 
     def _add_pair_products(self, variable: Any, inputs: Any, weights: Any) -> None:
         """Add each output's two products. LLVM makes one instruction of this with VNNI, and two without."""
@@ -138,9 +143,9 @@ class _Tile:
         accumulates = builder.icmp_signed("!=", self._accumulate, _INT64(0))
         for row, exists in enumerate(self._row_exists):
             with builder.if_then(exists):
-                row_at = self._stride(self._out_at, _INT64(row), self._out_row_bytes)
+                row_at = emit_offset(builder, self._out_at, _INT64(row), self._out_row_bytes)
                 for panel in range(len(self._panels)):
-                    target_at = self._stride(row_at, _INT64(panel), self._out_panel_bytes)
+                    target_at = emit_offset(builder, row_at, _INT64(panel), self._out_panel_bytes)
                     target = builder.inttoptr(target_at, ir.FloatType().as_pointer())
                     total = builder.load(self._sums[row, panel])
                     with builder.if_else(accumulates) as (adding, replacing):
@@ -153,10 +158,3 @@ class _Tile:
     def _prefetch(self, offset: Any) -> None:
         for panel in self._panels:
             emit_prefetch(self._builder, panel, self._builder.add(offset, self._prefetch_bytes))
-
-    def _add_product(self, cell: tuple[int, int], a: Any, b: Any) -> None:
-        variable = self._sums[cell]
-        self._builder.store(emit_fma(self._builder, a, b, self._builder.load(variable)), variable)
-
-    def _stride(self, start: Any, count: Any, step: Any) -> Any:
-        return self._builder.add(start, self._builder.mul(count, step))
