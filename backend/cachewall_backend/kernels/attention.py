@@ -62,6 +62,7 @@ def _group_spans(spans: Sequence[Span]) -> list[list[int]]:
 
 
 def _can_join(group: list[Span], span: Span) -> bool:
+    """Return whether a span may be added to a group: all are single tokens, and padding them costs little."""
     if span.length != 1 or group[0].length != 1:
         return False
     context_lengths = [member.end for member in (*group, span)]
@@ -100,6 +101,7 @@ class _SpanGroup:
         self._masks: dict[int, Tensor] = {}  # by window
 
     def attend(self, layer: int, queries: Tensor, window: int, scale: float, cap: float) -> Tensor:
+        """Gather the group's pages of one layer, and return a row of attention for each of its tokens."""
         self._access.read(layer, self._page_index, self._gathered_pages)
         # For single tokens, the query heads that share a key head stand in for positions, so no key is repeated.
         queries = queries.view(self._query_shape)
@@ -108,11 +110,7 @@ class _SpanGroup:
         if window >= self._context_length:
             window = 0
         if cap:
-            keys, values = (
-                each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (self._keys, self._values)
-            )
-            scores = capped((queries @ keys.mT).float() * scale, cap) + self._mask(window)
-            out = scores.softmax(3).to(values.dtype) @ values
+            out = self._attend_capped(queries, window, scale, cap)
         else:
             is_causal = self._is_chunk and self._spans[0].start == 0 and not window
             sees_all = not window and min(span.start for span in self._spans) >= self._context_length - 1
@@ -124,14 +122,23 @@ class _SpanGroup:
             out = out.transpose(1, 2)
         return torch.reshape(out, (self._token_count, -1))
 
+    def _attend_capped(self, queries: Tensor, window: int, scale: float, cap: float) -> Tensor:
+        """Attend step by step, since torch's own attention cannot cap the scores."""
+        repeats = queries.shape[1] // self._keys.shape[1]
+        keys = self._keys.repeat_interleave(repeats, 1)
+        values = self._values.repeat_interleave(repeats, 1)
+        scores = capped((queries @ keys.mT).float() * scale, cap) + self._mask(window)
+        weights: Tensor = scores.softmax(3).to(values.dtype)
+        return weights @ values
+
     def _mask(self, window: int) -> Tensor:
         """Return the additive mask that hides from each token all after it, padding too, and all before its window."""
         if window not in self._masks:
             device = self._keys.device
             positions = [position for span in self._spans for position in range(span.start, span.end)]
-            distances = torch.tensor(positions, device=device)[:, None] - torch.arange(
-                self._context_length, device=device
-            )
+            query_positions = torch.tensor(positions, device=device)
+            key_positions = torch.arange(self._context_length, device=device)
+            distances = query_positions[:, None] - key_positions
             is_hidden = (distances < 0) | (distances >= (window or self._context_length))
             mask = self._keys.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
             self._masks[window] = mask.view(len(self._spans), 1, -1, self._context_length)
