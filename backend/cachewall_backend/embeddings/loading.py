@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 
 import torch
 
+from cachewall_backend.device import CPU, choose_device
 from cachewall_backend.embeddings.api import EmbeddingApi
 from cachewall_backend.embeddings.config import SETTINGS_FILES, Dense, EmbeddingConfig, load_embedding_config
 from cachewall_backend.embeddings.jobs import HelperState
@@ -31,15 +32,10 @@ def load_alone(settings: Settings) -> EmbeddingModel:
         raise StartupError("--model is an embedding model, so --embedding-model cannot be given too")
     if settings.role != "both":
         raise StartupError("--role is for a model that generates, and --model is an embedding model")
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError("--device cuda was given, but torch finds no CUDA device")
-    device = "cpu"
-    if settings.device != "cpu" and torch.cuda.is_available():
-        device = "cuda"
-    return load_embedding_model(settings.model, device, settings.max_model_len)
+    return load_embedding_model(settings.model, choose_device(settings.device), settings.max_model_len)
 
 
-def load_embedding_model(source: str, device: str = "cpu", max_model_len: int | None = None) -> EmbeddingModel:
+def load_embedding_model(source: str, device: torch.device = CPU, max_model_len: int | None = None) -> EmbeddingModel:
     """Load a Hub id or a folder, or raise `StartupError`. A model that is refused costs no download of weights."""
     config = load_embedding_config(locate(source, SETTINGS_FILES))
     if max_model_len is not None:
@@ -49,7 +45,7 @@ def load_embedding_model(source: str, device: str = "cpu", max_model_len: int | 
     EmbeddingTokenizer(config)  # The helpers load their own, and could not say why that failed.
     folder = locate(source, [*SETTINGS_FILES, *_weight_patterns(config)])
     try:
-        return EmbeddingModel(replace(config, folder=folder), torch.device(device))
+        return EmbeddingModel(replace(config, folder=folder), device)
     except RuntimeError as error:
         raise StartupError(f"cannot allocate the embedding model: {error}") from error
 

@@ -1,10 +1,11 @@
-"""Building an engine from the settings: choosing the device, sizing the pool, and the length that it can promise."""
+"""Building an engine from the settings: loading the model, sizing the pool, and the length that it can promise."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from cachewall_backend.device import choose_device
 from cachewall_backend.engine.capacity import Capacity
 from cachewall_backend.engine.engine import Engine
 from cachewall_backend.engine.transfer import MAX_PIECES_HELD, PIECE_BYTES
@@ -28,7 +29,7 @@ _DEFAULT_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 
 def load_engine(settings: Settings) -> Engine:
     """Load the model and allocate its KV pool, or raise `StartupError`. This may download the model."""
-    device = _choose_device(settings.device)
+    device = choose_device(settings.device)
     folder = locate(settings.model)
     config = load_config(folder)
     if settings.kv_tokens:
@@ -122,14 +123,6 @@ def _open_weights(folder: Path, config: ModelConfig, quantization: str) -> Weigh
     if quantization == "none":
         return Weights(config, source)
     return Weights(config, source, QuantizingSource(folder, source, bits={"int8": 8, "int4": 4}[quantization]))
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise StartupError("--device cuda was given, but torch finds no CUDA device")
-    if name == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())  # With its index, it equals its tensors' devices.
 
 
 def _choose_dtype(name: str, device: torch.device) -> torch.dtype:
