@@ -4,6 +4,7 @@ import atexit
 import threading
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -20,6 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Backend(NamedTuple):
     url: str
     engine: object
+    folder: Path  # of its model
     sdk: openai.OpenAI
     http: httpx.Client
 
@@ -29,6 +31,13 @@ class Backend(NamedTuple):
     def is_idle(self):
         stats = self.stats()
         return stats["running"] == stats["waiting"] == stats["pages"]["held"] == 0
+
+
+@cache
+def real_model_folder():
+    from cachewall_backend.model.files import locate
+
+    return locate(MODEL)
 
 
 @pytest.fixture(scope="session")
@@ -71,12 +80,14 @@ def shared_fork_server(folder, config):
 
 
 @contextmanager
-def serve_engine(engine, unsalted="private", **split):
+def serve_engine(engine, unsalted="private", *, folder=None, **split):
+    """The helper processes load their tokenizer from `folder`, which is the real model's unless it is given."""
     from cachewall_backend.api.app import BackendApp
     from cachewall_backend.settings import Settings
 
     app = BackendApp(Settings(MODEL, api_key=UPSTREAM_KEY, unsalted=unsalted, served_model_name="served", **split))
-    fork_server = shared_fork_server(engine.tokenizer.folder, engine.model.config)
+    folder = folder or real_model_folder()
+    fork_server = shared_fork_server(folder, engine.model.config)
     listener = listen("127.0.0.1", 0)
     url = url_of(listener)
     worker = threading.Thread(target=engine.run, daemon=True)
@@ -94,4 +105,4 @@ def serve_engine(engine, unsalted="private", **split):
         sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key=UPSTREAM_KEY, max_retries=0))
         auth = {"authorization": f"Bearer {UPSTREAM_KEY}"}
         http = stack.enter_context(httpx.Client(base_url=url, headers=auth, timeout=120, verify=False))
-        yield Backend(f"{url}/v1", engine, sdk, http)
+        yield Backend(f"{url}/v1", engine, folder, sdk, http)

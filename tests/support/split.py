@@ -10,11 +10,13 @@ from tests.support.servers import CACHEWALL, eventually, free_port, process, sta
 
 
 @contextmanager
-def serve_split(decode_engine, *prefill_engines):
+def serve_split(decode_engine, *prefill_engines, folder=None):
     with ExitStack() as stack:
-        prefills = [stack.enter_context(serve_engine(engine, role="prefill")) for engine in prefill_engines]
+        prefills = [
+            stack.enter_context(serve_engine(engine, folder=folder, role="prefill")) for engine in prefill_engines
+        ]
         urls = tuple(one.url.removesuffix("/v1") for one in prefills)
-        decode = stack.enter_context(serve_engine(decode_engine, role="decode", prefill=urls))
+        decode = stack.enter_context(serve_engine(decode_engine, folder=folder, role="decode", prefill=urls))
         eventually(lambda: decode.stats()["prefill_workers"] == len(prefills))
         yield decode, *prefills
 

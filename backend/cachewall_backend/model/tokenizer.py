@@ -24,7 +24,6 @@ class Tokenizer:
             self._tokenizer = TokenizerFile(folder / "tokenizer.json")
         except (ValueError, UnsupportedLibraryError) as error:
             raise StartupError(str(error)) from error
-        self.folder = folder
         self.special_tokens = frozenset(token for token, entry in self._tokenizer.added.items() if entry.special)
 
         # Each token's own bytes: a character can be split between two, and log probabilities report them.

@@ -69,7 +69,7 @@ class Scripted:
         self.backend = backend
         self.prompt = ""  # the last one
         self._script = []
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(backend.engine.tokenizer.folder / "tokenizer.json"))
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(backend.folder / "tokenizer.json"))
         self._compute = backend.engine.runner.run
         backend.engine.runner.run = self._run
 
@@ -103,7 +103,7 @@ class Scripted:
 @contextmanager
 def serve_folder(folder, **settings):
     engine = load_engine(Settings(str(folder), kv_tokens=2048, max_model_len=CONTEXT_TOKENS, device="cpu"))
-    with serve_engine(engine, **settings) as backend:
+    with serve_engine(engine, folder=folder, **settings) as backend:
         yield backend
 
 

@@ -43,11 +43,12 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 def chat_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     write_tiny_chat_model(folder)
-    return load_engine(Settings(str(folder), kv_tokens=16, device="cpu"))
+    return folder, load_engine(Settings(str(folder), kv_tokens=16, device="cpu"))
 
 
 def serve(chat_model):
-    return serve_engine(Engine(chat_model.model, chat_model.tokenizer, Capacity(8192, 8192, 8, 32, 256)))
+    folder, loaded = chat_model
+    return serve_engine(Engine(loaded.model, loaded.tokenizer, Capacity(8192, 8192, 8, 32, 256)), folder=folder)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def backend(chat_model):
 
 
 def fork_server_of(backend):
-    return psutil.Process(shared_fork_server(backend.engine.tokenizer.folder, backend.engine.model.config).pid)
+    return psutil.Process(shared_fork_server(backend.folder, backend.engine.model.config).pid)
 
 
 def busy_helpers(backend):

@@ -13,7 +13,7 @@ from cachewall_backend.engine.loading import load_engine
 from cachewall_backend.memory.layout import PAGE_TOKENS
 from cachewall_backend.model.tokenizer import Tokenizer
 from cachewall_backend.settings import Settings
-from tests.support.model import serve_engine
+from tests.support.model import real_model_folder, serve_engine
 from tests.support.servers import eventually
 from tests.support.split import serve_split
 from tests.support.tiny import write_tiny_chat_model
@@ -24,17 +24,22 @@ SECRET = " The keeper hides the key under the third step of the tower." * 4
 
 
 @pytest.fixture(scope="module")
-def tiny_chat_engine(tmp_path_factory):
+def chat_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     write_tiny_chat_model(folder)
-    return lambda **more: load_engine(Settings(str(folder), kv_tokens=2048, max_model_len=512, device="cpu", **more))
+    return folder
+
+
+def engine_of(folder, **more):
+    return load_engine(Settings(str(folder), kv_tokens=2048, max_model_len=512, device="cpu", **more))
 
 
 @pytest.fixture(params=["one process", pytest.param("split", marks=pytest.mark.slow)])
-def backend(request, tiny_chat_engine, cleanup):
+def backend(request, chat_folder, cleanup):
     if request.param == "split":
-        return cleanup.enter_context(serve_split(tiny_chat_engine(role="decode"), tiny_chat_engine(role="prefill")))[0]
-    return cleanup.enter_context(serve_engine(tiny_chat_engine()))
+        decode, prefill = engine_of(chat_folder, role="decode"), engine_of(chat_folder, role="prefill")
+        return cleanup.enter_context(serve_split(decode, prefill, folder=chat_folder))[0]
+    return cleanup.enter_context(serve_engine(engine_of(chat_folder), folder=chat_folder))
 
 
 def body_of(owner, own_text=SECRET, declared=DECLARED, public_salt="public", **more):
@@ -88,8 +93,8 @@ def test_erase_leaves_the_public_pages_and_nothing_else(backend):
     assert cached(backend, "a") == 80
 
 
-def test_tenants_that_come_at_once_compute_the_prefix_once(tiny_chat_engine, cleanup):
-    backend = cleanup.enter_context(serve_engine(tiny_chat_engine(chunk_tokens=16)))
+def test_tenants_that_come_at_once_compute_the_prefix_once(chat_folder, cleanup):
+    backend = cleanup.enter_context(serve_engine(engine_of(chat_folder, chunk_tokens=16), folder=chat_folder))
     with ThreadPoolExecutor(6) as pool:
         assert sorted(pool.map(lambda owner: cached(backend, owner), "abcdef")) == [0, *[80] * 5]
 
@@ -112,7 +117,7 @@ def test_no_token_of_a_public_page_depends_on_the_tenants_text(loaded, tools):
 
 
 def test_no_public_page_holds_what_the_tenant_tells_the_template(loaded, tmp_path):
-    shutil.copy(loaded.tokenizer.folder / "tokenizer.json", tmp_path)
+    shutil.copy(real_model_folder() / "tokenizer.json", tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ note }}{{ messages[1].content }}")
     context = context_of(Tokenizer(tmp_path, loaded.model.config.vocab_size))
 
@@ -142,7 +147,7 @@ def test_tools_behind_a_system_text_that_is_all_declared_are_public_too(loaded):
         {"messages": [{"role": "user", "content": DECLARED}]},
     ],
 )
-def test_a_public_prefix_that_makes_no_sense_is_refused(tiny_chat_engine, cleanup, change):
-    backend = cleanup.enter_context(serve_engine(tiny_chat_engine()))
+def test_a_public_prefix_that_makes_no_sense_is_refused(chat_folder, cleanup, change):
+    backend = cleanup.enter_context(serve_engine(engine_of(chat_folder), folder=chat_folder))
     reply = backend.http.post("/v1/chat/completions", json=body_of("a", **change))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "cache_public")

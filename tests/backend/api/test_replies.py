@@ -46,7 +46,8 @@ def test_reasoning_is_apart_from_the_answer(model, stream):
 
 def test_the_parser_can_be_turned_off(model):
     loaded = model.backend.engine
-    with serve_engine(Engine(loaded.model, loaded.tokenizer, loaded.capacity), reasoning_parser="none") as backend:
+    engine = Engine(loaded.model, loaded.tokenizer, loaded.capacity)
+    with serve_engine(engine, folder=model.backend.folder, reasoning_parser="none") as backend:
         choice = Scripted(backend).chat(THOUGHT + "Four.", skip_special_tokens=False)
     assert (reasoning_in(choice), choice.message.content) == (None, THOUGHT + "Four.")
 
@@ -147,7 +148,7 @@ def test_the_older_functions_get_a_function_call(model):
 
 
 def test_as_many_strict_tools_as_are_allowed_compile(model):
-    state = HelperState(model.backend.engine.tokenizer.folder, 49152, frozenset([2]))
+    state = HelperState(model.backend.folder, 49152, frozenset([2]))
     functions = [Function(name=f"f{number}", parameters=CITY, strict=True) for number in range(512)]
     writer = state.grammar_writer("tools")
     source = writer.source(writer.text_or_calls(HERMES, functions, parallel=True), None, "tools")

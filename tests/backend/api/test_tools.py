@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 from cachewall_backend.model.tokenizer import Tokenizer
-from tests.support.model import serve_engine
+from tests.support.model import real_model_folder, serve_engine
 from tests.support.tiny import TOOL_TEMPLATE
 
 CITY = {
@@ -26,18 +26,18 @@ CALL = '{"name": "weather", "arguments": {"city": "Lima"}}'
 
 
 @pytest.fixture(scope="module")
-def tokenizer_with_tools(loaded, tmp_path_factory):
+def folder_with_tools(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    shutil.copy(loaded.tokenizer.folder / "tokenizer.json", folder)
+    shutil.copy(real_model_folder() / "tokenizer.json", folder)
     (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
-    return Tokenizer(folder, loaded.model.config.vocab_size)
+    return folder
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_forced_call_and_its_result_go_through_the_template(new_engine, tokenizer_with_tools, cleanup, stream):
+def test_a_forced_call_and_its_result_go_through_the_template(new_engine, folder_with_tools, cleanup, stream):
     engine = new_engine()
-    engine.tokenizer = tokenizer_with_tools
-    backend = cleanup.enter_context(serve_engine(engine))
+    engine.tokenizer = Tokenizer(folder_with_tools, engine.model.config.vocab_size)
+    backend = cleanup.enter_context(serve_engine(engine, folder=folder_with_tools))
     options = {
         "model": "served",
         "messages": ASK,

@@ -21,12 +21,17 @@ PROMPT = list(range(100, 170))
 
 
 @pytest.fixture
-def split(tiny_engine, cleanup, monkeypatch):
+def serve_tiny(tiny, cleanup):
+    return lambda engine, **settings: cleanup.enter_context(serve_engine(engine, folder=tiny[0], **settings))
+
+
+@pytest.fixture
+def split(tiny, tiny_engine, cleanup, monkeypatch):
     monkeypatch.setattr(messages, "PIECE_BYTES", 24 * 1024)  # a page and a half, so that a prompt has several pieces
 
     def start(*prefill_tokens, **settings):
         engines = [tiny_engine(role="prefill", kv_tokens=tokens) for tokens in prefill_tokens or [256]]
-        return cleanup.enter_context(serve_split(tiny_engine(role="decode", **settings), *engines))
+        return cleanup.enter_context(serve_split(tiny_engine(role="decode", **settings), *engines, folder=tiny[0]))
 
     return start
 
@@ -54,9 +59,9 @@ def test_the_real_model_gives_the_same_logprobs_and_hits_as_one_process(new_engi
         )
 
 
-def test_a_hit_on_the_prefill_worker_serves_a_second_decode_worker(split, tiny_engine, cleanup):
+def test_a_hit_on_the_prefill_worker_serves_a_second_decode_worker(split, tiny_engine, serve_tiny):
     first, prefill = split()
-    second = cleanup.enter_context(serve_engine(tiny_engine(role="decode"), role="decode", prefill=(prefill.url[:-3],)))
+    second = serve_tiny(tiny_engine(role="decode"), role="decode", prefill=(prefill.url[:-3],))
     eventually(lambda: second.stats()["prefill_workers"])
     usages = [
         complete(*one).json()["usage"] for one in ((first, PROMPT, 2), (second, PROMPT, 2), (second, PROMPT, 2, "b"))
@@ -133,8 +138,8 @@ def test_a_piece_travels_while_the_last_is_written_if_there_is_a_place_for_it(
     assert (events.index("written"), events.count("written")) == (arrived_early, 5)
 
 
-def test_a_worker_of_the_last_protocol_is_refused(tiny_engine, cleanup):
-    prefill = cleanup.enter_context(serve_engine(tiny_engine(role="prefill"), role="prefill"))
+def test_a_worker_of_the_last_protocol_is_refused(tiny_engine, serve_tiny):
+    prefill = serve_tiny(tiny_engine(role="prefill"), role="prefill")
     refused = prefill.http.post(
         "/handoff/join", json={"layout": messages.kv_layout(prefill.engine) | {"protocol": "2"}}
     )
@@ -169,10 +174,10 @@ def test_1000_random_cancellations_give_no_wrong_token_and_lose_no_page(split, t
         assert int(worker.engine.store.data.any(dim=(0, 2, 3)).sum()) == stats["pages"]["cached"]
 
 
-def test_workers_that_differ_do_not_pair(tiny_engine, cleanup, caplog):
+def test_workers_that_differ_do_not_pair(tiny_engine, serve_tiny, caplog):
     (other := tiny_engine(role="prefill")).fingerprint = "a fine-tune"
-    prefill = cleanup.enter_context(serve_engine(other, role="prefill"))
-    decode = cleanup.enter_context(serve_engine(tiny_engine(role="decode"), role="decode", prefill=(prefill.url[:-3],)))
+    prefill = serve_tiny(other, role="prefill")
+    decode = serve_tiny(tiny_engine(role="decode"), role="decode", prefill=(prefill.url[:-3],))
     eventually(lambda: "differ in their model" in caplog.text)
     assert decode.http.get("/readyz").status_code == complete(decode, PROMPT, 1).status_code == 503
 
