@@ -5,64 +5,43 @@ share that cache, so the time of one tenant's request could show which rare word
 us turn the cache off. Versions 1.x do not, so there every call lasts as long as it would with an empty cache.
 """
 
-import json
 import random
 import string
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import tokenizers
 
 from cachewall_wire.errors import UnsupportedLibraryError
+from cachewall_wire.tokenizer_settings import apply_settings, read_settings
 
-_SAMPLE_WORDS, _SAMPLES = 400, 3
-_MARGIN = 3
+# For versions 1.x, whose calls are made to last as long as with an empty cache.
+_SAMPLES = 3
+_SAMPLE_WORDS = 400
+_SAMPLE_WORD_LETTERS = 12
+_MARGIN = 3  # times the measured time of unseen words
 _LEAST_S = 0.0002
-
-_STANDARD_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-
-# The special tokens that a tokenizer class has when its files name no others.
-_DEFAULT_TOKENS = {
-    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
-    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
-    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
-}
-
-# By model type: the class that is used whatever the files say, and the one that is used if they name none.
-_PLAIN_CLASS = "TokenizersBackend"
-_FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": _PLAIN_CLASS, "mixtral": _PLAIN_CLASS, "phi3": _PLAIN_CLASS}
-_USUAL_CLASSES = {
-    **dict.fromkeys(["qwen3", "qwen3_moe"], "Qwen2Tokenizer"),
-    **dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "GemmaTokenizer"),
-}
-
-
-class TokenizerSettings(NamedTuple):
-    """What the files beside a `tokenizer.json` say of it."""
-
-    config: Mapping[str, Any]  # tokenizer_config.json
-    class_name: str  # the class that `transformers` would load
-    special_tokens: Mapping[str, str]  # by name, such as "eos_token"
 
 
 class TokenizerFile:
     """Turns text into token ids."""
 
     def __init__(self, file: Path) -> None:
-        """Raises `ValueError` if a file cannot be read, and `UnsupportedLibraryError` if the cache would show."""
-        self._compiled = hasattr(tokenizers, "CompiledTokenizer")
+        """Load a `tokenizer.json` and its settings.
+
+        Raises `ValueError` if a file cannot be read, and `UnsupportedLibraryError` if the cache would show.
+        """
+        self._compiled = hasattr(tokenizers, "CompiledTokenizer")  # as in versions 1.x
         try:
             text = file.read_bytes()
             parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])  # The vocabulary stays undecoded.
         except (OSError, msgspec.DecodeError) as error:
             raise ValueError(f"cannot read {file}: {error}") from error
-        self.settings = _read_settings(file.parent, parts, is_byte_level=b'"ByteLevel"' in text)
+        self.settings = read_settings(file.parent, parts, is_byte_level=b'"ByteLevel"' in text)
         try:
-            loaded: Any = tokenizers.Tokenizer.from_str(_apply_settings(parts, self.settings))
+            loaded: Any = tokenizers.Tokenizer.from_str(apply_settings(parts, self.settings))
             if self._compiled:
                 loaded.truncation = loaded.padding = None
                 loaded = loaded.compile()
@@ -79,7 +58,7 @@ class TokenizerFile:
             self.added = loaded.get_added_tokens_decoder()
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        """The text's token ids. This blocks, and releases the interpreter."""
+        """Return the text's token ids. This blocks, and releases the interpreter."""
         if not self._compiled:
             return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
         started = time.perf_counter()
@@ -92,145 +71,32 @@ class TokenizerFile:
         return tokens
 
     def id_to_token(self, number: int) -> str | None:
+        """Return the token that has an id, or None if none has."""
         token: str | None = self._tokenizer.id_to_token(number)
         return token
 
     def token_to_id(self, token: str) -> int | None:
+        """Return a token's id, or None if the vocabulary lacks it."""
         number: int | None = self._tokenizer.token_to_id(token)
         return number
 
     def _time_unseen_words(self) -> float:
-        """Seconds for each byte of random words, none of which is in the cache."""
+        """Measure the seconds that it takes to split a byte of random words, none of which is in the cache."""
         rates = []
         for _ in range(_SAMPLES):
-            text = " ".join("".join(random.choices(string.ascii_letters, k=12)) for _ in range(_SAMPLE_WORDS))
+            text = " ".join(_random_word() for _ in range(_SAMPLE_WORDS))
             started = time.perf_counter()
             self._tokenizer.encode(text)
             rates.append((time.perf_counter() - started) / len(text))
         return min(rates)
 
 
-def read_json_object(file: Path) -> dict[str, Any]:
-    """Return the object in a file, which is empty if the file is missing. Raises `ValueError` for a bad file."""
-    if not file.exists():
-        return {}
-    try:
-        value = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read {file}: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{file} must hold a JSON object")
-    return value
-
-
-def _read_settings(folder: Path, parts: Mapping[str, msgspec.Raw], *, is_byte_level: bool) -> TokenizerSettings:
-    config = read_json_object(folder / "tokenizer_config.json")
-    class_name = _class_name(config, read_json_object(folder / "config.json"), is_byte_level=is_byte_level)
-    token_map = {}
-    if "added_tokens_decoder" not in config:  # A config with this key is newer than the map, and replaces it.
-        token_map = read_json_object(folder / "special_tokens_map.json")
-    defaults = _DEFAULT_TOKENS.get(class_name, {})
-    padding = msgspec.json.decode(parts.get("padding", b"null"))
-    if isinstance(padding, dict):
-        defaults = {"pad_token": padding.get("pad_token", ""), **defaults}
-    return TokenizerSettings(config, class_name, _special_tokens(defaults, config, token_map))
-
-
-def _class_name(config: Mapping[str, Any], model_config: Mapping[str, Any], *, is_byte_level: bool) -> str:
-    model_type = str(model_config.get("model_type"))
-    if model_type in _FORCED_CLASSES:
-        return _FORCED_CLASSES[model_type]
-    named = config.get("tokenizer_class") or model_config.get("tokenizer_class")
-    if not named:
-        return _USUAL_CLASSES.get(model_type, _PLAIN_CLASS)
-    class_name = str(named).removesuffix("Fast")
-    if class_name == "LlamaTokenizer" and is_byte_level:  # Named by mistake: this class is for SentencePiece.
-        return _PLAIN_CLASS
-    return class_name
-
-
-def _special_tokens(
-    defaults: Mapping[str, str], config: Mapping[str, Any], token_map: Mapping[str, Any]
-) -> dict[str, str]:
-    """Return the special tokens by name. Each place that names one overrides those before it."""
-    entries: dict[str, Any] = dict(defaults)
-    for place in (config, token_map):
-        entries.update({name: entry for name, entry in place.items() if name.endswith("_token")})
-    for name, entry in config.items():
-        if name.endswith("_token") and name not in _STANDARD_TOKENS and isinstance(entry, str):
-            entries[name] = entry
-    for place in (config, token_map):
-        extra = _extra_tokens(place)
-        if isinstance(extra, dict):
-            entries.update(extra)
-    texts = {name: _text_of(entry) for name, entry in entries.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _extra_tokens(place: Mapping[str, Any]) -> Any:
-    """Return a file's further special tokens, which are a list, or an object if they have names."""
-    return place.get("extra_special_tokens") or place.get("additional_special_tokens")
-
-
-def _text_of(entry: Any) -> Any:
-    """Return the text of a token that is written as a string, or as an object with its flags."""
-    if isinstance(entry, dict):
-        return entry.get("content")
-    return entry
-
-
-def _apply_settings(parts: Mapping[str, msgspec.Raw], settings: TokenizerSettings) -> str:
-    """Return a `tokenizer.json` with the changes that its settings ask for.
-
-    `add_bos_token` and `add_eos_token` change nothing: `transformers` lets the file's own post-processor decide.
-    """
-    changed: dict[str, object] = {**parts, "added_tokens": _added_tokens(parts, settings)}
-    if settings.class_name == "LlamaTokenizer":
-        changed["normalizer"] = None
-        changed["pre_tokenizer"] = _llama_pre_tokenizer(settings.config)
-    return msgspec.json.encode(changed).decode()
-
-
-def _added_tokens(parts: Mapping[str, msgspec.Raw], settings: TokenizerSettings) -> list[dict[str, Any]]:
-    """Return the tokens that are never split: the file's own, those of its settings, and the special ones."""
-    added = {token["content"]: token for token in msgspec.json.decode(parts.get("added_tokens", b"[]"))}
-    for number, token in (settings.config.get("added_tokens_decoder") or {}).items():
-        added[token["content"]] = _added_token(int(number), **token)
-
-    special = list(settings.special_tokens.values())
-    extra = _extra_tokens(settings.config)
-    if isinstance(extra, list):
-        special += map(_text_of, extra)
-    missing = [text for text in special if text not in added]
-    if missing:
-        vocabulary = msgspec.json.decode(parts["model"])["vocab"]
-        if isinstance(vocabulary, list):  # of pieces and their scores
-            vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
-        for text in missing:
-            if text in vocabulary:  # A new id would mean nothing to the model.
-                added[text] = _added_token(vocabulary[text], content=text, special=True)
-    return sorted(added.values(), key=lambda token: token["id"])
-
-
-def _added_token(number: int, **members: Any) -> dict[str, Any]:
-    """Return an entry of `added_tokens`, with the flags that are not given at their defaults."""
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special"], False)
-    flags["normalized"] = not members.get("special")
-    return {"id": number, "content": members["content"]} | {name: members.get(name, flags[name]) for name in flags}
-
-
-def _llama_pre_tokenizer(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the step that marks spaces. Only a legacy tokenizer puts one after each special token."""
-    if config.get("add_prefix_space") is False:
-        scheme = "never"
-    elif config.get("legacy"):
-        scheme = "always"
-    else:
-        scheme = "first"
-    return {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False}
+def _random_word() -> str:
+    return "".join(random.choices(string.ascii_letters, k=_SAMPLE_WORD_LETTERS))
 
 
 def _turn_cache_off(model: Any) -> None:
+    """Turn off the cache of a 0.x tokenizer's model, or raise `UnsupportedLibraryError`."""
     if isinstance(model, tokenizers.models.WordLevel | tokenizers.models.WordPiece):
         return  # These have no cache.
     if not hasattr(model, "_resize_cache"):
