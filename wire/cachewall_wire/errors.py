@@ -54,6 +54,7 @@ class ApiError(Exception):
         self.headers = dict(headers or {})
 
     def because(self, cause: str) -> "ApiError":
+        """Note the cause, which only the operator sees, and return this error."""
         self.cause = cause
         return self
 
@@ -68,10 +69,12 @@ class UnsupportedLibraryError(Exception):
 
 
 def invalid(message: str, param: str | None = None) -> ApiError:
+    """Return the 400 for a bad request. `param` names the field that is at fault."""
     return ApiError("invalid_request", message, param=param)
 
 
 def openai_error(error: ApiError) -> dict[str, object]:
+    """Return the body of an error reply in OpenAI's format."""
     fallback = "server_error" if error.status >= 500 else "invalid_request_error"
     return {
         "error": {

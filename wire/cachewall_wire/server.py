@@ -20,22 +20,28 @@ _CANCEL_WAIT_S = 5
 
 
 class ListenError(Exception):
-    pass
+    """A server cannot listen on its address. The message says why."""
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on the host's first address, or raise `ListenError`. Port 0 takes a free one."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address[:2], family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        reason = error.strerror
+        if error.errno and error.errno > 0:  # The resolver's numbers are negative, and not the system's.
+            reason = os.strerror(error.errno)
         raise ListenError(f"cannot listen on {host}:{port}: {reason}") from None
 
 
 def url_of(listener: socket.socket, *, is_tls: bool = False) -> str:
+    """Return the URL of a listening socket, with no path."""
     host, port = listener.getsockname()[:2]
     scheme = "https" if is_tls else "http"
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}"
 
 
 class _AcceptedConnection(Connection):
@@ -70,10 +76,11 @@ class Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
+        """Leave the signals alone, where uvicorn would take them."""
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests that outlast the drain are cancelled and awaited, so that each is still recorded."""
+        """Drain the open requests. Those that outlast that are cancelled and awaited, so that each is recorded."""
         await super().shutdown(sockets)
         if tasks := list(self.server_state.tasks):
             for task in tasks:
@@ -83,6 +90,7 @@ class Server(uvicorn.Server):
 
     @asynccontextmanager
     async def serving(self, listeners: list[socket.socket]) -> AsyncIterator[asyncio.Task[None]]:
+        """Serve during the block, and shut down after it. The block gets the server's task."""
         task = asyncio.create_task(self.serve(listeners))
         try:
             yield task
@@ -91,7 +99,10 @@ class Server(uvicorn.Server):
             await task
 
     def stop_on_signals(self, *more: signal.Signals, first: Callable[[], Awaitable[None]] | None = None) -> None:
-        """Open requests may finish, unless a second Ctrl-C comes. Service managers can send SIGTERM twice."""
+        """Stop at SIGINT, SIGTERM or one of `more`, once `first` has run.
+
+        Open requests may finish, unless a second Ctrl-C comes. Service managers can send SIGTERM twice.
+        """
         stopping: list[asyncio.Task[None]] = []
 
         async def stop() -> None:
@@ -99,12 +110,12 @@ class Server(uvicorn.Server):
                 await first()
             self.should_exit = True
 
-        def on_signal(insist: bool) -> None:
+        def on_signal(number: signal.Signals) -> None:
             if not stopping:
                 stopping.append(asyncio.create_task(stop()))
-            elif insist:
+            elif number == signal.SIGINT:
                 self.should_exit = self.force_exit = True
 
-        for number in (signal.SIGINT, signal.SIGTERM, *more):
-            if number not in more or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, on_signal, number == signal.SIGINT)
+        not_ignored = [number for number in more if signal.getsignal(number) is not signal.SIG_IGN]  # as by nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *not_ignored):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)

@@ -35,6 +35,7 @@ def _any_number_of(pattern: bytes) -> bytes:
 
 
 def _run_pattern() -> bytes:
+    """Return the pattern of whole items, each with its comma or before a closing bracket. It checks no syntax."""
     inside = rb'[^"\[\]{}]+|%b' % _STRING
     container = rb"[\[{]%b[\]}]" % _any_number_of(inside)
     for _ in range(_RUN_DEPTH):
@@ -46,6 +47,7 @@ def _run_pattern() -> bytes:
 _STRING = rb'"%b"' % _any_number_of(rb'[^"\\]+|\\.')
 _RUN = re.compile(_run_pattern(), re.DOTALL)
 _STRINGS = re.compile(_STRING, re.DOTALL)
+# Whole characters of a string. It never stops inside an escape, or between the two escapes of a surrogate pair.
 _CHARACTERS = re.compile(_any_number_of(rb'[^"\\]+|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....'))
 _BLANKS = re.compile(rb"[ \t\r\n]*")
 _SCALAR = re.compile(rb"[^ \t\r\n,\]}]*")
@@ -149,14 +151,14 @@ class _Reader:
 
     def _read_run(self, opening: bytes, closing: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
         """Decode the whole items that come next, up to the comma or bracket after them. Returns None if none fits."""
-        if self._peek() in b",]}":
+        if self._peek() in (b"", b",", b"]", b"}"):
             raise self._malformed("expected a value")
         end = self._end_of(_RUN, _RUN_BYTES)
         if end == self._position:
             return None
         if self._data[end - 1 : end] == b",":
             end -= 1
-        memory_bytes = self._count_values(self._data[self._position : end], untyped=decoder is ANY)
+        memory_bytes = self._measure_run(self._data[self._position : end], untyped=decoder is ANY)
         run = self._decode_up_to(end, opening, closing, decoder)
         note_piece(run, memory_bytes)
         return run
@@ -174,7 +176,8 @@ class _Reader:
             note_piece(None, getsizeof(part))
         self._position += 1
         text = "".join(parts)
-        note_piece(None, getsizeof(text) if len(parts) > 1 else 0)
+        copied_bytes = getsizeof(text) if len(parts) > 1 else 0
+        note_piece(None, copied_bytes)
         return text
 
     def _end_of_string_piece(self) -> int:
@@ -191,7 +194,7 @@ class _Reader:
     def _open(self, closing: bytes) -> bool:
         """Move into an array or an object, and return whether anything is in it."""
         self._position += 1
-        self._add(values=0, containers=1)
+        self._count(values=0, containers=1)
         note_piece(None, _CONTAINER_BYTES + _VALUE_BYTES)
         if self._peek() != closing:
             return True
@@ -206,7 +209,7 @@ class _Reader:
         self._position += 1
         if separator == closing:
             return False
-        self._add(values=1, containers=0)
+        self._count(values=1, containers=0)
         return True
 
     def _peek(self) -> bytes:
@@ -217,10 +220,12 @@ class _Reader:
         return self._data[self._position : self._position + 1]
 
     def _end_of(self, pattern: re.Pattern[bytes], most_bytes: int) -> int:
+        """Return where a match from the position ends, looking no more than `most_bytes` ahead."""
         match = pattern.match(self._data, self._position, self._position + most_bytes)
         return match.end() if match else self._position
 
     def _decode_up_to(self, end: int, opening: bytes, closing: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+        """Decode the bytes up to `end` between `opening` and `closing`, and move past them."""
         piece = b"".join((opening, self._data[self._position : end], closing))
         try:
             value = decoder.decode(piece)
@@ -231,12 +236,12 @@ class _Reader:
         self._position = end
         return value
 
-    def _count_values(self, run: bytes, *, untyped: bool) -> int:
+    def _measure_run(self, run: bytes, *, untyped: bool) -> int:
         """Count a run's values towards the limits, and estimate the memory that they will take."""
         outside_strings = _STRINGS.sub(b"", run)
         commas = outside_strings.count(b",")
         containers = _count_containers(outside_strings)
-        self._add(commas, containers)
+        self._count(commas, containers)
 
         text_bytes = len(run) - len(outside_strings)
         if not run.isascii() or b"\\u" in run:
@@ -246,7 +251,8 @@ class _Reader:
             memory_bytes += outside_strings.count(b":") * _MEMBER_BYTES
         return memory_bytes
 
-    def _add(self, values: int, containers: int) -> None:
+    def _count(self, values: int, containers: int) -> None:
+        """Add to the document's totals, and raise `TooManyValuesError` if they pass its limits."""
         self._values += values
         self._containers += containers
         limits = self._limits

@@ -50,6 +50,7 @@ def footprint_of(value: object, most_bytes: float = math.inf) -> Footprint:
 
 
 def _own_bytes(kind: type[Any], group: list[Any]) -> int:
+    """Return the memory of some values of one type, without that of the values in them."""
     if kind in _FIXED_BYTES:
         return _FIXED_BYTES[kind] * len(group)
     size_of: Any = kind.__sizeof__  # several times quicker than `getsizeof`
@@ -58,6 +59,7 @@ def _own_bytes(kind: type[Any], group: list[Any]) -> int:
 
 
 def _children_of(kind: type[Any], group: list[Any]) -> Iterator[Any]:
+    """Return the values, and the keys, in some containers of one type."""
     if issubclass(kind, Struct):
         return chain.from_iterable(map(astuple, group))
     if issubclass(kind, dict):
