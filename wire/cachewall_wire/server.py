@@ -33,6 +33,8 @@ def listen(host: str, port: int) -> socket.socket:
         if error.errno and error.errno > 0:  # The resolver's numbers are negative, and not the system's.
             reason = os.strerror(error.errno)
         raise ListenError(f"cannot listen on {host}:{port}: {reason}") from None
+    except UnicodeError:  # The name has an empty part, or one that is too long.
+        raise ListenError(f"cannot listen on {host}:{port}: that is not a valid host name") from None
 
 
 def url_of(listener: socket.socket, *, is_tls: bool = False) -> str:
