@@ -49,6 +49,8 @@ class QueuedEvent(Struct, frozen=True):
 
 
 class _Budget(NamedTuple):
+    """One of a tenant's budgets in money, in its present day or month."""
+
     limit: str
     period: str
     nanos: int
@@ -64,9 +66,9 @@ class BudgetEvents:
         self._unwritten = UnwrittenDocuments()
 
     def note_spending(self, tenant: str, limits: Limits, quota: LocalQuota) -> None:
-        """Look at a tenant's budgets after a charge."""
+        """Report the thresholds that a tenant's budgets have reached after a charge."""
         for budget in _budgets(limits, quota):
-            self._reach(tenant, budget, percent=100 * budget.spent_nanos // budget.nanos)
+            self._report_thresholds(tenant, budget, percent=100 * budget.spent_nanos // budget.nanos)
 
     def note_refusal(self, reservation: Reservation, quota: LocalQuota) -> None:
         """Count a budget as spent if over half is gone and the rest is too little for a request.
@@ -77,17 +79,20 @@ class BudgetEvents:
             has_room = budget.spent_nanos + reservation.prompt_nanos <= budget.nanos
             if not has_room and 2 * budget.spent_nanos > budget.nanos:
                 is_early = 100 * budget.spent_nanos < _THRESHOLDS[0] * budget.nanos
-                self._reach(reservation.tenant, budget, percent=100, is_early=is_early)
+                self._report_thresholds(reservation.tenant, budget, percent=100, is_early=is_early)
 
     async def flush(self, store: Store) -> None:
         """Put the new events in the outbox."""
         await self._unwritten.flush(partial(store.add_documents_once, OUTBOX))
 
-    def _reach(self, tenant: str, budget: _Budget, percent: int, *, is_early: bool = False) -> None:
+    def _report_thresholds(self, tenant: str, budget: _Budget, percent: int, *, is_early: bool = False) -> None:
+        """Log and queue an event for each threshold up to `percent` that has not had one."""
         for threshold in _THRESHOLDS:
             identity = (tenant, budget.limit, budget.period, budget.nanos, threshold, is_early)
-            if percent < threshold or identity in self._noticed or len(self._unwritten) >= _MAX_UNWRITTEN:
+            if percent < threshold or identity in self._noticed:
                 continue
+            if len(self._unwritten) >= _MAX_UNWRITTEN:  # A later charge or refusal notices it again.
+                return
             if len(self._noticed) >= _MAX_REMEMBERED:
                 self._noticed.clear()
             self._noticed.add(identity)

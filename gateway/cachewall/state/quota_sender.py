@@ -18,11 +18,20 @@ _QUESTIONS_PER_TENANT = 100
 
 
 class _Waiter(NamedTuple):
+    """A question, and where its request waits for the answer."""
+
     question: Question
     answer: asyncio.Future[Answer | None]
 
+    def resolve(self, answer: Answer | None) -> None:
+        """Give the request its answer, unless it has stopped waiting."""
+        if not self.answer.cancelled():
+            self.answer.set_result(answer)
+
 
 class _Sent(NamedTuple):
+    """An update on its way to the store, with a waiter for each of its questions."""
+
     quota: SharedQuota
     update: TenantUpdate
     waiters: list[_Waiter]
@@ -92,7 +101,9 @@ class QuotaSender:
             self._sending = None
 
     async def _send_batch(self) -> None:
-        quotas = dict.fromkeys(islice(chain(self._waiters, self._due), _TENANTS_PER_CALL))
+        """Make one call to the store. Tenants with a request that waits for an answer go first."""
+        in_order = chain(self._waiters, self._due)
+        quotas = dict.fromkeys(islice(in_order, _TENANTS_PER_CALL))  # A tenant can be in both.
         batch = [self._start_update(quota) for quota in quotas]
         try:
             replies = await self._store.update_limits(self._writer, [sent.update for sent in batch])
@@ -124,8 +135,7 @@ class QuotaSender:
         else:
             self._with_allowance.discard(quota)
         for waiter, answer in zip(sent.waiters, reply.answers, strict=True):
-            if not waiter.answer.cancelled():
-                waiter.answer.set_result(answer)
+            waiter.resolve(answer)
         if sent.update.charges:
             self._after_charge(quota)
 
@@ -133,5 +143,4 @@ class QuotaSender:
         sent.quota.fail_update(sent.update)
         self._with_allowance.discard(sent.quota)
         for waiter in sent.waiters:
-            if not waiter.answer.cancelled():
-                waiter.answer.set_result(None)
+            waiter.resolve(None)

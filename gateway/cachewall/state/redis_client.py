@@ -135,6 +135,7 @@ class RedisClient:
             self._check = asyncio.create_task(self._check_primary())
 
     async def _check_primary(self) -> None:
+        """Find the primary anew, and set `failure` if it is another server."""
         with suppress(StoreDownError):  # A primary that answers is of use even if nobody vouches for it.
             primary = await self._discovery.find_primary()
             if primary.address == self._primary.address:
@@ -144,6 +145,7 @@ class RedisClient:
         self._checked_at = time.monotonic()
 
     async def _send(self, send: Callable[[Any], Any], timeout_seconds: float | None, reconnecting: bool) -> Any:
+        """Call `send` with a pool, within the timeout. An error sets `failure`, unless it is this process's own."""
         if self.failure and not reconnecting:
             raise StoreDownError(self.failure)
         redis = self._for_requests

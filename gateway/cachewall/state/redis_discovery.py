@@ -68,12 +68,14 @@ class Discovery:
             await sentinel.sentinels[0].aclose()
 
     async def _ask_sentinel(self, address: Address) -> Primary:
+        """Return the primary that one sentinel names."""
         if address not in self._sentinels:
             self._sentinels[address] = Sentinel([address], sentinel_kwargs=self._sentinel_options(address))
         sentinel = self._sentinels[address]
+        [connection] = sentinel.sentinels
         name = self._location.primary_name
         try:  # `discover_master` would hide the reason for a failure.
-            primaries = await sentinel.sentinels[0].sentinel_masters()
+            primaries = await connection.sentinel_masters()
         except AuthenticationError:
             raise RedisError("the sentinel wants another `sentinel_password` or `sentinel_username`") from None
         except ResponseError as error:
@@ -82,10 +84,12 @@ class Discovery:
             raise
         if name not in primaries:
             raise RedisError(f"the sentinel watches no primary named {name!r}, only {sorted(primaries)}")
-        if not sentinel.check_master_state(primaries[name], name):
+        primary = primaries[name]
+        if not sentinel.check_master_state(primary, name):
             raise RedisError(f"the sentinel says that {name!r} is down")
-        has_replica = any(map(_is_healthy, await sentinel.sentinels[0].sentinel_slaves(name)))
-        return Primary(Address(primaries[name]["ip"], primaries[name]["port"]), has_replica)
+        replicas = await connection.sentinel_slaves(name)
+        has_replica = any(_is_healthy(replica) for replica in replicas)
+        return Primary(Address(primary["ip"], primary["port"]), has_replica)
 
     def _sentinel_options(self, address: Address) -> dict[str, object]:
         """Return the settings of a connection to a sentinel. It has the primary's TLS, and a password of its own."""
@@ -103,6 +107,7 @@ class Discovery:
         }
 
     async def _ask_cluster(self, address: Address) -> Primary:
+        """Return the primary of the gateway's hash slot, and remember the slot's nodes for the next search."""
         try:
             cluster = RedisCluster.from_url(
                 self._location.server_url(address), require_full_coverage=False, socket_timeout=None, protocol=2

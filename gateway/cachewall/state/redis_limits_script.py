@@ -19,6 +19,10 @@ local function named_limits(numbers)
     }
 end
 
+local function has_rate_limit(limits)
+    return limits.requests_per_minute > 0 or limits.tokens_per_minute > 0
+end
+
 local function drained(debt, limit_per_minute, minutes)
     if limit_per_minute == 0 then return 0 end
     return math.max(0, debt - minutes * limit_per_minute)
@@ -74,11 +78,12 @@ local function apply_report(update, limits, slots_key)
         reserved_tokens = 0, tokens_today = 0, tokens_this_month = 0,
         reserved_nanos = 0, nanos_today = 0, nanos_this_month = 0,
     }
-    if limits.requests_per_minute > 0 or limits.tokens_per_minute > 0 then
+    if has_rate_limit(limits) then
         usage.request_debt, usage.token_debt = updated_debts(update, limits)
     end
     local least = update.least_spent
     if least then
+        -- A slot's name ends with what its request has reserved.
         for _, slot in ipairs(redis.call('ZRANGE', slots_key, 0, -1)) do
             usage.reserved_tokens = usage.reserved_tokens + string.match(slot, '%d+$')
             usage.reserved_nanos = usage.reserved_nanos + (string.match(slot, ':(%d+):%d+$') or 0)
@@ -155,6 +160,7 @@ local function within(used, limit)
     return limit == 0 or used <= limit
 end
 
+-- Return whether so much more stays within the limits. `requests` and `slots` are not tested if they are false.
 local function fits(usage, limits, requests, slots, rate_tokens, budget_tokens, nanos)
     local tokens_needed = usage.reserved_tokens + budget_tokens
     local nanos_needed = usage.reserved_nanos + nanos
@@ -183,6 +189,7 @@ local function allowance_fits(wanted, usage, limits)
     return fits(usage, limits, requests, slots, tokens, tokens, nanos)
 end
 
+-- Apply one tenant's report, answer its questions and renew the process's allowance. Returns a `TenantReply` as JSON.
 local function update_tenant(update)
     local limits = named_limits(update.limits)
     local slots_key = PREFIX .. 'slots:' .. update.tenant
@@ -211,7 +218,7 @@ local function update_tenant(update)
     end
     put_slots(slots_key, new_slots)
     call_in_parts('ZREM', slots_key, replaced_slots, 1)
-    if limits.requests_per_minute > 0 or limits.tokens_per_minute > 0 then write_debts(update.tenant, usage) end
+    if has_rate_limit(limits) then write_debts(update.tenant, usage) end
     if must_recall then redis.call('HSET', allowances_key, 'recalled', now) end
 
     local is_granted = update.wanted ~= nil and not must_recall and not allowances.is_recalled
