@@ -98,7 +98,7 @@ def labelled_probes(monkeypatch):
 
     def labelled(*args, **options):
         call = build(*args, **options)
-        return call.with_http(call.http._replace(headers={**call.http.headers, PROBE_HEADER: "yes"}))
+        return call.with_http(call.http.with_headers({PROBE_HEADER: "yes"}))
 
     monkeypatch.setattr(ProbeClient, "_build_call", labelled)
 

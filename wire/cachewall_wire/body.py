@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 from starlette.types import Receive, Scope
 
 from cachewall_wire.disconnect import ClientGoneError
@@ -39,7 +40,7 @@ _LONE_SURROGATE = re.compile(
 )
 
 
-class RawBody(NamedTuple):
+class RawBody(Struct, frozen=True):
     """A request's body as it arrived."""
 
     data: bytes
@@ -69,7 +70,7 @@ class RawBody(NamedTuple):
         return _gunzip(self.data, self.size_bytes, self.limit_bytes)
 
 
-class ParsedBody(NamedTuple):
+class ParsedBody(Struct, frozen=True):
     """A body's JSON object, and how large that is."""
 
     fields: dict[str, Any]

@@ -128,8 +128,8 @@ class _SpanGroup:
         keys = self._keys.repeat_interleave(repeats, 1)
         values = self._values.repeat_interleave(repeats, 1)
         scores = capped((queries @ keys.mT).float() * scale, cap) + self._mask(window)
-        weights: Tensor = scores.softmax(3).to(values.dtype)
-        return weights @ values
+        out: Tensor = scores.softmax(3).to(values.dtype) @ values
+        return out
 
     def _mask(self, window: int) -> Tensor:
         """Return the additive mask that hides from each token all after it, padding too, and all before its window."""

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cachewall.calls.additions import NO_FIELDS, Fields, add_stream_fields
 from cachewall.calls.public_part import PublicPart, split_at_prefix
@@ -19,7 +20,7 @@ from cachewall.dialects.media import MediaPart
 from cachewall.dialects.multipart import frame_of
 from cachewall.dialects.reasoning_state import ReasoningState
 from cachewall.dialects.rebuilders import Rebuilder, free_json, object_of
-from cachewall.dialects.usage import TotalTerms
+from cachewall.dialects.usage import BYTES_PER_TOKEN, TotalTerms
 from cachewall.dialects.visitors import RequestVisitor
 from cachewall.providers.kinds import Kind
 from cachewall.translate.translation import Translation
@@ -40,12 +41,11 @@ TOKENS_PER_MEDIA = 1000  # a guess, for each image, sound or file
 
 _OWNER_HEADER = "x-cachewall-owner"
 _PUBLIC_HINT_FIELD = "prompt_cache_key"
-_BYTES_PER_TOKEN = 4
 _MAX_OUTPUT_TOKENS = 2**31
 _MAX_HEADER_CHARACTERS = 1024
 
 
-class Walls(NamedTuple):
+class Walls(Struct, frozen=True):
     """Which walls one call gets."""
 
     keyring: Keyring
@@ -61,7 +61,7 @@ class Walls(NamedTuple):
     public: PublicPart | None = None  # The partition begins behind this.
 
 
-class RebuiltRequest(NamedTuple):
+class RebuiltRequest(Struct, frozen=True):
     """A request that holds only what may go upstream, before its partition is applied."""
 
     dialect: Dialect
@@ -70,7 +70,7 @@ class RebuiltRequest(NamedTuple):
     form: Form
 
 
-class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
+class WalledCall(Struct, frozen=True, kw_only=True):
     """A request as it goes upstream, with every wall applied, and what is needed to read its reply."""
 
     route: Route
@@ -108,14 +108,14 @@ class WalledCall(msgspec.Struct, frozen=True, kw_only=True):
         http = self.http
         if translation.changes_dialect:
             defaults = {name: value for name, value in self.dialect.headers.items() if value}
-            http = http._replace(headers={**http.headers, **defaults})
-        return msgspec.structs.replace(self, translation=translation, http=http)
+            http = http.with_headers(defaults)
+        return replace(self, translation=translation, http=http)
 
     def with_http(self, http: HttpCall) -> "WalledCall":
         """Return the same call with other headers or query parameters."""
         if http is self.http:
             return self
-        return msgspec.structs.replace(self, http=http)
+        return replace(self, http=http)
 
     def connection_partition(self) -> Partition:
         """Return the partition on whose connections the call goes.
@@ -200,7 +200,7 @@ def rebuild(
     dialect.remove_cache_breakers(rebuilt, route.rendering)
     form = dialect.form(rebuilt, route.rendering, has_media=bool(visitor.media_parts))
     if visitor.has_unknown:
-        form = form._replace(uncovered=UNKNOWN_TYPE)
+        form = replace(form, uncovered=UNKNOWN_TYPE)
     return RebuiltRequest(dialect, rebuilt, visitor, form)
 
 
@@ -211,7 +211,9 @@ def apply_walls(
 
     `left_out` names those of the gateway's own fields that the upstream refuses. It has no effect on a wall.
     """
-    dialect, request, visitor, _ = rebuilt
+    dialect = rebuilt.dialect
+    request = rebuilt.request
+    visitor = rebuilt.visitor
     additions = add_stream_fields(dialect, request, route.kind, force_stream=force_stream, left_out=left_out)
     has_canary = dialect.markable and (walls.marker or walls.plant)
     if walls.public:
@@ -281,7 +283,8 @@ def _add_canary(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> None:
 
 def _partition_fields(rebuilt: RebuiltRequest, route: Route, walls: Walls) -> Json:
     """Return the fields that keep the upstream's cache apart: the kind's fixed ones, the salt and the owner's tag."""
-    dialect, _, visitor, _ = rebuilt
+    dialect = rebuilt.dialect
+    visitor = rebuilt.visitor
     kind = route.kind
     added = dict(kind.forced.get(dialect.name, {}))
 
@@ -339,11 +342,11 @@ def _rough_tokens(rebuilt: RebuiltRequest, request_bytes: int) -> int:
     media = rebuilt.visitor.media_parts
     text_tokens = rebuilt.dialect.rough_tokens(rebuilt.request)
     if text_tokens is None:
-        text_tokens = (request_bytes - sum(len(part.value) for part in media)) // _BYTES_PER_TOKEN
+        text_tokens = (request_bytes - sum(len(part.value) for part in media)) // BYTES_PER_TOKEN
     return text_tokens + TOKENS_PER_MEDIA * len(media)
 
 
-class _Schema(NamedTuple):
+class _Schema(Struct, frozen=True):
     rebuild: Rebuilder
     withheld_inside: frozenset[str]  # fields below the top level that this kind does not take
 

@@ -47,7 +47,7 @@ def with_output_cut(call: WalledCall, most_tokens: int) -> WalledCall:
             least = min(budget, call.route.kind.least_thinking_tokens)
             request[holder] = request[holder] | {name: max(share, least)}
 
-    http = call.http._replace(body=encode_json(request | call.partition_fields))
+    http = replace(call.http, body=encode_json(request | call.partition_fields))
     return replace(call, request=request, http=http, output_tokens=min(call.output_tokens, most_tokens))
 
 

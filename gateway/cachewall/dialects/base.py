@@ -1,7 +1,9 @@
 """The interface that every dialect gives the request path."""
 
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+from msgspec import Struct
 
 from cachewall.dialects import forms
 from cachewall.dialects.forms import Form
@@ -25,7 +27,7 @@ ENGINE_STATE_FIELDS: dict[str, Rebuilder] = {
 KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 
 
-class GenerationOptions(NamedTuple):
+class GenerationOptions(Struct, frozen=True):
     """What a request asks for that bears on how its reply is held."""
 
     prompts: int = 1
@@ -35,14 +37,14 @@ class GenerationOptions(NamedTuple):
     stores: bool = False  # Whoever has the reply's id can ask the upstream whether it has finished.
 
 
-class Opening(NamedTuple):
+class Opening(Struct, frozen=True):
     """The start of a conversation, which its later requests repeat."""
 
     system_text: str
     first_turn: str
 
 
-class SystemText(NamedTuple):
+class SystemText(Struct, frozen=True):
     """The place of the system text that opens a rebuilt request."""
 
     holder: Json  # the request, or a message

@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from cachewall.dialects import forms
 from cachewall.dialects.base import GenerationOptions, Opening
@@ -111,7 +112,7 @@ class Completions(ChoicesDialect):
     def generation_options(self, request: Json) -> GenerationOptions:
         options = super().generation_options(request)
         if _layout_of(request["prompt"]) == forms.BATCH:
-            return options._replace(prompts=len(request["prompt"]))
+            return replace(options, prompts=len(request["prompt"]))
         return options
 
     def logprobs_field(self, request: Json) -> str | None:

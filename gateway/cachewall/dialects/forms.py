@@ -4,7 +4,7 @@ A form has three parts: the request's shapes, its layout, and anything of the te
 ahead of the marker. `conversations.py` finds the layout, and `marker_coverage.py` checks the tools and settings.
 """
 
-from typing import NamedTuple
+from msgspec import Struct
 
 # A shape is a part that an upstream may handle in code of its own. Every request has the first.
 SHAPES = ("plain", "tools", "schema", "media")
@@ -37,7 +37,7 @@ SUBAGENTS = "the prompt of an agent that the provider starts"
 UNKNOWN_TYPE = "a type or a tool's setting that the gateway does not know"
 
 
-class Form(NamedTuple):
+class Form(Struct, frozen=True):
     """What must have been proven for one request to count as partitioned."""
 
     shapes: tuple[str, ...]  # in the order of `SHAPES`

@@ -1,7 +1,9 @@
 """Putting the partition's canary at the very front of each part of a request that may open its prompt."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from cachewall.dialects.conversations import SYSTEM_ROLES, is_message, opening_user_turns
 from cachewall.dialects.json_values import Json, strings_in
@@ -11,7 +13,7 @@ from cachewall.walls.canary import line_of
 _MAX_NAME_CHARACTERS = 64  # the providers' limit
 
 
-class Marker(NamedTuple):
+class Marker(Struct, frozen=True):
     """The canary that partitions a request's cache, and what decides where it must go."""
 
     canary: str
@@ -24,7 +26,7 @@ class Marker(NamedTuple):
         return line_of(self.canary)
 
 
-class CategorizedTool(NamedTuple):
+class CategorizedTool(Struct, frozen=True):
     """A tool's definition, and a category such as its type. An engine may leave a whole category out of the prompt."""
 
     category: Hashable

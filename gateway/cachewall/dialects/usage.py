@@ -3,6 +3,7 @@
 from typing import Annotated, NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**32)]  # a count as an upstream may report it
 
@@ -66,7 +67,7 @@ class Units(NamedTuple):
 NO_UNITS = Units()
 
 
-class TotalTerms(NamedTuple):
+class TotalTerms(Struct, frozen=True):
     """What may be in one reply's total count, beside the prompt and the output that the upstream reports."""
 
     only_reasoning: bool = False  # The provider defines its total so.
@@ -74,7 +75,7 @@ class TotalTerms(NamedTuple):
     most_prompt_tokens: float = 0
 
 
-class ReportedCounts(NamedTuple):
+class ReportedCounts(Struct, frozen=True):
     """Counts as an upstream reports them. Providers differ on which of them include which others."""
 
     prompt: int

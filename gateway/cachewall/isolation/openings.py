@@ -4,7 +4,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cachewall.dialects.base import Opening
 from cachewall.state.exposure import ExposureLog, OpeningRecord
@@ -22,14 +23,14 @@ _MAX_NOTED_PER_DAY = 32  # of one tenant on one model, in one process
 TenantsOpening = tuple[str, OpeningRecord]
 
 
-class LeadingText(NamedTuple):
+class LeadingText(Struct, frozen=True):
     """The first text of a prompt, as its tenant sent it."""
 
     role: str
     text: str
 
 
-class CommonPrefix(NamedTuple):
+class CommonPrefix(Struct, frozen=True):
     """A leading text that several tenants send."""
 
     digest: str

@@ -128,7 +128,7 @@ class ProbeClient:
         with self.client.resources_for_checks(self.route) as resources:
             size = await estimate(call, resources)
         if once and self.closes_once:
-            call = call.with_http(call.http._replace(headers={**call.http.headers, "connection": "close"}))
+            call = call.with_http(call.http.with_headers({"connection": "close"}))
         reserved_tokens = size.high_estimate + call.output_tokens
         tries = 1 if once else _TRIES
         for _ in range(tries):
@@ -156,7 +156,7 @@ class ProbeClient:
         force_stream = stream and self.dialect.streams
         call = build_call(self.dialect, request, self.route, walls, force_stream=force_stream, left_out=left_out)
         headers = {name: value for name, value in self.dialect.headers.items() if value}
-        return call.with_http(call.http._replace(headers={**call.http.headers, **headers}))
+        return call.with_http(call.http.with_headers(headers))
 
     async def _attempt_in_turn(self, request: Json, call: WalledCall, timeouts: Timeouts, *, leave: bool) -> ProbeReply:
         """Wait for a slot at the upstream, and then send a call once. The wait is no part of the reply's times."""

@@ -7,6 +7,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cachewall.calls.errors import ForwardedUpstreamError
 from cachewall.calls.outbound import Walls
 from cachewall.dialects import forms
@@ -145,7 +147,7 @@ class TrialRunner:
         """Return the walls with the owner's routing hints, so that a stranger reaches the cache that it filled."""
         walls = self.client.walls(partition, marker=self.mechanism == "marker")
         system_only = request.specimen.layout == forms.BEHIND_SYSTEM
-        return walls._replace(routing_partition=request.owner, system_only=system_only)
+        return replace(walls, routing_partition=request.owner, system_only=system_only)
 
     async def _send_fresh(self, specimen: Specimen) -> WarmedRequest:
         """Send text that nobody has sent before, from a new partition."""

@@ -5,6 +5,8 @@ The prefix is made up, so the proof holds for whatever the operator declares, an
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from cachewall.calls.outbound import Walls
 from cachewall.calls.public_part import PublicPart
 from cachewall.dialects import forms
@@ -53,7 +55,7 @@ class PublicTrialRunner(TrialRunner):
     def _walls(self, request: OwnedRequest, partition: Partition) -> Walls:
         public = self._public_part()
         walls = super()._walls(request, partition)
-        return walls._replace(salt=True, marker=public.needs_marker(self.client.route), public=public)
+        return replace(walls, salt=True, marker=public.needs_marker(self.client.route), public=public)
 
     def _public_part(self) -> PublicPart:
         if self._public is None:

@@ -2,7 +2,8 @@
 
 import time
 from decimal import Decimal
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cachewall.config.settings import Prices
 from cachewall.dialects.usage import NO_UNITS, Units, Usage
@@ -11,14 +12,14 @@ from cachewall.state.quota import Reservation
 from cachewall.state.records import Counts, RequestRecord
 
 
-class _Charge(NamedTuple):
+class _Charge(Struct, frozen=True):
     prompt_tokens: int
     output_tokens: int
     estimated_input: int  # that the upstream did not count
     estimated_output: int
 
 
-class LedgerEntry(NamedTuple):
+class LedgerEntry(Struct, frozen=True):
     """What the ledger keeps of one request."""
 
     record: RequestRecord

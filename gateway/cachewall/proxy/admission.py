@@ -47,10 +47,10 @@ class Admission:
     async def __aenter__(self) -> "Admission":
         if not self._state.ready:
             raise not_ready()
-        usage, refusal = await self._state.limiter.admit(self._reservation, needs_fresh_usage=self._checks_budgets)
-        self._usage_before = usage
-        request_debt = usage.request_debt if refusal else usage.request_debt + 1
-        self._answer(self._reservation, request_debt, usage.token_debt, refusal)
+        checked = await self._state.limiter.admit(self._reservation, needs_fresh_usage=self._checks_budgets)
+        usage = self._usage_before = checked.usage
+        request_debt = usage.request_debt if checked.refusal else usage.request_debt + 1
+        self._answer(self._reservation, request_debt, usage.token_debt, checked.refusal)
         return self
 
     async def reserve_tokens(self, request: ValidatedRequest, plan: Plan) -> None:
@@ -75,9 +75,10 @@ class Admission:
             unit_nanos=prices.unit_nanos(*units) if prices and any(units) else 0,
         )
         if (limits.counts_tokens or limits.counts_cost) and reservation.tokens:
-            usage, refusal = await self._state.limiter.admit_tokens(self._reservation, reservation)
-            token_debt = usage.token_debt if refusal else usage.token_debt + reservation.tokens
-            self._answer(reservation, usage.request_debt, token_debt, refusal)
+            checked = await self._state.limiter.admit_tokens(self._reservation, reservation)
+            usage = checked.usage
+            token_debt = usage.token_debt if checked.refusal else usage.token_debt + reservation.tokens
+            self._answer(reservation, usage.request_debt, token_debt, checked.refusal)
             self._reservation = reservation
         self._with_tokens = reservation
 
@@ -101,12 +102,18 @@ class Admission:
             if status is None and isinstance(error, ApiError):
                 status = error.status
         client = self._client
-        record, budget_nanos, units = ledger_record(client, self._with_tokens, status)
+        entry = ledger_record(client, self._with_tokens, status)
         protection = client.protection if client.protection and client.log.attempts else NO_PROMPT_SENT
         attribution = Attribution(
-            key_label(self._caller), self._user, self._tags, protection, client.route_key, budget_nanos, units
+            key_label(self._caller),
+            self._user,
+            self._tags,
+            protection,
+            client.route_key,
+            entry.budget_nanos,
+            entry.units,
         )
-        await self._state.settle(self._reservation, record, attribution)
+        await self._state.settle(self._reservation, entry.record, attribution)
 
     def _answer(
         self, reservation: Reservation, request_debt: float, token_debt: float, refusal: Refusal | None

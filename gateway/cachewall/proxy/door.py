@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,7 +33,7 @@ class PromptCount(Struct, frozen=True):
     own_tokens: int | None = None  # for the client to see, and be charged, in place of the upstream's count
 
 
-class PassedCall(NamedTuple):
+class PassedCall(Struct, frozen=True):
     """A planned call as the door lets it through."""
 
     plan: Plan
@@ -49,7 +48,7 @@ async def pass_door(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> 
         return await _fit_context(gateway, request, plan)
     call = await _cut_output(request, plan.call, max(models_limit, least_limit(plan.call)))
     passed = await _fit_context(gateway, request, replace(plan, call=call))
-    return passed._replace(max_tokens=largest_limit(passed.plan.call))
+    return replace(passed, max_tokens=largest_limit(passed.plan.call))
 
 
 async def _fit_context(gateway: Gateway, request: ValidatedRequest, plan: Plan) -> PassedCall:

@@ -7,7 +7,6 @@ what it sent meanwhile. So nothing that a tenant sees depends on the judgement.
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -43,7 +42,7 @@ class Watch(Struct, frozen=True, gc=False):
     is_judged: bool  # It has one prompt and one choice, so it cannot hit itself.
 
 
-class Sending(NamedTuple):
+class Sending(Struct, frozen=True):
     """One attempt at a watched call."""
 
     watch: Watch
@@ -51,7 +50,7 @@ class Sending(NamedTuple):
     known_checkpoints: int  # as far as this process knows
 
 
-class _Hit(NamedTuple):
+class _Hit(Struct, frozen=True):
     """A hit that this process cannot explain by itself."""
 
     sending: Sending
@@ -119,7 +118,8 @@ class HitMonitor:
             yield from self._history.entries_of(digest, watch.sender.period_s, hit.sending.at)
 
     def _judge(self, hit: _Hit, times: Mapping[int, Sequence[float]], *, may_start_proof: bool) -> None:
-        watch, sent_at, known_checkpoints = hit.sending
+        watch = hit.sending.watch
+        sent_at = hit.sending.at
         sketch = watch.sketch
 
         def times_of(digest: int) -> list[float]:
@@ -129,6 +129,7 @@ class HitMonitor:
         def another_sent(digest: int) -> bool:
             return any(at != sent_at and at < hit.read_at for at in times_of(digest))
 
+        known_checkpoints = hit.sending.known_checkpoints
         for count, digest in enumerate(sketch.digests, start=1):
             if another_sent(digest):
                 known_checkpoints = max(known_checkpoints, count)

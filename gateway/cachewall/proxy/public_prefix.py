@@ -20,7 +20,9 @@ async def choose_public_part(
     decision: Decision,
 ) -> PublicPart | None:
     """Return the public part of a request on a route that has public prefixes, if it has one and may share it."""
-    dialect, fields, _, form = rebuilt
+    dialect = rebuilt.dialect
+    fields = rebuilt.request
+    form = rebuilt.form
     matching = partial(match_prefix, dialect, fields, form, route, route.public_prefixes)
     found = await request.resources.run(matching, is_long=request.is_large)
     if found is None:

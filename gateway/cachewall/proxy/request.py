@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 from starlette.datastructures import QueryParams
 
 from cachewall.config.policy import Policy
@@ -63,11 +64,11 @@ class ApiVersion(Struct, frozen=True):
 
     def apply_to(self, http: HttpCall) -> HttpCall:
         if self.headers:
-            http = http._replace(headers={**http.headers, **self.headers})
+            http = http.with_headers(self.headers)
         if self.azure_version:
-            http = http._replace(api_version=self.azure_version)
+            http = replace(http, api_version=self.azure_version)
         if self.beta:
-            http = http._replace(query=[("beta", "true")])
+            http = replace(http, query=[("beta", "true")])
         return http
 
 

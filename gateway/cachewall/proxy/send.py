@@ -132,8 +132,10 @@ async def _send_to_model(
     """Pass the door, and try the model's replicas. The hold covers all the attempts, and their errors too."""
     if not plan.replicas:
         raise ApiError("upstream_unavailable", _NO_REPLICA_LEFT)
-    plan, count, max_tokens = await pass_door(gateway, request, plan)
-    client.reply.set_or_clear(MAX_TOKENS_HEADER, str(max_tokens or ""))
+    passed = await pass_door(gateway, request, plan)
+    plan = passed.plan
+    count = passed.prompt
+    client.reply.set_or_clear(MAX_TOKENS_HEADER, str(passed.max_tokens or ""))
     request.log.model = plan.call.route.model
     client.reply.set_or_clear("x-cachewall-dropped", plan.call.dropped)
     is_translated = plan.call.dialect is not request.dialect
@@ -234,9 +236,9 @@ def _fallbacks(request: ValidatedRequest, plan: Plan) -> list[Route]:
 def _affinity(request: ValidatedRequest, call: WalledCall) -> Affinity:
     """Digest the start of the prompt, so that requests which share it go to the replica that has it cached."""
     route = call.route
-    system, first_turn = request.dialect.opening(request.fields)
-    first_turn = first_turn[:_AFFINITY_CHARACTERS]
-    start = (system[:_AFFINITY_CHARACTERS] + first_turn)[:_AFFINITY_CHARACTERS]
+    opening = request.dialect.opening(request.fields)
+    first_turn = opening.first_turn[:_AFFINITY_CHARACTERS]
+    start = (opening.system_text[:_AFFINITY_CHARACTERS] + first_turn)[:_AFFINITY_CHARACTERS]
     prefix = blake2b(repr((request.partition.name, route.model, start)).encode(), digest_size=16).digest()
     conversation = blake2b(prefix + first_turn.encode(), digest_size=16).digest()
     if call.walls.public:

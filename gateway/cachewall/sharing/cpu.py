@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from cachewall_wire.fair_queue import FairQueue
 from cachewall_wire.long_job import SLICE_S, LongJob
@@ -20,7 +22,7 @@ _LONGEST_PAUSE_S = 0.005
 _AFTERMATH_S = 0.00005  # what a request goes on to do with a result, which is not measured
 
 
-class _Turn(NamedTuple):
+class _Turn(Struct, frozen=True):
     work: Callable[[], Any]
     unmeasured_s: float
     result: asyncio.Future[Any]
@@ -126,16 +128,16 @@ class CpuScheduler:
 
     def _take_turn(self, tenant: str) -> None:
         turns = self._waiting[tenant]
-        work, unmeasured_s, result = turns.popleft()
+        turn = turns.popleft()
         if not turns:
             del self._waiting[tenant]
-        if result.cancelled():
+        if turn.result.cancelled():
             return
         try:
-            result.set_result(self._run_now(tenant, work, unmeasured_s))
+            turn.result.set_result(self._run_now(tenant, turn.work, turn.unmeasured_s))
         except Exception as error:  # noqa: BLE001 (it goes to the caller)
-            result.set_exception(error)
-        del result  # The exception leads back here, and a cycle would wait for the collector.
+            turn.result.set_exception(error)
+        del turn  # The exception leads back here, and a cycle would wait for the collector.
 
     def _run_now(self, tenant: str, work: Callable[[], Result], unmeasured_s: float) -> Result:
         started = perf_counter()

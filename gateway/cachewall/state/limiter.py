@@ -4,7 +4,8 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cachewall.state.budget_events import BudgetEvents
 from cachewall.state.local_quota import LocalQuota
@@ -16,7 +17,7 @@ from cachewall.state.shared_limiter import SharedLimiter
 _TENANTS_REFRESHED_PER_S = 500
 
 
-class Admission(NamedTuple):
+class LimitCheck(Struct, frozen=True):
     """The limiter's answer to one request."""
 
     usage: QuotaUsage  # before this request
@@ -42,26 +43,26 @@ class Limiter:
         for (day, tenant), nanos in sorted(nanos_by_day_and_tenant.items()):
             self._quotas[tenant].spend(day, 0, nanos)
 
-    async def admit(self, reservation: Reservation, *, needs_fresh_usage: bool = False) -> Admission:
+    async def admit(self, reservation: Reservation, *, needs_fresh_usage: bool = False) -> LimitCheck:
         """Take the reservation, or say which limit refuses it. The caller must settle one that is not refused.
 
         Far from the limits, the usage may lack other processes' latest requests, unless it `needs_fresh_usage`.
         """
-        admission = await self._decide(reservation, None, may_use_allowance=not needs_fresh_usage)
-        if admission.refusal is None:
+        checked = await self._decide(reservation, None, may_use_allowance=not needs_fresh_usage)
+        if checked.refusal is None:
             self._quotas[reservation.tenant].reserve(reservation)
         else:
             self.budget_events.note_refusal(reservation, self._quotas[reservation.tenant])
-        return admission
+        return checked
 
-    async def admit_tokens(self, admitted: Reservation, reservation: Reservation) -> Admission:
+    async def admit_tokens(self, admitted: Reservation, reservation: Reservation) -> LimitCheck:
         """Replace a reservation that had no tokens with one that has. If that is refused, the first still stands."""
-        admission = await self._decide(reservation, admitted, may_use_allowance=True)
-        if admission.refusal is None:
+        checked = await self._decide(reservation, admitted, may_use_allowance=True)
+        if checked.refusal is None:
             self._quotas[reservation.tenant].reserve_tokens(reservation)
         else:
             self.budget_events.note_refusal(reservation, self._quotas[reservation.tenant])
-        return admission
+        return checked
 
     async def settle(self, reservation: Reservation, charge: Charge) -> None:
         """Free a reservation, and charge the tokens and the money that its request really used."""
@@ -91,7 +92,7 @@ class Limiter:
 
     async def _decide(
         self, reservation: Reservation, replacing: Reservation | None, *, may_use_allowance: bool
-    ) -> Admission:
+    ) -> LimitCheck:
         """Decide by the allowance, or else by the store, or else by this process's own count."""
         local = self._decide_locally(reservation, replacing)
         if not self.shared:
@@ -100,21 +101,21 @@ class Limiter:
             return local
         shared_usage = await self.shared.ask(reservation, replacing)
         if shared_usage is not None:
-            admission = _judge(reservation, replacing, shared_usage)
-            if admission.refusal is None:
+            checked = _judge(reservation, replacing, shared_usage)
+            if checked.refusal is None:
                 self.shared.add_reported(reservation, replacing)
-            return admission
+            return checked
         local = self._decide_locally(reservation, replacing)  # Others may have been admitted during the wait.
         if local.refusal is None:
             self.shared.add_unreported(reservation, replacing)
         return local
 
-    def _decide_locally(self, reservation: Reservation, replacing: Reservation | None) -> Admission:
+    def _decide_locally(self, reservation: Reservation, replacing: Reservation | None) -> LimitCheck:
         usage = self._quotas[reservation.tenant].usage_before(reservation, time.monotonic())
         return _judge(reservation, replacing, usage)
 
 
-def _judge(reservation: Reservation, replacing: Reservation | None, usage: QuotaUsage) -> Admission:
+def _judge(reservation: Reservation, replacing: Reservation | None, usage: QuotaUsage) -> LimitCheck:
     """Check a reservation. One that replaces another has been counted as a request already."""
     check = check_tokens if replacing else check_limits
-    return Admission(usage, check(reservation, usage, time.time()))
+    return LimitCheck(usage, check(reservation, usage, time.time()))

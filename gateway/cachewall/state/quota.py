@@ -11,6 +11,8 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from cachewall.config.policy import Limits
 from cachewall.config.settings import Prices
 from cachewall.state.records import TallyKey
@@ -61,7 +63,7 @@ class Reservation:
         return f"{self.id}:{self.nanos}:{self.tokens}"
 
 
-class Cost(NamedTuple):
+class Cost(Struct, frozen=True):
     """What a request's budgets in money are charged."""
 
     nanos: int
@@ -69,7 +71,7 @@ class Cost(NamedTuple):
     tally_nanos: int  # this process's running sum there, which makes the charge and the ledger's write count once
 
 
-class Charge(NamedTuple):
+class Charge(Struct, frozen=True):
     """What a request really used."""
 
     tokens: int = 0
@@ -83,7 +85,7 @@ class Charge(NamedTuple):
         return self.cost.nanos if self.cost else 0
 
 
-class QuotaUsage(NamedTuple):
+class QuotaUsage(Struct, frozen=True, array_like=True):
     """What a tenant had used before a reservation. Redis returns these fields in this order."""
 
     request_debt: float = 0

@@ -107,7 +107,7 @@ def sum_tallies(rows: Iterable[tuple[TallyKey, Tally]]) -> dict[TallyKey, Tally]
     return sums
 
 
-class Attribution(NamedTuple):
+class Attribution(Struct, frozen=True):
     """What the tallies need to know of a request, beyond its record."""
 
     key: str = ""  # the label of its API key

@@ -6,6 +6,8 @@ Nothing here does I/O, and the caller passes in the time.
 import math
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from cachewall.state.allowance import Allowance, Amounts
 from cachewall.state.local_quota import LocalQuota
 from cachewall.state.quota import Charge, Reservation
@@ -165,7 +167,7 @@ class SharedQuota:
             request_debt = reply.usage.request_debt + unreported.requests
             token_debt = max(0, reply.usage.token_debt + unreported.tokens - unreported.refunded_tokens)
             self.local.advance(self.limits, update.day, now)
-            self.local.adopt(update.day, reply.usage._replace(request_debt=request_debt, token_debt=token_debt))
+            self.local.adopt(update.day, replace(reply.usage, request_debt=request_debt, token_debt=token_debt))
         if self._renewing:
             self._renewing.finish_renewal(self.updated_at, is_granted=reply.is_granted)
         self.store_has_allowance = reply.is_granted or update.kept is not None

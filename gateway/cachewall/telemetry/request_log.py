@@ -34,42 +34,45 @@ class Attempt(Struct, gc=False):
     lost_output_tokens: int | None = None  # an estimate, if it generated a reply that could not be passed on
 
 
-class RequestLog:
+def _new_id() -> str:
+    return os.urandom(16).hex()
+
+
+class RequestLog(Struct, eq=False):
     """The record of one request. The request path fills it in, and `Telemetry.record` reads it at the end."""
 
-    def __init__(self, method: str, http_route: str | None, operation: str) -> None:
-        # What was asked
-        self.id = os.urandom(16).hex()
-        self.arrived = time.time()
-        self.method = method
-        self.http_route = http_route
-        self.operation = operation
-        self.client_ids: dict[str, str] = {}  # the client's own names for the request, by their fields in the log
-        self.tenant: str | None = None
-        self.model: str | None = None
-        self.streamed = False
+    # What was asked
+    method: str
+    http_route: str | None
+    operation: str
+    id: str = field(default_factory=_new_id)
+    arrived: float = field(default_factory=time.time)
+    client_ids: dict[str, str] = {}  # the client's own names for the request, by their fields in the log
+    tenant: str | None = None
+    model: str | None = None
+    streamed: bool = False
 
-        # How it went
-        self.attempts: list[Attempt] = []
-        self.queued_seconds = 0.0  # spent waiting for turns at upstreams
-        self.first_byte: float | None = None  # of the generated reply, as the tenant got it
-        self.ended = 0.0
-        self.status: int | None = None
-        self.outcome = "ok"  # or `client_gone`, or an error's code
-        self.cause: str | None = None  # of that error, in the gateway's own words
-        self.limit: str | None = None  # the one that refused it
-        self.cost_nanos = 0
+    # How it went
+    attempts: list[Attempt] = []
+    queued_seconds: float = 0.0  # spent waiting for turns at upstreams
+    first_byte: float | None = None  # of the generated reply, as the tenant got it
+    ended: float = 0.0
+    status: int | None = None
+    outcome: str = "ok"  # or `client_gone`, or an error's code
+    cause: str | None = None  # of that error, in the gateway's own words
+    limit: str | None = None  # the one that refused it
+    cost_nanos: int = 0
 
-        # The cache
-        self.public_prefix: str | None = None  # the name of the one that it shares
-        self.public_prefix_miss: str | None = None  # why it does not share one that it comes close to
+    # The cache
+    public_prefix: str | None = None  # the name of the one that it shares
+    public_prefix_miss: str | None = None  # why it does not share one that it comes close to
 
-        # The hold
-        self.held_reason: str | None = None  # why it is held, or need not be
-        self.deadline_seconds: float | None = None
-        self.deadline_source: str | None = None
-        self.held_seconds: float | None = None  # None if it was not held
-        self.overran: bool | None = None  # whether it missed its deadline; None if it was not held that long
+    # The hold
+    held_reason: str | None = None  # why it is held, or need not be
+    deadline_seconds: float | None = None
+    deadline_source: str | None = None
+    held_seconds: float | None = None  # None if it was not held
+    overran: bool | None = None  # whether it missed its deadline; None if it was not held that long
 
     @property
     def usage(self) -> Usage | None:

@@ -5,7 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cachewall.config.load import Config
 from cachewall.config.policy import ApiKey, Policy
@@ -24,7 +25,7 @@ _TOKEN_CACHE_S = 60  # how long a token outlives the withdrawal of its key
 _BEARER = b"bearer "
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True):
     """An authenticated tenant and, if it sent a JWT, the user that the token is for."""
 
     policy: Policy
@@ -32,7 +33,7 @@ class Caller(NamedTuple):
     key: ApiKey | None = None  # that it sent, if it sent no JWT
 
 
-class _CachedToken(NamedTuple):
+class _CachedToken(Struct, frozen=True):
     caller: Caller
     valid_until: float
 

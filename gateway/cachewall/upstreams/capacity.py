@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from cachewall.sharing.resources import Use
 from cachewall.state.probe_results import Reading
@@ -42,7 +43,7 @@ class EngineServer(NamedTuple):
         """Return a page, or nothing if the server does not give it. Raises if the server cannot be reached."""
         call = HttpCall(path, method="GET", query=query, at_root=True)
         if body:
-            call = call._replace(body=msgspec.json.encode(body), method="POST")
+            call = replace(call, body=msgspec.json.encode(body), method="POST")
         with self.client.resources_for_checks(self.route) as resources:
             async with self.client.send_control(self.route, self.endpoint, call, CONTROL_TIMEOUTS) as response:
                 page = await response.body(_MAX_PAGE_BYTES, resources.make_room_for_reply)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from cachewall.config.settings import Timeouts
 from cachewall.dialects.decoding import decode
@@ -130,7 +131,7 @@ class TokenCounter(NamedTuple):
         try:
             if body:
                 encoded = await resources.run(partial(encode_json, body), is_long=self.is_large)
-                call = call._replace(body=encoded, method="POST")
+                call = replace(call, body=encoded, method="POST")
                 await make_room(0)
             async with self.client.send(self.partition, self.route, self.endpoint, call, _TIMEOUTS) as response:
                 reply_body = await response.body(make_room=make_room)

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from cachewall.upstreams.transport import Endpoint
 
 BETA_HEADER = "anthropic-beta"
 
 
-class HttpCall(NamedTuple):
+class HttpCall(Struct, frozen=True):
     """A request for an upstream, before it has an address or a credential."""
 
     path: str  # below an OpenAI-style base URL; or, with `at_root`, below the server's root
@@ -18,6 +21,10 @@ class HttpCall(NamedTuple):
     query: Sequence[tuple[str, str]] = ()
     api_version: str | None = None  # Azure's, as the tenant gave it
     at_root: bool = False
+
+    def with_headers(self, headers: Mapping[str, str]) -> "HttpCall":
+        """Return the same call with these headers too, in place of any that have their names."""
+        return replace(self, headers={**self.headers, **headers})
 
 
 class AddressedCall(NamedTuple):

@@ -2,7 +2,8 @@
 
 import resource
 from collections import OrderedDict
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cachewall.upstreams.connection import Connection
 from cachewall.upstreams.transport import Origin
@@ -17,7 +18,7 @@ _SHARE_OF_PARTITION = 16
 _OldestFirst = OrderedDict[Connection, None]
 
 
-class PoolKey(NamedTuple):
+class PoolKey(Struct, frozen=True):
     """Whose a connection is, and where it goes. A partition names its tenant, so a group's members share none."""
 
     partition: Partition

@@ -18,6 +18,9 @@ from io import BytesIO
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from cachewall.config.network import ClientTls, ProxyUrl
 from cachewall.config.settings import Timeouts
 from cachewall.dialects.upstream_errors import too_large
@@ -108,7 +111,7 @@ class StreamedBody(NamedTuple):
     pieces: Callable[[], AsyncIterator[bytes]]
 
 
-class Endpoint(NamedTuple):
+class Endpoint(Struct, frozen=True):
     """A base URL to send requests to."""
 
     url: str
@@ -126,7 +129,7 @@ class Endpoint(NamedTuple):
     @property
     def root(self) -> "Endpoint":
         """The endpoint without `/v1`, where an engine has its own routes."""
-        return self._replace(url=self.url.removesuffix("/v1"))
+        return replace(self, url=self.url.removesuffix("/v1"))
 
 
 class Origin(NamedTuple):

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cachewall.walls.slices import concatenate, slices_of
 from cachewall_wire.long_job import checkpoint
@@ -18,7 +19,7 @@ _ACCOUNT_ID = re.compile(
 _BEARER_TOKEN = re.compile(r"(?<=Bearer )eyJ[\w.-]+|ya29\.[\w.-]{16,}")  # Entra's and Google's, which no route has
 
 
-class Secrets(NamedTuple):
+class Secrets(Struct, frozen=True):
     """What a provider's own words must not show to a tenant."""
 
     keys: Sequence[str] = ()  # the account's credentials

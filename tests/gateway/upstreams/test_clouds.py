@@ -14,6 +14,7 @@ import pytest
 from aiohttp import web
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from msgspec import structs
 
 from cachewall.config.load import load_config
 from cachewall.config.problems import ConfigError
@@ -267,7 +268,7 @@ def test_the_mantle_endpoint_takes_messages_as_they_are(deploy, bedrock, aws_key
 
     async def rename_host():
         (replica,) = gateway.gateway.replica_pool
-        replica.endpoint = replica.endpoint._replace(host=f"bedrock-mantle.{REGION}.api.aws")
+        replica.endpoint = structs.replace(replica.endpoint, host=f"bedrock-mantle.{REGION}.api.aws")
 
     gateway.run(rename_host())
     assert gateway.post("/v1/messages", json=plain("messages")).status_code == 200

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import chain, islice
 from sys import getsizeof
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -16,7 +16,7 @@ _CONTAINERS = (dict, list, tuple, Struct)
 _FIXED_BYTES = {type(None): 0, bool: 0, float: getsizeof(0.0)}
 
 
-class Footprint(NamedTuple):
+class Footprint(Struct, frozen=True):
     """The size of a decoded value, with all that is in it."""
 
     memory_bytes: int

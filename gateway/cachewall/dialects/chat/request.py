@@ -1,5 +1,7 @@
 """The chat dialect: where the marker goes in a request, and what form the request has."""
 
+from msgspec.structs import replace
+
 from cachewall.dialects import forms
 from cachewall.dialects.base import GenerationOptions, Opening, SystemText
 from cachewall.dialects.chat.fields import OPTIONAL_FIELDS, OPTIONAL_INNER_KEYS, REQUEST_FIELDS
@@ -113,7 +115,7 @@ class Chat(ChoicesDialect):
             or bool(request.get("reasoning") or request.get("thinking"))
             or _has_google_thinking(request)
         )
-        return super().generation_options(request)._replace(may_reason_unseen=asks_to_reason)
+        return replace(super().generation_options(request), may_reason_unseen=asks_to_reason)
 
     def logprobs_field(self, request: Json) -> str | None:
         for field in ("logprobs", "top_logprobs", "n_probs"):

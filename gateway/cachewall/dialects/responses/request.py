@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterator
 from itertools import takewhile
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from cachewall.dialects import forms
 from cachewall.dialects.base import KEEP_ALIVE_COMMENT, Dialect, GenerationOptions, Opening, SystemText
 from cachewall.dialects.conversations import SYSTEM_ROLES, is_message, layout_of
@@ -258,7 +260,7 @@ def _mark_instructions(request: Json, line: str) -> None:
 
 def _mark_input(request: Json, marker: Marker, *, has_instructions: bool) -> None:
     if _continues_stored(request):  # The user's turns do not open this conversation.
-        marker = marker._replace(system_only=True)
+        marker = replace(marker, system_only=True)
     turns = _turns(request)
     for message in messages_to_mark(turns, marker, has_separate_system=has_instructions):
         mark_content(message, marker.line, part_type="input_text")

@@ -222,7 +222,8 @@ class BatchWalls:
         self._origin = self._origin or call.origin
         self._stored_ids.update(call.given_ids)
         if self._first is None:
-            self._first = msgspec.structs.replace(call, request={}, http=call.http._replace(body=None), media=())
+            without_body = msgspec.structs.replace(call.http, body=None)
+            self._first = msgspec.structs.replace(call, request={}, http=without_body, media=())
         model = call.route.model
         self._id_digests.add(digest_of_id(custom_id))
         if model != self._first.route.model:

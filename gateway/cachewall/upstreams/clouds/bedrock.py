@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 from botocore.eventstream import EventStreamBuffer, EventStreamMessage, ParserError
+from msgspec.structs import replace
 
 from cachewall.dialects.decoding import decode
 from cachewall.dialects.error_bodies import error_text
@@ -60,7 +61,7 @@ def is_mantle(endpoint: Endpoint) -> bool:
 def reshape(call: AddressedCall, model: str) -> AddressedCall:
     """Turn a call in a dialect's own form into Bedrock's."""
     root_url = _API_IN_URL.sub("", call.endpoint.url, count=1)
-    call = call._replace(endpoint=call.endpoint._replace(url=root_url))
+    call = call._replace(endpoint=replace(call.endpoint, url=root_url))
     path, separator, query = call.path.partition("?")
     if path not in (MESSAGES_PATH, COUNT_PATH):
         query = query.replace("+", "%20")  # A signature covers a space only in this form.

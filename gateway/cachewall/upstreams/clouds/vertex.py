@@ -3,6 +3,7 @@
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from cachewall.upstreams.clouds.claude import COUNT_PATH, MESSAGES_PATH, is_true, members_of, take_version
 from cachewall.upstreams.http_call import AddressedCall
@@ -29,7 +30,7 @@ def reshape(call: AddressedCall, model: str) -> AddressedCall:
     else:
         members["model"] = model if "/" in model else f"google/{model}"
         path = _OPENAI_ENDPOINT + path
-    endpoint = call.endpoint._replace(url=call.endpoint.url.removesuffix(_OPENAI_ENDPOINT))
+    endpoint = replace(call.endpoint, url=call.endpoint.url.removesuffix(_OPENAI_ENDPOINT))
     return AddressedCall(endpoint, call.method, path, headers, msgspec.json.encode(members))
 
 
