@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope
 
 from cachewall_wire.disconnect import ClientGoneError
 from cachewall_wire.errors import ApiError, invalid
+from cachewall_wire.interruption import Interruptible
 from cachewall_wire.large_json.decode import WHOLE_BYTES, PieceError, TooManyValuesError, ValueLimits, decode_json
 from cachewall_wire.large_json.footprint import Footprint, footprint_of
 from cachewall_wire.long_job import checkpoint
@@ -86,12 +87,12 @@ async def receive_body(scope: Scope, receive: Receive, limit_bytes: int, charge:
     declared = headers.get(b"content-length", b"")
     if declared.isdigit() and int(declared) > limit_bytes:
         raise too_large_body(limit_bytes)
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
+    with Interruptible() as reading:
+        timer = asyncio.get_running_loop().call_later(BODY_TIMEOUT_S, lambda: reading.interrupt(_too_slow()))
+        try:
             data = await _collect(receive, limit_bytes, charge)
-    except TimeoutError:
-        message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
-        raise ApiError("invalid_request", message, status=408, headers={"connection": "close"}) from None
+        finally:
+            timer.cancel()
     return RawBody(data, encoding == b"gzip", limit_bytes)
 
 
@@ -189,6 +190,11 @@ def _gunzip(data: bytes, most_bytes: int, limit_bytes: int) -> bytes:
     if not inflater.eof or inflater.unused_data or source.read(1):
         raise invalid("The request body is not one whole gzip stream.")
     return body.getvalue()
+
+
+def _too_slow() -> ApiError:
+    message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} seconds."
+    return ApiError("invalid_request", message, status=408, headers={"connection": "close"})
 
 
 def _too_deep() -> ApiError:

@@ -86,11 +86,11 @@ class Reply:
             self.open_writes -= 1
 
     async def _start(self, status: int, content_headers: _Headers) -> None:
-        headers = _EVERY_REPLY + content_headers
-        for name, value in self.headers.items():
-            if not value.isprintable():  # Refused here, so that an error reply can still be sent.
-                self.headers.clear()
-                raise ValueError("a header has a control character")
-            headers.append((name.encode(), value.encode()))
+        if not "".join(self.headers.values()).isprintable():  # Refused here, so that an error reply can still be sent.
+            self.headers.clear()
+            raise ValueError("a header has a control character")
+        names = map(str.encode, self.headers)
+        values = map(str.encode, self.headers.values())
+        headers = [*_EVERY_REPLY, *content_headers, *zip(names, values, strict=True)]
         self.status = status
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -25,7 +25,7 @@ _MAX_HASHED_CHARACTERS = 3072  # ahead of one checkpoint
 _MAX_TURNS = 64
 _DEFINITION_FIELDS = frozenset(["tools", "functions", "response_format", "text", "output_config", "output_format"])
 _DEFINITION_START_BYTES = 128
-_PRINTED_SETTINGS = ("documents", "chat_template_kwargs", "plugins")
+_PRINTED_SETTINGS = frozenset(["documents", "chat_template_kwargs", "plugins"])
 _CLIENT_RUN_TOOL_TYPES = (None, "function", "custom", "namespace")
 
 _MOST_CHARACTERS_PER_TOKEN = 12  # on average, over all of a prompt's new text
@@ -140,7 +140,7 @@ def _has_uncounted_input(call: WalledCall) -> bool:
     """Return whether a prompt has more than its turns and its definitions show, which a template may put anywhere."""
     if call.media or call.refers_to_stored or call.has_unknown:
         return True
-    return not all(has_only_words(call.request.get(name)) for name in _PRINTED_SETTINGS)
+    return not all(has_only_words(call.request[name]) for name in _PRINTED_SETTINGS.intersection(call.request))
 
 
 def _add_checkpoints(sketch: Sketch, text: str, hasher: blake2b, resolution: Resolution) -> None:

@@ -102,6 +102,11 @@ class Limits:
         """Whether there is a budget in money."""
         return bool(self.cost_per_day or self.cost_per_month)
 
+    @property
+    def has_budget(self) -> bool:
+        """Whether there is a budget for a day or a month, in tokens or in money."""
+        return bool(self.tokens_per_day or self.tokens_per_month or self.cost_per_day or self.cost_per_month)
+
 
 @dataclass(frozen=True)
 class Storage:

@@ -1,6 +1,6 @@
 """Finding the layout of a conversation, in any dialect. A turn is a message, or an item of the Responses API."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -12,7 +12,7 @@ from cachewall.providers.kinds import Rendering
 SYSTEM_ROLES = ("system", "developer")
 
 _TEXT_PARTS = frozenset(["text", "input_text"])
-_IMAGE_PARTS = frozenset(["image", "image_url", "input_image"])  # the only media that a probe sends
+_TEXT_AND_IMAGE_PARTS = _TEXT_PARTS | {"image", "image_url", "input_image"}  # A probe sends no other media.
 _MARKED_OR_UNPRINTED_KEYS = frozenset(["role", "content", "name", "type", "id"])  # of a message
 
 
@@ -85,11 +85,13 @@ def is_call_or_result(turn: Json) -> bool:
         return True
     if turn.get("tool_calls") or turn.get("function_call") or turn.get("call_id"):
         return True
-    content = turn.get("content") if is_message(turn) else None
-    return isinstance(content, list) and any(part.get("type") in ("tool_use", "tool_result") for part in content)
+    content = turn.get("content")
+    if not isinstance(content, list) or not is_message(turn):
+        return False
+    return any(part.get("type") in ("tool_use", "tool_result") for part in content)
 
 
-def opening_user_turns(turns: Sequence[Json]) -> list[Json]:
+def opening_user_turns(turns: Iterable[Json]) -> list[Json]:
     """Return the user's first turn, and the user's turns that follow it before the assistant or a tool speaks."""
     user_turns: list[Json] = []
     for turn in turns:
@@ -115,7 +117,7 @@ def _opens_with_plain_user_turns(non_system_turns: Sequence[Json]) -> bool:
         return True
     if non_system_turns[0].get("role") != "user":
         return False
-    return all(_is_plain_message(turn, _TEXT_PARTS | _IMAGE_PARTS) for turn in opening_user_turns(non_system_turns))
+    return all(_is_plain_message(turn, _TEXT_AND_IMAGE_PARTS) for turn in opening_user_turns(non_system_turns))
 
 
 def _opens_with_speech(non_system_turns: Sequence[Json]) -> bool:

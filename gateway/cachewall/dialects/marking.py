@@ -38,12 +38,11 @@ def messages_to_mark(turns: Sequence[Json], marker: Marker, *, has_separate_syst
 
     The choice does not change as a conversation grows, so each turn's prompt still extends the one before.
     """
-    messages = list(filter(is_message, turns))
-    system_messages = [message for message in messages if message.get("role") in SYSTEM_ROLES]
+    system_messages = [turn for turn in turns if turn.get("role") in SYSTEM_ROLES and is_message(turn)]
     starts_with_system = has_separate_system or (bool(system_messages) and system_messages[0] is turns[0])
     if marker.system_only or (starts_with_system and marker.rendering.keeps_order):
         return system_messages
-    return system_messages + opening_user_turns(messages)
+    return system_messages + opening_user_turns(filter(is_message, turns))
 
 
 def tools_to_mark(tools: Iterable[CategorizedTool], tool_choice: object) -> list[Json]:

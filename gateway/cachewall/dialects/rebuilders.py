@@ -223,12 +223,14 @@ def fields_of(rebuilder: Rebuilder, keys: str) -> dict[str, Rebuilder]:
 def one_of(*words: str) -> Rebuilder:
     """Declare a string from a fixed list, such as a role, which a chat template may print ahead of the marker."""
 
-    def rebuild(value: str, visitor: Visitor) -> str:
+    def rebuild(value: Any, visitor: Visitor) -> str:
+        if type(value) is not str:
+            raise visitor.refusal("must be a string")
         if value in words:
             return value
         return visitor.unexpected_value(value, "must be one of " + ", ".join(words))
 
-    return by_json_type({str: rebuild})
+    return rebuild
 
 
 def media_data(kind: MediaKind) -> Rebuilder:

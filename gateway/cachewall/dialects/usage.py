@@ -1,5 +1,6 @@
 """The token counts of a reply, in one form for all dialects."""
 
+from operator import add
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -46,7 +47,7 @@ class Usage(NamedTuple):
 
     def plus(self, other: "Usage") -> "Usage":
         """Return the sum of two usages, count by count."""
-        return Usage(*(left + right for left, right in zip(self, other, strict=True)))
+        return Usage._make(map(add, self, other))
 
 
 class Units(NamedTuple):
@@ -61,7 +62,7 @@ class Units(NamedTuple):
         """Return the sum, unit by unit."""
         if other is NO_UNITS:
             return self
-        return Units._make(map(int.__add__, self, other))
+        return Units._make(map(add, self, other))
 
 
 NO_UNITS = Units()

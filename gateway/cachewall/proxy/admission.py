@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from dataclasses import replace
+from typing import Literal
 
 from cachewall.proxy.accounting import ledger_record
 from cachewall.proxy.door import expected_output_tokens
@@ -48,9 +49,15 @@ class Admission:
         if not self._state.ready:
             raise not_ready()
         checked = await self._state.limiter.admit(self._reservation, needs_fresh_usage=self._checks_budgets)
-        usage = self._usage_before = checked.usage
-        request_debt = usage.request_debt if checked.refusal else usage.request_debt + 1
-        self._answer(self._reservation, request_debt, usage.token_debt, checked.refusal)
+        self._usage_before = checked.usage
+        limits = self._reservation.limits
+        request_debt = checked.usage.request_debt
+        if not checked.refusal:
+            request_debt += 1
+        self._show_rate("requests", limits.requests_per_minute, request_debt)
+        self._show_rate("tokens", limits.tokens_per_minute, checked.usage.token_debt)
+        if checked.refusal:
+            raise self._refused(self._reservation, checked.refusal)
         return self
 
     async def reserve_tokens(self, request: ValidatedRequest, plan: Plan) -> None:
@@ -76,9 +83,12 @@ class Admission:
         )
         if (limits.counts_tokens or limits.counts_cost) and reservation.tokens:
             checked = await self._state.limiter.admit_tokens(self._reservation, reservation)
-            usage = checked.usage
-            token_debt = usage.token_debt if checked.refusal else usage.token_debt + reservation.tokens
-            self._answer(reservation, usage.request_debt, token_debt, checked.refusal)
+            token_debt = checked.usage.token_debt
+            if not checked.refusal:
+                token_debt += reservation.tokens
+            self._show_rate("tokens", limits.tokens_per_minute, token_debt)
+            if checked.refusal:
+                raise self._refused(reservation, checked.refusal)
             self._reservation = reservation
         self._with_tokens = reservation
 
@@ -88,8 +98,7 @@ class Admission:
         wanted = replace(self._reservation, limits=limits, prompt_tokens=tokens)
         wanted.prompt_nanos = nanos
         if refusal := check_tokens(wanted, self._usage_before, time.time()):
-            self._client.log.limit = refusal.limit
-            raise _limit_error(wanted, refusal)
+            raise self._refused(wanted, refusal)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self._with_tokens is None:
@@ -115,27 +124,24 @@ class Admission:
         )
         await self._state.settle(self._reservation, entry.record, attribution)
 
-    def _answer(
-        self, reservation: Reservation, request_debt: float, token_debt: float, refusal: Refusal | None
-    ) -> None:
-        """Tell the client what is left of its limits, and raise if one has refused the request."""
-        self._client.reply.headers.update(rate_headers(reservation.limits, request_debt, token_debt))
-        if refusal:
-            self._client.log.limit = refusal.limit
-            raise _limit_error(reservation, refusal)
+    def _show_rate(self, unit: Literal["requests", "tokens"], limit: int | None, debt: float) -> None:
+        """Tell the client what is left of a limit per minute, if it has that one."""
+        if limit:
+            self._client.reply.headers.update(rate_headers(unit, limit, debt))
+
+    def _refused(self, reservation: Reservation, refusal: Refusal) -> ApiError:
+        """Note which limit has refused the request, and return the error for it."""
+        self._client.log.limit = refusal.limit
+        headers = {"retry-after": str(max(1, math.ceil(refusal.wait_seconds)))}
+        tokens_per_minute = reservation.limits.tokens_per_minute
+        if tokens_per_minute and reservation.tokens > tokens_per_minute:  # No wait would help.
+            headers["x-should-retry"] = "false"
+        return ApiError("rate_limit_exceeded", refusal.message, headers=headers)
 
 
 def not_ready() -> ApiError:
     """Return the error for a request that comes before the store has been read."""
     return ApiError("upstream_unavailable", "The gateway is not ready.", headers={"retry-after": "1"})
-
-
-def _limit_error(reservation: Reservation, refusal: Refusal) -> ApiError:
-    headers = {"retry-after": str(max(1, math.ceil(refusal.wait_seconds)))}
-    tokens_per_minute = reservation.limits.tokens_per_minute
-    if tokens_per_minute and reservation.tokens > tokens_per_minute:  # No wait would help.
-        headers["x-should-retry"] = "false"
-    return ApiError("rate_limit_exceeded", refusal.message, headers=headers)
 
 
 def _outcome_of(error: BaseException) -> str:

@@ -1,8 +1,10 @@
 """The client's side of one request: its HTTP head, and the reply that is written to it."""
 
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from itertools import chain
 
 from starlette.types import Receive, Scope, Send
 
@@ -55,18 +57,16 @@ class Downstream:
         self.method: str = scope["method"]
         self.headers: list[tuple[bytes, bytes]] = scope["headers"]
         self.path_params: dict[str, str] = scope["path_params"]
+        self._header_values = _joined_by_name(self.headers)
 
         self.log = RequestLog(self.method, http_route, dialect.operation)
-        self.declared_bytes: int | None = 0  # of the body; None if it comes in chunks
-        self._head_bytes = len(scope["raw_path"]) + len(scope["query_string"])
-        for name, value in self.headers:
-            self._head_bytes += _HEADER_BYTES + len(name) + len(value)
-            if name in _CLIENT_ID_FIELDS:
-                self.log.client_ids[_CLIENT_ID_FIELDS[name]] = _as_plain_text(value)
-            elif name == b"content-length":
-                self.declared_bytes = int(value.lstrip(b"0") or 0)  # The server has checked it.
-            elif name == b"transfer-encoding":
-                self.declared_bytes = None
+        for name, log_field in _CLIENT_ID_FIELDS.items():
+            if name in self._header_values:
+                self.log.client_ids[log_field] = _as_plain_text(self._header_values[name])
+        self.declared_bytes: int | None = None  # of the body; None if it comes in chunks
+        if b"transfer-encoding" not in self._header_values:
+            digits = self._header_values.get(b"content-length", b"")  # The server has checked them.
+            self.declared_bytes = int(digits.lstrip(b"0") or 0)
         self.has_account = False
         self.has_read_body = self.declared_bytes == 0
 
@@ -96,14 +96,13 @@ class Downstream:
         early_body_bytes = _MOST_EARLY_BODY_BYTES
         if self.declared_bytes is not None:
             early_body_bytes = min(self.declared_bytes, early_body_bytes)
-        self.resources.set_memory(Use.CONNECTION, _REQUEST_BYTES + self._head_bytes)
+        self.resources.set_memory(Use.CONNECTION, _REQUEST_BYTES + self._head_bytes())
         self.resources.set_memory(Use.BODY, early_body_bytes)
         await self.resources.wait_for_turn()
 
     def header(self, name: str) -> str:
         """Return a request header's values, joined by commas. It is empty if there is no such header."""
-        wanted = name.encode()
-        return b",".join(value for key, value in self.headers if key == wanted).decode("latin-1")
+        return self._header_values.get(name.encode(), b"").decode("latin-1")
 
     def note_isolation(self, route_key: str, protection: Protection | None, *, pays_true_cost: bool) -> None:
         """Record how the call that is about to be sent is isolated."""
@@ -172,6 +171,12 @@ class Downstream:
         if self.before_cancel:
             await self.before_cancel()
 
+    def _head_bytes(self) -> int:
+        """Return the memory that the request's head takes."""
+        target_bytes = len(self.scope["raw_path"]) + len(self.scope["query_string"])
+        text_bytes = sum(map(len, chain.from_iterable(self.headers)))
+        return target_bytes + text_bytes + _HEADER_BYTES * len(self.headers)
+
     async def _start(self, ending: Ending) -> None:
         """Send the reply's head, unless it has been sent."""
         if not self.reply.started:
@@ -203,6 +208,17 @@ class Downstream:
         await self.reply.write(body)
         await discard_body(self.receive)
         await self.reply.write(b"", last=True)
+
+
+def _joined_by_name(headers: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    """Return each header's value by its name. The values of a repeated one are joined by commas."""
+    by_name = dict(headers)
+    if len(by_name) == len(headers):
+        return by_name
+    values_by_name = defaultdict(list)
+    for name, value in headers:
+        values_by_name[name].append(value)
+    return {name: b",".join(values) for name, values in values_by_name.items()}
 
 
 def _as_plain_text(header_value: bytes) -> str:

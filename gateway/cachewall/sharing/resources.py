@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from enum import IntEnum, auto
 from functools import partial
 from typing import TypeVar
@@ -132,26 +132,22 @@ class Resources:
 
     def add_memory(self, use: Use, size_bytes: int) -> None:
         """Change the memory of one use by so much."""
-        self.set_memory(use, self.size_of(use) + size_bytes)
+        self.set_memory(use, self._sizes.get(use, 0) + size_bytes)
 
-    async def wait_for_turn(self) -> None:
+    def wait_for_turn(self) -> Awaitable[None]:
         """Wait until the tenant may begin one more request."""
-        await self._sharing.cpu.run(self._tenant, _nothing, _REQUEST_OVERHEAD_S)
+        return self._sharing.cpu.run(self._tenant, _nothing, _REQUEST_OVERHEAD_S)
 
-    async def run(self, work: Callable[[], Result], *, is_long: bool, keeps_decoded: bool = False) -> Result:
+    def run(
+        self, work: Callable[[], Result], *, is_long: bool, keeps_decoded: bool = False
+    ) -> Coroutine[None, None, Result]:
         """Do some work in the tenant's turn. It `is_long` unless its input is so small that it must end quickly.
 
         The large JSON that long work decodes counts while the work runs or, with `keeps_decoded`, from then on.
         """
-        if not is_long:
-            return await self._sharing.cpu.run(self._tenant, work, goes_first=self.blocks_others)
-        try:
-            return await self._sharing.cpu.run_long(self._tenant, work, partial(self.set_memory, Use.DECODING))
-        finally:
-            decoded_bytes = self.size_of(Use.DECODING)
-            self.set_memory(Use.DECODING, 0)
-            if keeps_decoded and decoded_bytes > self.size_of(Use.KEPT):
-                self.set_memory(Use.KEPT, decoded_bytes)
+        if is_long:
+            return self._run_long(work, keeps_decoded=keeps_decoded)
+        return self._sharing.cpu.run(self._tenant, work, goes_first=self.blocks_others)
 
     async def make_room_for_reply(self, size_bytes: int) -> None:
         """Count a whole reply that has grown to this size. A tenant reads only a few large ones at a time."""
@@ -167,6 +163,15 @@ class Resources:
         if self._has_large_reply:
             self._has_large_reply = False
             self._sharing.large_replies.release(self._tenant)
+
+    async def _run_long(self, work: Callable[[], Result], *, keeps_decoded: bool) -> Result:
+        try:
+            return await self._sharing.cpu.run_long(self._tenant, work, partial(self.set_memory, Use.DECODING))
+        finally:
+            decoded_bytes = self.size_of(Use.DECODING)
+            self.set_memory(Use.DECODING, 0)
+            if keeps_decoded and decoded_bytes > self.size_of(Use.KEPT):
+                self.set_memory(Use.KEPT, decoded_bytes)
 
     async def _begin_large_reply(self) -> None:
         try:

@@ -125,10 +125,11 @@ def check_limits(reservation: Reservation, usage: QuotaUsage, now: float) -> Ref
 def check_tokens(reservation: Reservation, usage: QuotaUsage, now: float) -> Refusal | None:
     """Check only the limits on tokens and on their cost, as `check_limits` does."""
     limits = reservation.limits
-    if not limits.counts_tokens and not limits.counts_cost:
-        return None
+    rate_refusal = _check_token_rate(limits.tokens_per_minute, reservation, usage)
+    if not limits.has_budget:
+        return rate_refusal
     return _longest(
-        _check_token_rate(limits.tokens_per_minute, reservation, usage),
+        rate_refusal,
         _check_budget("day", limits.tokens_per_day, reservation, usage, now),
         _check_budget("month", limits.tokens_per_month, reservation, usage, now),
         _check_cost("day", limits.cost_per_day, reservation, usage, now),
@@ -156,17 +157,8 @@ def _longest(*results: Refusal | None) -> Refusal | None:
     return max(filter(None, results), key=lambda refusal: refusal.wait_seconds)
 
 
-def rate_headers(limits: Limits, request_debt: float, token_debt: float) -> dict[str, str]:
-    """Build a reply's `x-ratelimit-*` headers."""
-    headers: dict[str, str] = {}
-    if limits.requests_per_minute:
-        headers |= _bucket_headers("requests", limits.requests_per_minute, request_debt)
-    if limits.tokens_per_minute:
-        headers |= _bucket_headers("tokens", limits.tokens_per_minute, token_debt)
-    return headers
-
-
-def _bucket_headers(unit: str, limit: int, debt: float) -> dict[str, str]:
+def rate_headers(unit: Literal["requests", "tokens"], limit: int, debt: float) -> dict[str, str]:
+    """Build a reply's `x-ratelimit-*` headers for one limit per minute."""
     remaining = max(0, math.floor(limit - debt))
     reset_seconds = math.ceil(debt / limit * 60)
     return {

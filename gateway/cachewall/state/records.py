@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import lru_cache
+from operator import add
 from typing import NamedTuple, Self
 
 from msgspec import Struct
@@ -61,7 +62,7 @@ class Counts(NamedTuple):
 
     def plus(self, other: Self) -> "Counts":
         """Add two counts field by field."""
-        return Counts._make(map(int.__add__, self, other))
+        return Counts._make(map(add, self, other))
 
 
 class UsageKey(NamedTuple):

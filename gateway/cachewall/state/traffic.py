@@ -56,6 +56,7 @@ class TrafficLog:
         """Write the sums that have changed."""
         traffic = self._traffic
         async with self._writing:
+            traffic.add_up_recent()
             traffic.forget_before(_today(), _oldest_minute())
             shard_keys, traffic.changed_shards = traffic.changed_shards, set()
             starts, traffic.changed_minutes = traffic.changed_minutes, set()

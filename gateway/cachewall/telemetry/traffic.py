@@ -17,6 +17,7 @@ TOTALS_SHARD = -1  # It has the sums of `ALL_TENANTS`.
 
 _SHARDS = 64  # among which the tenants are divided, so that a write has only those that have changed
 _MAX_ROWS = 20_000
+_MAX_RECENT_ROWS = 256
 _BUCKETS_PER_DOUBLING = 4
 _FAILURES = frozenset(["upstream_error", "upstream_unavailable", "cross_tenant_leak", "internal_error", "overloaded"])
 _CLIENTS_FAULTS = frozenset(["400", "413", "422", "invalid_request", "context_length_exceeded", "too_large"])
@@ -94,18 +95,24 @@ class Traffic:
         self.changed_shards: set[tuple[int, int]] = set()
         self.changed_minutes: set[int] = set()
         self._rows = 0
+        self._recent: dict[tuple[int, str | None, str], Sums] = defaultdict(Sums)  # by minute, tenant and model
 
     def record(self, request: RequestLog) -> None:
-        """Count a finished request."""
-        sums = _sums_of(request)
-        model = request.model or ""
-        self.add_to_day(request.ended, request.tenant, model, sums)
+        """Count a finished request. It is in the sums by tenant and by model from the next `add_up_recent` on."""
         start = int(request.ended) // 60 * 60
-        minute = self.minutes[start]
-        self.changed_minutes.add(start)
-        _row(minute.models, model).add(sums)
+        _count_request(self._recent[start, request.tenant, request.model or ""], request)
         for attempt in request.attempts:
-            _count_attempt(_row(minute.replicas, attempt.replica), attempt)
+            _count_attempt(_row(self.minutes[start].replicas, attempt.replica), attempt)
+        if len(self._recent) > _MAX_RECENT_ROWS:
+            self.add_up_recent()
+
+    def add_up_recent(self) -> None:
+        """Add the latest requests to the sums of their days and minutes."""
+        for (start, tenant, model), sums in self._recent.items():
+            self.add_to_day(start, tenant, model, sums)
+            _row(self.minutes[start].models, model).add(sums)
+            self.changed_minutes.add(start)
+        self._recent.clear()
 
     def add_to_day(self, moment: float, tenant: str | None, model: str, sums: Sums) -> None:
         """Add to the day's totals, and to the tenant's own sums while there is room for them."""
@@ -146,27 +153,37 @@ def _row(rows: dict[str, Sums], name: str) -> Sums:
     return rows[name]
 
 
-def _sums_of(request: RequestLog) -> Sums:
-    sums = Sums(requests=1, cost_nanos=request.cost_nanos)
-    sums.sent = int(bool(request.attempts) or request.held_seconds is not None)
+def _count_request(sums: Sums, request: RequestLog) -> None:
+    sums.requests += 1
+    sums.cost_nanos += request.cost_nanos
+    if request.attempts or request.held_seconds is not None:
+        sums.sent += 1
     if request.outcome == "ok":
         if request.attempts:
             milliseconds = max(1, 1000 * (request.ended - request.arrived))
-            sums.latencies[round(_BUCKETS_PER_DOUBLING * math.log2(milliseconds))] = 1
+            bucket = round(_BUCKETS_PER_DOUBLING * math.log2(milliseconds))
+            sums.latencies[bucket] = sums.latencies.get(bucket, 0) + 1
     elif request.outcome != "client_gone":
-        sums.failed = int(request.outcome in _FAILURES or any(map(_has_failed, request.attempts[-1:])))
-        sums.refused = 1 - sums.failed
-        sums.last_error = ": ".join(filter(None, [request.outcome, request.cause or request.limit]))
-        sums.last_error_at = request.ended
+        _count_error(sums, request)
     if usage := request.usage:
-        sums.prompt_tokens = usage.prompt
-        sums.cached_tokens = usage.cache_read
-        sums.public_tokens = usage.cache_read if request.public_prefix else 0
+        sums.prompt_tokens += usage.prompt
+        sums.cached_tokens += usage.cache_read
+        if request.public_prefix:
+            sums.public_tokens += usage.cache_read
     if request.held_seconds is not None:
-        sums.held = 1
-        sums.held_seconds = request.held_seconds
-        sums.overruns = int(bool(request.overran))
-    return sums
+        sums.held += 1
+        sums.held_seconds += request.held_seconds
+        if request.overran:
+            sums.overruns += 1
+
+
+def _count_error(sums: Sums, request: RequestLog) -> None:
+    if request.outcome in _FAILURES or any(map(_has_failed, request.attempts[-1:])):
+        sums.failed += 1
+    else:
+        sums.refused += 1
+    sums.last_error = ": ".join(filter(None, [request.outcome, request.cause or request.limit]))
+    sums.last_error_at = request.ended
 
 
 def _count_attempt(sums: Sums, attempt: Attempt) -> None:

@@ -181,10 +181,10 @@ class Response(ABC):
     @property
     def is_compressed(self) -> bool:
         """Whether the body has a content encoding. It is quicker than a look at `headers`."""
-        return any(
-            name.lower() == b"content-encoding" and value.strip().lower() not in (b"", b"identity")
-            for name, value in self._raw_headers
-        )
+        for name, value in self._raw_headers:
+            if name.lower() == b"content-encoding" and value.strip().lower() not in (b"", b"identity"):
+                return True
+        return False
 
     async def body(
         self,

@@ -95,7 +95,7 @@ class Chat(ChoicesDialect):
         opens_with_system = gets_system_message or messages[0]["role"] == "system"
         if not uncovered and rendering.takes_system and definitions and not opens_with_system:
             uncovered = forms.UNLED_TOOLS  # No probe sends tools in that way.
-        if not uncovered:
+        if not uncovered and definitions:
             uncovered = uncovered_tool_names(definitions)
         if not uncovered:
             uncovered = _unmarked_parts(request) or uncovered_settings(request)
@@ -148,6 +148,8 @@ def _unmarked_parts(request: Json) -> str:
 
 
 def _has_google_thinking(request: Json) -> bool:
+    if "google" not in request and "extra_body" not in request:
+        return False
     google = object_at(request, "google") or object_at(object_at(request, "extra_body"), "google")
     return "thinking_config" in google or "thinkingConfig" in google
 
@@ -191,6 +193,8 @@ def _legacy_functions(request: Json) -> list[CategorizedTool]:
 def _tools_to_mark(request: Json, rendering: Rendering) -> list[Json]:
     tools = _tools(request)
     functions = _legacy_functions(request)
+    if not tools and not functions:
+        return []
     if rendering.keeps_order:
         return [tool.definition for tool in tools[:1] + functions[:1]]
     return tools_to_mark(tools + functions, tool_choice=[request.get("tool_choice"), request.get("function_call")])
