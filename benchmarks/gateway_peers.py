@@ -86,7 +86,7 @@ def read_recorded(file: Path) -> Recorded:
 def location_for(recorded: Recorded) -> str:
     """Return the directives with which the upstream sends a recorded stream under `/recorded`."""
     quoted = recorded.reply.replace("\\", "\\\\").replace("'", "\\'")
-    events = "".join(f"echo '{event}\\n'; echo_flush;" for event in quoted.strip().split("\n\n"))
+    events = "".join(map(_echo, quoted.strip().split("\n\n")))
     return f"location /recorded/ {{ {_STREAM_OPENING} {events} }}"
 
 
@@ -233,9 +233,13 @@ def start_litellm(stack: ExitStack, folder: Path, upstream_url: str) -> RunningS
     return running._replace(headers={"authorization": f"Bearer {key}"})
 
 
-def _echo_event(data: str) -> str:
+def _echo(event: str) -> str:
     """Return the nginx directives that send one server-sent event."""
-    return f"echo 'data: {data}\\n'; echo_flush;"
+    return f"echo '{event}\\n'; echo_flush;"
+
+
+def _echo_event(data: str) -> str:
+    return _echo(f"data: {data}")
 
 
 def _start_nginx(stack: ExitStack, folder: Path, name: str, locations: str, upstreams: str = "") -> RunningServer:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from cachewall.calls.outbound import Walls, build_call
+from cachewall.calls.outbound import Walls, apply_walls, rebuild
 from cachewall.calls.size import estimate
 from cachewall.config.load import load_config
 from cachewall.config.problems import ConfigError
@@ -108,7 +108,9 @@ def requests(given):
     with suppress(ApiError):
         request = parse_object(json.dumps(request).encode())
         dialect.user(request)
-        call = build_call(dialect, request, found.route(policy, "chat"), walls, redactor=redactor_for(policy.redact))
+        route = found.route(policy, "chat")
+        rebuilt = rebuild(dialect, request, route, KEYRING, OWN, redactor_for(policy.redact))
+        call = apply_walls(rebuilt, route, walls, force_stream=False)
         sent = json.loads(call.http.body)
         assert sent.pop("cache_salt") == OWN.salt(KEYRING, "pool")
         assert not sent.keys() & UNSAFE_FIELDS.keys() - dialect.request_fields.keys()

@@ -1,6 +1,6 @@
 """The request that would go upstream, built without a gateway."""
 
-from cachewall.calls.outbound import Walls, build_call, rebuild
+from cachewall.calls.outbound import Walls, apply_walls, rebuild
 from cachewall.config.policy import ReplicaConfig
 from cachewall.config.settings import Upstream
 from cachewall.dialects.table import DIALECTS
@@ -19,9 +19,9 @@ def route_of(kind, allow_fields=()):
 
 def build(dialect, request, kind="vllm", force_stream=False, redactor=None, allow_fields=(), **walls):
     walls = Walls(KEYRING, OWN, **{"salt": True, "marker": False, "scan": True, **walls})
-    return build_call(
-        DIALECTS[dialect], request, route_of(kind, allow_fields), walls, force_stream=force_stream, redactor=redactor
-    )
+    route = route_of(kind, allow_fields)
+    rebuilt = rebuild(DIALECTS[dialect], request, route, KEYRING, walls.routing_partition or OWN, redactor)
+    return apply_walls(rebuilt, route, walls, force_stream=force_stream)
 
 
 def form_of(dialect, request, kind, allow_fields=()):

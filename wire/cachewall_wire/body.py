@@ -123,7 +123,7 @@ def parse_and_measure(body: bytes) -> ParsedBody:
     if not isinstance(fields, dict):
         raise invalid("The request body must be a JSON object.")
     if len(body) <= _SHORT_BYTES:
-        containers = body.count(b"[") + body.count(b"{")
+        containers = _count_brackets(body, most=MAX_DEPTH + 1)
         if containers <= MAX_DEPTH:
             values = body.count(b",") + 1
             memory_bytes = len(body) + _VALUE_BYTES * values + _CONTAINER_BYTES * containers

@@ -156,10 +156,10 @@ def build_call(
     *,
     force_stream: bool = False,
     left_out: Fields = NO_FIELDS,
-    redactor: Redactor | None = None,
 ) -> WalledCall:
     """Rebuild a request and apply walls that have been chosen already, as a probe's are."""
-    rebuilt = rebuild(dialect, request, route, walls.keyring, walls.routing_partition or walls.partition, redactor)
+    partition = walls.routing_partition or walls.partition
+    rebuilt = rebuild(dialect, request, route, walls.keyring, partition, redactor=None)
     return apply_walls(rebuilt, route, walls, force_stream=force_stream, left_out=left_out)
 
 

@@ -29,8 +29,7 @@ class EventParser:
     named `error`, and JSON outside any field, which becomes one named `BARE_JSON`.
     """
 
-    def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
-        self._max_event_bytes = max_event_bytes
+    def __init__(self) -> None:
         self._partial_line = bytearray()
         self._after_cr = False  # The last chunk ended in CR, which may be the first half of a CRLF.
         self._at_first_line = True
@@ -70,7 +69,7 @@ class EventParser:
                 self._event_bytes += len(line) + _LINE_OVERHEAD_BYTES
                 if line.endswith((b"}", b"]")) and not line[:1].isspace():  # It is one line, or the last of several.
                     events.append(self._take_bare_json())
-        if self.pending_bytes > self._max_event_bytes:
+        if self.pending_bytes > MAX_EVENT_BYTES:
             raise too_large("an event")
         return events
 

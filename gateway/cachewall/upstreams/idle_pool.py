@@ -1,7 +1,7 @@
 """The idle connections to upstreams. Each belongs to one partition, and only that partition is given it again."""
 
 import resource
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 from msgspec import Struct
 
@@ -37,8 +37,8 @@ class IdlePool:
         self._max_per_tenant = max(1, self._max_connections // _SHARE_OF_TENANT)
         self._max_per_key = max(1, self._max_connections // _SHARE_OF_PARTITION)
         self._keys: OrderedDict[Connection, PoolKey] = OrderedDict()  # oldest first
-        self._by_tenant: dict[str, _OldestFirst] = {}
-        self._by_key: dict[PoolKey, _OldestFirst] = {}
+        self._by_tenant: dict[str, _OldestFirst] = defaultdict(OrderedDict)
+        self._by_key: dict[PoolKey, _OldestFirst] = defaultdict(OrderedDict)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -55,8 +55,8 @@ class IdlePool:
 
     def put(self, key: PoolKey, connection: Connection) -> None:
         """Keep a connection whose request has ended well."""
-        of_key = self._by_key.setdefault(key, OrderedDict())
-        of_tenant = self._by_tenant.setdefault(key.partition.tenant, OrderedDict())
+        of_key = self._by_key[key]
+        of_tenant = self._by_tenant[key.partition.tenant]
         of_key[connection] = None
         of_tenant[connection] = None
         self._keys[connection] = key
@@ -72,13 +72,14 @@ class IdlePool:
         key = self._keys.pop(connection, None)
         if key is None:
             return
-        del self._by_key[key][connection]
-        if not self._by_key[key]:
+        of_key = self._by_key[key]
+        del of_key[connection]
+        if not of_key:
             del self._by_key[key]
-        tenant = key.partition.tenant
-        del self._by_tenant[tenant][connection]
-        if not self._by_tenant[tenant]:
-            del self._by_tenant[tenant]
+        of_tenant = self._by_tenant[key.partition.tenant]
+        del of_tenant[connection]
+        if not of_tenant:
+            del self._by_tenant[key.partition.tenant]
 
     def close(self) -> None:
         """Close all idle connections."""

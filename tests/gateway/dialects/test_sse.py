@@ -30,8 +30,9 @@ def test_split_anyhow(cuts):
 
 
 @pytest.mark.parametrize("piece", [b"x" * 100, b"{\n", b"data: x\n", b"data\n"])
-def test_an_endless_event_is_cut_off(piece):
-    parser = EventParser(max_event_bytes=1000)
+def test_an_endless_event_is_cut_off(piece, monkeypatch):
+    monkeypatch.setattr("cachewall.dialects.sse.MAX_EVENT_BYTES", 1000)
+    parser = EventParser()
     with pytest.raises(ApiError, match="too large"):
         for _ in range(1000):
             parser.feed(piece)

@@ -268,7 +268,7 @@ def test_an_unreadable_reply_is_tried_once_and_charged_by_its_count(priced, upst
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_that_is_too_large_is_tried_once_and_charged_an_estimate(priced, upstream, monkeypatch, stream):
-    monkeypatch.setattr("cachewall.dialects.sse.EventParser.__init__.__defaults__", (1000,))
+    monkeypatch.setattr("cachewall.dialects.sse.MAX_EVENT_BYTES", 1000)
     monkeypatch.setattr("cachewall.upstreams.transport.Response.body.__defaults__", (1000, None, b""))
     upstream.handler = lambda request, body: answer(request, body, "word " * 4000)
     assert "too large" in priced.chat(stream=stream, max_tokens=5000).text

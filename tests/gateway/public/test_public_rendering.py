@@ -69,13 +69,14 @@ def public_layouts_under(path, template, shape):
 
 
 def rebuilt(path, request):
-    return rebuild(path.sender.dialect, request, path.sender.route, KEYRING, OWNER, None)
+    result = rebuild(path.sender.dialect, request, path.sender.route, KEYRING, OWNER, None)
+    return result.dialect, result.request, result.form
 
 
 def shared_texts(path, request):
     """What two tenants' prompts have in common, by the name of each template under which the prefix is shared."""
     sender = path.sender
-    dialect, fields, _, form = rebuilt(path, request)
+    dialect, fields, form = rebuilt(path, request)
     match = match_prefix(dialect, fields, form, sender.route, PREFIXES)
     if not isinstance(match, Match):
         return {}
@@ -174,7 +175,7 @@ def test_a_request_without_the_prefix_is_never_sent_as_public():
 @pytest.mark.parametrize(("kind", "outcome"), [("vllm", NearMiss), ("openai", Match)])
 def test_stored_turns_rule_out_a_prefix_unless_the_instructions_are_known_to_come_first(kind, outcome, stored):
     path = Path(kind, "responses")
-    dialect, fields, _, form = rebuilt(path, with_system("responses", DECLARED))
+    dialect, fields, form = rebuilt(path, with_system("responses", DECLARED))
     assert isinstance(match_prefix(dialect, fields | stored, form, path.sender.route, PREFIXES), outcome)
 
 
@@ -182,14 +183,14 @@ def test_stored_turns_rule_out_a_prefix_unless_the_instructions_are_known_to_com
 def test_a_developer_message_opens_a_prefix_only_where_dropping_it_can_do_no_harm(kind, outcome):
     path, request = Path(kind, "chat"), with_system("chat", DECLARED)
     request["messages"][0]["role"] = "developer"
-    dialect, fields, _, form = rebuilt(path, request)
+    dialect, fields, form = rebuilt(path, request)
     assert isinstance(match_prefix(dialect, fields, form, path.sender.route, PREFIXES), outcome)
 
 
 def test_the_marker_stays_in_the_system_text_if_the_user_has_no_turn():
     request = with_system("chat", DECLARED, tools=tools_in("chat"))
     for turn_count, expected in ((2, True), (1, False)):
-        dialect, fields, _, form = rebuilt(CHAT, request | {"messages": request["messages"][:turn_count]})
+        dialect, fields, form = rebuilt(CHAT, request | {"messages": request["messages"][:turn_count]})
         match = match_prefix(dialect, fields, form, CHAT.sender.route, PREFIXES)
         assert needs_only_turns_marked(dialect, fields, match) is expected
 

@@ -34,9 +34,7 @@ def footprint_of(value: object, most_bytes: float = math.inf) -> Footprint:
         checkpoint()
         batch, depth = pending.pop()
         values += len(batch)
-        kinds = set(map(type, batch))
-        for kind in kinds:  # Values of one type can be measured and opened without a step of Python for each.
-            group = batch if len(kinds) == 1 else [item for item in batch if type(item) is kind]
+        for kind, group in _by_type(batch).items():
             memory_bytes += _own_bytes(kind, group)
             if memory_bytes > most_bytes:
                 return Footprint(memory_bytes, values, deepest)
@@ -47,6 +45,17 @@ def footprint_of(value: object, most_bytes: float = math.inf) -> Footprint:
                     pending.append((next_batch, depth + 1))
                     checkpoint()
     return Footprint(memory_bytes, values, deepest)
+
+
+def _by_type(values: list[Any]) -> dict[type[Any], list[Any]]:
+    """Group values by their types. A group can be measured and opened without a step of Python for each value."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1:
+        return {kinds.pop(): values}
+    groups: dict[type[Any], list[Any]] = {kind: [] for kind in kinds}
+    for value in values:
+        groups[type(value)].append(value)
+    return groups
 
 
 def _own_bytes(kind: type[Any], group: list[Any]) -> int:
