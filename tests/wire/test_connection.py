@@ -124,6 +124,7 @@ def test_unfinished_heads_push_out_each_other_and_no_other_connection(client, up
     running, uploading = connect(post() + BODY), connect(post() + BODY[:10])
     client.sendall(HEALTH)
     assert client.recv(4096).startswith(b"HTTP/1.1 200")
+    silent, begun = connect(b""), connect(HEALTH[:10])
     unfinished = [connect(b"GET /healthz HTTP/1.1\r\na: " + b"x" * 100_000) for _ in range(20)]
     eventually(lambda: len(select.select(unfinished, [], [], 0)[0]) >= 16, timeout=10)  # They have been dropped.
 
@@ -131,3 +132,6 @@ def test_unfinished_heads_push_out_each_other_and_no_other_connection(client, up
     uploading.sendall(BODY[10:])
     client.sendall(post(b"connection: close\r\n") + BODY)
     assert running.recv(12) == uploading.recv(12) == b"HTTP/1.1 200" and b"Ready." in client.makefile("rb").read()
+    silent.sendall(HEALTH)
+    begun.sendall(HEALTH[10:])
+    assert silent.recv(12) == begun.recv(12) == b"HTTP/1.1 200"
