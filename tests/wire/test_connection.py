@@ -135,3 +135,15 @@ def test_unfinished_heads_push_out_each_other_and_no_other_connection(client, up
     silent.sendall(HEALTH)
     begun.sendall(HEALTH[10:])
     assert silent.recv(12) == begun.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_content_length_may_have_any_number_of_leading_zeros(client):
+    client.sendall(post().replace(b"content-length: ", b"content-length: " + b"0" * 5000) + BODY)
+    assert client.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_body_that_stalls_gets_a_408_and_loses_its_connection(client, monkeypatch):
+    monkeypatch.setattr("cachewall_wire.body.BODY_TIMEOUT_S", 0.05)
+    client.sendall(post() + BODY[:10])
+    said = client.makefile("rb").read()
+    assert said.startswith(b"HTTP/1.1 408") and b"did not arrive within 0.05 seconds" in said

@@ -84,7 +84,7 @@ async def receive_body(scope: Scope, receive: Receive, limit_bytes: int, charge:
     encoding = headers.get(b"content-encoding", b"").strip().lower()
     if encoding not in (b"", b"identity", b"gzip"):
         raise ApiError("invalid_request", "The content-encoding must be gzip or none.", status=415)
-    declared = headers.get(b"content-length", b"")
+    declared = headers.get(b"content-length", b"").lstrip(b"0")  # `int` refuses thousands of digits.
     if declared.isdigit() and int(declared) > limit_bytes:
         raise too_large_body(limit_bytes)
     with Interruptible() as reading:
