@@ -175,7 +175,10 @@ class Downstream:
         """Return the memory that the request's head takes."""
         target_bytes = len(self.scope["raw_path"]) + len(self.scope["query_string"])
         text_bytes = sum(map(len, chain.from_iterable(self.headers)))
-        return target_bytes + text_bytes + _HEADER_BYTES * len(self.headers)
+        header_count = len(self.headers)
+        if len(self._header_values) < header_count:  # Joining a repeated header has copied its values.
+            text_bytes *= 2
+        return target_bytes + text_bytes + _HEADER_BYTES * header_count
 
     async def _start(self, ending: Ending) -> None:
         """Send the reply's head, unless it has been sent."""

@@ -87,6 +87,17 @@ def unread(gateway, **body):
         yield int(connection.recv(12).split()[1])
 
 
+@pytest.mark.without("hold", "probes")
+@pytest.mark.parametrize(("second_name", "copies"), [("b", 1), ("a", 2)])
+def test_the_values_of_a_repeated_header_count_again_once_they_are_joined(gateway, cleanup, second_name, copies):
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nx-api-key: {key_of('a')}\r\nexpect: 100-continue\r\n"
+    head += f"a: {'x' * 50_000}\r\n{second_name}: {'x' * 50_000}\r\ncontent-length: 99\r\n\r\n"
+    connection = cleanup.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(gateway.url).port), timeout=30))
+    connection.sendall(head.encode())
+    assert connection.recv(12) == b"HTTP/1.1 100"
+    assert used_bytes(gateway) // 100_000 == copies
+
+
 @pytest.mark.held_and_unheld
 def test_a_body_counts_while_it_waits_for_the_upstream(deploy, upstream, cleanup, log_line):
     gateway, gate = deploy(upstream.url, settings=SMALL_BUDGET), upstream.waits()
