@@ -3,12 +3,13 @@
 import json
 import re
 
+import httpx
 import pytest
 from aiohttp import web
 
 from cachewall.walls.canary import canary_of
 from cachewall.walls.partition import Partition
-from tests.support.deployment import HELLO, UPSTREAM_KEY
+from tests.support.deployment import HELLO, UPSTREAM_KEY, key_of
 from tests.support.provider import CALLS
 from tests.support.requests import GENERATIVE, PATHS, SCHEMA, plain
 from tests.support.servers import free_port
@@ -303,3 +304,8 @@ def test_the_clients_own_ids_are_logged_bounded_and_as_text(gateway, log_line):
     headers = {"x-request-id": b"a\tb\xff", "x-client-request-id": "x" * 5000, "traceparent": traceparent}
     line = log_line(gateway.chat(headers=headers))
     assert (line["x_request_id"], line["x_client_request_id"], line["traceparent"]) == ("a?b?", "x" * 128, traceparent)
+
+
+def test_the_values_of_a_repeated_id_are_all_logged(gateway, log_line):
+    headers = [("x-api-key", key_of("a")), ("x-request-id", "first"), ("x-request-id", "second")]
+    assert log_line(httpx.get(f"{gateway.url}/v1/models", headers=headers))["x_request_id"] == "first,second"
