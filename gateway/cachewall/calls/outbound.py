@@ -99,6 +99,7 @@ class WalledCall(Struct, frozen=True, kw_only=True):
 
     @property
     def client_dialect(self) -> Dialect:
+        """The dialect that the client speaks."""
         return self.translation.client_dialect if self.translation else self.dialect
 
     def with_translation(self, translation: Translation | None) -> "WalledCall":

@@ -168,7 +168,7 @@ class Relay:
                 events = [builder.whole(body)]
         except UnusableReplyError:
             raise_if_error(body)
-            builder.usage = usage_in(self._call.dialect.name, body, builder.context)
+            builder.usage = usage_in(dialect.name, body, builder.context)
             raise
         if not builder.takes_any_bytes and names_an_error(body):
             raise_if_error(body)
@@ -185,6 +185,7 @@ class Relay:
         return builder.assembled() if builder.context.assemble else events
 
     async def _relay_stream(self, response: Response, write: Write, start: bytes) -> Ending:
+        """Pass a stream on, a piece in each turn, and return its ending. `start` is what has been read of it."""
         builder = self._builder
         resources = self._resources
         reader = StreamReader(builder)
@@ -194,10 +195,12 @@ class Relay:
         while chunk:
             offset = 0
             while offset < len(chunk):
-                # Many small events take longer than as many bytes of a large one.
                 pending_bytes = reader.parser.pending_bytes
-                end = offset + (_LARGE_EVENT_PIECE_BYTES if pending_bytes > SHORT_REPLY_BYTES else _PIECE_BYTES)
-                piece, offset = chunk[offset:end], end
+                piece_bytes = _PIECE_BYTES
+                if pending_bytes > SHORT_REPLY_BYTES:  # Many small events take longer than as much of a large one.
+                    piece_bytes = _LARGE_EVENT_PIECE_BYTES
+                piece = chunk[offset : offset + piece_bytes]
+                offset += piece_bytes
                 largest_event_bytes = max(largest_event_bytes, pending_bytes)
                 kept_bytes = builder.kept_bytes + self._encoder.kept_bytes + len(self._opening) + len(reader.bare_json)
                 resources.set_memory(Use.REPLY, 2 * len(chunk) + _COPIES_OF_EVENT * pending_bytes + kept_bytes)
@@ -208,7 +211,10 @@ class Relay:
                 raise too_large("a reply")
             if builder.done:
                 break
-            chunk = await (self._next_chunk_of_opening(response, write) if self._opening else response.chunk())
+            if self._opening:
+                chunk = await self._next_chunk_of_opening(response, write)
+            else:
+                chunk = await response.chunk()
 
         if not builder.done and reader.parser.pending_bytes:
             await self._relay_piece(reader, None, response, write)

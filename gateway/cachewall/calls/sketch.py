@@ -70,7 +70,8 @@ class Sketch(Struct, gc=False):
         if new_from <= self.plain_characters:  # Then the part that was sent before has a known size.
             known_bytes = self.public_bytes
             for (_, size_bytes), is_known in zip(self.definitions, known_definitions, strict=True):
-                known_bytes += size_bytes if is_known else 0
+                if is_known:
+                    known_bytes += size_bytes
             text_bytes = new_from * self.bytes_per_character
             template_tokens = _TEMPLATE_TOKENS + (_TOOL_TEMPLATE_TOKENS if self.definitions else 0)
             most_tokens = min(most_tokens, int(known_bytes + text_bytes) + template_tokens)

@@ -12,7 +12,9 @@ from cachewall.state.quota import Reservation
 from cachewall.state.records import Counts, RequestRecord
 
 
-class _Charge(Struct, frozen=True):
+class _LostReplyCharge(Struct, frozen=True):
+    """The tokens of a reply that was generated and could not be passed on."""
+
     prompt_tokens: int
     output_tokens: int
     estimated_input: int  # that the upstream did not count
@@ -27,7 +29,7 @@ class LedgerEntry(Struct, frozen=True):
     units: Units
 
 
-def ledger_record(client: Downstream, reservation: Reservation, status: int | None) -> LedgerEntry:
+def ledger_entry(client: Downstream, reservation: Reservation, status: int | None) -> LedgerEntry:
     """Return the ledger's entry for a request, and note the cost in the request's log."""
     log = client.log
     counts, budget_nanos = _counts(client, reservation)
@@ -58,14 +60,17 @@ def _units(client: Downstream, counts: Counts) -> Units:
     if not attempts or (counts.failed_requests and attempts[-1].lost_output_tokens is None):
         return NO_UNITS
     reported = attempts[-1].units
-    return client.units if reported is None or counts.partial_requests else reported
+    if reported is None or counts.partial_requests:
+        return client.units
+    return reported
 
 
 def _counts(client: Downstream, reservation: Reservation) -> tuple[Counts, int]:
-    """Sum up a request. The operator's columns have what the upstreams reported, and estimates apart from that.
+    """Return a request's counts, and the nanos that its tenant's budgets are charged.
 
-    The tenant's quota never depends on what was cached, nor on whether the upstream's count happened to arrive before
-    the reply was cut short. Nor does the charge to its budgets in money, unless it is proven and is shown its hits.
+    The operator's columns have what the upstreams reported, and estimates apart from that. The tenant's quota never
+    depends on what was cached, nor on whether the upstream's count happened to arrive before the reply was cut short.
+    Nor does the charge to its budgets in money, unless it is proven and is shown its hits.
     """
     log = client.log
     models = client.snapshot.settings.models
@@ -113,9 +118,8 @@ def _counts(client: Downstream, reservation: Reservation) -> tuple[Counts, int]:
             if attempt.lost_output_tokens is not None:
                 charge = _lost_reply_charge(attempt.usage, attempt.lost_output_tokens, client, reservation)
                 quota_tokens += charge.prompt_tokens + charge.output_tokens
-                budget_nanos += _uncached_nanos(
-                    charge.prompt_tokens, charge.output_tokens, models[attempt.model].prices
-                )
+                attempt_prices = models[attempt.model].prices
+                budget_nanos += _uncached_nanos(charge.prompt_tokens, charge.output_tokens, attempt_prices)
                 estimated_input += charge.estimated_input
                 estimated_output += charge.estimated_output
 
@@ -139,13 +143,15 @@ def _counts(client: Downstream, reservation: Reservation) -> tuple[Counts, int]:
 
 def _lost_reply_charge(
     usage: Usage | None, estimated_output: int, client: Downstream, reservation: Reservation
-) -> _Charge:
-    """Return the charge for a reply that was generated and could not be passed on. `usage` is what it reported."""
+) -> _LostReplyCharge:
+    """Return the charge for a lost reply. `usage` is what it reported."""
     if usage is None:
-        return _Charge(reservation.prompt_tokens, estimated_output, reservation.prompt_tokens, estimated_output)
+        return _LostReplyCharge(
+            reservation.prompt_tokens, estimated_output, reservation.prompt_tokens, estimated_output
+        )
     shown_prompt = usage.prompt if client.own_prompt_tokens is None else client.own_prompt_tokens
     uncounted_output = max(0, estimated_output - usage.output)  # A stream may have counted only its start.
-    return _Charge(shown_prompt, usage.output + uncounted_output, 0, uncounted_output)
+    return _LostReplyCharge(shown_prompt, usage.output + uncounted_output, 0, uncounted_output)
 
 
 def _uncached_nanos(prompt_tokens: int, output_tokens: int, prices: Prices | None) -> int:

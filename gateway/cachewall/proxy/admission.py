@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from typing import Literal
 
-from cachewall.proxy.accounting import ledger_record
+from cachewall.proxy.accounting import ledger_entry
 from cachewall.proxy.door import expected_output_tokens
 from cachewall.proxy.downstream import Downstream
 from cachewall.proxy.plan import Plan
@@ -42,7 +42,7 @@ class Admission:
         self._state = state
         self._client = client
         self._reservation = Reservation(client.log.id, policy.tenant, limits, day_of(client.log.arrived))
-        self._with_tokens: Reservation | None = None
+        self._with_tokens: Reservation | None = None  # once `reserve_tokens` has let the request through
         self._usage_before = QuotaUsage()
 
     async def __aenter__(self) -> "Admission":
@@ -70,7 +70,8 @@ class Admission:
         self._user = user_label(self._caller, request.dialect.user(request.fields))
         limits = self._reservation.limits
         prices = request.snapshot.settings.models[call.route.model].prices if limits.counts_cost else None
-        units = self._client.units = call.dialect.units(call.request)
+        units = call.dialect.units(call.request)
+        self._client.units = units
         reservation = Reservation(
             self._reservation.id,
             self._reservation.tenant,
@@ -104,14 +105,14 @@ class Admission:
         if self._with_tokens is None:
             await self._state.limiter.settle(self._reservation, Charge())
             return
+        client = self._client
         status: int | None = 200
         if error:
-            self._client.log.outcome = _outcome_of(error)
-            status = self._client.reply.status
+            client.log.outcome = _outcome_of(error)
+            status = client.reply.status
             if status is None and isinstance(error, ApiError):
                 status = error.status
-        client = self._client
-        entry = ledger_record(client, self._with_tokens, status)
+        entry = ledger_entry(client, self._with_tokens, status)
         protection = client.protection if client.protection and client.log.attempts else NO_PROMPT_SENT
         attribution = Attribution(
             key_label(self._caller),

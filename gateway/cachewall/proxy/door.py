@@ -58,8 +58,9 @@ async def _fit_context(gateway: Gateway, request: ValidatedRequest, plan: Plan) 
     """
     call = plan.call
     if not call.dialect.runs_model:
-        # A stored response was counted when it was made, and nothing here can count it again.
-        return PassedCall(plan, PromptCount(own_tokens=0) if plan.hides_counts else PromptCount())
+        if plan.hides_counts:  # A stored response was counted when it was made, and nothing here can count it again.
+            return PassedCall(plan, PromptCount(own_tokens=0))
+        return PassedCall(plan, PromptCount())
 
     door = plan.status.door.narrowed(request.policy.limits.max_prompt_tokens)
     if call.client_dialect is not call.dialect:  # The client's limit was chosen for another API's models, or by us.

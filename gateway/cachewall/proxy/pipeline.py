@@ -31,7 +31,9 @@ async def serve_model_request(gateway: Gateway, client: Downstream) -> None:
         with UntilClientLeaves(client.receive) if body.size_bytes > SMALL_BODY_BYTES else nullcontext():
             request = await validate(client, caller, body)
             del body  # Its memory is no longer counted.
-            plan = None if needs_translated_count(request) else await make_first_plan(gateway, request)
+            plan = None
+            if not needs_translated_count(request):
+                plan = await make_first_plan(gateway, request)
         if plan is None:
             with UntilClientLeaves(client.receive):
                 ending = await count_translated(gateway, client, request)

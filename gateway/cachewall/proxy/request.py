@@ -63,6 +63,7 @@ class ApiVersion(Struct, frozen=True):
         return ApiVersion(headers, self.azure_version, self.beta), dropped
 
     def apply_to(self, http: HttpCall) -> HttpCall:
+        """Return the call with this version's headers and query parameters."""
         if self.headers:
             http = http.with_headers(self.headers)
         if self.azure_version:
@@ -99,7 +100,7 @@ class ValidatedRequest(Struct, frozen=True, kw_only=True):
     size_bytes: int = 0  # of its JSON
     memory_bytes: int = 0  # of its fields
     is_large: bool = False  # Work on it is long work.
-    has_sealed_reasoning: bool = False  # Or text that looks like it.
+    has_sealed_reasoning: bool = False  # It has reasoning that the gateway sealed, or text that looks like it.
 
     @property
     def streamed(self) -> bool:

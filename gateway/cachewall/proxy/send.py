@@ -134,19 +134,18 @@ async def _send_to_model(
         raise ApiError("upstream_unavailable", _NO_REPLICA_LEFT)
     passed = await pass_door(gateway, request, plan)
     plan = passed.plan
+    call = plan.call
     count = passed.prompt
+    request.log.model = call.route.model
     client.reply.set_or_clear(MAX_TOKENS_HEADER, str(passed.max_tokens or ""))
-    request.log.model = plan.call.route.model
-    client.reply.set_or_clear("x-cachewall-dropped", plan.call.dropped)
-    is_translated = plan.call.dialect is not request.dialect
-    client.reply.set_or_clear(TRANSLATED_HEADER, plan.call.dialect.name if is_translated else "")
+    client.reply.set_or_clear("x-cachewall-dropped", call.dropped)
+    translated_to = "" if call.dialect is request.dialect else call.dialect.name
+    client.reply.set_or_clear(TRANSLATED_HEADER, translated_to)
     client.own_prompt_tokens = count.own_tokens
-    client.note_isolation(
-        plan.call.route.key, plan.protection, pays_true_cost=plan.proven and plan.call.walls.show_cache
-    )
+    client.note_isolation(call.route.key, plan.protection, pays_true_cost=plan.proven and call.walls.show_cache)
     affinity = None
     if len(plan.replicas) > 1:  # Nothing may wait for a turn once the hold's deadline counts.
-        affinity = await request.resources.run(partial(_affinity, request, plan.call), is_long=request.is_large)
+        affinity = await request.resources.run(partial(_affinity, request, call), is_long=request.is_large)
 
     writer = _held_writer(gateway, client, request, plan, count) if plan.held else ReplyWriter(client)
     # Cancelling during the hand-off from prefill to decode is what trips SGLang's late writes.

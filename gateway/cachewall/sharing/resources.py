@@ -68,9 +68,9 @@ class Resources:
     """One request's part of its tenant's memory and time. Closing it gives all the memory back."""
 
     def __init__(self, sharing: Sharing, tenant: str, *, is_held: bool = False) -> None:
-        self.is_held = is_held
         self.blocks_others = False  # It has one of an upstream's few places, for which other tenants may be waiting.
         self._sharing = sharing
+        self._is_held = is_held
         self._memory = sharing.held_memory if is_held else sharing.memory
         self._tenant = tenant
         self._sizes: dict[Use, int] = {}
@@ -107,10 +107,6 @@ class Resources:
     def scratch_file(self) -> ScratchFile:
         """Return a new temporary file on the tenant's account, for `with`."""
         return ScratchFile(self._sharing.scratch, self._tenant)
-
-    def size_of(self, use: Use) -> int:
-        """Return the memory that is counted for one use."""
-        return self._sizes.get(use, 0)
 
     def set_memory(self, use: Use, size_bytes: int) -> None:
         """Say how much memory one use takes now. Raises `MemoryFullError` if it has grown, and there is no room."""
@@ -151,7 +147,7 @@ class Resources:
 
     async def make_room_for_reply(self, size_bytes: int) -> None:
         """Count a whole reply that has grown to this size. A tenant reads only a few large ones at a time."""
-        if size_bytes > _LARGE_REPLY_BYTES and not self._has_large_reply and not self.is_held:
+        if size_bytes > _LARGE_REPLY_BYTES and not self._has_large_reply and not self._is_held:
             await self._begin_large_reply()
         self.set_memory(Use.REPLY, size_bytes)
 
@@ -168,9 +164,9 @@ class Resources:
         try:
             return await self._sharing.cpu.run_long(self._tenant, work, partial(self.set_memory, Use.DECODING))
         finally:
-            decoded_bytes = self.size_of(Use.DECODING)
+            decoded_bytes = self._sizes.get(Use.DECODING, 0)
             self.set_memory(Use.DECODING, 0)
-            if keeps_decoded and decoded_bytes > self.size_of(Use.KEPT):
+            if keeps_decoded and decoded_bytes > self._sizes.get(Use.KEPT, 0):
                 self.set_memory(Use.KEPT, decoded_bytes)
 
     async def _begin_large_reply(self) -> None:

@@ -51,14 +51,14 @@ class LocalQuota:
         self.raise_cost(day, shared.nanos_today, shared.nanos_this_month)
 
     def raise_spending(self, day: str, tokens_today: int, tokens_this_month: int) -> None:
-        """Raise the day's and the month's spending to figures from the shared store, unless that day is over."""
+        """Raise the day's and the month's tokens to figures from the shared store, unless that day is over."""
         self._advance_to(day)
         if day == self.day:
             self.tokens_today = max(self.tokens_today, tokens_today)
             self.tokens_this_month = max(self.tokens_this_month, tokens_this_month)
 
     def raise_cost(self, day: str, nanos_today: int, nanos_this_month: int) -> None:
-        """Do as `raise_spending` does, for money."""
+        """Raise the day's and the month's cost to figures from the shared store, unless that day is over."""
         self._advance_to(day)
         if day == self.day:
             self.nanos_today = max(self.nanos_today, nanos_today)

@@ -55,7 +55,9 @@ class SharedQuota:
         self.follow(reservation)
         is_new = replacing is None
         self._has_new_requests |= is_new
-        if not self.allowance.take(Amounts(is_new, is_new, reservation.tokens, reservation.nanos), now):
+        new_requests = 1 if is_new else 0  # Each takes a slot too.
+        amounts = Amounts(new_requests, new_requests, reservation.tokens, reservation.nanos)
+        if not self.allowance.take(amounts, now):
             return False
         self.add_unreported(reservation, replacing)
         return True
@@ -141,14 +143,14 @@ class SharedQuota:
             requests=unreported.requests,
             tokens=unreported.tokens,
             charges=_budget_totals(unreported, self._writer),
-            kept=kept and _finite(kept),
+            kept=_finite(kept) if kept else None,
             questions=questions,
-            wanted=wanted and _finite(wanted),
+            wanted=_finite(wanted) if wanted else None,
         )
         if self._debts_are_due:  # The local debts include what was not reported, and have drained meanwhile.
             update.least_debts = (local.request_debt, local.token_debt)
             update.requests = update.tokens = update.refunded_tokens = 0
-        if any(each.has_budget for each in (update.limits, *(question.limits for question in questions))):
+        if update.limits.has_budget or any(question.limits.has_budget for question in questions):
             update.least_spent = (
                 local.tokens_today,
                 local.tokens_this_month,
