@@ -66,7 +66,7 @@ class Downstream:
         self.declared_bytes: int | None = None  # of the body; None if it comes in chunks
         if b"transfer-encoding" not in self._header_values:
             digits = self._header_values.get(b"content-length", b"")  # The server has checked them.
-            self.declared_bytes = int(digits.lstrip(b"0") or 0)
+            self.declared_bytes = int(digits.strip().lstrip(b"0") or 0)
         self.has_account = False
         self.has_read_body = self.declared_bytes == 0
 
