@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
-from msgspec import Struct
 
 from cachewall.walls.keyring import Keyring
 from cachewall_wire.errors import ApiError
@@ -56,7 +55,7 @@ class WrongReplicaError(ApiError):
         self.origin = origin
 
 
-class Sealer(Struct, frozen=True):
+class Sealer(NamedTuple):
     """Seals upstreams' ids for one tenant, and opens that tenant's sealed ids."""
 
     keyring: Keyring

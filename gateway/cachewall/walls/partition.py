@@ -3,8 +3,7 @@
 import secrets
 from functools import lru_cache
 from hashlib import sha256
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from cachewall.config.policy import Policy
 from cachewall.walls.keyring import Keyring
@@ -14,7 +13,7 @@ _MAX_USER_CHARACTERS = 256
 _ALL_PROBES = "all probes"  # No tenant's name has a space.
 
 
-class Partition(Struct, frozen=True):
+class Partition(NamedTuple):
     """A set of requests that may share cached prefixes: those of a tenant, a group, a user, or a single request."""
 
     tenant: str  # its identity

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from cachewall.walls.slices import concatenate, slices_of
 from cachewall_wire.long_job import checkpoint
@@ -19,7 +18,7 @@ _ACCOUNT_ID = re.compile(
 _BEARER_TOKEN = re.compile(r"(?<=Bearer )eyJ[\w.-]+|ya29\.[\w.-]{16,}")  # Entra's and Google's, which no route has
 
 
-class Secrets(Struct, frozen=True):
+class Secrets(NamedTuple):
     """What a provider's own words must not show to a tenant."""
 
     keys: Sequence[str] = ()  # the account's credentials
