@@ -36,7 +36,7 @@ agents: .venv/.dev ## Current Claude Code, Codex and Vercel AI SDK through the g
 		$(BIN)/pytest tests/agents/*trial.py -v --basetemp $(AGENTS)/runs $(ARGS)
 
 fuzz: .venv/.dev ## A minute for each parser; ARGS go to libFuzzer
-	$(BIN)/python -m tests.fuzz | xargs -I TARGET $(BIN)/python -m tests.fuzz TARGET -max_total_time=60 $(ARGS)
+	$(BIN)/python -m tests.fuzz all -max_total_time=60 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
