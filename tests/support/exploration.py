@@ -306,11 +306,15 @@ def explore(bounds):
         saved, key, trace = queue.popleft()
         at_rest, path = True, trace
         try:
-            for name, *arguments in list((world := pickle.loads(saved)).moves()):
-                world, path = pickle.loads(saved), (*trace, (name, *arguments))
+            world, after = pickle.loads(saved), key
+            for name, *arguments in list(world.moves()):
+                if after != key:  # The last move changed the world.
+                    world = pickle.loads(saved)
+                path = (*trace, (name, *arguments))
                 getattr(world, name)(*arguments)
                 names.add(name)
-                at_rest = (after := world.key()) == key and at_rest
+                after = world.key()
+                at_rest = at_rest and after == key
                 if after not in seen:
                     seen.add(after)
                     queue.append((pickle.dumps(world), after, path))
