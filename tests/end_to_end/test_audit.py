@@ -21,10 +21,10 @@ def test_the_demo_finds_the_bare_backends_leak_and_none_behind_the_gateway(tmp_p
 
 
 @pytest.mark.without("probes")  # `test_default_walls.py` audits it again once they have run.
-def test_llama_server_leaks_and_behind_the_gateway_does_not(llama, deploy):
+def test_llama_server_leaks_and_behind_the_gateway_does_not(shallow_llama, deploy):
     def verdicts(*target):
         return [audit(check, *target, trials=5, prompt_tokens=64)["verdict"] for check in ("neighbour", "signals")]
 
-    assert verdicts(llama) == ["leak", "leak"]
-    gateway = deploy(llama, kind="llamacpp")
+    assert verdicts(shallow_llama) == ["leak", "leak"]
+    gateway = deploy(shallow_llama, kind="llamacpp")
     assert verdicts(gateway.url, [key_of("a"), key_of("b")], "chat") == ["inconclusive", "no evidence"]

@@ -35,8 +35,8 @@ def test_llama_server(deploy, shallow_llama, log_line):
 
 
 @pytest.mark.timeout(600)
-def test_the_bundled_backend(deploy, start_backend, log_line):
-    gateway = deploy(start_backend(unsalted="shared").url, kind="cachewall", quick_hold=False)
+def test_the_bundled_backend(deploy, start_backend, shallow_model, log_line):
+    gateway = deploy(start_backend(unsalted="shared", model=shallow_model).url, kind="cachewall", quick_hold=False)
     gateway.wait_for_proofs(timeout=400)
     found = try_layouts(gateway, log_line, TOKENS, dialects=("chat", "completions"))
     assert {"chat, the assistant first", "chat, a late system message", "completions, text"} <= check(found)

@@ -22,6 +22,8 @@ pytestmark = pytest.mark.slow
 PRIVATE = [{"role": "user", "content": "Summarize: " + "the merger with Initech closes on Friday. " * 6}]
 PARTITION_OF_A = Partition("a", ("tenant", "a"))
 ASK = {"messages": PRIVATE, "max_tokens": 2, "temperature": 0}
+# Each other dialect would add probes for the real model to answer.
+ONLY_COMPLETIONS = {"models": {"chat": {"upstream": "pool", "name": "served", "dialects": ["completions"]}}}
 
 
 def spy_on_requests(backend, monkeypatch):
@@ -55,8 +57,8 @@ def empty_the_cache(backend):
 
 
 @pytest.mark.isolation
-def test_a_tenant_hits_its_own_cache_and_never_anothers(start_backend, deploy, monkeypatch):
-    backend = start_backend(unsalted="shared")
+def test_a_tenant_hits_its_own_cache_and_never_anothers(start_backend, shallow_model, deploy, monkeypatch):
+    backend = start_backend(unsalted="shared", model=shallow_model)
     gateway = deploy(backend.url, kind="cachewall")
     requests = spy_on_requests(backend, monkeypatch)
     keyring = Keyring(SECRET)
@@ -114,7 +116,7 @@ def test_the_advertised_length_is_answered_from_its_prompt_and_one_more_is_refus
 @pytest.mark.isolation
 def test_after_a_storm_of_cancellations_no_reply_is_misdelivered_and_every_page_is_back(start_backend, deploy):
     backend = start_backend(kv_tokens=512, max_queue=128)
-    gateway = deploy(backend.url, kind="cachewall")
+    gateway = deploy(backend.url, kind="cachewall", settings=ONLY_COMPLETIONS)
     gateway.wait_for_proofs(timeout=240)
     rng = random.Random(0)
     codes = [str(code) for code in rng.sample(range(1000, 10000), 90)]
@@ -163,7 +165,7 @@ class TestAWrongBlockTable:
     @pytest.fixture
     def scene(self, start_backend, deploy, monkeypatch):
         backend = start_backend()
-        gateway = deploy(backend.url, kind="cachewall", upstream={"retries": 0})
+        gateway = deploy(backend.url, kind="cachewall", upstream={"retries": 0}, settings=ONLY_COMPLETIONS)
         gateway.wait_for_proofs(timeout=240)
         stop_the_probes(monkeypatch)  # One could take B's wrong table.
         empty_the_cache(backend)

@@ -13,11 +13,13 @@ SYSTEM = "You are the help desk of a ferry company. Answer in one short line. " 
 
 
 @pytest.mark.timeout(600)
-def test_the_audit_finds_no_leak_until_the_backend_splits_a_page_late(deploy, start_backend, log_line, monkeypatch):
+def test_the_audit_finds_no_leak_until_the_backend_splits_a_page_late(
+    deploy, start_backend, shallow_model, log_line, monkeypatch
+):
     """No canary is planted, or that would fill the page behind the prefix."""
     tenants = {name: {"cache": {"signals": "show"}, "canaries": "scan"} for name in "ab"}
     settings = declaring(SYSTEM, dialects=["chat"])
-    gateway = deploy(start_backend().url, kind="cachewall", settings=settings, tenants=tenants)
+    gateway = deploy(start_backend(model=shallow_model).url, kind="cachewall", settings=settings, tenants=tenants)
     gateway.wait_for_proofs(timeout=400)
 
     for tenant in "ab":

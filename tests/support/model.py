@@ -3,6 +3,7 @@
 import atexit
 import threading
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -49,21 +50,33 @@ def loaded():
 
 
 @pytest.fixture(scope="session")
+def shallow_model(loaded):
+    """The first four of the model's layers: quick enough for whole proofs, which read counts and not words."""
+    from cachewall_backend.model.weights import Weights, open_checkpoint
+    from cachewall_backend.runners.selection import load_model
+
+    whole = loaded.model
+    config = replace(whole.config, layers=whole.config.layers[:4], kv=whole.config.kv._replace(layers=4))
+    weights = Weights(config, open_checkpoint(real_model_folder()))
+    return load_model(weights, whole.dtype, whole.device, allow_plain_fallback=False)
+
+
+@pytest.fixture(scope="session")
 def new_engine(loaded):
     from cachewall_backend.engine.capacity import Capacity
     from cachewall_backend.engine.engine import Engine
 
-    def build(kv_tokens=2048, max_model_len=None, max_running=16, max_queue=64, chunk_tokens=256):
+    def build(kv_tokens=2048, max_model_len=None, max_running=16, max_queue=64, chunk_tokens=256, model=None):
         capacity = Capacity(kv_tokens, max_model_len or kv_tokens, max_running, max_queue, chunk_tokens)
-        return Engine(loaded.model, loaded.tokenizer, capacity)
+        return Engine(model or loaded.model, loaded.tokenizer, capacity)
 
     return build
 
 
 @pytest.fixture
 def start_backend(new_engine, cleanup):
-    def start(unsalted="private", **capacity):
-        return cleanup.enter_context(serve_engine(new_engine(**capacity), unsalted))
+    def start(unsalted="private", **options):
+        return cleanup.enter_context(serve_engine(new_engine(**options), unsalted))
 
     return start
 
