@@ -36,6 +36,7 @@ from cachewall_wire.server import listen
 
 _MAX_PAIRS = 256
 _MAX_PIECES_IN_FLIGHT = 2  # of one pair
+_PLACE_WAIT_S = 5  # With the wait for the budget, this is less than a decode worker waits for a reply.
 _MAX_SILENCE_S = 30  # after which a decode worker counts as dead
 
 
@@ -47,10 +48,18 @@ class _Pair:
     last_ping_at: float = field(default_factory=time.monotonic)
     requests: dict[str, Request] = field(default_factory=dict)  # by transfer id
     timeouts: set[asyncio.Timeout] = field(default_factory=set)  # one for each request, which can end it
-    pieces_in_flight: int = 0
+    places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_PIECES_IN_FLIGHT))
 
-    def on_piece_gone(self) -> None:
-        self.pieces_in_flight -= 1
+    async def take_place(self) -> None:
+        """Take a place for a piece in flight, or raise if none comes free in time.
+
+        A pull waits, since it can be read before the event loop has heard that an earlier piece has been sent.
+        """
+        try:
+            async with asyncio.timeout(_PLACE_WAIT_S):
+                await self.places.acquire()
+        except TimeoutError:
+            raise invalid("Too many pieces were asked for at once.") from None
 
 
 class KVSender:
@@ -146,7 +155,7 @@ class KVSender:
     async def pull(self, message: PullRequest) -> PullReply:
         """Start sending a piece, and return its manifest. If this raises, nothing was put into the channel."""
         pair = self._get_pair(message.pair)
-        if message.end - message.start > piece_tokens(self._engine) or pair.pieces_in_flight >= _MAX_PIECES_IN_FLIGHT:
+        if message.end - message.start > piece_tokens(self._engine):
             raise invalid("Too much was asked for at once.")
         if message.start % PAGE_TOKENS:
             raise invalid("A piece must begin where a page does.")
@@ -156,8 +165,8 @@ class KVSender:
 
         checksum_key = secrets.token_bytes(16)
         with ExitStack() as held:
-            pair.pieces_in_flight += 1
-            held.callback(pair.on_piece_gone)
+            await pair.take_place()
+            held.callback(pair.places.release)
             await self._budget.acquire()
             held.callback(self._budget.release)
             copying = self._engine.call_between_steps(partial(self._copy_piece, request, message.start, message.end))

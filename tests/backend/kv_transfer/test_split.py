@@ -1,7 +1,9 @@
 """Split serving over real sockets and Gloo, with the workers on threads."""
 
+import asyncio
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -99,7 +101,9 @@ def test_a_piece_that_does_not_match_fails_its_request_and_the_next_is_served(sp
     assert error["code"] == "kv_transfer_failed" and f"wrong {wrong}" in error["message"]
     eventually(lambda: decode.is_idle() and prefill.is_idle() and decode.stats()["prefill_workers"])
     assert not decode.engine.store.data.any() and decode.stats()["generated_tokens"] == 0
-    assert complete(decode, PROMPT, 4).json()["choices"][0]["text"] == text_of_reference(tiny, PROMPT, 4)
+    reply = complete(decode, PROMPT, 4)
+    assert reply.status_code == 200, reply.text
+    assert reply.json()["choices"][0]["text"] == text_of_reference(tiny, PROMPT, 4)
 
 
 def test_a_timeout_fails_the_request_and_frees_nothing_until_the_write_has_ended(split, monkeypatch):
@@ -136,6 +140,45 @@ def test_a_piece_travels_while_the_last_is_written_if_there_is_a_place_for_it(
     monkeypatch.setattr(receiver, "copy_in", late_copy_in)
     assert complete(decode, PROMPT, 4).json()["choices"][0]["text"] == text_of_reference(tiny, PROMPT, 4)
     assert (events.index("written"), events.count("written")) == (arrived_early, 5)
+
+
+def test_a_prefill_worker_that_hears_late_of_its_sent_pieces_refuses_no_pull(split, tiny, monkeypatch):
+    """The first two sends end, and the third pull arrives, while the worker's event loop is held up."""
+    decode, _ = split()
+    send, sends, is_held_up = Channel.send, [], threading.Event()
+
+    def hold_up_the_loop():
+        is_held_up.set()
+        time.sleep(0.3)
+
+    def late_send(channel, values):
+        sends.append(values)
+        if len(sends) == 1:
+            communicate = channel._communicate
+            channel._communicate = lambda *arguments: (communicate(*arguments), is_held_up.wait(30))
+        elif len(sends) == 2:
+            asyncio.get_running_loop().call_later(0.05, hold_up_the_loop)
+        return send(channel, values)
+
+    monkeypatch.setattr(Channel, "send", late_send)
+    reply = complete(decode, PROMPT, 4)
+    assert reply.status_code == 200, reply.text
+    assert reply.json()["choices"][0]["text"] == text_of_reference(tiny, PROMPT, 4)
+
+
+def test_a_third_piece_is_refused_while_two_have_not_been_sent(split, monkeypatch):
+    decode, _ = split()
+    send, never_sent = Channel.send, []
+
+    def send_that_never_ends(channel, values):
+        send(channel, values)
+        never_sent.append(asyncio.get_running_loop().create_future())
+        return never_sent[-1]
+
+    monkeypatch.setattr(sender, "_PLACE_WAIT_S", 0.1)
+    monkeypatch.setattr(Channel, "send", send_that_never_ends)
+    assert "refused it" in complete(decode, PROMPT, 4).json()["error"]["message"]
+    assert len(never_sent) == 2
 
 
 def test_a_worker_of_the_last_protocol_is_refused(tiny_engine, serve_tiny):
