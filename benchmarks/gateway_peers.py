@@ -228,6 +228,7 @@ def start_litellm(stack: ExitStack, folder: Path, upstream_url: str) -> RunningS
 
     port = free_port()
     command = [PEERS_FOLDER / "litellm/bin/litellm", "--config", config, "--host", "127.0.0.1", "--port", port]
+    command += ["--keepalive_timeout", 600]  # At half load a connection can be idle past the default, and is closed.
     offline = {f"LITELLM_LOCAL_{name}": "True" for name in _LITELLM_DOWNLOADS}
     running = _start(stack, folder, command, port, "/health/liveliness", offline)
     return running._replace(headers={"authorization": f"Bearer {key}"})
