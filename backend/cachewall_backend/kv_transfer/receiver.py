@@ -30,7 +30,7 @@ from cachewall_backend.kv_transfer.messages import (
     ownership_violation,
     piece_tokens,
 )
-from cachewall_backend.kv_transfer.piece_budget import PieceBudget
+from cachewall_backend.kv_transfer.piece_budget import worker_budget
 from cachewall_backend.kv_transfer.prefill_client import Pair, PrefillClient, RefusedError
 from cachewall_backend.memory.copying import copy_in
 from cachewall_backend.memory.layout import PAGE_TOKENS, Span
@@ -86,7 +86,7 @@ class KVReceiver:
         self._clients = [PrefillClient(url, self._session) for url in urls]
         self._tasks: dict[Transfer, asyncio.Task[None]] = {}
         self._attempts: dict[Transfer, _Attempt] = {}
-        self._budget = PieceBudget()
+        self._budget = worker_budget()
 
         loop = asyncio.get_running_loop()
         engine.scheduler.transfer_id_prefix = secrets.token_hex(8)

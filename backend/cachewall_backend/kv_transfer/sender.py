@@ -26,7 +26,7 @@ from cachewall_backend.kv_transfer.messages import (
     ownership_violation,
     piece_tokens,
 )
-from cachewall_backend.kv_transfer.piece_budget import PieceBudget
+from cachewall_backend.kv_transfer.piece_budget import PieceBudget, worker_budget
 from cachewall_backend.memory.copying import copy_out
 from cachewall_backend.memory.layout import PAGE_TOKENS
 from cachewall_backend.memory.prefix import Partition
@@ -36,8 +36,16 @@ from cachewall_wire.server import listen
 
 _MAX_PAIRS = 256
 _MAX_PIECES_IN_FLIGHT = 2  # of one pair
-_PLACE_WAIT_S = 5  # With the wait for the budget, this is less than a decode worker waits for a reply.
+_PLACE_WAIT_S = 5  # With the wait for the worker's budget, this is less than a decode worker waits for a reply.
 _MAX_SILENCE_S = 30  # after which a decode worker counts as dead
+
+
+def _pair_budget() -> PieceBudget:
+    """Return the budget for one pair's pieces in flight.
+
+    A pull waits for it, since a pull can be read before the event loop has heard that an earlier piece has been sent.
+    """
+    return PieceBudget(_MAX_PIECES_IN_FLIGHT, _PLACE_WAIT_S, lambda: invalid("Too many pieces were asked for at once."))
 
 
 @dataclass
@@ -48,18 +56,7 @@ class _Pair:
     last_ping_at: float = field(default_factory=time.monotonic)
     requests: dict[str, Request] = field(default_factory=dict)  # by transfer id
     timeouts: set[asyncio.Timeout] = field(default_factory=set)  # one for each request, which can end it
-    places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_PIECES_IN_FLIGHT))
-
-    async def take_place(self) -> None:
-        """Take a place for a piece in flight, or raise if none comes free in time.
-
-        A pull waits, since it can be read before the event loop has heard that an earlier piece has been sent.
-        """
-        try:
-            async with asyncio.timeout(_PLACE_WAIT_S):
-                await self.places.acquire()
-        except TimeoutError:
-            raise invalid("Too many pieces were asked for at once.") from None
+    budget: PieceBudget = field(default_factory=_pair_budget)
 
 
 class KVSender:
@@ -69,7 +66,7 @@ class KVSender:
         self._engine = engine
         self._address = address
         self._pairs: dict[str, _Pair] = {}
-        self._budget = PieceBudget()
+        self._budget = worker_budget()
         self._draining = False
 
     async def run(self) -> None:
@@ -165,8 +162,8 @@ class KVSender:
 
         checksum_key = secrets.token_bytes(16)
         with ExitStack() as held:
-            await pair.take_place()
-            held.callback(pair.places.release)
+            await pair.budget.acquire()
+            held.callback(pair.budget.release)
             await self._budget.acquire()
             held.callback(self._budget.release)
             copying = self._engine.call_between_steps(partial(self._copy_piece, request, message.start, message.end))

@@ -167,6 +167,7 @@ def test_a_prefill_worker_that_hears_late_of_its_sent_pieces_refuses_no_pull(spl
 
 
 def test_a_third_piece_is_refused_while_two_have_not_been_sent(split, monkeypatch):
+    monkeypatch.setattr(sender, "_PLACE_WAIT_S", 0.1)
     decode, _ = split()
     send, never_sent = Channel.send, []
 
@@ -175,7 +176,6 @@ def test_a_third_piece_is_refused_while_two_have_not_been_sent(split, monkeypatc
         never_sent.append(asyncio.get_running_loop().create_future())
         return never_sent[-1]
 
-    monkeypatch.setattr(sender, "_PLACE_WAIT_S", 0.1)
     monkeypatch.setattr(Channel, "send", send_that_never_ends)
     assert "refused it" in complete(decode, PROMPT, 4).json()["error"]["message"]
     assert len(never_sent) == 2
